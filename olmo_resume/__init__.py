@@ -1,0 +1,22 @@
+"""An OLMo-style FSDP trainer whose runs resume bit for bit.
+
+The names in `__all__` are the whole Python API. Every submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from olmo_resume.errors import OlmoResumeError, TrainingError, UserError
+
+if TYPE_CHECKING:
+    from olmo_resume.api import ExactRun, StepResult
+
+__all__ = ["ExactRun", "OlmoResumeError", "StepResult", "TrainingError", "UserError"]
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from olmo_resume import api  # It needs torch, which most commands start without.
+
+    return getattr(api, name)

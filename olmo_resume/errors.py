@@ -1,0 +1,42 @@
+"""Errors that are shown as one message, with no traceback.
+
+A message names the cause, the file or setting, and the next step.
+"""
+
+
+class OlmoResumeError(Exception):
+    """The base of every expected failure."""
+
+    exit_code = 1
+
+
+class UserError(OlmoResumeError):
+    """A mistake that starting again will not cure."""
+
+    exit_code = 2
+
+
+class ConfigError(UserError):
+    """A setting that is unknown, invalid or in conflict with the checkpoint."""
+
+
+class DataError(UserError):
+    """Input data that cannot be trained on."""
+
+
+class CheckpointError(UserError):
+    """A checkpoint that cannot be used."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint whose bytes are not the ones that were saved."""
+
+
+class StorageError(OlmoResumeError):
+    """A read or write that failed, and may succeed later."""
+
+
+class TrainingError(OlmoResumeError):
+    """A run that must not go on, and would fail in the same way if started again."""
+
+    exit_code = 3

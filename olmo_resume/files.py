@@ -1,0 +1,76 @@
+"""Small durable writes, and text that is safe to show."""
+
+import math
+import os
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+_URL = re.compile(r"\b([a-z][a-z0-9+.-]{0,15}://)([^\s'\"<>]+)", re.IGNORECASE)
+# A password may hold quotes and slashes. Only on the web may a colon begin a port instead.
+_LOGIN = re.compile(
+    r"""\b(?!https?://[^\s/:@]*:\d*[/?])([a-z][a-z0-9+.-]{0,15}://)"""
+    r"""(?:[^\s/:@?"\[]{0,256}:[^\s@]{0,1024}|[^\s/@?"]{1,256})@""",
+    re.IGNORECASE,
+)
+_SECRET_NAME = re.compile(r"(^|_)(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # Hiding a value such as "1" would only garble the text.
+
+
+def is_url(location: str | os.PathLike[str]) -> bool:
+    return _URL.match(str(location)) is not None
+
+
+def redact(text: str) -> str:
+    """Drop the login and the query, where credentials travel, from each URL in the text."""
+
+    def clean(match: re.Match[str]) -> str:
+        return match[1] + re.sub(r"^[^/]*@", "", match[2]).partition("?")[0]
+
+    return _URL.sub(clean, _LOGIN.sub(r"\1", text))
+
+
+def environment_secrets() -> dict[str, str]:
+    """Each secret in the environment, longest first, and the name of its variable."""
+    found = sorted(os.environ.items(), key=lambda item: (-len(item[1]), item[0]))
+    return {
+        secret: name
+        for name, secret in found
+        if len(secret) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
+    }
+
+
+def spell_out_floats(value: Any, wrap: Callable[[str], Any] = str) -> Any:
+    """Copy JSON data with "nan", "inf" and "-inf" for the floats that strict JSON lacks."""
+    if isinstance(value, dict):
+        return {key: spell_out_floats(item, wrap) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_out_floats(item, wrap) for item in value]
+    return wrap(str(value)) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the folder's entries durable: a rename is not, until this is done."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
+    """Replace the file, so that a reader or a crash sees the old content or the new."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if durable:
+        sync_folder(path.parent)
