@@ -1,0 +1,51 @@
+"""Typed settings under classic OLMo's names, read from YAML and the command line."""
+
+from olmo_resume.config.dump import config_to_dict, config_to_yaml
+from olmo_resume.config.loader import config_from_dict, load_config
+from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.sections import (
+    CheckpointConfig,
+    CollateConfig,
+    CompileConfig,
+    CustomDatasetConfig,
+    DataConfig,
+    DDPConfig,
+    EvaluatorConfig,
+    FSDPConfig,
+    InstanceFilterConfig,
+    ModelConfig,
+    OptimizerConfig,
+    SchedulerConfig,
+    SingleConfig,
+    SpeedMonitorConfig,
+    SpikesConfig,
+    TokenizerConfig,
+    WandbConfig,
+)
+from olmo_resume.config.yaml_reader import read_yaml
+
+__all__ = [
+    "CheckpointConfig",
+    "CollateConfig",
+    "CompileConfig",
+    "CustomDatasetConfig",
+    "DDPConfig",
+    "DataConfig",
+    "EvaluatorConfig",
+    "FSDPConfig",
+    "InstanceFilterConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "SchedulerConfig",
+    "SingleConfig",
+    "SpeedMonitorConfig",
+    "SpikesConfig",
+    "TokenizerConfig",
+    "TrainConfig",
+    "WandbConfig",
+    "config_from_dict",
+    "config_to_dict",
+    "config_to_yaml",
+    "load_config",
+    "read_yaml",
+]

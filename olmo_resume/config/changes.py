@@ -1,0 +1,114 @@
+"""Which settings differ between two configs, and the class of each."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from olmo_resume.config.duration import parse_duration
+from olmo_resume.config.fields import section_of, settings_of
+from olmo_resume.config.schema import TrainConfig
+from olmo_resume.errors import ConfigError
+
+Values = Mapping[str, Any]
+_UNSTATED = object()
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+    kind: str  # One of fields.KINDS.
+
+
+def compare(old: Values, new: Values) -> list[Change]:
+    """Compare two results of `config_to_dict` by what they do, not by how they are spelt.
+
+    A key that either side lacks is no change, so `old` may state only a few.
+    """
+    found = []
+    for key, kind, before, after in _pairs(TrainConfig, old, new, ""):
+        if key.startswith("model."):
+            name = key.removeprefix("model.")
+            before, after = _effective(name, old["model"]), _effective(name, new["model"])
+            kind = _model_kind(name, kind, old["model"], new["model"])
+        elif key == "data.seed" and (before is not None or after is not None):
+            before = old.get("seed", _UNSTATED) if before is None else before
+            after = new.get("seed", _UNSTATED) if after is None else after
+        if _UNSTATED not in (before, after) and not _same(key, before, after):
+            found.append(Change(key, before, after, kind))
+    return _without_echoes(found, old, new)
+
+
+def _pairs(section: type, old: Values, new: Values, prefix: str) -> Iterator[tuple]:
+    for name, setting in settings_of(section).items():
+        if name in old and name in new and not setting.rules.obsolete:
+            inner = section_of(setting.type)
+            if inner and isinstance(old[name], Mapping) and isinstance(new[name], Mapping):
+                yield from _pairs(inner, old[name], new[name], f"{prefix}{name}.")
+            else:
+                yield prefix + name, setting.rules.kind, old[name], new[name]
+
+
+def _effective(name: str, model: Values) -> Any:
+    """A model setting's value, with null replaced by what it stands for."""
+    value = model[name]
+    try:
+        if name in ("multi_query_attention", "mlp_ratio"):
+            counted_as = "mlp_hidden_size" if name == "mlp_ratio" else "n_kv_heads"
+            return _UNSTATED if counted_as in model else value
+        if name == "attention_layer_norm_with_affine" and not model["attention_layer_norm"]:
+            return _UNSTATED
+        if value is not None:
+            return value
+        if name == "n_kv_heads":
+            return 1 if model.get("multi_query_attention") else model["n_heads"]
+        if name == "mlp_hidden_size":
+            return model["mlp_ratio"] * model["d_model"]
+        if name == "embedding_size":
+            return model["vocab_size"]
+        if name == "bias_for_layer_norm":
+            return model["include_bias"]
+    except (KeyError, TypeError):
+        pass
+    return value
+
+
+def _model_kind(name: str, declared: str, old: Values, new: Values) -> str:
+    if name == "layer_norm_type" and "rms" not in (old[name], new[name]):
+        return "training"  # The same norm, in another precision.
+    if name == "max_sequence_length" and not (new.get("rope", True) or new.get("alibi", True)):
+        return "structural"  # It is the size of the table of learned positions.
+    return declared
+
+
+def _same(key: str, before: Any, after: Any) -> bool:
+    if key == "max_duration":
+        try:
+            return parse_duration(before) == parse_duration(after)
+        except ConfigError:
+            return before == after
+    if key == "fused_loss":
+        return bool(before) == bool(after)
+    # These two ask for whatever the checkpoint has.
+    keeps = (key, after) in (("threads", None), ("device_train_microbatch_size", "auto"))
+    return keeps or before == after
+
+
+def _without_echoes(found: list[Change], old: Values, new: Values) -> list[Change]:
+    """Report a null that follows another setting under the name that the user changed."""
+    sources = {
+        "model.n_kv_heads": ("multi_query_attention", "n_heads"),
+        "model.mlp_hidden_size": ("mlp_ratio", "d_model"),
+        "model.embedding_size": ("vocab_size",),
+        "model.bias_for_layer_norm": ("include_bias",),
+    }
+    changes: dict[str, Change] = {}
+    for change in found:
+        name = change.key.removeprefix("model.")
+        if change.key in sources and old["model"][name] is None and new["model"][name] is None:
+            for source in sources[change.key]:
+                before, after = old["model"].get(source), new["model"].get(source)
+                if before != after:
+                    change = Change(f"model.{source}", before, after, change.kind)
+                    break
+        changes[change.key] = change
+    return list(changes.values())

@@ -1,0 +1,108 @@
+"""Defaults, then the file, then overrides; interpolations last."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from olmo_resume.config.duration import parse_duration
+from olmo_resume.config.fields import Rules
+from olmo_resume.config.overrides import apply_overrides
+from olmo_resume.config.ranges import parse_range
+from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.tree import DEFAULT, Budget, Node, from_plain
+from olmo_resume.config.typed import BOOLEANS, convert, with_defaults
+from olmo_resume.config.validate import conflicts
+from olmo_resume.config.yaml_reader import read_tree
+from olmo_resume.errors import ConfigError
+
+
+def load_config(
+    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, unneeded: Collection[str] = ()
+) -> TrainConfig:
+    """Read and check a config, or raise `ConfigError`.
+
+    Resolvers under the top-level keys in `unneeded` do not run, and stay as text.
+    """
+    # OmegaConf takes a tenth of a second to import, which commands that read a run need not pay.
+    from olmo_resume.config.interpolation import resolve
+
+    tree = with_defaults(read_tree(path), TrainConfig)
+    tree = with_defaults(apply_overrides(tree, overrides), TrainConfig)
+    return _build(resolve(tree, unneeded))
+
+
+def config_from_dict(mapping: Mapping[str, Any], source: str = "config") -> TrainConfig:
+    """Check values that are already resolved, such as a checkpoint's. Errors name `source`."""
+    return _build(from_plain(mapping, source, Budget()))
+
+
+def _build(tree: Node) -> TrainConfig:
+    tree = with_defaults(tree, TrainConfig)
+    _modernise(tree)
+    config: TrainConfig = convert(tree, TrainConfig, Rules("training"))
+
+    optimizer = config.optimizer
+    if optimizer.no_decay_norm_and_bias is not None:
+        decay = not optimizer.no_decay_norm_and_bias
+        optimizer.decay_norm_and_bias = optimizer.decay_embeddings = decay
+        optimizer.no_decay_norm_and_bias = None
+    if config.auxiliary_loss_multiplier is None:
+        config.auxiliary_loss_multiplier = TrainConfig.auxiliary_loss_multiplier
+    config.data.skip = _skip_ranges(_find(tree, "data.skip"))
+    try:
+        parse_duration(config.max_duration)
+    except ConfigError as error:
+        raise _find(tree, "max_duration").error("max_duration:", str(error)) from None
+
+    for keys, problem in conflicts(config):
+        origins = dict.fromkeys(_find(tree, key).origin for key in keys)
+        raise ConfigError(f"{' and '.join(x for x in origins if x != DEFAULT)}: {problem}")
+    return config
+
+
+def _find(tree: Node, key: str) -> Node:
+    for name in key.split("."):
+        tree = tree.value[int(name) if isinstance(tree.value, list) else name]
+    return tree
+
+
+def _modernise(tree: Node) -> None:
+    """Rewrite the spellings of older OLMo configs."""
+    if not isinstance(tree.value, dict):
+        return
+    node = tree.value["activation_checkpointing"]
+    if (enabled := BOOLEANS.get(str(node.value).lower())) is not None:
+        tree.value["activation_checkpointing"] = Node(
+            "whole_layer" if enabled else None, node.origin
+        )
+    optimizer = tree.value["optimizer"].value
+    if isinstance(optimizer, dict) and optimizer["name"].value == "decoupled_lionw":
+        optimizer["name"] = Node("lionw", optimizer["name"].origin)
+        optimizer["eps"] = Node(TrainConfig().optimizer.eps, DEFAULT)
+
+
+def _skip_ranges(node: Node) -> list[list[int]]:
+    if node.value is None:
+        return []
+    items = node.value if isinstance(node.value, list) else [node]
+    ranges = []
+    for item in items:
+        try:
+            ranges.append(list(parse_range(_as_typed(item))))
+        except ConfigError as error:
+            raise item.error("data.skip:", str(error)) from None
+    if len(items) == 2 and all(str(_as_typed(item)).isdigit() for item in items):
+        first, last = ranges[0][0], ranges[1][0]
+        if last > first + 1:
+            raise node.error(
+                "data.skip",
+                f"is [{first}, {last}], which could be one range or two batches. "
+                f"Write [[{first}, {last}]] for the range, or [[{first}], [{last}]] for the two.",
+            )
+    return ranges
+
+
+def _as_typed(node: Node) -> Any:
+    if isinstance(node.value, list):
+        return [_as_typed(item) for item in node.value]
+    return node.spelling or node.plain()

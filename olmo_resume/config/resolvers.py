@@ -1,0 +1,70 @@
+"""OLMo's `${path.*:...}` resolvers."""
+
+import glob
+import os
+import re
+from collections.abc import Callable
+
+from olmo_resume.config.tree import quoted
+from olmo_resume.errors import ConfigError
+from olmo_resume.files import is_url
+
+_BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
+
+
+def quote_arguments(text: str) -> str:
+    """OmegaConf takes `~`, `[0-9]` and accents in an argument only if it is in quotes."""
+
+    def quote(call: re.Match[str]) -> str:
+        return call[1] + ",".join(f"'{each.strip()}'" for each in call[2].split(",")) + "}"
+
+    return _BARE_CALL.sub(quote, text)
+
+
+def path_glob(*patterns: object) -> list[str]:
+    """Each pattern's matches, sorted, one pattern after another."""
+    found = []
+    for pattern in patterns:
+        if not (matches := sorted(glob.glob(os.path.expanduser(str(pattern))))):
+            raise ConfigError(
+                f"no file matches {quoted(pattern)} from {os.getcwd()}. "
+                "`olmo-resume prepare` makes token files of your text, and "
+                "`olmo-resume init --data-only .` makes the sample ones in data/tiny"
+            )
+        found += matches
+    return found
+
+
+def path_choose(*locations: object) -> str:
+    """The first that is a URL or exists."""
+    for location in map(str, locations):
+        if is_url(location) or os.path.exists(location := os.path.expanduser(location)):
+            return location
+    raise ConfigError(f"none of {', '.join(map(quoted, locations))} exists")
+
+
+def path_last_checkpoint(folder: object) -> str:
+    """The whole checkpoint of the highest step, sharded ones winning ties."""
+    from olmo_resume import remote
+
+    base = os.path.expanduser(str(folder)).rstrip("/")
+    try:
+        names = [name.rstrip("/") for name in remote.list_names(base)]
+    except (FileNotFoundError, NotADirectoryError):
+        names = []
+    matches = filter(None, (re.fullmatch(r"step([0-9]+)(-unsharded)?", name) for name in names))
+    for match in sorted(matches, key=lambda each: (int(each[1]), not each[2]), reverse=True):
+        location = f"{base}/{match[0]}"
+        if remote.exists(f"{location}/manifest.json"):
+            # A bucket may still hold abandoned steps. Given the run, the trainer passes over them.
+            return base if is_url(base) else location
+        if remote.exists(f"{location}/config.yaml"):  # Classic OLMo writes this last.
+            return location
+    raise ConfigError(f"{quoted(folder)} holds no checkpoint")
+
+
+RESOLVERS: dict[str, Callable[..., object]] = {
+    "path.glob": path_glob,
+    "path.choose": path_choose,
+    "path.last_checkpoint": path_last_checkpoint,
+}

@@ -1,0 +1,89 @@
+"""Values that remember where they were written, so that an error can point there."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from olmo_resume.errors import ConfigError
+from olmo_resume.files import redact
+
+# The largest published OLMo config is 165 KB, with 1,600 values and 6 levels.
+MAX_BYTES = 16 * 2**20
+MAX_VALUES = 200_000
+MAX_DEPTH = 32
+
+DEFAULT = "the default"
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any  # A scalar, a list of nodes, or a dict of them.
+    origin: str  # "run.yaml, line 7", "--seed" or DEFAULT.
+    spelling: str | None = None  # As typed, if unquoted: YAML reads `off` as false, `10:12` as 612.
+
+    def children(self) -> Iterator[tuple[Any, "Node"]]:
+        if isinstance(self.value, dict):
+            yield from self.value.items()
+        elif isinstance(self.value, list):
+            yield from enumerate(self.value)
+
+    def plain(self) -> Any:
+        if isinstance(self.value, dict):
+            return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, list):
+            return [child.plain() for child in self.value]
+        return self.value
+
+    def shown(self) -> str:
+        if isinstance(self.value, dict | list):
+            return "a mapping" if isinstance(self.value, dict) else f"a list of {len(self.value)}"
+        return "null" if self.value is None else quoted(self.spelling or self.value)
+
+    def error(self, key: str, problem: str) -> ConfigError:
+        return ConfigError(f"{self.origin}: {key or 'the config'} {problem}")
+
+
+def quoted(value: object) -> str:
+    """A user's value as it may be shown: short, with no credentials or control characters."""
+    text = redact(str(value)[:4096])
+    return repr(text if len(text) <= 120 else text[:117] + "...")
+
+
+def join(key: str, child: object) -> str:
+    if isinstance(child, int):
+        return f"{key}[{child}]"
+    name = str(child) if str(child).isprintable() and len(str(child)) < 80 else quoted(child)
+    return f"{key}.{name}" if key else name
+
+
+class Budget:
+    """Counts a config's size as it will be once aliases and interpolations are expanded."""
+
+    def __init__(self) -> None:
+        self.values = 0
+        self.characters = 0
+
+    def spend(self, origin: str, depth: int, values: int = 1, characters: int = 0) -> None:
+        self.values += values
+        self.characters += characters
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{origin}: the config is nested over {MAX_DEPTH} levels deep.")
+        if self.values > MAX_VALUES or self.characters > MAX_BYTES:
+            raise ConfigError(
+                f"{origin}: the config expands to over {MAX_VALUES:,} values or "
+                f"{MAX_BYTES >> 20} MiB. Look for aliases or interpolations that multiply."
+            )
+
+
+def from_plain(value: Any, origin: str, budget: Budget, depth: int = 0) -> Node:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    budget.spend(origin, depth, characters=len(value) if isinstance(value, str) else 0)
+    if isinstance(value, Mapping):
+        value = {str(k): from_plain(item, origin, budget, depth + 1) for k, item in value.items()}
+    elif isinstance(value, list | tuple):
+        value = [from_plain(item, origin, budget, depth + 1) for item in value]
+    elif not isinstance(value, str | int | float | None):
+        raise ConfigError(f"{origin}: a config cannot hold a {type(value).__name__}.")
+    return Node(value, origin)

@@ -1,0 +1,166 @@
+"""Checks that span settings, and notes on settings that will do nothing."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from olmo_resume.config.fields import Setting, settings_of
+from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
+from olmo_resume.config.tree import quoted
+from olmo_resume.errors import ConfigError
+from olmo_resume.files import is_url
+
+Conflict = tuple[list[str], str]  # The keys involved, and what to say.
+
+
+def conflicts(config: TrainConfig) -> Iterator[Conflict]:
+    """Settings that are each valid, and cannot hold together."""
+    for names, problem in _model_conflicts(config.model):
+        yield [f"model.{name}" for name in names], problem
+    yield from _data_conflicts(config.data, "data")
+    for index, evaluator in enumerate(config.evaluators):
+        key = f"evaluators.{index}.data"
+        yield from _data_conflicts(evaluator.data, key)
+        if evaluator.data.skip:
+            yield [f"{key}.skip"], f"{key}.skip is only for training data. Remove it."
+    start, peak = config.scheduler.warmup_min_lr, config.optimizer.learning_rate
+    if start is not None and start > peak and config.scheduler.name != "constant":
+        yield (
+            ["scheduler.warmup_min_lr", "optimizer.learning_rate"],
+            f"scheduler.warmup_min_lr ({start}) is above optimizer.learning_rate ({peak}). "
+            "Lower it: the warm-up rises from there to the peak.",
+        )
+    if config.checkpoint.replicas > 1 and not config.checkpoint.node_local:
+        yield (
+            ["checkpoint.replicas"],
+            "checkpoint.replicas keeps copies on other nodes' own disks. "
+            "Set checkpoint.node_local too, or remove it.",
+        )
+
+
+def _model_conflicts(model: ModelConfig) -> Iterator[Conflict]:
+    if model.d_model % model.n_heads:
+        yield (
+            ["d_model", "n_heads"],
+            f"model.d_model ({model.d_model}) must be a multiple of "
+            f"model.n_heads ({model.n_heads}).",
+        )
+    implied = 1 if model.multi_query_attention else model.n_heads
+    if model.multi_query_attention is not None and model.kv_heads != implied:
+        yield (
+            ["n_kv_heads", "multi_query_attention"],
+            f"model.n_kv_heads is {model.kv_heads}, but model.multi_query_attention implies "
+            f"{implied}. Remove model.multi_query_attention.",
+        )
+    if model.n_heads % model.kv_heads:
+        yield (
+            ["n_heads", "n_kv_heads"],
+            f"model.n_heads ({model.n_heads}) must be a multiple of "
+            f"model.n_kv_heads ({model.kv_heads}).",
+        )
+    for other in ("rope", "flash_attention"):
+        if model.alibi and getattr(model, other):
+            yield ["alibi", other], f"model.alibi excludes model.{other}. Turn one of them off."
+    if model.rope and model.head_size % 2:
+        yield (
+            ["d_model", "n_heads", "rope"],
+            "model.rope turns pairs of values, so model.d_model / model.n_heads must be even, "
+            f"not {model.head_size}.",
+        )
+    if model.activation_type == "swiglu" and model.mlp_width % 2:
+        yield (
+            ["mlp_hidden_size"] if model.mlp_hidden_size else ["mlp_ratio", "d_model"],
+            "swiglu halves the MLP's width (model.mlp_hidden_size, else mlp_ratio * d_model), "
+            f"so it must be even, not {model.mlp_width}.",
+        )
+    if model.embedding_rows < model.vocab_size:
+        yield (
+            ["vocab_size", "embedding_size"],
+            f"model.embedding_size ({model.embedding_size}) is below model.vocab_size "
+            f"({model.vocab_size}). Raise it, or set it to null.",
+        )
+
+
+def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
+    given = [f"{key}.{x}" for x in ("paths", "datasets", "custom_dataset") if getattr(data, x)]
+    if len(given) > 1:
+        yield given, f"{' and '.join(given)} exclude each other. Set all but one to null."
+    if data.label_mask_paths and data.paths and len(data.label_mask_paths) != len(data.paths):
+        yield (
+            [f"{key}.paths", f"{key}.label_mask_paths"],
+            f"{key}.label_mask_paths names {len(data.label_mask_paths)} files and {key}.paths "
+            f"{len(data.paths)}. Give one mask file for each token file.",
+        )
+    if (rule := data.instance_filter) and rule.repetition_min_period > rule.repetition_max_period:
+        yield (
+            [f"{key}.instance_filter.repetition_{end}_period" for end in ("min", "max")],
+            f"{key}.instance_filter.repetition_min_period is above repetition_max_period.",
+        )
+
+
+def check_trainable(config: TrainConfig) -> None:
+    """Refuse a config that can be planned but not trained."""
+    for _, problem in conflicts(config):  # It may have been built in Python.
+        raise ConfigError(problem)
+    for problem in obstacles(config):
+        raise ConfigError(problem)
+
+
+def obstacles(config: TrainConfig) -> Iterator[str]:
+    """What must still be set before the config can be trained."""
+    if not _has_source(config.data):
+        yield (
+            "data.paths names no token files. Pass --data.paths=[FILE,...]; "
+            "`olmo-resume prepare` makes them from text."
+        )
+    if config.precision is None:
+        yield f"precision is not set. Pass --precision with one of {', '.join(PRECISIONS)}."
+    if is_url(config.save_folder):
+        yield (
+            f"save_folder is the URL {quoted(config.save_folder)}. Pass a local folder as "
+            "--save_folder; a bucket goes in remote_save_folder."
+        )
+    for index, evaluator in enumerate(config.evaluators):
+        if evaluator.type == "lm" and not _has_source(evaluator.data):
+            yield (
+                f"evaluators[{index}] ({quoted(evaluator.label)}) has no data.paths or "
+                "data.datasets. Give it some, or `type: downstream` if the label is a task."
+            )
+
+
+def _has_source(data: DataConfig) -> bool:
+    return bool(data.paths or data.datasets or data.custom_dataset)
+
+
+def notices(config: TrainConfig) -> list[str]:
+    """Lines to show at start, about settings that are given and change nothing."""
+    lines = []
+    obsolete = {
+        key: setting.rules.obsolete
+        for key, setting, value in _values(config, "")
+        if setting.rules.obsolete and value != setting.default
+    }
+    if obsolete:
+        listed = "; ".join(f"{key} ({reason})" for key, reason in obsolete.items())
+        lines.append(f"Obsolete settings, with no effect here: {listed}.")
+    scheduler = config.scheduler
+    if (scheduler.grad_clip_warmup_steps is None) != (scheduler.grad_clip_warmup_factor is None):
+        lines.append(
+            "scheduler.grad_clip_warmup_steps and grad_clip_warmup_factor act only together, "
+            "and one is not set."
+        )
+    if config.model.block_type == "llama" and config.model.norm_after:
+        lines.append("model.norm_after has no effect on the llama block, as in OLMo.")
+    return lines
+
+
+def _values(section: Any, prefix: str) -> Iterator[tuple[str, Setting, Any]]:
+    for name, setting in settings_of(section.__class__).items():
+        value = getattr(section, setting.attribute)
+        yield prefix + name, setting, value
+        if dataclasses.is_dataclass(value):
+            yield from _values(value, f"{prefix}{name}.")
+        elif name == "evaluators":
+            for evaluator in value:
+                yield from _values(evaluator, "evaluators[].")

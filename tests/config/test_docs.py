@@ -1,0 +1,71 @@
+"""The table in docs/config.md says what the dataclasses and the code do."""
+
+import ast
+import dataclasses
+import json
+import re
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.fields import all_settings, section_of
+from tests.conftest import ROOT
+
+NEW = ("determinism", "reduce_group_size", "threads", "hang_timeout", "data.skip")
+
+
+def documented_settings():
+    return {key: each for key, each in all_settings(TrainConfig) if "[].data." not in key}
+
+
+def cells(setting):
+    """A row's default, class and status."""
+    if setting.default is dataclasses.MISSING:
+        default = "required"
+    else:
+        default = "{}" if dataclasses.is_dataclass(setting.default) else json.dumps(setting.default)
+        default = f"`{default}`".replace('"', "")
+    if setting.rules.obsolete:
+        return [default, "", "obsolete"]
+    return [default, setting.rules.kind, "works"]
+
+
+def test_the_table_matches_the_dataclasses():
+    page = (ROOT / "docs/config.md").read_text().partition("### Top level")[2]
+    rows = {
+        key: [cell.strip() for cell in rest.split("|")]
+        for key, rest in re.findall(r"^\| `(.+?)` \|(.*)\|$", page, re.MULTILINE)
+    }
+    settings = documented_settings()
+    assert {key: row[:3] for key, row in rows.items()} == {k: cells(s) for k, s in settings.items()}
+    for key, setting in settings.items():
+        works, _, refused = rows[key][3].partition("Refused:")
+        assert setting.rules.obsolete or all(f"`{x}`" in works for x in setting.rules.choices), key
+        assert re.findall("`(.+?)`", refused) == list(setting.rules.refused), key
+
+
+def test_all_of_olmos_keys_are_there(shared):
+    reference = (shared / "olmo/reference.md").read_text().partition("## 2. Model")[0]
+    words = set(re.findall(r"\w+", reference))
+    olmos = [
+        key
+        for key in documented_settings()
+        if key not in NEW and key.partition(".")[0] not in ("checkpoint", "spikes")
+    ]
+    assert len(olmos) == 189
+    assert [key for key in olmos if key.rpartition(".")[2] not in words] == []
+
+
+def test_every_setting_that_works_is_read_somewhere():
+    """By name only, so it finds a setting that was forgotten, not one that is misused."""
+    only_check_or_compare = {"validate.py", "changes.py", "suggest.py"}
+    names = {"fullgraph"}  # The compile section is passed to torch whole.
+    for path in (ROOT / "olmo_resume").rglob("*.py"):
+        if path.parent.name != "config" or path.name not in only_check_or_compare:
+            nodes = list(ast.walk(ast.parse(path.read_text())))
+            names |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+            names |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    unread = [
+        key
+        for key, setting in documented_settings().items()
+        if not (setting.rules.obsolete or section_of(setting.type) or setting.attribute in names)
+    ]
+    assert unread == []

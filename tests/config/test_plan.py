@@ -1,0 +1,76 @@
+import json
+import socket
+
+import pytest
+
+from olmo_resume.cli.main import main
+from tests.conftest import ROOT
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    def no_network(*arguments, **options):
+        raise AssertionError("plan reached for the network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_network)
+    monkeypatch.setattr(socket.socket, "connect", no_network)
+
+    def plan(*arguments):
+        assert main(["plan", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+def test_every_official_config_gives_olmos_figures(shared, plan):
+    folder = shared / "olmo/configs"
+    expected = json.loads((folder / "expected.json").read_text())
+    assert set(expected) == {path.name for path in folder.glob("*.yaml")}
+    for name, figures in expected.items():
+        found = plan(folder / name)
+        for key in ("parameters", "data_paths", "global_batch", "max_steps"):
+            assert found[key] == figures[key], (name, key)
+        for step, rate in figures["lr"].items():
+            close = None if rate is None else pytest.approx(rate, rel=1e-12, abs=0)
+            assert found["lr"][step] == close, (name, step)
+
+
+def test_a_config_with_no_data_is_planned_and_told_so(shared, plan):
+    found = plan(shared / "olmo/user-7B.yaml")
+    assert (found["parameters"], found["data_paths"], found["max_steps"]) == (7298617344, 0, None)
+    assert any("data.paths" in note for note in found["notes"])
+    assert plan(shared / "olmo/user-7B.yaml", "--instances", 10_250)["max_steps"] == 10
+
+
+@pytest.mark.parametrize("size", ["1B", "7B"])
+def test_our_configs_have_the_published_size_and_schedule(shared, plan, size):
+    ours = plan(ROOT / f"configs/olmo2-{size.lower()}.yaml")
+    theirs = plan(shared / f"olmo/configs/OLMo2-{size}-stage1.yaml")
+    assert ours["parameters"] == theirs["parameters"]
+    assert ours["lr"]["100000"] == theirs["lr"]["100000"]
+    assert ours["checkpoint_bytes"] == 12 * ours["parameters"]
+
+
+def test_epochs_are_counted_from_the_sizes_of_local_files(tmp_path, plan):
+    for name in "ab":
+        (tmp_path / f"{name}.npy").write_bytes(bytes(2 * 64 * 50 + 7))
+    found = plan(
+        ROOT / "configs/tiny.yaml",
+        *("--data.paths", f"${{path.glob:{tmp_path}/*.npy}}", "max_duration=3ep"),
+        "--load_path=${path.last_checkpoint:s3://bucket/run}",
+    )
+    assert (found["instances"], found["steps_per_epoch"], found["max_steps"]) == (100, 6, 18)
+    assert found["lr"]["18"] == pytest.approx(1e-3)
+
+
+def test_more_ranks_each_hold_less(plan):
+    small = [ROOT / "configs/tiny.yaml", "--data.paths=null"]
+    two, three = plan(*small, "--ranks", 2), plan(*small, "--ranks", 3)
+    assert 0 < three["per_rank"]["weight_bytes"] < two["per_rank"]["weight_bytes"]
+    assert not two["notes"][1:] and "2 of 3 ranks idle" in three["notes"][-1]
+
+
+def test_the_table(capsys):
+    assert main(["plan", str(ROOT / "configs/olmo2-7b.yaml")]) == 0
+    table = capsys.readouterr().out
+    assert "7,298,617,344" in table and "81.6 GiB" in table and "953,675" in table
