@@ -1,0 +1,1 @@
+"""The process group, sharding, ordered sums, digests and keyed randomness."""

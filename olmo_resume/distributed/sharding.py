@@ -1,0 +1,116 @@
+"""Shards a module with FSDP2, and runs a step's microbatches through it in rounds."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from olmo_resume.distributed.ordered import Exchange, OrderedSum
+from olmo_resume.distributed.shards import Shard, shard_of
+from olmo_resume.distributed.world import World
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model is spread over the ranks."""
+
+    reduce_group_size: int | None = 8  # None leaves the order of sums to the stock collectives.
+    replicas: int = 1  # Copies of the sharded model. More than one rules out ordered sums.
+    compute_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype = torch.float32
+    reshard_after_forward: bool = True
+    reshard_between_rounds: bool = True
+    sync_replicas_each_round: bool = False
+
+
+class ShardedModel:
+    """Each of `units`, and then the rest of `module`, is gathered and reduced as one."""
+
+    def __init__(
+        self, module: nn.Module, units: Sequence[nn.Module], world: World, layout: Layout
+    ) -> None:
+        self.module, self.world, self.layout = module, world, layout
+        self.exchange = None
+        if layout.reduce_group_size is not None:
+            self.exchange = Exchange(world, layout.reduce_group_size)
+        shape = {"replicate": layout.replicas, "shard": world.size // layout.replicas}
+        if layout.replicas == 1:
+            del shape["replicate"]
+        mesh = init_device_mesh(world.device.type, (*shape.values(),), mesh_dim_names=(*shape,))
+        # Activations keep the dtype that the model gave them, wherever the units' edges fall.
+        policy = MixedPrecisionPolicy(
+            layout.compute_dtype, layout.reduce_dtype, cast_forward_inputs=False
+        )
+        self._units: list[Any] = [*units, module]
+        for unit in self._units:
+            # The root's parameters are the first that the backward pass needs.
+            reshard = layout.reshard_after_forward and unit is not module and world.size > 1
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            self._replace_averaging(unit)
+        # Every rank must send the same layout, even where a microbatch leaves a parameter unused.
+        self._units[-1].set_reduce_scatter_unused_params(True)
+        if any(parameter.is_meta for parameter in module.parameters()):
+            module.to_empty(device=world.device)
+        self._parameters = dict(module.named_parameters())
+        self.parameters = {name: shard_of(p) for name, p in self._parameters.items()}
+
+    def _replace_averaging(self, unit: FSDPModule) -> None:
+        """Losses are already divided by the global batch, so gradients are only added."""
+        if self.world.size > 1:
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+        if self.exchange is not None:
+            summer: Any = OrderedSum(self.exchange)
+            unit.set_custom_reduce_scatter(summer)
+            if self.world.size == 1:
+                unit.set_all_reduce_hook(summer.on_one_rank)
+
+    def rounds(self, microbatches: int) -> Iterator[int | None]:
+        """Yield this rank's microbatch for each round; run one forward and backward for each.
+
+        None means that none is left for this rank. It must still run both passes, to join the
+        collectives, with a loss whose gradient is zero.
+        """
+        root, layout, ranks = self._units[-1], self.layout, self.world.size
+        for first in range(0, microbatches, ranks):
+            last = first + ranks >= microbatches
+            if first == 0 or self.exchange is not None:  # Ordered sums keep their own totals.
+                for parameter in self._parameters.values():
+                    parameter.grad = None
+            if self.exchange is not None:
+                self.exchange.first, self.exchange.microbatches = first, microbatches
+            if not layout.reshard_between_rounds:
+                root.set_reshard_after_backward(last)
+            if layout.replicas > 1:
+                root.set_requires_all_reduce(last or layout.sync_replicas_each_round)
+            index = first + self.world.rank
+            yield index if index < microbatches else None
+        if self.exchange is not None:
+            self.exchange.finish()
+
+    def gradients(self) -> dict[str, Shard]:
+        """This rank's shards of the summed gradients, after `rounds` has run out."""
+        gradients: dict[str, Any] = {name: p.grad for name, p in self._parameters.items()}
+        with torch.no_grad():
+            return {
+                name: self.parameters[name].holding(gradient.to_local())
+                for name, gradient in gradients.items()
+                if gradient is not None
+            }
+
+    def start_checksums(self) -> None:
+        """Begin noting what this rank sends, so that a fault can be traced to it."""
+        if self.exchange is not None:
+            self.exchange.checksums = []
+
+    def checksums(self) -> list[Tensor]:
+        return (self.exchange and self.exchange.checksums) or []
+
+    def reshard(self) -> None:
+        """Drop gathered weights. A forward pass with no backward leaves some, soon to be stale."""
+        for unit in self._units:
+            unit.reshard()
