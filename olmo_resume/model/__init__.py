@@ -1,0 +1,1 @@
+"""The transformer, under the parameter names of classic OLMo."""

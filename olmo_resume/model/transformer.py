@@ -1,0 +1,117 @@
+"""The whole model: embeddings, blocks and head."""
+
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from olmo_resume.config import ModelConfig
+from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.model.attention import FLASH_ATTN, KERNELS
+from olmo_resume.model.block import RECOMPUTES_BLOCK, Block
+from olmo_resume.model.loss import Losses, LossSettings, compute_dtype, project
+from olmo_resume.model.masks import build_visibility
+from olmo_resume.model.norms import Norm
+from olmo_resume.model.rotary import Rotation
+from olmo_resume.model.sizes import learns_positions
+
+
+class Head(nn.Linear):
+    """An untied head. The loss runs inside its call, where FSDP has gathered the weight."""
+
+    def forward(self, hidden: Tensor, *loss_arguments: Any) -> Tensor | Losses:  # type: ignore[override]
+        return project(hidden, self.weight, self.bias, *loss_arguments)
+
+
+class Trunk(nn.Module):
+    """Holds the parts, so that their names begin with `transformer.` as OLMo's do."""
+
+    def __init__(self, config: ModelConfig, kernel: str, strategy: str | None) -> None:
+        super().__init__()
+        width, rows, affine = config.d_model, config.embedding_rows, config.layer_norm_with_affine
+        self.wte = nn.Embedding(rows, width)
+        if config.embedding_layer_norm:
+            self.emb_norm = Norm(config, width, affine)
+        if learns_positions(config):
+            self.wpe = nn.Embedding(config.max_sequence_length, width)
+        self.blocks = nn.ModuleList(
+            Block(config, index, kernel, strategy) for index in range(config.n_layers)
+        )
+        self.ln_f = Norm(config, width, affine)
+        if not config.weight_tying:
+            self.ff_out = Head(width, rows, config.include_bias)
+
+
+class Transformer(nn.Module):
+    """Classic OLMo's decoder, with all of its options.
+
+    It has no buffers. Build it on the meta device, shard it, and then fill its parameters from
+    `init.initial_rows` or a checkpoint.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        attention: str = "sdpa",
+        activation_checkpointing: str | None = None,
+    ) -> None:
+        super().__init__()
+        if attention not in KERNELS:
+            raise ConfigError(f"No attention kernel {attention!r}. Use one of {KERNELS}.")
+        if activation_checkpointing not in RECOMPUTES_BLOCK:
+            raise ConfigError(
+                f"No activation_checkpointing strategy {activation_checkpointing!r}. "
+                f"Use one of {tuple(RECOMPUTES_BLOCK)}."
+            )
+        self.config, self.kernel = config, attention
+        self.transformer = Trunk(config, attention, activation_checkpointing)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        attention_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        doc_lens: Tensor | np.ndarray | None = None,
+        labels: Tensor | None = None,
+        loss: LossSettings | None = None,
+    ) -> Tensor | Losses:
+        """Give the logits or, where `labels[:, t]` is the target of position t, the losses.
+
+        Pass `doc_lens` as a NumPy array, which FSDP leaves on the host: nothing then waits.
+        """
+        config, parts = self.config, self.transformer
+        x = self._embed(input_ids)
+        rotation = Rotation(config, x.shape[1], x.device) if config.rope else None
+        visibility = build_visibility(
+            config,
+            input_ids,
+            compute_dtype(x),
+            attention_mask=attention_mask,
+            attention_bias=attention_bias,
+            doc_lens=doc_lens,
+            takes_boundaries=self.kernel in FLASH_ATTN,
+        )
+        for block in parts.blocks:
+            x = block(x, rotation, visibility)
+        x = parts.ln_f(x)
+        logit_scale = config.d_model**-0.5 if config.scale_logits else 1.0
+        if config.weight_tying:
+            return project(x, parts.wte.weight, None, logit_scale, labels, loss or LossSettings())
+        return parts.ff_out(x, logit_scale, labels, loss or LossSettings())
+
+    def _embed(self, input_ids: Tensor) -> Tensor:
+        config, parts, length = self.config, self.transformer, input_ids.shape[1]
+        x = parts.wte(input_ids)
+        if config.embedding_layer_norm:
+            x = parts.emb_norm(x).to(x.dtype)
+        if learns_positions(config):
+            if length > config.max_sequence_length:
+                raise DataError(
+                    f"A sequence has {length} tokens, but the model has learned only "
+                    f"{config.max_sequence_length} positions. Shorten it."
+                )
+            x = x + parts.wpe.weight[:length]
+        return F.dropout(x, config.embedding_dropout, self.training)

@@ -1,0 +1,1 @@
+"""Optimizers, clipping and schedules. All of it works on one rank's shards."""
