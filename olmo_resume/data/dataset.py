@@ -1,0 +1,171 @@
+"""Turns instance numbers into batches."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from olmo_resume import remote
+from olmo_resume.config import DataConfig, ModelConfig
+from olmo_resume.data.arrays import ArrayFile
+from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths
+from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, list_entries
+from olmo_resume.data.custom import CustomRows
+from olmo_resume.data.identity import Survey, survey_files
+from olmo_resume.data.repetition import is_repetitive
+from olmo_resume.data.workers import Workers
+from olmo_resume.errors import DataError
+
+_CUSTOM_SAMPLES = 32
+
+
+class Dataset(ABC):
+    """Instances of one length, by number. Any thread may read."""
+
+    def __init__(self, data: DataConfig, model: ModelConfig) -> None:
+        self._data, self._model = data, model
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _rows(self, indices: list[int]) -> Rows: ...
+
+    @abstractmethod
+    def blank(self, size: int) -> Batch:
+        """A batch with the fields of a real one, and no targets."""
+
+    @abstractmethod
+    def sources(self, indices: Iterable[int]) -> dict[str, int]:
+        """How many of the instances each file gave, largest first."""
+
+    def label_of(self, index: int) -> str | None:
+        """The instance's key in `data.datasets`, if the config uses that."""
+        return None
+
+    def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
+        data, model, numbers = self._data, self._model, np.array(indices, np.int64)
+        rows = self._rows(numbers.tolist())
+        ids = rows.input_ids
+        if data.generate_attention_mask and rows.attention_mask is None:
+            rows.attention_mask = ids != model.pad_token_id
+        if data.generate_doc_lengths and rows.doc_lens is None:
+            rows.doc_lens = document_lengths(ids, model.eos_token_id)
+        if rule := data.instance_filter:
+            kept = ~is_repetitive(
+                ids,
+                rule.repetition_min_period,
+                rule.repetition_max_period,
+                rule.repetition_max_count,
+            )
+            rows.instance_mask = kept if rows.instance_mask is None else kept & rows.instance_mask
+        batch = assemble(rows, numbers, pad_id=model.pad_token_id, eos_id=model.eos_token_id)
+        return batch.pinned() if pin else batch
+
+
+class FileDataset(Dataset):
+    """Instances from token files."""
+
+    def __init__(self, data: DataConfig, model: ModelConfig, parts: Sequence[Part]) -> None:
+        super().__init__(data, model)
+        self._corpus = Corpus(parts, model.max_sequence_length, model.vocab_size)
+        self._workers = None
+        arrays = [array for part in parts for array in (part.tokens, part.mask) if array]
+        if any(remote.local_path(array.location) is None for array in arrays):
+            self._workers = Workers(CONCURRENT_READS)
+            weakref.finalize(self, self._workers.close, 0)
+
+    def __len__(self) -> int:
+        return len(self._corpus)
+
+    def _rows(self, indices: list[int]) -> Rows:
+        each = self._workers.map if self._workers else map
+        ids, masks = zip(*each(self._corpus.read, indices), strict=True)
+        return Rows(np.array(ids, np.int64), None if masks[0] is None else np.array(masks))
+
+    def blank(self, size: int) -> Batch:
+        return Batch.blank(
+            size,
+            self._model.max_sequence_length,
+            attention_mask=self._data.generate_attention_mask,
+            doc_lens=self._data.generate_doc_lengths,
+        )
+
+    def sources(self, indices: Iterable[int]) -> dict[str, int]:
+        return self._corpus.sources(np.asarray(indices).tolist())
+
+    def label_of(self, index: int) -> str | None:
+        return self._corpus.find(index)[0].label
+
+
+class CustomDataset(Dataset):
+    """Instances from the user's own class."""
+
+    def __init__(self, data: DataConfig, model: ModelConfig) -> None:
+        super().__init__(data, model)
+        self.source = CustomRows(data, model)
+        self._example = self.read([0])
+
+    def __len__(self) -> int:
+        return self.source.length
+
+    def _rows(self, indices: list[int]) -> Rows:
+        return self.source.read(indices)
+
+    def blank(self, size: int) -> Batch:
+        bias = self._example.attention_bias
+        return Batch.blank(
+            size,
+            self._model.max_sequence_length,
+            attention_mask=self._example.attention_mask is not None,
+            attention_bias=None if bias is None else bias.dtype,
+            doc_lens=self._example.doc_lens is not None,
+        )
+
+    def sources(self, indices: Iterable[int]) -> dict[str, int]:
+        return {self.source.name: len(list(indices))}
+
+
+def survey(data: DataConfig, model: ModelConfig) -> Survey:
+    """Check the data and describe its identity, as JSON. One rank a node is enough."""
+    if data.custom_dataset is None:
+        return survey_files(data, model)
+    source = CustomRows(data, model)
+    indices = sorted(set(np.linspace(0, source.length - 1, _CUSTOM_SAMPLES, dtype=int).tolist()))
+
+    def digest(index: int) -> int:
+        return assemble(source.read([index]), np.array([index]), pad_id=0, eos_id=0).digest
+
+    digests = [digest(index) for index in indices]
+    if digests != [digest(index) for index in reversed(indices)][::-1]:
+        raise DataError(
+            f"{source.name} gives another instance each time the same index is read, so no "
+            "resume could be exact. Seed any randomness in it from the index."
+        )
+    return {
+        "fingerprint": f"{sum(digests, source.length) % 2**64:016x}",
+        "instances": source.length,
+        "sequence_length": model.max_sequence_length,
+        "custom": source.name,
+    }
+
+
+def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Dataset:
+    """Open the data that was surveyed, without touching a token file."""
+    if data.custom_dataset is not None:
+        return CustomDataset(data, model)
+
+    def array(location: str, found: dict[str, Any]) -> ArrayFile:
+        return ArrayFile(location, found["dtype"], found["count"], found["offset_bytes"])
+
+    parts = [
+        Part(
+            array(entry.path, found),
+            array(entry.mask_path, found["mask"]) if entry.mask_path else None,
+            entry.label,
+        )
+        for entry, found in zip(list_entries(data), survey["files"], strict=True)
+    ]
+    return FileDataset(data, model, parts)

@@ -1,0 +1,194 @@
+"""What the data is, wherever it lies, and how two such descriptions differ.
+
+Every file has a `sample` hash, which a local and a remote copy share. Modest local files also
+have a `whole` hash, which is compared when both sides have one.
+"""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from olmo_resume import remote
+from olmo_resume.config import DataConfig, ModelConfig
+from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
+from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, check_mask, open_parts
+from olmo_resume.data.workers import Workers
+from olmo_resume.errors import DataError
+
+log = logging.getLogger(__name__)
+
+# Checkpoints hold hashes of these windows: changing them would make all data look changed.
+WINDOWS, WINDOW_VALUES = 4, 8192
+WHOLE_FILE_BYTES, WHOLE_TOTAL_BYTES = 256 << 20, 2 << 30
+_CHUNK_VALUES = 1 << 18
+_SHOWN = 5
+
+Survey = dict[str, Any]
+
+
+def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
+    """Measure, check and fingerprint the config's token files."""
+    length = model.max_sequence_length
+    parts = open_parts(data, length)
+    found = survey_parts(Corpus(parts, length, model.vocab_size), _affordable(parts))
+    short = [part.tokens for part in parts if part.tokens.count < length]
+    if found["instances"] == 0:
+        raise DataError(
+            f"No data file holds one instance of {length:,} tokens: {short[0].name} has "
+            f"{short[0].count:,}. Add data, or lower model.max_sequence_length."
+        )
+    if short:
+        log.warning(
+            f"{len(short)} data file(s), such as {short[0].name}, hold fewer than {length:,} "
+            "tokens and give no instance."
+        )
+    if other := [p.tokens for p in parts if p.tokens.dtype != data.memmap_dtype]:
+        log.info(
+            f"{len(other)} data file(s), such as {other[0].name}, are read as their NumPy header "
+            f"says ({other[0].dtype}). memmap_dtype applies to files without one."
+        )
+    return found
+
+
+def survey_parts(corpus: Corpus, whole: set[ArrayFile]) -> Survey:
+    """Sample every file, and read those in `whole` to their end."""
+    with closing(Workers(CONCURRENT_READS)) as workers:
+        files = workers.map(partial(_describe_part, whole, corpus.vocab_size), corpus.parts)
+    keys = json.dumps([corpus.sequence_length, [_key(file) for file in files]])
+    return {
+        "fingerprint": xxhash.xxh3_64_hexdigest(keys.encode()),
+        "instances": len(corpus),
+        "sequence_length": corpus.sequence_length,
+        "files": files,
+    }
+
+
+def _affordable(parts: list[Part]) -> set[ArrayFile]:
+    """The files that can be read whole at every start."""
+    chosen, left_bytes = set(), WHOLE_TOTAL_BYTES
+    for array in (array for part in parts for array in (part.tokens, part.mask) if array):
+        size = array.count * array.itemsize
+        if remote.local_path(array.location) and size <= min(WHOLE_FILE_BYTES, left_bytes):
+            chosen.add(array)
+            left_bytes -= size
+    return chosen
+
+
+def _describe_part(whole: set[ArrayFile], vocab_size: int, part: Part) -> dict[str, Any]:
+    tokens, mask = part.tokens, part.mask
+
+    def check_tokens(ids: np.ndarray, start: int) -> None:
+        check_ids(tokens, ids, start, vocab_size)
+
+    described, sample = _describe(tokens, tokens in whole, check_tokens)
+    check_width(tokens, sample, vocab_size)
+    if mask:
+        described["mask"], _ = _describe(mask, mask in whole, lambda v, _: check_mask(mask, v))
+    return described
+
+
+def _describe(
+    array: ArrayFile, whole: bool, check: Callable[[np.ndarray, int], None]
+) -> tuple[dict[str, Any], np.ndarray]:
+    def read(start: int, count: int) -> np.ndarray:
+        values = array.read(start, min(count, array.count - start))
+        check(values, start)
+        return values
+
+    small = array.count <= WINDOWS * WINDOW_VALUES
+    if small:
+        sample = read(0, array.count)
+    else:
+        last = array.count - WINDOW_VALUES
+        # Starts are multiples of 8, so that ids declared too narrow keep their alignment.
+        starts = [last * number // (WINDOWS - 1) // 8 * 8 for number in range(WINDOWS - 1)]
+        last = last // 8 * 8
+        windows = [read(start, WINDOW_VALUES) for start in starts]
+        sample = np.concatenate([*windows, read(last, array.count - last)])
+    # Hashes are of the values, so that a copy with a header or a wider type is the same data.
+    sample_hash = xxhash.xxh3_64_hexdigest(sample.astype("<u4").data)
+    whole_hash = sample_hash if small else None
+    if whole and not small:
+        hasher = xxhash.xxh3_64()
+        for start in range(0, array.count, _CHUNK_VALUES):
+            hasher.update(read(start, _CHUNK_VALUES).astype("<u4", copy=False).data)
+        whole_hash = hasher.hexdigest()
+    layout = {"dtype": array.dtype, "count": array.count, "offset_bytes": array.offset_bytes}
+    return {"path": array.name, **layout, "sample": sample_hash, "whole": whole_hash}, sample
+
+
+def _key(file: dict[str, Any]) -> tuple:
+    return file["count"], file["sample"], _key(file["mask"]) if "mask" in file else None
+
+
+def differences(old: Survey, new: Survey) -> list[str]:
+    """How the data has changed, in words. Empty if the content is the same, even if it moved."""
+    if "custom" in old or "custom" in new:
+        return _custom_differences(old, new)
+    found = []
+    if old["sequence_length"] != new["sequence_length"]:
+        found.append(
+            f"the sequence length was {old['sequence_length']} and is {new['sequence_length']}"
+        )
+    changes = _file_differences(old["files"], new["files"])
+    if len(changes) > _SHOWN + 1:
+        changes[_SHOWN:] = [f"{len(changes) - _SHOWN:,} more files differ"]
+    return found + changes
+
+
+def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
+    old_keys, new_keys = Counter(map(_key, old)), Counter(map(_key, new))
+    if len(old) != len(new):
+        added, removed = _surplus(new, new_keys - old_keys), _surplus(old, old_keys - new_keys)
+        return [
+            f"there were {len(old):,} token files and there are {len(new):,}",
+            *(f"{path} was added" for path in added),
+            *(f"{path} was removed" for path in removed),
+        ]
+    found, old_places = [], {_key(file): place for place, file in enumerate(old, 1)}
+    for place, (before, now) in enumerate(zip(old, new, strict=True), 1):
+        if old_keys == new_keys and _key(before) != _key(now):
+            was = old_places[_key(now)]
+            found.append(f"the order changed: {now['path']} was file {was} and is file {place}")
+        elif change := _change(before, now, "tokens"):
+            found.append(change)
+        elif ("mask" in before) != ("mask" in now):
+            found.append(f"{now['path']} has {'gained' if 'mask' in now else 'lost'} a label mask")
+        elif "mask" in now and (change := _change(before["mask"], now["mask"], "mask entries")):
+            found.append(change)
+    return found
+
+
+def _surplus(files: list[dict], counts: Counter) -> list[str]:
+    paths = []
+    for file in reversed(files):
+        if counts[_key(file)] > 0:
+            counts[_key(file)] -= 1
+            paths.append(file["path"])
+    return paths[::-1]
+
+
+def _change(before: dict, now: dict, unit: str) -> str | None:
+    name = now["path"] + ("" if now["path"] == before["path"] else f" (was {before['path']})")
+    if before["count"] != now["count"]:
+        return f"{name} held {before['count']:,} {unit} and holds {now['count']:,}"
+    both_whole = before["whole"] and now["whole"]
+    if before["sample"] != now["sample"] or (both_whole and before["whole"] != now["whole"]):
+        return f"{name} has the same length but other content"
+    return None
+
+
+def _custom_differences(old: Survey, new: Survey) -> list[str]:
+    before, now = (survey.get("custom", "token files") for survey in (old, new))
+    if ("custom" in old) != ("custom" in new):
+        return [f"the data came from {before} and comes from {now}"]
+    if old["instances"] != new["instances"]:
+        return [f"{now} held {old['instances']:,} instances and holds {new['instances']:,}"]
+    return [f"{now} gives other instances"] if old["fingerprint"] != new["fingerprint"] else []

@@ -1,0 +1,105 @@
+"""Gives a rank its microbatches for any position. It keeps no position of its own."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from olmo_resume.data.batch import Batch
+from olmo_resume.data.dataset import Dataset
+from olmo_resume.data.order import EpochOrder, locate
+from olmo_resume.data.workers import Workers
+from olmo_resume.errors import StorageError
+from olmo_resume.progress import Progress
+
+
+@dataclass(frozen=True)
+class StepData:
+    start: Progress  # After skipped batches and the end of an epoch.
+    indices: np.ndarray  # The global batch.
+    microbatches: dict[int, Batch]  # This rank's, by their number within the step.
+
+
+@dataclass(frozen=True)
+class _Pending:
+    indices: Future[np.ndarray]
+    microbatches: dict[int, Future[Batch]]
+
+    @property
+    def futures(self) -> list[Future]:
+        return [self.indices, *self.microbatches.values()]
+
+
+class Loader:
+    """`load` is a function of its arguments. Threads read the next `prefetch` steps ahead."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        order: EpochOrder,
+        *,
+        batch_size: int,
+        microbatch_size: int,
+        sequence_length: int,
+        rank: int = 0,
+        ranks: int = 1,
+        threads: int = 1,
+        prefetch: int = 2,
+        pin: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        locate(Progress(), batch_size, len(dataset))  # Refuses less data than one batch.
+        self._dataset, self._order = dataset, order
+        self._batch_size, self._microbatch_size = batch_size, microbatch_size
+        self._sequence_length, self._prefetch = sequence_length, prefetch
+        self._numbers = range(rank, -(-batch_size // microbatch_size), ranks)
+        self._pin, self._timeout_seconds = pin and torch.cuda.is_available(), timeout or None
+        self._pending: dict[tuple[int, int], _Pending] = {}
+        if self._pin:
+            # A new thread starts on GPU 0, where pinning would open a context for every rank.
+            device = torch.cuda.current_device()
+            self._workers = Workers(threads, lambda: torch.cuda.set_device(device))
+        else:
+            self._workers = Workers(threads)
+
+    def load(self, progress: Progress, skip: Sequence[tuple[int, int]] = ()) -> StepData:
+        starts = [locate(progress, self._batch_size, len(self._dataset), skip)]
+        for _ in range(self._prefetch):
+            after = starts[-1].after_step(self._batch_size, self._sequence_length)
+            starts.append(locate(after, self._batch_size, len(self._dataset), skip))
+        places = [(start.epoch, start.position) for start in starts]
+        self._keep_only(places)
+        for place in places:
+            if place not in self._pending:
+                self._pending[place] = self._request(*place)
+        pending = self._pending.pop(places[0])
+        if self._timeout_seconds and wait(pending.futures, self._timeout_seconds).not_done:
+            raise StorageError(
+                f"The data for step {progress.step + 1} did not arrive within "
+                f"{self._timeout_seconds:g} s. Check the storage, or raise data.timeout."
+            )
+        microbatches = {number: future.result() for number, future in pending.microbatches.items()}
+        return StepData(starts[0], pending.indices.result(), microbatches)
+
+    def close(self) -> None:
+        self._keep_only([])
+        self._workers.close()
+
+    def _keep_only(self, places: list[tuple[int, int]]) -> None:
+        for place in self._pending.keys() - places:
+            for future in self._pending.pop(place).futures:
+                future.cancel()
+
+    def _request(self, epoch: int, position: int) -> _Pending:
+        # Jobs start in order, so a microbatch never waits for indices that have no thread.
+        indices = self._workers.submit(self._order.batch, epoch, position, self._batch_size)
+        return _Pending(
+            indices, {n: self._workers.submit(self._read, indices, n) for n in self._numbers}
+        )
+
+    def _read(self, indices: Future[np.ndarray], number: int) -> Batch:
+        first = number * self._microbatch_size
+        chosen = indices.result()[first : first + self._microbatch_size]
+        return self._dataset.read(chosen, pin=self._pin)

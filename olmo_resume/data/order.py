@@ -1,0 +1,170 @@
+"""Which instances each batch holds: OLMo's shuffle, and where a run stands in it."""
+
+import fcntl
+import io
+import logging
+import os
+import re
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from olmo_resume.errors import DataError
+from olmo_resume.progress import Progress
+
+log = logging.getLogger(__name__)
+
+BLOCK = 1 << 16  # Indices under one checksum.
+_EPOCHS_KEPT_AROUND = 2
+# Classic OLMo's file in the same folder is `global_indices.npy`.
+_NAME = re.compile(r"global_indices-epoch(\d+)-(seed\d+-of\d+)\.npy(\.\w+\.tmp)?")
+
+
+def locate(
+    progress: Progress, batch_size: int, instances: int, skip: Sequence[tuple[int, int]] = ()
+) -> Progress:
+    """Move past skipped batches, and past the end of an epoch, to the next batch to train on."""
+    if instances < batch_size:
+        raise DataError(
+            f"The data holds {instances:,} instances, less than one batch of {batch_size:,}. "
+            "Add data, or lower global_train_batch_size or model.max_sequence_length."
+        )
+    for first, last in sorted(skip):
+        if first <= progress.next_batch <= last:
+            batches = last - progress.next_batch + 1
+            progress = progress.after_skipping(batches, batch_size, instances)
+    return progress.aligned(batch_size, instances)
+
+
+def shuffled(instances: int, seed: int, epoch: int) -> np.ndarray:
+    """One epoch's order, as classic OLMo makes it."""
+    order = np.arange(instances, dtype="<u4")
+    np.random.Generator(np.random.PCG64(seed + epoch)).shuffle(order)
+    return order
+
+
+class EpochOrder:
+    """Each epoch's order, shuffled once and kept in `folder`. Needs no collective.
+
+    A file is a NumPy array followed by a checksum for each block and one over those. A batch
+    reads and checks only its own block, so a resume costs the same at any size and position.
+    """
+
+    def __init__(self, folder: Path | None, instances: int, seed: int) -> None:
+        if instances >= 2**32:
+            raise DataError(
+                f"The data holds {instances:,} instances, and OLMo's order numbers at most "
+                f"{2**32 - 1:,}. Use longer sequences or fewer files."
+            )
+        self.instances, self.seed, self._folder = instances, seed, folder
+        header = io.BytesIO()
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": "<u4", "fortran_order": False, "shape": (instances,)}
+        )
+        self._header, self._blocks = header.getvalue(), -(-instances // BLOCK)
+        self._lock = threading.Lock()
+        self._shuffled = lru_cache(2)(lambda epoch: shuffled(instances, seed, epoch))
+        self._block = lru_cache(8)(self._load_block)
+
+    def batch(self, epoch: int, position: int, size: int) -> np.ndarray:
+        if not 0 <= position < position + size <= self.instances:
+            raise ValueError(f"No batch of {size} at {position} among {self.instances} instances")
+        numbers = range(position // BLOCK, (position + size - 1) // BLOCK + 1)
+        pieces = [
+            self._block(epoch, n)[0][max(position - n * BLOCK, 0) : position + size - n * BLOCK]
+            for n in numbers
+        ]
+        return np.concatenate(pieces, dtype=np.int64)
+
+    def checksum(self, epoch: int) -> str:
+        """The identity of the epoch's whole order."""
+        return self._block(epoch, 0)[1]
+
+    def close(self) -> None:
+        self._block.cache_clear()
+        self._shuffled.cache_clear()
+
+    def _load_block(self, epoch: int, number: int) -> tuple[np.ndarray, str]:
+        if found := self._read(epoch, number):
+            return found
+        with self._lock:
+            if self._folder is not None:
+                try:
+                    with _exclusively(self._folder):
+                        # Another rank may have built it while this one waited.
+                        if not (found := self._read(epoch, number)):
+                            self._write(self._folder, epoch)
+                        if found := found or self._read(epoch, number):
+                            return found
+                except OSError as error:
+                    log.warning(f"The data order stays in memory, as it cannot be stored: {error}")
+                    self._folder = None
+            order = self._shuffled(epoch)
+        block = order[number * BLOCK : (number + 1) * BLOCK].copy()
+        return block, xxhash.xxh3_64_hexdigest(_block_sums(order))
+
+    def _name(self, epoch: int) -> str:
+        return f"global_indices-epoch{epoch}-seed{self.seed}-of{self.instances}.npy"
+
+    def _seal(self, epoch: int, sums: bytes) -> bytes:
+        # With the name in it, another epoch's file cannot pass for this one.
+        return xxhash.xxh3_64_digest(self._name(epoch).encode() + sums)
+
+    def _read(self, epoch: int, number: int) -> tuple[np.ndarray, str] | None:
+        """The block and the epoch's checksum, or None if they are missing or damaged."""
+        if (folder := self._folder) is None:
+            return None
+        try:
+            # Not mapped: on NFS, a mapped file that another node prunes is a SIGBUS.
+            with (folder / self._name(epoch)).open("rb") as file:
+                file.seek(len(self._header) + 4 * BLOCK * number)
+                block = file.read(4 * min(BLOCK, self.instances - BLOCK * number))
+                file.seek(len(self._header) + 4 * self.instances)
+                sums, seal = file.read(8 * self._blocks), file.read(8)
+        except OSError:
+            return None
+        expected = sums[8 * number : 8 * number + 8]
+        if seal != self._seal(epoch, sums) or xxhash.xxh3_64_digest(block) != expected:
+            return None
+        return np.frombuffer(block, "<u4"), xxhash.xxh3_64_hexdigest(sums)
+
+    def _write(self, folder: Path, epoch: int) -> None:
+        path = folder / self._name(epoch)
+        if path.exists():
+            log.warning(f"{path} is damaged, and is being built again.")
+        for name in os.listdir(folder):
+            if match := _NAME.fullmatch(name):
+                near = abs(int(match[1]) - epoch) <= _EPOCHS_KEPT_AROUND
+                if not near or name != self._name(int(match[1])):
+                    (folder / name).unlink(missing_ok=True)
+        order = shuffled(self.instances, self.seed, epoch)
+        sums = _block_sums(order)
+        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+        try:
+            # No fsync: what a power cut loses fails its checksum and is built again.
+            with draft.open("wb") as file:
+                file.writelines([self._header, order.data, sums, self._seal(epoch, sums)])
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _block_sums(order: np.ndarray) -> bytes:
+    starts = range(0, len(order), BLOCK)
+    return b"".join(xxhash.xxh3_64_digest(order[start : start + BLOCK].data) for start in starts)
+
+
+@contextmanager
+def _exclusively(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".order.lock").open("a") as file:
+        # Where the file system has no locks, ranks only repeat each other's work.
+        with suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,1 @@
+"""The network behind `remote`, which imports these only for a URL."""

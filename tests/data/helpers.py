@@ -1,0 +1,47 @@
+import numpy as np
+
+from olmo_resume.config import DataConfig, ModelConfig
+from olmo_resume.data.dataset import open_dataset, survey
+
+EOS, PAD, VOCABULARY = 0, 1, 1000
+
+
+def model(length=8, **settings):
+    ids = {"vocab_size": VOCABULARY, "eos_token_id": EOS, "pad_token_id": PAD}
+    return ModelConfig(max_sequence_length=length, **ids | settings)
+
+
+def tokens(count, seed=0, dtype="uint16"):
+    return np.random.default_rng(seed).integers(2, VOCABULARY, count).astype(dtype)
+
+
+def write(path, values, dtype=None):
+    np.asarray(values, dtype).tofile(path)
+    return str(path)
+
+
+def surveyed(paths, length=8, **settings):
+    return survey(DataConfig(paths=list(map(str, paths)), **settings), model(length))
+
+
+def dataset(paths=None, length=8, **settings):
+    data = DataConfig(paths=paths and list(map(str, paths)), **settings)
+    return open_dataset(data, model(length), survey(data, model(length)))
+
+
+def damage(content, random):
+    """The bytes with a cut, a flipped bit, a zeroed or random range, or an insertion."""
+    content = bytearray(content)
+    at, size = random.randrange(len(content)), random.randint(1, 12)
+    match random.randrange(5):
+        case 0:
+            del content[at:]
+        case 1:
+            content[at] ^= 1 << random.randrange(8)
+        case 2:
+            content[at : at + size] = bytes(len(content[at : at + size]))
+        case 3:
+            content[at : at + size] = random.randbytes(len(content[at : at + size]))
+        case 4:
+            content[at:at] = random.randbytes(size)
+    return bytes(content)
