@@ -1,0 +1,1 @@
+"""Checkpoint storage, manifests and retention."""

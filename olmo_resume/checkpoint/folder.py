@@ -1,0 +1,146 @@
+"""Every change to a run folder's checkpoints. A kill at any point leaves a folder that resumes.
+
+A checkpoint appears, and goes, by one rename: a `stepN` with a file missing is always damage.
+"""
+
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.layout import Cut, Entry
+from olmo_resume.checkpoint.manifest import MANIFEST, Head, read_head
+from olmo_resume.files import sync_folder, write_atomically
+
+log = logging.getLogger(__name__)
+
+
+def _token() -> str:
+    return uuid.uuid4().hex[:8]
+
+
+def make_folder(folder: Path) -> None:
+    """Create the folder and its parents, durably."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)  # What stays is tried again at the next save.
+    else:
+        path.unlink(missing_ok=True)
+
+
+def discard(checkpoint: Path) -> None:
+    doomed = checkpoint.rename(checkpoint.with_name(layout.REMOVING + _token()))
+    sync_folder(doomed.parent)
+    delete(doomed)
+
+
+def move_aside(checkpoint: Path, into: Path) -> Path:
+    """Move a checkpoint out of the run's history, on top of nothing."""
+    make_folder(into)
+    target = into / checkpoint.name
+    if os.path.lexists(target):
+        target = into / f"{checkpoint.stem}.{_token()}"
+    checkpoint.rename(target)
+    sync_folder(into)
+    sync_folder(checkpoint.parent)
+    return target
+
+
+def clear_leftovers(folder: Path, *, keep: Path) -> None:
+    """Remove what killed saves, removals and resumes left behind."""
+    for name in os.listdir(folder):
+        if name.startswith((layout.SAVING, layout.REMOVING, layout.FETCHING)) and name != keep.name:
+            delete(folder / name)
+
+
+def publish(folder: Path, head: Head, manifest: bytes) -> Path:
+    """Commit a save whose shards are durable. An earlier save of that step stays until pruned."""
+    draft, target = Path(layout.unpublished(str(folder), head)), folder / f"step{head.step}"
+    write_atomically(draft / MANIFEST, manifest)
+    if layout.is_checkpoint(str(target)):
+        target.rename(folder / layout.suffixed_name(head.step, _token()))
+    elif os.path.lexists(target):
+        target = folder / layout.suffixed_name(head.step, head.save_id)
+    draft.rename(target)
+    sync_folder(folder)
+    return target
+
+
+def point_latest(folder: Path) -> None:
+    """Aim the link at the newest checkpoint. Nothing relies on it: some disks have no links."""
+    link = folder / layout.LATEST
+    try:
+        if link.is_dir() and not link.is_symlink():  # The run was copied with links followed.
+            head = read_head(str(link))
+            if head is None:
+                return
+            if any(entry.head == head for entry in layout.scan(str(folder))):
+                discard(link)
+            else:
+                link.rename(folder / layout.suffixed_name(head.step, head.save_id))
+        current = layout.list_run(str(folder)).current
+        if current:
+            draft = folder / (layout.REMOVING + _token())
+            draft.symlink_to(Path(current[-1].location).name)
+            draft.replace(link)
+        elif link.is_symlink() and not link.exists():
+            link.unlink()
+    except OSError as error:
+        log.warning("Could not update %s: %s. Resuming does not need it.", link, error)
+
+
+def apply_cuts(folder: Path, cuts: Collection[Cut]) -> None:
+    """Record the cuts, and only then move what they abandon."""
+    if not cuts:
+        return
+    if unknown := set(cuts) - layout.read_cuts(str(folder)):
+        make_folder(folder / layout.CUTS)
+        for cut in unknown:
+            (folder / layout.CUTS / cut.file_name).touch()
+        sync_folder(folder / layout.CUTS)
+    for entry in reversed(layout.list_run(str(folder)).entries):
+        if found := layout.abandoning_cut(entry, cuts):
+            move_aside(Path(entry.location), folder / layout.ABANDONED / found.name)
+
+
+def expendable(
+    entries: Sequence[Entry], newest: Head, keep: int, protect_from: int | None
+) -> Iterable[Entry]:
+    """What retention lets go once `newest` is durable. `entries` come oldest first."""
+    ours = [
+        (entry, entry.head)
+        for entry in entries
+        if entry.head and entry.head.run_id == newest.run_id and entry.step <= newest.step
+    ]
+    by_step = {entry.step: head for entry, head in ours} | {newest.step: newest}
+    lasting = sorted(step for step, head in by_step.items() if not head.ephemeral)
+    kept = {newest.step, *(lasting[-keep:] if keep > 0 else lasting)}
+    if protect_from is not None:
+        floor = max((step for step in by_step if step <= protect_from), default=0)
+        kept.update(step for step in by_step if step >= floor)
+    return [
+        entry
+        for entry, head in ours
+        if entry.step not in kept or head.save_id != by_step[entry.step].save_id
+    ]
+
+
+def prune(
+    folder: Path, newest: Head, keep: int, protect_from: int | None, pinned: Collection[str]
+) -> None:
+    """Apply retention, sparing the saves whose ids are pinned. A failure here loses nothing."""
+    try:
+        for entry in expendable(layout.scan(str(folder)), newest, keep, protect_from):
+            if entry.head and entry.head.save_id not in pinned:
+                discard(Path(entry.location))
+    except OSError as error:
+        log.warning("Could not remove an old checkpoint from %s: %s", folder, error)

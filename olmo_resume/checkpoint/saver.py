@@ -1,0 +1,221 @@
+"""Runs saves and uploads behind training."""
+
+import atexit
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import cast
+
+import torch.distributed as dist
+import xxhash
+
+from olmo_resume.checkpoint.channel import Channel
+from olmo_resume.checkpoint.commit import Committer, frozen
+from olmo_resume.checkpoint.layout import Cut
+from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.checkpoint.nodes import Disks
+from olmo_resume.checkpoint.snapshot import Snapshot
+from olmo_resume.checkpoint.source import Description
+from olmo_resume.checkpoint.uploads import Uploader
+from olmo_resume.config import TrainConfig
+from olmo_resume.distributed.shards import Shard
+from olmo_resume.distributed.world import World
+from olmo_resume.errors import OlmoResumeError, StorageError
+from olmo_resume.files import redact
+
+log = logging.getLogger(__name__)
+
+
+class Saver:
+    """Constructing it is collective. After that, a save uses none of the job's process groups."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        world: World,
+        folder: Path,
+        url: str | None,
+        disks: Disks,
+        token: str,
+        notify: Callable[..., None],
+    ) -> None:
+        self._config, self._world, self._folder, self._url = config, world, folder, url
+        self._token, self._notify, self._node_local = token, notify, len(disks.ranks) > 1
+        self._cancelled, self._saves = threading.Event(), 0
+        self._snapshot: Snapshot | None = None
+        self._writer: threading.Thread | None = None
+        self._uploader: Uploader | None = None
+        self._last_commit: tuple[Head, int | None] | None = None
+        self.error: OlmoResumeError | None = None
+
+        timeout = config.hang_timeout
+        replicas = config.checkpoint.replicas if config.checkpoint.node_local else 1
+        if replicas > len(disks.ranks) and world.rank == 0:
+            log.warning(
+                "checkpoint.replicas is %d, but this job has only %d disk(s) to keep copies on.",
+                *(replicas, len(disks.ranks)),
+            )
+        routes, group = disks.replica_routes(replicas), None
+        if routes:
+            group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout))
+        keeps_disk = world.rank in disks.keepers
+        self._committer = Committer(
+            folder=folder,
+            rank=world.rank,
+            host=world.hosts[world.rank],
+            everyone=self._channel("everyone", range(world.size), timeout),
+            keepers=self._channel("keepers", disks.keepers, timeout) if keeps_disk else None,
+            routes=[route for route in routes if world.rank in route],
+            replica_group=cast(dist.ProcessGroup | None, group),
+            keep=config.save_num_checkpoints_to_keep,
+        )
+        if url and world.leads_node:
+            leaders = [world.nodes.index(node) for node in sorted(set(world.nodes))]
+            nodes = self._channel("uploads", leaders, math.inf)  # `finish_uploads` bounds the wait.
+            self._uploader = Uploader(url, folder, nodes, self._cancelled, notify)
+        atexit.register(self.stop)
+
+    def _channel(self, name: str, members: Sequence[int], timeout_seconds: float) -> Channel:
+        store = dist.PrefixStore(f"checkpoints/{self._token}/{name}", self._world.store)
+        return Channel(store, members, self._world.rank, timeout_seconds, self._cancelled)
+
+    @property
+    def uploader(self) -> Uploader | None:
+        """The one that decides, which is rank 0's."""
+        return self._uploader if self._world.rank == 0 else None
+
+    def note_cuts(self, cuts: Collection[Cut]) -> None:
+        self._last_commit = None  # It may be abandoned, and then justifies no pruning.
+        if self.uploader:
+            self.uploader.add([], cuts)
+
+    def save(
+        self,
+        description: Description,
+        tensors: Mapping[str, Shard],
+        rank_state: bytes,
+        *,
+        ephemeral: bool,
+        protect_from: int | None,
+        saved_ns: int,
+    ) -> None:
+        """Copy the state and return. The save before this one must end first: it has the buffer."""
+        started = time.monotonic()
+        if description.progress is None:
+            raise ValueError("A checkpoint needs its progress")
+        if self._writer:
+            self._writer.join()
+        if self.error:
+            self.wait()
+        self._saves += 1
+        head = Head(
+            save_id=xxhash.xxh3_128_hexdigest(f"{self._token}/{self._saves}".encode()),
+            run_id=description.run_id,
+            step=description.progress.step,
+            saved_ns=saved_ns,
+            ephemeral=ephemeral,
+            node_local=self._node_local,
+            ranks=self._world.size,
+            total_bytes=0,
+        )
+        if self._snapshot is None or not self._snapshot.fits(tensors, len(rank_state)):
+            self._snapshot = None  # Frees the old buffer first.
+            self._snapshot = Snapshot(tensors, len(rank_state))
+        self._snapshot.capture(tensors, rank_state)
+        if self._world.rank == 0:
+            description = frozen(description)
+        job = (self._snapshot, head, description, protect_from, started, time.monotonic() - started)
+        self._writer = threading.Thread(target=self._write, args=job, name="save", daemon=True)
+        self._writer.start()
+
+    def _write(
+        self,
+        snapshot: Snapshot,
+        head: Head,
+        description: Description,
+        protect_from: int | None,
+        started: float,
+        stall_seconds: float,
+    ) -> None:
+        try:
+            head, path = self._committer.commit(snapshot, head, description)
+        except Exception as error:
+            expected = isinstance(error, OlmoResumeError)
+            message = str(error) if expected else f"Step {head.step} was not saved: {error!r}."
+            self.error = StorageError(message)
+            return
+        self._notify(
+            "save",
+            head.step,
+            checkpoint=path,
+            save_id=head.save_id,
+            ephemeral=head.ephemeral,
+            bytes=head.total_bytes,
+            seconds=time.monotonic() - started,
+            stall_seconds=stall_seconds,
+        )
+        if self.uploader:
+            self.uploader.add([head])
+        self._last_commit = head, protect_from
+        self._tidy()
+
+    def _tidy(self) -> None:
+        if self._last_commit:
+            unsent = self.uploader.unsent() if self.uploader else []
+            try:
+                self._committer.tidy(*self._last_commit, [head.save_id for head in unsent])
+            except StorageError as error:
+                log.warning("Old checkpoints stay until the next save. %s", error)
+
+    def linger(self, seconds: float) -> None:
+        if self._writer:
+            self._writer.join(seconds)
+
+    def wait(self) -> None:
+        if self._writer:
+            self._writer.join()
+            error, self._writer, self.error = self.error, None, None
+            self._world.raise_first(error)
+
+    def finish_uploads(self, seconds: float | None) -> None:
+        world, uploader = self._world, self.uploader
+        timeout = self._config.checkpoint.upload_timeout
+        if seconds is not None:
+            timeout = min(timeout, max(seconds, 0))
+        deadline, done, late = time.monotonic() + timeout, False, False
+        if uploader and not uploader.wait(0):
+            log.info("Waiting up to %g s for uploads to end.", timeout)
+            uploader.wake()
+        while not done and not late:  # In slices, so that no collective times out meanwhile.
+            if uploader:
+                done = uploader.wait(min(max(deadline - time.monotonic(), 0), 1.0))
+            done, late = world.broadcast((done, time.monotonic() >= deadline))
+        with world.together():
+            self._tidy()
+            if uploader and not done:
+                steps = ", ".join(str(step) for step in sorted(h.step for h in uploader.unsent()))
+                what = f"Step {steps}" if steps else "The record of abandoned checkpoints"
+                limit = " (checkpoint.upload_timeout)" if seconds is None else ""
+                message = (
+                    f"{what} did not reach {redact(str(self._url))} within {timeout:g} s"
+                    f"{limit}. {uploader.last_error or 'It is slow or down.'} "
+                    f"The checkpoints are safe in {self._folder}: the next start uploads them."
+                )
+                if seconds is None:
+                    raise StorageError(message)
+                log.warning("%s", message)
+
+    def stop(self) -> None:
+        """Also run at exit, where a thread that is still inside torch would abort the process."""
+        atexit.unregister(self.stop)
+        self._cancelled.set()
+        if self._uploader:
+            self._uploader.wake()
+            self._uploader.thread.join(1.0)
+        if self._writer:
+            self._writer.join(1.0)
+        self._snapshot = None

@@ -1,0 +1,255 @@
+"""Copies committed checkpoints to remote_save_folder, behind training and through any outage.
+
+One rank of each node runs a thread. Rank 0's decides what goes next and writes the manifest;
+all of them upload shards.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from olmo_resume import remote
+from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.archive import COPYING, Archive
+from olmo_resume.checkpoint.channel import Channel
+from olmo_resume.checkpoint.layout import Cut, Entry
+from olmo_resume.checkpoint.manifest import (
+    MANIFEST,
+    Head,
+    decode,
+    read_content,
+    read_manifest,
+    shard_name,
+)
+from olmo_resume.checkpoint.shardfile import ShardFile
+from olmo_resume.checkpoint.threads import in_threads
+from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, StorageError
+from olmo_resume.files import redact
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
+_UPLOAD_THREADS = 8
+
+
+def _ones(mask: int) -> Iterator[int]:
+    while mask:
+        yield (top := mask.bit_length() - 1)
+        mask ^= 1 << top
+
+
+class Uploader:
+    def __init__(
+        self,
+        url: str,
+        folder: Path,
+        nodes: Channel,
+        cancelled: threading.Event,
+        notify: Callable[..., None],
+    ) -> None:
+        self._url, self._folder, self._nodes = url, folder, nodes
+        self._cancelled, self._notify = cancelled, notify
+        self._changed = threading.Condition()
+        self._waiting: list[Head] = []
+        self._active: Head | None = None
+        self._cuts: set[Cut] = set()
+        self._cuts_sent = True
+        self._archive: Archive | None = None
+        self._sent: set[tuple[str, str, int]] = set()  # So that a retry sends only what is left.
+        self.last_error: str | None = None
+        self.thread = threading.Thread(
+            target=self._lead if nodes.is_root else self._follow, name="uploads", daemon=True
+        )
+        self.thread.start()
+
+    def add(self, heads: Iterable[Head], cuts: Collection[Cut] = ()) -> None:
+        """Queue saves and cuts. Saves that they replace or abandon leave the queue."""
+        with self._changed:
+            self._cuts_sent &= self._cuts.issuperset(cuts)
+            self._cuts.update(cuts)
+            by_step = {
+                head.step: head
+                for head in sorted([*self._waiting, *heads], key=lambda head: head.saved_ns)
+                if not layout.abandoning_cut(Entry(head.step, "", head), self._cuts)
+            }
+            newest = max(by_step, default=0)
+            self._waiting = [
+                h for s, h in sorted(by_step.items()) if s == newest or not h.ephemeral
+            ]
+            self._changed.notify_all()
+
+    def unsent(self) -> list[Head]:
+        """The saves that must stay on the local disk."""
+        with self._changed:
+            return list({*self._waiting, *([self._active] if self._active else [])})
+
+    def wait(self, timeout_seconds: float, *, cuts_only: bool = False) -> bool:
+        def done() -> bool:
+            return self._cuts_sent and (cuts_only or not (self._waiting or self._active))
+
+        with self._changed:
+            return self._changed.wait_for(done, timeout_seconds)
+
+    def wake(self) -> None:
+        """Try again now, or notice that the work is cancelled."""
+        with self._changed:
+            self._changed.notify_all()
+
+    def _lead(self) -> None:
+        pause_seconds = FIRST_PAUSE_SECONDS
+        for leftover in self._folder.glob(f"{COPYING}*"):
+            leftover.unlink(missing_ok=True)
+        while True:
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._waiting or not self._cuts_sent or self._cancelled.is_set()
+                )
+            if self._cancelled.is_set():
+                return
+            try:
+                self._advance()
+                self.last_error, pause_seconds = None, FIRST_PAUSE_SECONDS
+            except Exception as error:  # Whatever it is, training goes on, and `close` reports it.
+                if self._cancelled.is_set():
+                    return
+                message, self._archive = redact(str(error)), None
+                if self.last_error is None:
+                    log.warning("Uploads are delayed, and will be tried again. %s", message)
+                self.last_error = message
+                with self._changed:
+                    self._changed.wait(pause_seconds)
+                pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE_SECONDS)
+
+    def _advance(self) -> None:
+        """Send the cuts, and then the newest save: that is the one that a resume wants."""
+        archive = self._archive = self._archive or Archive(self._url)
+        with self._changed:
+            cuts, heads = set(self._cuts), list(self._waiting)
+        archive.add_cuts(cuts, heads)
+        with self._changed:
+            self._cuts_sent = cuts == self._cuts
+            self._waiting = [head for head in self._waiting if not archive.holds(head)]
+            head = self._active = self._waiting[-1] if self._waiting and self._cuts_sent else None
+            self._changed.notify_all()
+        if head is None:
+            return
+        try:
+            try:
+                self._upload(archive, head)
+            except DamagedCheckpointError as error:
+                if head in self._waiting:  # Else it was set aside on purpose.
+                    log.warning("Step %d is damaged, and is not uploaded. %s", head.step, error)
+                    self._notify("damage", head.step, detail=str(error), action="not uploaded")
+            with self._changed:
+                self._waiting = [other for other in self._waiting if other != head]
+            try:
+                archive.prune({other.step for other in self._waiting})
+            except (OlmoResumeError, OSError) as error:
+                log.warning("An outdated upload could not be removed. %s", redact(str(error)))
+                self._archive = None
+        finally:
+            with self._changed:
+                self._active = None
+                self._changed.notify_all()
+
+    def _upload(self, archive: Archive, head: Head) -> None:
+        started = time.monotonic()
+        held = self._ask({"head": asdict(head)})
+        nodes_with: dict[str, list[int]] = {}
+        for node, mask in enumerate(held):
+            nodes_with.setdefault(mask, []).append(node)
+        holders: list[list[int]] = [[] for _ in range(head.ranks)]
+        for mask, nodes in nodes_with.items():
+            for shard in _ones(int(mask, 16)):
+                holders[shard] += nodes
+        if not all(holders):
+            raise DamagedCheckpointError("Some of its files are on no node of this job.")
+        manifest = self._ask({"head": asdict(head), "manifest_of": holders[0][0]})[holders[0][0]]
+        decode(content := (manifest or "").encode(), f"The manifest of step {head.step}")
+        location = archive.make_room(head, self._folder)
+        left = set(range(head.ranks))
+        while left:
+            shares: list[list[int]] = [[] for _ in held]
+            for shard in left:
+                shares[holders[shard][shard % len(holders[shard])]].append(shard)
+            answers = self._ask({"head": asdict(head), "to": location, "shares": shares})
+            left = set()
+            for node, problems in enumerate(answers):
+                for shard, problem in problems:
+                    holders[shard].remove(node)
+                    left.add(shard)
+                    if not holders[shard]:
+                        raise DamagedCheckpointError(problem)
+        draft = self._folder / f"{COPYING}{MANIFEST}"
+        try:
+            draft.write_bytes(content)
+            archive.publish(head, draft, location)
+        finally:
+            draft.unlink(missing_ok=True)
+        seconds = time.monotonic() - started
+        self._notify("upload", head.step, location=redact(location), seconds=seconds)
+
+    def _ask(self, order: dict[str, Any]) -> list[Any]:
+        answers = self._nodes.gather(self._obey(self._nodes.broadcast(order)))
+        for answer in answers:
+            if "error" in answer:
+                raise StorageError(answer["error"])
+        return [answer["result"] for answer in answers]
+
+    def _follow(self) -> None:
+        try:
+            while True:
+                self._nodes.gather(self._obey(self._nodes.broadcast(patient=True)))
+        except StorageError:
+            return  # The job is over.
+
+    def _obey(self, order: dict[str, Any]) -> dict[str, Any]:
+        try:
+            head = Head(**order["head"])
+            entries = layout.list_run(str(self._folder)).entries
+            folder = next((entry.location for entry in entries if entry.head == head), None)
+            if not folder and any(e.unreadable and e.step == head.step for e in entries):
+                raise StorageError(f"The manifest of step {head.step} cannot be read.")
+            if "manifest_of" in order:
+                asked = order["manifest_of"] == self._nodes.position
+                return {"result": read_content(folder).decode() if folder and asked else None}
+            if "to" not in order:
+                return {"result": self._holdings(folder, head)}
+            share = order["shares"][self._nodes.position]
+            return {"result": self._send(folder, head, share, order["to"]) if share else []}
+        except Exception as error:
+            return {"error": redact(str(error))}
+
+    def _holdings(self, folder: str | None, head: Head) -> str:
+        """A bit for each shard that this node can send, in hex: lists would swamp the store."""
+        try:
+            names = set(blobs.names_in(folder)) if folder and read_manifest(folder) else set()
+        except DamagedCheckpointError:
+            names = set()
+        return hex(sum(1 << rank for rank in range(head.ranks) if shard_name(rank) in names))
+
+    def _send(self, folder: str | None, head: Head, shards: list[int], to: str) -> list[Any]:
+        """Upload the shards, and return the (shard, problem) of each that is damaged."""
+        if folder is None:
+            raise StorageError(f"Step {head.step} was moved while it was being uploaded.")
+        manifest = read_manifest(folder)
+        self._sent = {sent for sent in self._sent if sent[0] == head.save_id}
+
+        def send(shard: int) -> tuple[int, str] | None:
+            if (head.save_id, to, shard) not in self._sent and not self._cancelled.is_set():
+                file = ShardFile(blobs.join(folder, shard_name(shard)), manifest, shard)
+                try:
+                    file.check()
+                except DamagedCheckpointError as error:
+                    return shard, str(error)
+                remote.upload(file.location, blobs.join(to, shard_name(shard)))
+                self._sent.add((head.save_id, to, shard))
+            if self._cancelled.is_set():
+                raise StorageError("The job ended.")
+            return None
+
+        return [problem for problem in in_threads(send, shards, _UPLOAD_THREADS) if problem]

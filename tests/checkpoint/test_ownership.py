@@ -1,0 +1,74 @@
+"""One run never abandons, or turns into, another."""
+
+import threading
+
+import pytest
+
+from olmo_resume import remote
+from olmo_resume.checkpoint import layout
+from olmo_resume.errors import StorageError
+from tests.checkpoint.helpers import fill, loader, make_store, resume, save
+
+
+def start_in_an_outage(world, folder, url):
+    store = make_store(world, folder, remote=url, upload_timeout=0.3)
+    store._uploaded = StorageError("It is down.")
+    return store
+
+
+def test_a_run_given_anothers_remote_neither_cuts_nor_becomes_it(world, tmp_path):
+    url = tmp_path / "remote"
+    fill(world, tmp_path / "a", [1, 2, 3], remote=url)
+    save(make_store(world, tmp_path / "b"), world, 1, run_id="other", tag=1)
+    store = start_in_an_outage(world, tmp_path / "b", url)
+    store.set_aside_after(1, "x")
+    with pytest.raises(StorageError, match="another run's checkpoints"):
+        store.close()
+    assert not layout.read_cuts(str(url))
+    assert resume(world, tmp_path / "b", remote=url) == 1001
+    (tmp_path / "b/cuts").rename(url / "cuts")  # Even if its cut did get there.
+    assert resume(world, tmp_path / "a", remote=url) == 3
+
+
+@pytest.mark.parametrize("folder", ["a", "empty"])
+def test_a_restart_in_an_outage_takes_the_remote_under_its_new_id(world, tmp_path, folder):
+    url = tmp_path / "remote"
+    fill(world, tmp_path / "a", [1, 2], remote=url)
+    store = start_in_an_outage(world, tmp_path / folder, url)
+    store._config.save_overwrite = folder == "empty"
+    store._config.checkpoint.upload_timeout = 60.0
+    store.set_aside_after(-1, "all")
+    save(store, world, 1, run_id="new", tag=1)
+    store.close()
+    assert resume(world, tmp_path / "c", remote=url) == 1001
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_start_on_new_nodes_abandons_nothing_unasked(world, tmp_path, overwrite):
+    store = make_store(world, tmp_path, node_local=True)
+    store._config.save_overwrite = overwrite
+    store.set_aside_after(-1, "all")
+    store.close()
+    assert len(layout.read_cuts(str(tmp_path))) == overwrite
+
+
+def test_a_hurried_close_only_warns_and_the_next_start_uploads(
+    world, tmp_path, monkeypatch, caplog
+):
+    url, release = tmp_path / "remote", threading.Event()
+
+    def hang(*_):
+        release.wait(60)
+        raise StorageError("It is down.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(remote, "upload", hang)
+        store = make_store(world, tmp_path / "a", remote=url)
+        save(store, world, 1)
+        store.close(0.1)
+        release.set()
+    assert "Step 1 did not reach" in caplog.text and "within 0.1 s" in caplog.text
+    store = make_store(world, tmp_path / "a", remote=url)
+    store.restore_newest(loader(world))
+    store.close()
+    assert resume(world, tmp_path / "b", remote=url) == 1

@@ -1,0 +1,202 @@
+import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import psutil
+import pytest
+
+from olmo_resume import remote
+from olmo_resume.checkpoint import layout
+from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
+from olmo_resume.tools.gather import gather
+from tests.checkpoint.helpers import fill, flip, loader, make_store, names, resume, save
+from tests.checkpoint.proxy import proxy_to, serving
+from tests.ranks import on_ranks
+from tests.s3 import s3, use_environment  # noqa: F401
+
+SHARD = "shard-00000.safetensors"
+
+
+@pytest.fixture
+def proxy(s3, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(
+        "botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0.05
+    )
+    with proxy_to(s3) as proxy, monkeypatch.context() as patch:
+        use_environment(patch, proxy.environment)
+        proxy.url = s3.url()
+        yield proxy
+    use_environment(monkeypatch, s3.environment)
+
+
+def uploaded_steps(url):
+    return [entry.step for entry in layout.list_run(str(url), uploaded=True).current]
+
+
+def test_the_test_server_stays_on_loopback(s3):  # noqa: F811
+    (server,) = (child for child in psutil.Process().children() if child.name() == "weed")
+    ends = [end for link in server.net_connections() for end in (link.laddr, link.raddr) if end]
+    assert {end.ip for end in ends} == {"127.0.0.1"}
+
+
+def test_s22_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(
+    world, tmp_path, proxy
+):
+    proxy.throttles = lambda *_: proxy.throttled < 5
+    store = make_store(world, tmp_path / "a", remote=proxy.url)
+    save(store, world, 1)
+    store.close()
+    assert proxy.throttled == 5
+    assert [notice.event for notice in store.poll()] == ["save", "upload"]
+    written = [path.rpartition("/")[2] for method, path in proxy.passed if method == "PUT"]
+    assert written == [SHARD, "manifest.json"]
+    assert resume(world, tmp_path / "b", remote=proxy.url) == 1
+    store = make_store(world, tmp_path / "b")
+    for location in (proxy.url, f"{proxy.url}/step1/", f"{proxy.url}/latest"):
+        assert layout.is_native(location)
+        assert store.restore(location, loader(world)) == 1
+    assert not layout.is_native(f"{proxy.url}/step2")
+
+
+def test_s22_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
+    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.5")
+    proxy.throttles = lambda method, path: method == "PUT" and "manifest" in path
+    store = make_store(world, tmp_path, remote=proxy.url, keep=1, upload_timeout=1.0)
+    for step in (1, 2, 3):
+        save(store, world, step)
+    with pytest.raises(StorageError, match="Step 1, 2, 3 did not reach s3://"):
+        store.close()
+    assert list(layout.local_steps(tmp_path)) == [1, 2, 3]
+    monkeypatch.delenv("OLMO_RESUME_REMOTE_TIMEOUT")
+    assert not layout.is_native(proxy.url)
+
+    proxy.throttles = lambda *_: False
+    store = make_store(world, tmp_path, remote=proxy.url, keep=1)
+    assert store.restore_newest(loader(world)) == 3
+    save(store, world, 4)
+    store.close()
+    assert uploaded_steps(proxy.url) == [1, 2, 3, 4]
+    assert list(layout.local_steps(tmp_path)) == [4]
+
+
+def test_an_unreachable_remote_never_means_a_fresh_start(world, tmp_path, proxy, monkeypatch):
+    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
+    proxy.throttles = lambda *_: True
+    store = make_store(world, tmp_path, remote=proxy.url)
+    store._config.try_load_latest_save = True
+    for ask in (store.steps, partial(store.restore_newest, loader(world))):
+        with pytest.raises(StorageError, match="cannot be reached"):
+            ask()
+    fill(world, tmp_path, [1])
+    assert (store.steps(), store.restore_newest(loader(world))) == ([1], 1)
+
+
+def test_a_mistyped_bucket_never_means_a_fresh_start(world, tmp_path, proxy):
+    with pytest.raises(UserError, match="bucket of s3://mistyped/run does not exist"):
+        resume(world, tmp_path, remote="s3://mistyped/run")
+
+
+def test_a_new_run_that_could_not_look_abandons_nothing_remote(world, tmp_path, proxy, monkeypatch):
+    fill(world, tmp_path / "a", [1], remote=proxy.url)
+    store = make_store(world, tmp_path / "b", remote=proxy.url, upload_timeout=0.5)
+    with monkeypatch.context() as patch:
+        patch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
+        proxy.throttles = lambda *_: True
+        store.set_aside_after(-1, "all")
+    proxy.throttles = lambda *_: False
+    store.close()
+    assert uploaded_steps(proxy.url) == [1]
+
+
+def test_damage_falls_back_to_the_remote_copy_and_then_to_the_step_before(world, tmp_path, proxy):
+    fill(world, tmp_path / "a", [1, 2], remote=proxy.url)
+    flip(tmp_path / "a/step2" / SHARD)
+    assert resume(world, tmp_path / "a", remote=proxy.url) == 2
+    remote.upload(tmp_path / "a/damaged/step2" / SHARD, f"{proxy.url}/step2/{SHARD}")
+    assert resume(world, tmp_path / "b", remote=proxy.url) == 1
+    with pytest.raises(DamagedCheckpointError, match=f"step2/{SHARD} fails its checksum"):
+        make_store(world, tmp_path / "b").restore(f"{proxy.url}/step2", loader(world))
+
+
+def test_an_abandoned_upload_is_never_newest_again_nor_overwritten(world, tmp_path, proxy):
+    fill(world, tmp_path / "a", [1, 2, 3], remote=proxy.url)
+    store = make_store(world, tmp_path / "b", remote=proxy.url)
+    store.set_aside_after(1, "old")
+    assert resume(world, tmp_path / "c", remote=proxy.url) == 1
+    assert resume(world, tmp_path / "a", remote=proxy.url) == 1
+    save(store, world, 2, tag=1)
+    store.close()
+    assert resume(world, tmp_path / "c", remote=proxy.url) == 1002
+    assert store.restore(f"{proxy.url}/step2", loader(world)) == 1002
+    assert store.restore(f"{proxy.url}/abandoned/old", loader(world)) == 2
+
+
+def test_the_remote_keeps_lasting_saves_and_drops_the_rest(world, tmp_path):
+    url = tmp_path / "remote"
+    (url / "step7").mkdir(parents=True)
+    (url / "step7" / SHARD).write_text("of a killed upload")
+    for step, ephemeral, tag in [(1, False, 0), (2, True, 0), (3, False, 0), (3, False, 1)]:
+        store = make_store(world, tmp_path / "a", remote=url, keep=1)
+        save(store, world, step, ephemeral=ephemeral, tag=tag)
+        store.close()
+    assert sorted(path.parent.name for path in url.rglob(SHARD)) == ["step1", "step3"]
+    assert resume(world, tmp_path / "b", remote=url) == 1003
+
+
+def test_a_checkpoint_is_not_pruned_while_it_is_uploaded(world, tmp_path, monkeypatch):
+    began, release, upload = threading.Event(), threading.Event(), remote.upload
+    monkeypatch.setattr(remote, "upload", lambda *a: (began.set(), release.wait(60), upload(*a)))
+    store = make_store(world, tmp_path / "a", remote=tmp_path / "remote", keep=1)
+    save(store, world, 1, ephemeral=True)
+    began.wait(60)
+    for step in (2, 3):
+        save(store, world, step, ephemeral=True)
+    assert names(tmp_path / "a") == ["latest", "step1", "step3"]
+    release.set()
+    store.close()
+    assert [notice.step for notice in store.poll() if notice.event == "upload"] == [1, 3]
+    assert names(tmp_path / "a") == ["latest", "step3"]
+
+
+def test_neither_damage_nor_a_second_run_is_published(world, tmp_path):
+    url = tmp_path / "remote"
+    fill(world, tmp_path / "a", [1])
+    flip(tmp_path / "a/step1" / SHARD)
+    fill(world, tmp_path / "a", [2], remote=url)
+    store = make_store(world, tmp_path / "b", remote=url, upload_timeout=0.5)
+    save(store, world, 3, run_id="other")
+    with pytest.raises(StorageError, match="another run's checkpoints"):
+        store.close()
+    assert uploaded_steps(url) == [2]
+
+
+def _upload_from_private_disks(world, root):
+    options = {"node_local": True, "remote": root / "remote"}
+    fill(world, root / f"disk{world.node}", [1, 2], **options)
+    disk = root / f"backlog{world.node}"
+    fill(world, disk, [3], node_local=True, replicas=2)
+    if world.rank == 0:
+        flip(disk / "step3" / SHARD)  # So the other node's copy must be the one that is sent.
+    fill(world, disk, [4], **options)
+    store = make_store(world, root / f"new{world.node}", **options)
+    return [store.restore_newest(loader(world), at_most=step) for step in (2, 3)]
+
+
+def test_each_node_uploads_its_own_shards(tmp_path):
+    assert on_ranks(2, _upload_from_private_disks, tmp_path, ranks_per_node=1) == [[2, 3]] * 2
+    assert uploaded_steps(tmp_path / "remote") == [1, 2, 3, 4]
+
+
+def test_a_web_server_serves_a_checkpoint_or_a_run(world, tmp_path):
+    fill(world, tmp_path, [1, 2])
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    store = make_store(world, tmp_path / "new")
+    with serving(ThreadingHTTPServer(("127.0.0.1", 0), handler)) as url:
+        assert store.restore(f"{url}/step1?token=secret", loader(world)) == 1
+        assert store.restore(url, loader(world)) == 2
+        assert gather([f"{url}/step1?token=secret"], tmp_path / "whole")["step"] == 1
+        shutil.copy(tmp_path / "step2" / SHARD, tmp_path / "step1" / SHARD)
+        with pytest.raises(DamagedCheckpointError, match="step 2 of this run") as raised:
+            store.restore(f"{url}/step1?token=secret", loader(world))
+    assert "secret" not in str(raised.value)
