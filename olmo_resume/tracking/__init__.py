@@ -1,0 +1,1 @@
+"""What a run records and shows: its logs, the console, and Weights & Biases."""

@@ -1,0 +1,186 @@
+import json
+import math
+import random
+import shutil
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+from olmo_resume.cli.main import main
+from olmo_resume.errors import OlmoResumeError
+from olmo_resume.tools.report import curves
+from olmo_resume.tools.report.page import write_report
+from tests.conftest import unavailable
+from tests.tracking.logs import CE, FakeRun, damage
+
+HOSTILE = "</script></pre><img src=x onerror=\"document.title='taken'\"> &amp; {{ 7 * 7 }} é"
+QUIET_BROWSER = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND",
+]
+
+
+def eventful(folder):
+    """Killed at step 130, rolled back from 260 to 220, and resumed at 300 with a smaller batch."""
+    run = FakeRun(folder).train(130).resume(100, down=60).train(249).train(250, **{CE: 9.0})
+    worst = {"index": 7, "loss": 11.5, "source": HOSTILE, "tokens": list(HOSTILE.encode())}
+    layers = [{"name": "transformer.wte.weight", "norm": 12.5}]
+    run.note("spike", onset=250, kind="onset", metric=CE, value=9.0, cause="data", layers=layers,
+             detail="Another source.", instances=[worst])  # fmt: skip
+    run.train(260, **{CE: 7.0}).note("spike", onset=250, kind="sustained", value=7.0).roll_back(
+        250, 220
+    )
+    run.train(300).resume(300, changes=[("run_name", HOSTILE, "<b>"), ("batch", 16, 4)], down=10)
+    run.train(400, noise=2, batch=4).status("finished", 400, HOSTILE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        unavailable("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
+
+
+@contextmanager
+def opened(browser, path):
+    """The page, drawn with no network. It may ask for nothing, and raise nothing."""
+    page = browser.new_page(offline=True, viewport={"width": 1280, "height": 900})
+    page.set_default_timeout(300_000)
+    trouble = []
+    page.on("pageerror", trouble.append)
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("request", lambda at: at.url == path.as_uri() or trouble.append(at.url))
+    page.goto(path.as_uri())
+    assert not trouble
+    page.wait_for_selector("body[data-ready]")
+    yield page
+    page.close()
+    assert not trouble
+
+
+def traces(page, chart):
+    found = page.locator(f"#{chart}").evaluate("chart => chart.data")
+    return {trace.get("meta") or trace.get("name"): trace for trace in found}
+
+
+def test_the_page_draws_marks_and_links_in_chromium(tmp_path, browser):
+    other = FakeRun(tmp_path / "<i>straight").train(399).train(400, **{CE: math.nan}).folder
+    write_report([eventful(tmp_path / "run"), other], output := tmp_path / "report.html")
+    with opened(browser, output) as page:
+        for chart in ("ce", "z", "ce-variance", "z-variance", "norm", "lr", "speed"):
+            lines = traces(page, chart)
+            assert len(lines["run"]["x"]) > 350 and len(lines["&#60;i&#62;straight"]["x"]) > 350
+            assert page.locator(f"#{chart} path.js-line").count() >= 2
+        drawn = traces(page, "ce")
+        marks = {kind: drawn[kind]["x"] for kind in ("resume", "change", "rollback", "non-finite")}
+        assert marks == {
+            "resume": [100, 300],
+            "change": [300],
+            "rollback": [260],
+            "non-finite": [400],
+        }
+        assert drawn["run, abandoned"]["x"] == [*range(221, 261), None]
+
+        box = (
+            page.locator("#ce .overplot .scatterlayer .trace:has(.point)")
+            .nth(3)
+            .locator(".point")
+            .bounding_box()
+        )
+        page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2, delay=50)
+        story = page.locator(".story:target")
+        assert story.locator("pre").inner_text() == HOSTILE
+        for words in (
+            "(sustained)",
+            "Loss at 9.",
+            "Cause: data",
+            "from step 260 to 220",
+            "wte.weight",
+            HOSTILE,
+        ):
+            assert words in story.inner_text()
+        assert page.locator("img").count() == 0 and "taken" not in page.title()
+        assert "smaller batch" in page.locator(".run").first.inner_text()
+
+        story.get_by_text("Show in the charts").click()
+        assert page.locator("#lr").evaluate("at => at.layout.xaxis.range") == [150, 350]
+        page.locator("#z").scroll_into_view_if_needed()
+        area = page.locator("#z").bounding_box()
+        page.mouse.move(area["x"] + 150, area["y"] + 50)
+        page.mouse.down()
+        page.mouse.move(area["x"] + 250, area["y"] + 50, steps=3)
+        page.mouse.up()
+        first, last = page.locator("#ce").evaluate("at => at.layout.xaxis.range")
+        assert 150 < first < last < 350
+        page.wait_for_timeout(400)  # Or the drag would count as the first of the two clicks.
+        page.mouse.dblclick(area["x"] + 150, area["y"] + 50)
+        assert len(traces(page, "ce")["run"]["x"]) == 401
+
+
+def test_one_high_step_in_a_million_is_still_drawn(tmp_path, browser):
+    losses = np.random.default_rng(0).normal(3, 0.05, 1_000_000).round(3)
+    losses[[123_456, 777_777]] = 9, 1
+    lines = (f'{{"step": {at}, "{CE}": {loss}}}\n' for at, loss in enumerate(losses.tolist()))
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    write_report([tmp_path], output := tmp_path / "report.html")
+    assert output.stat().st_size < 7e6
+    with opened(browser, output) as page:
+        line = traces(page, "ce")[tmp_path.name]
+    points = dict(zip(line["x"], line["y"], strict=True))
+    assert (points[123_456], points[777_777]) == (9, 1) and len(points) < 2100
+
+
+def test_thinning_keeps_gaps_and_every_step_near_an_event():
+    steps, values = np.arange(300_007), np.random.default_rng(0).normal(size=300_007)
+    values[5003] = math.nan
+    kept = curves.thin(steps, values, [200_000])
+    assert {0, 5003, *range(199_950, 200_050), 300_006} <= set(kept) and len(kept) < 41_000
+
+
+def test_time_and_steps_lost_add_up(tmp_path, capsys):
+    folder = eventful(tmp_path / "run")
+    shutil.copytree(next(folder.glob("abandoned/resume-*")), folder / "abandoned/copy")
+    assert main(["report", str(folder), "--output", str(tmp_path / "r.html"), "--json"]) == 0
+    (run,) = json.loads(capsys.readouterr().out)["runs"]
+    assert run["steps_lost"] == {"restarts": 30, "rollbacks": 40}
+    steps = {"training": 400, "restarts": 30, "rollbacks": 40}
+    assert run["seconds"] == steps | {"down": 70 + 4, "other": 2}
+    assert (run["restarts"], run["seconds_lost"], len(run["spikes"])) == (2, 30 + 70 + 4, 1)
+
+
+def test_with_no_tokenizer_at_hand_spikes_show_token_ids(tmp_path, caplog):
+    (eventful(tmp_path) / "config.yaml").write_text("tokenizer: {identifier: ./gone.json}")
+    (run,) = write_report([tmp_path], tmp_path / "r.html")
+    assert run["spikes"][0]["instances"][0]["text"].startswith("60 47 115")
+    assert "--tokenizer" in caplog.text
+    (run,) = write_report([tmp_path], tmp_path / "r.html", "bytes")
+    assert run["spikes"][0]["instances"][0]["text"] == HOSTILE
+
+
+@pytest.mark.parametrize("output", ["metrics.jsonl", "missing/r.html"])
+def test_a_wrong_output_is_refused_and_overwrites_nothing(tmp_path, capsys, output):
+    before = (FakeRun(tmp_path).train(3).folder / "metrics.jsonl").read_bytes()
+    assert main(["report", str(tmp_path), "--output", str(tmp_path / output)]) == 2
+    assert output in capsys.readouterr().err
+    assert (tmp_path / "metrics.jsonl").read_bytes() == before
+
+
+def test_empty_and_damaged_runs_give_a_page_or_a_clear_error(tmp_path):
+    output, draw, pages = tmp_path / "r.html", random.Random(4), 0
+    assert write_report([FakeRun(tmp_path / "empty").folder], output)[0]["step"] == 0
+    folder = eventful(tmp_path / "run")
+    for path in [*sorted(folder.rglob("metrics.jsonl")), *[folder / "events.jsonl"] * 5] * 4:
+        original = path.read_bytes()
+        path.write_bytes(damage(original, draw))
+        with suppress(OlmoResumeError):
+            pages += bool(json.dumps(write_report([folder], output)))
+        path.write_bytes(original)
+    assert 0 < pages < 32
