@@ -1,0 +1,1 @@
+"""Classic OLMo and Hugging Face checkpoints, read and written without their libraries."""
