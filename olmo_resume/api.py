@@ -1,0 +1,241 @@
+"""Exact resume for a model and a training loop of your own."""
+
+import json
+import math
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.checkpoint.store import CheckpointStore
+from olmo_resume.config import TrainConfig
+from olmo_resume.data.order import EpochOrder
+from olmo_resume.distributed import norms, randomness
+from olmo_resume.distributed.determinism import choose_kernels, describe_environment
+from olmo_resume.distributed.digests import Digester, as_hex
+from olmo_resume.distributed.sharding import Layout, ShardedModel
+from olmo_resume.distributed.shards import Shard, shard_of
+from olmo_resume.distributed.world import join_world
+from olmo_resume.errors import CheckpointError, TrainingError, UserError
+from olmo_resume.optim import stock
+from olmo_resume.progress import Progress
+from olmo_resume.trainer.folder import locked
+from olmo_resume.trainer.steering import Part
+from olmo_resume.trainer.stopping import StopWatcher
+
+_SECONDS_FOR_A_LAST_SAVE = 300.0
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank, and on any number of ranks."""
+
+    loss: float  # The mean over the global batch.
+    grad_norm: float  # Before clipping.
+    indices: list[int]  # The instances of the global batch.
+    stop_requested: bool  # A signal came, on any rank: finish the step, save and leave.
+
+
+class ExactRun:
+    """A context manager that joins the job's ranks and owns `save_folder`.
+
+    Inside it, build the model, then call `shard`, `restore`, and for each step `backward` and
+    the optimizer's `step`. Every rank makes every call.
+
+    Args:
+        save_folder: Where checkpoints go, on a disk that all ranks share.
+        instances: The size of the data set, which is shuffled anew for each epoch.
+        batch_size: Instances in a step, over all ranks.
+        microbatch_size: Instances in one forward pass.
+        seed: Of the initial weights, the data order and dropout.
+        keep: How many checkpoints to keep; -1 for all.
+    """
+
+    def __init__(
+        self,
+        save_folder: str | os.PathLike[str],
+        *,
+        instances: int,
+        batch_size: int,
+        microbatch_size: int,
+        seed: int = 0,
+        keep: int = -1,
+    ) -> None:
+        if not 1 <= microbatch_size <= batch_size <= instances or seed < 0:
+            raise UserError(
+                "ExactRun needs 1 <= microbatch_size <= batch_size <= instances and a seed of 0 "
+                f"or more, and got {microbatch_size}, {batch_size}, {instances} and {seed}."
+            )
+        self._folder = Path(save_folder).expanduser()
+        self._config = TrainConfig(save_folder=str(self._folder), save_num_checkpoints_to_keep=keep)
+        self._data = {"instances": instances, "seed": seed}
+        self._batch_size, self._microbatch_size = batch_size, microbatch_size
+        self._progress = Progress()
+        self._sharded: ShardedModel | None = None
+        self._optimizer: torch.optim.Optimizer | None = None
+
+    def __enter__(self) -> Self:
+        self._watcher = StopWatcher()
+        choose_kernels(deterministic=True)
+        torch.set_num_threads(1)  # torchrun's own choice depends on the number of ranks.
+        with ExitStack() as stack:
+            world = self._world = stack.enter_context(join_world())
+            with world.together():
+                if world.rank == 0:
+                    stack.enter_context(locked(self._folder))
+            self._watcher.configure(self._config, self._folder, rank=1)  # Signals, and no files.
+            order = EpochOrder(self._folder / "train_data", **self._data)
+            self._order = stack.enter_context(closing(order))
+            self._store = CheckpointStore(self._config, world)
+            randomness.seed_rank(world.device, self._data["seed"])  # All ranks build one model.
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            if error[0] is None:
+                self._store.close()
+            else:  # The other ranks may not be leaving, so nothing here may wait for them for long.
+                self._store.linger(_SECONDS_FOR_A_LAST_SAVE)
+        finally:
+            self._cleanup.__exit__(*error)
+
+    @property
+    def step(self) -> int:
+        """The number of steps taken so far, over all jobs."""
+        return self._progress.step
+
+    @property
+    def rank(self) -> int:
+        return self._world.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self._world.device
+
+    def shard(self, model: nn.Module, units: Sequence[nn.Module] = ()) -> None:
+        """Shard an fp32 model in place. Each of `units`, such as a block, is gathered by itself."""
+        if any(p.is_meta or p.dtype != torch.float32 or not p.ndim for p in model.parameters()):
+            raise UserError(
+                "ExactRun.shard needs initialized fp32 parameters of one dimension or more. "
+                "For lower precision, use torch.autocast in the loss function."
+            )
+        self._sharded = ShardedModel(model, units, self._world, Layout())
+        randomness.seed_rank(self.device, self._data["seed"], self.rank, 0)
+
+    def restore(self, optimizer: torch.optim.Optimizer, **parts: Part) -> bool:
+        """Name what is saved, and load the newest good checkpoint. False if there is none yet.
+
+        Each part, such as a scheduler, has `state_dict` and `load_state_dict`, in JSON values.
+        """
+        if any(group.get("fused") for group in optimizer.param_groups):
+            raise UserError("A fused optimizer rounds by position in a shard. Pass foreach=True.")
+        self._optimizer, self._parts = optimizer, parts
+        self._run_id = self._store.run_id() or self._world.broadcast(uuid.uuid4().hex)
+        return bool(self._store.restore_newest(self._load))
+
+    def backward(
+        self, loss_of: Callable[[Tensor], Tensor], *, max_grad_norm: float | None = None
+    ) -> StepResult:
+        """Set `.grad` for the next global batch, and count the step.
+
+        `loss_of` takes a microbatch's instance numbers, and returns the sum of their losses.
+        """
+        size, seed = self._batch_size, self._data["seed"]
+        start = self._progress.aligned(size, self._data["instances"])
+        indices = self._order.batch(start.epoch, start.position, size).tolist()
+        microbatches = torch.tensor(indices).split(self._microbatch_size)
+        losses = torch.zeros(len(microbatches), device=self.device)
+        self._model.reshard()  # In case the caller has evaluated since.
+        for index in self._model.rounds(len(microbatches)):
+            with randomness.keyed(self.device, "dropout", seed, start.epoch, start.position, index):
+                loss = loss_of(microbatches[index or 0])
+                (loss * (0.0 if index is None else 1 / size)).backward()
+            if index is not None:
+                losses[index] = loss.detach()
+
+        gradients = list(self._model.gradients().values())
+        squares, exponents = norms.square_sums(gradients)
+        vote = squares.new_tensor([self._watcher.request() is not None])
+        totals = torch.cat([vote, squares, losses.view(torch.int32)])
+        dist.all_reduce(totals)
+        vote, squares, bits = totals.cpu().split([1, len(squares), len(losses)])
+        mean = sum(bits.int().view(torch.float32).tolist()) / size
+        norm = norms.total_norm(norms.norms_from(gradients, squares.tolist(), exponents.tolist()))
+        if not math.isfinite(mean + norm):
+            raise TrainingError(f"Step {self.step + 1} has loss {mean} and gradient norm {norm}.")
+        if max_grad_norm is not None and (factor := max_grad_norm / (norm + 1e-6)) < 1:
+            torch._foreach_mul_([gradient.local for gradient in gradients], factor)
+        self._progress = start.after_step(size, 0)
+        return StepResult(mean, norm, indices, bool(vote))
+
+    def save(self) -> None:
+        """Copy the state, and write it in the background. Call it after the optimizer's step."""
+        tensors, optimizer = self._state()
+        parts = {name: part.state_dict() for name, part in self._parts.items()}
+        if json.loads(json.dumps(parts, default=repr)) != parts:
+            raise UserError("The parts passed to ExactRun.restore must give plain JSON values.")
+        environment = describe_environment(self.device) | {"ranks": self._world.size}
+        saved = {"stock_optimizer": optimizer, "user": parts}
+        description = Description(self._progress, self._run_id, {}, self._data, environment, saved)
+        rank_state = randomness.capture_rank(self.device)
+        self._store.save(description, tensors, rank_state, ephemeral=False)
+
+    def digest(self) -> str:
+        """16 hex digits that stand for the weights and the optimizer's tensors."""
+        total = Digester(self._state()[0], self.device).local()
+        dist.all_reduce(total)
+        return as_hex(int(total))
+
+    @property
+    def _model(self) -> ShardedModel:
+        if self._sharded is None:
+            raise UserError("Call ExactRun.shard before restore, backward and save.")
+        return self._sharded
+
+    def _state(self) -> tuple[dict[str, Shard], dict[str, Any]]:
+        if self._optimizer is None:
+            raise UserError("Call ExactRun.restore before save, so that it knows the optimizer.")
+        self._model.reshard()
+        module = self._model.module
+        tensors, optimizer = stock.split_state(self._optimizer, module, self.rank)
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            tensors[f"model/{name}"] = shard_of(tensor, self.rank)
+        return tensors, optimizer
+
+    def _load(self, source: Source) -> bool:
+        assert self._optimizer is not None
+        saved, (tensors, optimizer) = source.description, self._state()
+        ours = {n: shard.shape for n, shard in tensors.items() if n.startswith("model/")}
+        theirs = {n: spec.shape for n, spec in source.specs.items() if n.startswith("model/")}
+        then = saved.parts.get("stock_optimizer", {"kind": None, "groups": []})
+        checks = {
+            "seed or number of instances": saved.data == self._data,
+            "model": theirs == ours,
+            "optimizer": then["kind"] == optimizer["kind"],
+            "number of parameter groups": len(then["groups"]) == len(optimizer["groups"]),
+            "set of parts": saved.parts.get("user", {}).keys() == self._parts.keys(),
+        }
+        if wrong := [what for what, same in checks.items() if not same]:
+            raise CheckpointError(
+                f"{source.location} was saved with another {wrong[0]}. "
+                "Put that back, or choose another save_folder."
+            )
+        stock.make_room(self._optimizer, self._model.module, then)
+        with self._world.together():
+            source.load(self._state()[0])
+        for name, part in self._parts.items():
+            part.load_state_dict(saved.parts["user"][name])
+        self._progress = saved.progress or Progress()
+        randomness.seed_rank(self.device, self._data["seed"], self.rank, self.step)
+        if rank_state := source.rank_state(self.rank):
+            randomness.restore_rank(self.device, rank_state)
+        return True

@@ -1,0 +1,1 @@
+"""Builds the parts of a run, resumes it, and steps it to its end."""

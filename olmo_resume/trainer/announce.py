@@ -1,0 +1,57 @@
+"""The few lines that tell the user what a start is."""
+
+import json
+import logging
+
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.trainer.reconcile import Terms
+from olmo_resume.trainer.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def _place(run: Run) -> str:
+    start = run.next_start
+    return (
+        f"step {start.step:,} of {run.last_step:,}: epoch {start.epoch}, "
+        f"{start.position:,} of {len(run.dataset):,} instances read, {start.tokens:,} tokens seen"
+    )
+
+
+def fresh_start(run: Run) -> None:
+    log.info("Starting from new weights, at %s.", _place(run))
+
+
+def resume(run: Run, source: Source, terms: Terms) -> None:
+    log.info("Resuming from %s, at %s.", source.location, _place(run))
+    for note in source.notes:
+        run.recorder.warn("%s", note)
+    if (ranks := source.description.environment.get("ranks")) not in (None, run.world.size):
+        log.info("It was saved on %d ranks, and goes on with %d.", ranks, run.world.size)
+    if terms.changes:
+        rows = [("setting", "old", "new")]
+        rows += [(c.key, json.dumps(c.old), json.dumps(c.new)) for c in terms.changes]
+        wide = [max(len(row[column]) for row in rows) for column in (0, 1)]
+        table = "\n".join(f"{key:{wide[0]}}  {old:{wide[1]}}  {new}" for key, old, new in rows)
+        log.info("Changed settings, applied from the next step:\n%s", table)
+    for change in terms.changes:
+        if change.key == "auxiliary_loss_multiplier" and not source.description.run_id:
+            log.info(
+                "Classic OLMo trained with a Z-loss multiplier of 1e-4, whatever its config said. "
+                "Pass --auxiliary_loss_multiplier=1e-4 to keep that."
+            )
+    for key, value in terms.acting.items():
+        log.info(
+            "%s: %s acts now. The next checkpoint records that it has.", key, json.dumps(value)
+        )
+    for key, value in terms.spent.items():
+        log.info("%s: %s has already acted, and does nothing now.", key, json.dumps(value))
+    if terms.branches:
+        log.info("The run is now a branch, not an exact continuation.")
+    if terms.drift:
+        log.info(
+            "The state and the data order are exact. Later steps agree only to rounding: %s.",
+            "; ".join(terms.drift),
+        )
+    if not terms.reasons:
+        log.info("This is an exact continuation.")

@@ -1,0 +1,169 @@
+"""Evaluation during training, with results that do not depend on the number of ranks.
+
+An evaluator is a fixed list of batches. Ranks take them in rounds, and their scores are put back
+in the list's order, so no instance is counted twice and no sum changes its order.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from olmo_resume.config import EvaluatorConfig, TrainConfig
+from olmo_resume.data.batch import IGNORED, Batch
+from olmo_resume.data.dataset import open_dataset, survey
+from olmo_resume.data.identity import Survey
+from olmo_resume.data.workers import Workers
+from olmo_resume.distributed.world import World
+from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.trainer import downstream
+
+
+class Evaluator(Protocol):
+    batches: int
+
+    def read(self, number: int) -> Batch: ...
+
+    def blank(self) -> Batch: ...
+
+    def score(self, number: int, batch: Batch, logits: Tensor) -> Any:
+        """What `metrics` needs from this batch, as plain values."""
+
+    def metrics(self, scores: list[Any]) -> dict[str, float]: ...
+
+
+class LanguageModelEvaluator:
+    """The loss on held-out token files."""
+
+    def __init__(self, config: TrainConfig, own: EvaluatorConfig, found: Survey) -> None:
+        self._label, self._dataset = own.label, open_dataset(own.data, config.model, found)
+        self._size, most = _limits(config, own)
+        order = torch.arange(len(self._dataset))
+        if most is not None and most * self._size < len(order):
+            # The instances that OLMo's sampler gives on one rank.
+            seed = config.seed if own.data.seed is None else own.data.seed
+            order = torch.randperm(len(order), generator=torch.Generator().manual_seed(seed))
+            order = order[: most * self._size].clone()
+        self._order = order.numpy()
+        self.batches = -(-len(order) // self._size)
+
+    def read(self, number: int) -> Batch:
+        return self._dataset.read(self._order[number * self._size : (number + 1) * self._size])
+
+    def blank(self) -> Batch:
+        return self._dataset.blank(self._size)
+
+    def score(self, number: int, batch: Batch, logits: Tensor) -> list[tuple[str, float]]:
+        # A row at a time, so that the batch's logits never exist in fp32.
+        sums = [
+            F.cross_entropy(row.float(), labels, ignore_index=IGNORED, reduction="none").sum()
+            for row, labels in zip(logits, batch.labels, strict=True)
+        ]
+        positions = max(logits.shape[1] - 1, 1)  # As in OLMo, masked ones count.
+        return [
+            (self._dataset.label_of(index) or self._label, total / positions)
+            for index, total in zip(batch.indices.tolist(), torch.stack(sums).tolist(), strict=True)
+        ]
+
+    def metrics(self, scores: list[list[tuple[str, float]]]) -> dict[str, float]:
+        losses = defaultdict(list)
+        for label, loss in (pair for score in scores for pair in score):
+            losses[label].append(loss)
+        metrics = {}
+        for label in sorted(losses):
+            mean = math.fsum(losses[label]) / len(losses[label])
+            metrics[f"eval/{label}/CrossEntropyLoss"] = mean
+            metrics[f"eval/{label}/Perplexity"] = math.inf if mean > 709 else math.exp(mean)
+        return metrics
+
+
+def _limits(config: TrainConfig, own: EvaluatorConfig) -> tuple[int, int | None]:
+    """The batch size, and the most batches to take."""
+    most = own.subset_num_batches
+    most = config.eval_subset_num_batches if most is None else most
+    return own.device_eval_batch_size or config.device_eval_batch_size, most if most > 0 else None
+
+
+def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
+    """Collective. Whatever is wrong with an evaluator is found here, before training."""
+    if not config.evaluators:
+        return []
+    surveys: dict[int, Survey] = {}
+    with world.together():
+        downstream.check_tasks([own.label for own in config.evaluators if own.type != "lm"])
+        for number, own in enumerate(config.evaluators):
+            if own.type == "lm" and world.leads_node:
+                surveys[number] = _survey(config, own)
+    by_node = [found for found in world.gather(surveys) if found]
+    evaluators: list[Evaluator] = []
+    with world.together():
+        for number, own in enumerate(config.evaluators):
+            if own.type != "lm":
+                evaluators.append(downstream.Task(config, own.label, *_limits(config, own)))
+                continue
+            if len({found[number]["fingerprint"] for found in by_node}) > 1:
+                raise ConfigError(
+                    f"The nodes see different data for the evaluator {own.label}. "
+                    "Give every node the same files."
+                )
+            evaluators.append(LanguageModelEvaluator(config, own, by_node[world.node][number]))
+    return evaluators
+
+
+def _survey(config: TrainConfig, own: EvaluatorConfig) -> Survey:
+    try:
+        return survey(own.data, config.model)
+    except OlmoResumeError as error:
+        raise type(error)(f"Evaluator {own.label}: {error}") from None
+
+
+def evaluate(
+    evaluators: Sequence[Evaluator],
+    forward: Callable[[Batch], Tensor],
+    world: World,
+    on_batch: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
+    """Collective. Every rank calls `forward` equally often, and gets the same metrics."""
+    metrics: dict[str, float] = {}
+    for evaluator in evaluators:
+        scores, error = _score_own_batches(evaluator, forward, world, on_batch)
+        world.raise_first(error)
+        for others in world.gather(scores):
+            scores |= others
+        metrics |= evaluator.metrics([scores[number] for number in range(evaluator.batches)])
+    return metrics
+
+
+def _score_own_batches(
+    evaluator: Evaluator,
+    forward: Callable[[Batch], Tensor],
+    world: World,
+    on_batch: Callable[[], object],
+) -> tuple[dict[int, Any], OlmoResumeError | None]:
+    scores, error, reader = {}, None, Workers(1)
+
+    def read(number: int) -> Batch | None:
+        return evaluator.read(number) if number < evaluator.batches and not error else None
+
+    try:
+        coming = reader.submit(read, world.rank)
+        for first in range(0, evaluator.batches, world.size):
+            number = first + world.rank
+            try:
+                batch = coming.result()
+            except OlmoResumeError as met:  # This rank must still join the others' forwards.
+                batch, error = None, met
+            coming = reader.submit(read, number + world.size)
+            if batch is None:
+                forward(evaluator.blank().to(world.device))
+            else:
+                batch = batch.to(world.device)
+                scores[number] = evaluator.score(number, batch, forward(batch))
+            on_batch()
+    finally:
+        reader.close()
+    return scores, error

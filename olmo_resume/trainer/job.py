@@ -1,0 +1,145 @@
+"""One job from its start to its exit code, with every ending reported."""
+
+import ctypes
+import logging
+import os
+import signal
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.distributed.determinism import choose_kernels, keep_freed_memory
+from olmo_resume.distributed.watchdog import Watchdog
+from olmo_resume.distributed.world import World, join_world
+from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.trainer import saving, unsharded
+from olmo_resume.trainer.build import build_run
+from olmo_resume.trainer.evaluation import build_evaluators
+from olmo_resume.trainer.launcher import is_restartable
+from olmo_resume.trainer.loop import Loop
+from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.resume import resume_or_begin
+from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.stopping import StopWatcher
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BEFORE_COLLECTIVES_GIVE_UP = 120.0  # After the watchdog has, which says more.
+_PR_SET_PDEATHSIG = 1
+
+
+class Crash(Exception):
+    """An unexpected error that has been reported. The process group cannot be trusted to close."""
+
+
+def run_job(config: TrainConfig, watcher: StopWatcher) -> int:
+    _die_with_launcher()
+    prepare_process(config)
+    with join_world(config.hang_timeout + _SECONDS_BEFORE_COLLECTIVES_GIVE_UP) as world:
+        if world.device.type == "cpu":
+            keep_freed_memory()
+        return _Job(config, world, watcher).run()
+
+
+def share_error(error: OlmoResumeError) -> None:
+    """Join the job only to tell the other nodes that this one has no config."""
+    with join_world(_SECONDS_BEFORE_COLLECTIVES_GIVE_UP) as world, suppress(OlmoResumeError):
+        world.raise_first(error)
+
+
+def _die_with_launcher() -> None:
+    """Ranks would outlive a torchrun that is killed, and train on beside its successor."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def prepare_process(config: TrainConfig) -> None:
+    """Whatever must be settled before the device is first used."""
+    choose_kernels(deterministic=config.determinism != "off")
+    wanted = config.single.device if config.distributed_strategy == "single" else "auto"
+    if wanted == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
+    elif wanted == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("single.device is cuda, but torch sees no GPU. Set it to auto or cpu.")
+
+
+class _Job:
+    def __init__(self, config: TrainConfig, world: World, watcher: StopWatcher) -> None:
+        self._config, self._world, self._watcher = config, world, watcher
+        self._recorder = Recorder(config, world)
+        self._watchdog = Watchdog(world, config.hang_timeout, self._report_failure)
+        self._run: Run | None = None
+
+    def run(self) -> int:
+        with ExitStack() as cleanup:
+            try:
+                return self._train(cleanup)
+            except OlmoResumeError as error:
+                self._keep_last_save()
+                self._report_failure(str(error), error.exit_code)
+                return error.exit_code
+            except Exception as error:
+                report = self._watchdog.explain(error)
+                if isinstance(error, torch.OutOfMemoryError):
+                    report += "\nLower device_train_microbatch_size, or set fused_loss."
+                self._report_failure(report)
+                raise Crash from error
+            finally:
+                self._recorder.close()
+
+    def _train(self, cleanup: ExitStack) -> int:
+        config, world, ending = self._config, self._world, None
+        with self._watchdog:
+            world.raise_first(None)  # Meets `share_error`.
+            with world.together():
+                self._watcher.configure(config, Path(config.save_folder), world.rank)
+            run = self._run = build_run(config, world, self._recorder, self._watchdog.beat, cleanup)
+            evaluators = build_evaluators(config, world)
+            goes_on = resume_or_begin(run)
+            if goes_on and config.force_save_unsharded:
+                saving.save_unsharded(run)
+            if config.dry_run:
+                log.info("The dry run is complete.")
+            elif goes_on:
+                ending = Loop(run, self._watcher, evaluators).train()
+            else:
+                state = "finished" if run.progress.step >= run.last_step else "stopped"
+                self._recorder.status(state, run.progress.step, "it had already ended")
+        if ending is not None:
+            self._report(ending.state, ending.reason)
+            log.info("%s at step %d: %s.", ending.state.title(), run.progress.step, ending.reason)
+        preempted = ending is not None and ending.state == "preempted"
+
+        def seconds_for_uploads() -> float | None:
+            """A job that is to be requeued must end before Slurm ends it."""
+            return world.broadcast(self._watcher.seconds_to_spare()) if preempted else None
+
+        if not config.dry_run:
+            run.store.close(seconds_for_uploads())
+            saving.record_notices(run)
+        unsharded.wait_for_uploads(run, seconds_for_uploads())
+        signalled = preempted and ending and ending.reason.startswith("received")
+        # To an elastic job's other nodes, 0 would mean that the work is done.
+        return os.EX_TEMPFAIL if signalled and is_restartable() else 0
+
+    def _keep_last_save(self) -> None:
+        """Every rank has met the same error, so they can still finish what they had begun."""
+        if self._run is not None:
+            self._recorder.settle()
+            with suppress(OlmoResumeError):
+                self._run.store.wait()
+            saving.record_notices(self._run)
+
+    def _report_failure(self, report: str, exit_code: int = 1) -> None:
+        if self._recorder.console:
+            self._recorder.console.close()
+        log.error("%s", report)
+        self._report("failed", report.partition("\n")[0], exit_code=exit_code)
+
+    def _report(self, state: str, reason: str, **fields: int) -> None:
+        step = self._run.progress.step if self._run else 0
+        self._recorder.event("stop", step, state=state, reason=reason)
+        self._recorder.status(state, step, reason, **fields)

@@ -1,0 +1,68 @@
+"""Chooses `device_train_microbatch_size: auto`.
+
+A rank that runs out of memory inside a collective leaves the others hanging. So no size is tried
+unless the memory that smaller ones took says that it will fit.
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from olmo_resume.trainer.engine import peak_bytes
+from olmo_resume.trainer.run import Run
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_MEMORY = 0.85  # The rest is for fragmentation, the update and evaluation.
+
+
+def search(most: int, budget_bytes: float, peak_of: Callable[[int], int]) -> int:
+    """The largest size whose peak is within the budget. Sizes at most double between trials."""
+    size, peak, each = 1, peak_of(1), 0.0
+    while size < most and peak <= budget_bytes:
+        room = int((budget_bytes - peak) / each) if each > 0 else size
+        trial = min(size + room, 2 * size, most)
+        if trial == size or (found := peak_of(trial)) > budget_bytes:
+            break
+        size, peak, each = trial, found, (found - peak) / (trial - size)
+    return size
+
+
+def largest_microbatch(run: Run) -> int:
+    """Trials use blank batches and keyed randomness, and update nothing."""
+    world, engine = run.world, run.engine
+
+    @functools.cache
+    def peak_of(size: int) -> int:
+        run.beat("choosing the microbatch size")
+        for _ in engine.model.rounds(1):
+            with engine.dropout_of(run.progress, 0):
+                engine.forward(
+                    run.dataset.blank(size), engine.loss_settings(0.0)
+                ).objective.backward()
+        return max(world.gather(peak_bytes(world.device)))
+
+    peak_of(1)  # Libraries take their own memory on first use.
+    budget = _SHARE_OF_MEMORY * min(world.gather(_capacity_bytes(run)))
+    size = search(-(-run.config.global_train_batch_size // world.size), budget, peak_of)
+    log.info("The microbatch size is %d, the largest that fits. Resumes will keep it.", size)
+    return size
+
+
+def _capacity_bytes(run: Run) -> float:
+    """The most that this rank could hold."""
+    world = run.world
+    if world.device.type == "cuda":
+        return torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    membership = Path("/proc/self/cgroup")  # Slurm and containers set their limits here.
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        group = Path("/sys/fs/cgroup", line.rpartition(":")[2].lstrip("/"))
+        for file in (level / "memory.max" for level in (group, *group.parents)):
+            if file.exists() and (text := file.read_text().strip()).isdigit():
+                limits.append(int(text))
+    return min(limits) / world.nodes.count(world.node)

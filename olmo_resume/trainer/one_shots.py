@@ -1,0 +1,48 @@
+"""Settings that act once, at the first start that sees them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.progress import Progress
+from olmo_resume.trainer.run import Run
+
+RESETS = ("reset_trainer_state", "restore_dataloader", "reset_optimizer_state")
+_IDLE = {
+    "reset_trainer_state": (False,),
+    "restore_dataloader": (True,),
+    "reset_optimizer_state": (False,),
+    "epoch": (),
+    "fast_forward_batches": (0,),
+}
+
+
+def set_in(settings: TrainConfig | Mapping[str, Any]) -> dict[str, Any]:
+    """The one-shot settings that ask for something."""
+    values = settings if isinstance(settings, Mapping) else vars(settings)
+    found = {key: values.get(key) for key in _IDLE}
+    return {key: value for key, value in found.items() if value not in (None, *_IDLE[key])}
+
+
+def restarts_the_count(acting: Mapping[str, Any]) -> bool:
+    return "restore_dataloader" in acting or "reset_trainer_state" in acting
+
+
+def apply(run: Run, acting: Mapping[str, Any]) -> None:
+    """Act on a state that has just been loaded or made."""
+    if restarts_the_count(acting):
+        run.progress, size = Progress(), run.steering.microbatch_size
+        for part in (run.steering, run.detector, run.habits):
+            part.reset()
+        run.steering.microbatch_size = size
+    if "reset_optimizer_state" in acting:
+        run.engine.optimizer.reset()
+        if "reset_trainer_state" not in acting:
+            run.steering.optimizer_reset = [run.progress.step, run.progress.tokens]
+    if acting.get("epoch", run.progress.epoch) != run.progress.epoch:
+        run.progress = replace(run.progress, epoch=acting["epoch"], position=0)
+    if batches := acting.get("fast_forward_batches"):
+        size = run.config.global_train_batch_size
+        run.progress = run.progress.after_skipping(batches, size, len(run.dataset))
+    run.steering.one_shots = set_in(run.config)

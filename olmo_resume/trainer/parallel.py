@@ -1,0 +1,152 @@
+"""Turns a config's strategy, precision and kernel settings into a sharded model."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from olmo_resume.config import CompileConfig, FSDPConfig, TrainConfig
+from olmo_resume.distributed.ordered import nodes_hold_whole_groups
+from olmo_resume.distributed.sharding import Layout, ShardedModel
+from olmo_resume.distributed.world import World
+from olmo_resume.errors import ConfigError
+from olmo_resume.model.attention import choose_kernel
+from olmo_resume.model.transformer import Transformer
+
+_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+_ONE_IN = {"one_in_two": 2, "one_in_three": 3, "one_in_four": 4, "one_in_five": 5}
+_MOST_SHAPES_COMPILED = 128
+_SMALLEST_UNIT_BY_SIZE = 100_000_000  # Parameters; the threshold of FSDP's size-based policy.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the settings come to on these ranks."""
+
+    determinism: str  # The promise that can be kept, which may be less than the one asked for.
+    layout: Layout
+    autocast: torch.dtype | None
+    attention: str
+    notes: tuple[str, ...]
+
+
+def make_plan(config: TrainConfig, world: World) -> Plan:
+    fsdp, notes = config.fsdp or FSDPConfig(precision=None), []
+    uses_fsdp = config.distributed_strategy in ("fsdp", None)
+    strategy = fsdp.sharding_strategy if uses_fsdp else "NO_SHARD"
+    if config.distributed_strategy == "single" and world.size > 1:
+        raise ConfigError(
+            f"distributed_strategy is single, but {world.size} ranks were started. "
+            "Start one, or pass --distributed_strategy=fsdp."
+        )
+
+    determinism, replicas = config.determinism, 1
+    if "HYBRID" in strategy:
+        replicas = fsdp.hybrid_sharding_num_model_replicas or len(set(world.nodes))
+        if world.size % replicas:
+            raise ConfigError(
+                f"Hybrid sharding cannot split {world.size} ranks into {replicas} equal replicas. "
+                "Set fsdp.hybrid_sharding_num_model_replicas to a divisor of the rank count."
+            )
+        if determinism == "portable":
+            determinism = "fixed"
+            notes.append(
+                f"{strategy} cannot keep the portable promise, so determinism is fixed: the same "
+                "bits on the same ranks and nodes. FULL_SHARD keeps them on any."
+            )
+    elif strategy == "NO_SHARD" and determinism != "portable":
+        replicas = world.size
+    elif strategy == "NO_SHARD" and world.size > 1:
+        notes.append(
+            "Every rank holds the whole model through a step. To keep the portable promise, "
+            "gradients and optimizer state are still sharded, and are added after each microbatch."
+        )
+
+    size = config.device_train_microbatch_size
+    if isinstance(size, int) and (count := -(-config.global_train_batch_size // size)) % world.size:
+        busy = count / (world.size * -(-count // world.size))
+        notes.append(
+            f"{count} microbatches do not divide among {world.size} ranks, so the ranks are idle "
+            f"for {1 - busy:.0%} of each step."
+        )
+
+    autocast, ordered = _DTYPES.get(config.precision or "fp32"), determinism == "portable"
+    compute_dtype = autocast if uses_fsdp and fsdp.precision is not None else None
+    reduce_dtype = torch.float32
+    if compute_dtype is not None and fsdp.precision == "pure":
+        if ordered:
+            notes.append("fsdp.precision is pure, but ordered sums add gradients in fp32.")
+        else:
+            reduce_dtype = compute_dtype
+    if ordered and len(set(world.nodes)) > 1 and world.size > len(set(world.nodes)):
+        notes += _note_on_traffic(config, world)
+    if determinism != "off" and config.compile and "autotune" in (config.compile.mode or ""):
+        determinism = "off"
+        notes.append(
+            f"compile.mode {config.compile.mode} picks kernels by timing them, so a resume keeps "
+            "the state and data exact but not later bits. The default mode keeps those too."
+        )
+
+    attention, line = choose_kernel(
+        config.model, world.device, autocast or torch.float32, config.determinism != "off"
+    )
+    layout = Layout(
+        reduce_group_size=config.reduce_group_size if ordered else None,
+        replicas=replicas,
+        compute_dtype=compute_dtype,
+        reduce_dtype=reduce_dtype,
+        reshard_after_forward=strategy in ("FULL_SHARD", "HYBRID_SHARD"),
+        reshard_between_rounds=strategy != "NO_SHARD" and world.size > 1,
+        sync_replicas_each_round=bool(config.ddp and config.ddp.grad_sync_mode == "micro_batch"),
+    )
+    return Plan(determinism, layout, autocast, attention, (*notes, *filter(None, [line])))
+
+
+def _note_on_traffic(config: TrainConfig, world: World) -> list[str]:
+    per_node = world.nodes.count(0)
+    if nodes_hold_whole_groups(world.nodes, config.reduce_group_size):
+        return []
+    return [
+        f"Nodes of {per_node} ranks do not hold whole groups of {config.reduce_group_size}, so "
+        "gradients cross the network once for each rank, not for each node. The bits are the "
+        f"same; a run begun with --reduce_group_size={per_node} is faster on such nodes."
+    ]
+
+
+def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
+    """The model's shards, with no values in them yet. No rank ever holds the whole."""
+    with torch.device("meta"):
+        model = Transformer(
+            config.model,
+            attention=plan.attention,
+            activation_checkpointing=config.activation_checkpointing,
+        )
+    if config.compile is not None:
+        _compile_blocks(model, config.compile)
+    return ShardedModel(model, _units(config, model), world, plan.layout)
+
+
+def _compile_blocks(model: Transformer, settings: CompileConfig) -> None:
+    if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
+        known = ", ".join(torch.compiler.list_backends())
+        raise ConfigError(f"compile.backend {settings.backend!r} is unknown. Choose from {known}.")
+    # Past the limit blocks would silently run uncompiled, and shapes left to be found dynamic
+    # would make the kernels, and so the bits, depend on what this process has run before.
+    torch._dynamo.config.recompile_limit = _MOST_SHAPES_COMPILED  # type: ignore[assignment]
+    options = dataclasses.asdict(settings) | {"dynamic": bool(settings.dynamic)}
+    for block in model.transformer.blocks:
+        block.compile(**options)
+
+
+def _units(config: TrainConfig, model: Transformer) -> list[nn.Module]:
+    """The modules that are gathered apart from the rest. Ordered sums ignore the choice."""
+    strategy = (config.fsdp and config.fsdp.wrapping_strategy) or "by_block"
+    parts = model.transformer
+    units: list[nn.Module] = list(parts.blocks)[:: _ONE_IN.get(strategy, 1)]
+    if "size" in strategy and not config.model.weight_tying:
+        units += [parts.wte, parts.ff_out]
+    if strategy == "size_based":
+        sizes = {unit: sum(p.numel() for p in unit.parameters()) for unit in units}
+        return [unit for unit in units if sizes[unit] >= _SMALLEST_UNIT_BY_SIZE]
+    return units

@@ -1,0 +1,90 @@
+"""Ways to look inside a step: the two profilers, and dumps of each module's tensors."""
+
+import cProfile
+import logging
+import pstats
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from olmo_resume.trainer.run import Run
+
+log = logging.getLogger(__name__)
+
+_FIRST_PROFILED, _PROFILED_STEPS = 6, 3  # Counted from this start, so that warming up is over.
+
+
+class Instruments:
+    """Rank 0's alone."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._first = run, run.progress.step + _FIRST_PROFILED
+        self._profilers = ExitStack()
+
+    @contextmanager
+    def watching(self, step: int) -> Iterator[None]:
+        config, folder = self._run.config, self._run.folder
+        with ExitStack() as traces:
+            if self._run.world.rank == 0:
+                if step == self._first:
+                    self.close()
+                    if config.torch_profiling:
+                        self._profilers.enter_context(_torch_profile(folder / "profiler", step))
+                    if config.python_profiling:
+                        self._profilers.enter_context(_python_profile(folder / "profiler", step))
+                if step in (config.module_outputs_save_steps or ()):
+                    module = self._run.engine.model.module
+                    traces.enter_context(_traced(module, folder / "traces" / f"step{step}"))
+            yield
+        if step == self._first + _PROFILED_STEPS - 1:
+            self.close()
+
+    def close(self) -> None:
+        self._profilers.close()
+
+
+@contextmanager
+def _torch_profile(folder: Path, step: int) -> Iterator[None]:
+    with torch.profiler.profile() as profile:
+        yield
+    folder.mkdir(exist_ok=True)
+    profile.export_chrome_trace(str(folder / f"step{step}.chrome_trace.json.gz"))
+    order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
+    (folder / f"step{step}.torch.txt").write_text(profile.key_averages().table(order, 50))
+    log.info("Wrote torch's profile to %s.", folder)
+
+
+@contextmanager
+def _python_profile(folder: Path, step: int) -> Iterator[None]:
+    with cProfile.Profile() as profile:
+        yield
+    folder.mkdir(exist_ok=True)
+    with (folder / f"step{step}.python.txt").open("w") as file:
+        pstats.Stats(profile, stream=file).sort_stats("cumulative").print_stats(100)
+    log.info("Wrote Python's profile to %s.", folder)
+
+
+@contextmanager
+def _traced(model: torch.nn.Module, folder: Path) -> Iterator[None]:
+    """Save each module's first input and output of the step. Compiled blocks are seen whole."""
+    seen = set()
+
+    def dump(name: str, _module: torch.nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_compiling() or name in seen:
+            return
+        seen.add(name)
+        for kind, value in (("input", inputs[0] if inputs else None), ("output", output)):
+            if isinstance(value, torch.Tensor):
+                torch.save(value.detach().to("cpu", copy=True), folder / f"{name}_{kind}.pt")
+
+    folder.mkdir(parents=True, exist_ok=True)
+    compiled = tuple(f"{n}." for n, m in model.named_modules() if m._compiled_call_impl is not None)
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if not name.startswith(compiled):  # A hook in there would change the compiled kernels.
+                hooks.enter_context(module.register_forward_hook(partial(dump, name or "model")))
+        yield

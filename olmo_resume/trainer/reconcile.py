@@ -1,0 +1,175 @@
+"""Decides what it means to continue a checkpoint under this config, or refuses to."""
+
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.config import config_to_dict
+from olmo_resume.config.changes import Change, compare
+from olmo_resume.data.identity import differences
+from olmo_resume.errors import CheckpointError, ConfigError, DataError
+from olmo_resume.optim.schedule import last_step
+from olmo_resume.trainer import one_shots
+from olmo_resume.trainer.run import Run
+
+# A change to one of these changes the bits of later steps.
+_KERNELS = ("device", "instructions", "torch", "runtime", "flash_attn", "attention", "olmo_resume")
+_FRESH_DATA = (
+    "To train these weights on other data from its start, pass --restore_dataloader=false with "
+    "a new --save_folder, and name the checkpoint as --load_path."
+)
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The terms on which a checkpoint is continued."""
+
+    changes: list[Change]  # Those that make the run a branch.
+    operational: list[str]  # The keys of those that do not.
+    acting: dict[str, Any]  # One-shot settings that act now,
+    spent: dict[str, Any]  # and those that already have.
+    drift: list[str]  # Why later steps will agree with the original's only to rounding.
+    microbatch_size: int
+    threads: int
+    loads_optimizer: bool
+
+    @property
+    def branches(self) -> bool:
+        return bool(self.changes or self.acting)
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why this is not an exact continuation; empty if it is."""
+        changed = [f"{change.key} changed" for change in self.changes]
+        return [*changed, *(f"{key} acts" for key in self.acting), *self.drift]
+
+
+def reconcile(run: Run, source: Source, *, own: bool) -> Terms:
+    """`own` says that the checkpoint belongs to the run in `save_folder`."""
+    config, saved = run.config, source.description
+    steering = saved.parts.get("steering", {})
+    old, new = dict(saved.config), config_to_dict(config)
+    size = config.device_train_microbatch_size
+    if steering:  # Compare what was used, not how it was chosen.
+        old["device_train_microbatch_size"] = steering["microbatch_size"]
+        if size == "auto":
+            size = new["device_train_microbatch_size"] = steering["microbatch_size"]
+    threads = new["threads"] = config.threads or saved.environment.get("threads", 1)
+    old["threads"] = saved.environment.get("threads", threads)
+    changes = compare(old, new)
+    _refuse_other_model(run, source, changes)
+
+    other_data = _other_data(run, source, changes)
+    wanted = one_shots.set_in(config)
+    done = steering["one_shots"] if steering else one_shots.set_in(saved.config)
+    if own and not steering and config.try_load_latest_save:
+        # OLMo switches the resets off once it finds a save of its own, and then saves them so.
+        done = done | {key: wanted[key] for key in one_shots.RESETS if key in wanted}
+    if not own and (other_data or _begins_a_stage(run, source, changes)):
+        done = {}  # What acted in an earlier stage of training may act again.
+    spent = {key: value for key, value in wanted.items() if key in done and done[key] == value}
+    acting = {key: value for key, value in wanted.items() if key not in spent}
+    if saved.progress is None:
+        acting |= {"reset_trainer_state": True, "reset_optimizer_state": True}
+    if other_data and not one_shots.restarts_the_count(acting):
+        raise DataError(
+            f"Cannot resume {source.location} at its data position: {'; '.join(other_data)}. "
+            f"Put back what it was trained on. {_FRESH_DATA}"
+        )
+    loads_optimizer = "reset_optimizer_state" not in acting
+    if loads_optimizer:
+        _refuse_other_optimizer(run, source, changes)
+    return Terms(
+        changes=[change for change in changes if change.kind in ("training", "data")],
+        operational=[change.key for change in changes if change.kind == "operational"],
+        acting=acting,
+        spent=spent,
+        drift=_drift(run.environment, saved.environment, source),
+        microbatch_size=size if isinstance(size, int) else 0,
+        threads=threads,
+        loads_optimizer=loads_optimizer,
+    )
+
+
+def _begins_a_stage(run: Run, source: Source, changes: list[Change]) -> bool:
+    """Whether only a reset makes sense of this start. A new `run_name` is no sign of that: launch
+    scripts often give each job its own."""
+    saved = source.description
+    if saved.progress is None or not one_shots.set_in(run.config).keys() & set(one_shots.RESETS):
+        return False
+    ended = saved.progress.step >= (last_step(run.config, saved.progress, len(run.dataset)) or 0)
+    renamed = not saved.data and _file_names(saved.config) != _file_names(
+        config_to_dict(run.config)
+    )
+    return ended or renamed or any(change.key == "optimizer.name" for change in changes)
+
+
+def _file_names(settings: dict[str, Any]) -> list[str]:
+    """All that classic OLMo records of its data."""
+    return [PurePosixPath(path).name for path in (settings.get("data") or {}).get("paths") or []]
+
+
+def _was(change: Change) -> str:
+    return f"{change.key} was {change.old!r} and is now {change.new!r}"
+
+
+def _refuse_other_model(run: Run, source: Source, changes: list[Change]) -> None:
+    found = [_was(change) for change in changes if change.kind == "structural"]
+    if not found:
+        ours = {name: shard.shape for name, shard in run.engine.weights.items()}
+        theirs = {n: tuple(s.shape) for n, s in source.specs.items() if n.startswith("model/")}
+        found = [
+            f"{name.removeprefix('model/')} is {theirs.get(name, 'absent')} there "
+            f"and {ours.get(name, 'absent')} here"
+            for name in sorted(ours | theirs)
+            if ours.get(name) != theirs.get(name)
+        ][:3]
+    if found:
+        raise ConfigError(
+            f"{source.location} holds another model: {'; '.join(found)}. Put the setting back to "
+            "continue it, or start a new model with --load_path=null and a new --save_folder."
+        )
+
+
+def _refuse_other_optimizer(run: Run, source: Source, changes: list[Change]) -> None:
+    found = [_was(change) for change in changes if change.key == "optimizer.name"]
+    missing = [name for name in run.engine.optimizer.moments if name not in source.specs]
+    if found or missing or "optimizer" not in source.description.parts:
+        cause = found[0] if found else f"it lacks {missing[0] if missing else 'the step count'}"
+        raise CheckpointError(
+            f"Cannot restore the optimizer from {source.location}: {cause}. "
+            "Pass --reset_optimizer_state to go on with fresh moments."
+        )
+
+
+def _other_data(run: Run, source: Source, changes: list[Change]) -> list[str]:
+    """How the data or its order differs from what the checkpoint's position counts in."""
+    saved = source.description
+    found = [_was(change) for change in changes if change.kind == "data"]
+    if found or saved.progress is None:
+        return found
+    if saved.data:
+        return differences(saved.data, run.survey)
+    old, new = _file_names(saved.config), _file_names(config_to_dict(run.config))
+    if old and new and len(old) != len(new):
+        found.append(f"data.paths had {len(old)} files and now has {len(new)}")
+    elif old != new and sorted(old) == sorted(new):
+        found.append("the files of data.paths are in another order")
+    if saved.progress.position > len(run.dataset) + run.config.global_train_batch_size:
+        found.append(f"it has read {saved.progress.position:,} of {len(run.dataset):,} instances")
+    return found
+
+
+def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[str]:
+    if not then:
+        return [f"the checkpoint is in the {source.format} format, from other software"]
+    if now["determinism"] == "off":
+        return ["determinism is off"]
+    keys = _KERNELS if now["determinism"] == "portable" else (*_KERNELS, "ranks", "nodes", "nccl")
+    return [
+        f"{key} was {then.get(key)} and is now {now.get(key)}"
+        + ("" if key in _KERNELS else ", under determinism: fixed")
+        for key in keys
+        if then.get(key) != now.get(key)
+    ]

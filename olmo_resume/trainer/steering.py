@@ -1,0 +1,89 @@
+"""The values, besides progress and tensors, that decide what later steps do."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypedDict
+
+FIRST_LOSS_SCALE = 2.0**16
+_STEPS_BEFORE_SCALE_GROWS = 2000
+
+
+class Part(Protocol):
+    """A named piece of a checkpoint, as plain JSON."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@dataclass
+class PlainPart:
+    """A part whose state is its fields. A missing field is an error, never a default."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for each in dataclasses.fields(self):
+            setattr(self, each.name, state[each.name])
+
+    def reset(self) -> None:
+        self.load_state_dict(type(self)().state_dict())
+
+
+class Rollback(TypedDict):
+    """A decision that changes the steps after `to_step`, and no others.
+
+    So any checkpoint at or before that step leads to the same bits, and it does not matter
+    which ones a run's stops happened to leave.
+    """
+
+    branch: str
+    onset: int
+    to_step: int
+    first_batch: int
+    last_batch: int
+    lr_factor: float
+    lr_steps: int
+
+
+@dataclass
+class Steering(PlainPart):
+    microbatch_size: int = 0  # As `auto` chose it; 0 until then.
+    one_shots: dict[str, Any] = field(default_factory=dict)  # Those that have acted, and how.
+    optimizer_reset: list[int] | None = None  # The step and tokens at which warm-up began again.
+    loss_scale: float = FIRST_LOSS_SCALE  # Used by amp_fp16 alone.
+    steps_at_loss_scale: int = 0
+    lowest_loss: float | None = None
+    last_batch: int = 0  # The number of the batch that the last step trained on.
+    branch: str = ""  # Stands for every change of settings that has led here.
+    floor: int = 0  # The step of the last such change: no rollback goes before it.
+    rollbacks: list[Rollback] = field(default_factory=list)
+
+    def skipped_ranges(self) -> list[tuple[int, int]]:
+        return [(each["first_batch"], each["last_batch"]) for each in self.rollbacks]
+
+    def rollback_target(self, onset: int, steps: int) -> int:
+        return max(self.floor, onset - max(steps, 1), *(r["to_step"] for r in self.rollbacks))
+
+    def learning_rate_factor(self, step: int) -> float:
+        lowered = (r for r in self.rollbacks if 0 < step - r["to_step"] <= r["lr_steps"])
+        return min((each["lr_factor"] for each in lowered), default=1.0)
+
+    def batches_past_rollback(self, batch: int) -> int | None:
+        """How far this batch lies beyond a rollback's range, if no step has been taken since."""
+        ends = [last for _, last in self.skipped_ranges() if self.last_batch <= last < batch]
+        return batch - max(ends) if ends else None
+
+    def halve_loss_scale(self) -> bool:
+        """Answer an fp16 overflow. False means that the scale cannot be its cause."""
+        if self.loss_scale <= 1:
+            return False
+        self.loss_scale, self.steps_at_loss_scale = self.loss_scale / 2, 0
+        return True
+
+    def count_step_at_loss_scale(self) -> None:
+        self.steps_at_loss_scale += 1
+        if self.steps_at_loss_scale >= _STEPS_BEFORE_SCALE_GROWS:
+            self.loss_scale, self.steps_at_loss_scale = self.loss_scale * 2, 0

@@ -1,0 +1,157 @@
+"""Saves in classic OLMo's unsharded format, beside the checkpoints that resumes use."""
+
+import logging
+import re
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from olmo_resume import remote
+from olmo_resume.checkpoint.source import Description, Source, TensorSpec
+from olmo_resume.compat import sidecar
+from olmo_resume.compat.detect import open_foreign
+from olmo_resume.compat.olmo_writer import write_unsharded
+from olmo_resume.distributed.randomness import capture_rank
+from olmo_resume.errors import OlmoResumeError, StorageError
+from olmo_resume.files import redact
+from olmo_resume.trainer.run import Run
+
+log = logging.getLogger(__name__)
+
+_LINK = "latest-unsharded"
+_SECONDS_BETWEEN_UPLOAD_TRIES = 15.0
+
+
+class _LiveState(Source):
+    """The running state, for rank 0 to read one tensor at a time while the others `serve`."""
+
+    def __init__(self, run: Run, description: Description) -> None:
+        self._run, self._tensors = run, run.engine.tensors
+        self._rank_states = run.world.gather(capture_rank(run.world.device))
+        self.location, self.format, self.description = str(run.folder), "live", description
+        self.specs = {name: TensorSpec(s.shape, "float32") for name, s in self._tensors.items()}
+
+    def rank_state(self, rank: int) -> bytes | None:
+        return self._rank_states[rank] if rank < len(self._rank_states) else None
+
+    def read_rows(self, name: str, start: int, stop: int) -> Tensor:
+        return self._collect(*self._run.world.broadcast((name, start, stop))).cpu()
+
+    def serve(self) -> None:
+        while (request := self._run.world.broadcast(None)) is not None:
+            self._collect(*request)
+
+    def _collect(self, name: str, start: int, stop: int) -> Tensor:
+        self._run.beat("unsharded save")
+        shard = self._tensors[name]
+        rows = shard.local.new_zeros((stop - start, *shard.shape[1:]))
+        first, last = max(start, shard.first_row), min(stop, shard.first_row + len(shard.local))
+        if shard.primary and first < last:
+            held = shard.local[first - shard.first_row : last - shard.first_row]
+            rows[first - start : last - start] = held
+        dist.reduce(rows.view(torch.int32), 0)  # As integers: adding 0.0 would turn -0.0 to 0.0.
+        return rows
+
+
+def save(run: Run, description: Description) -> Path:
+    path, state = run.folder / f"step{run.progress.step}-unsharded", _LiveState(run, description)
+    with run.world.together():
+        if run.world.rank:
+            state.serve()
+        else:
+            try:
+                _write(run, state, path)
+            finally:
+                run.world.broadcast(None)
+    return path
+
+
+def _write(run: Run, state: Source, path: Path) -> None:
+    config = run.config
+    if path in _ours(run.folder).values():
+        return  # Later ones were set aside at the start, so this one holds the same state.
+    if path.exists():
+        return log.warning("%s is classic OLMo's own, so it is kept and not saved anew.", path)
+    write_unsharded(state, path)
+    log.info("Saved %s.", path)
+    _point_link(run.folder)
+    if config.remote_save_folder:
+        upload = threading.Thread(
+            target=_upload, args=(path, config.remote_save_folder, run.run_id), daemon=True
+        )
+        upload.start()
+        run.uploads[path] = upload
+    if (kept := config.save_num_unsharded_checkpoints_to_keep) > 0 and not config.dry_run:
+        for _, old in sorted(_ours(run.folder).items())[:-kept]:
+            if old not in run.uploads or not run.uploads[old].is_alive():
+                shutil.rmtree(old)
+
+
+def _upload(path: Path, remote_folder: str, run_id: str) -> None:
+    """Try until it is there, or is set aside. Retention spares it meanwhile."""
+    target = remote.join(remote_folder, path.name)
+    while path.exists():
+        try:  # OLMo takes a remote folder for whole once it has its config.
+            if remote.exists(config := remote.join(target, "config.yaml")):
+                there = open_foreign(target)
+                if there is None or there.description.run_id != run_id:
+                    return log.warning("%s is another run's, and is kept.", redact(target))
+                remote.delete(config)  # It is from a branch that this run has left.
+            for file in sorted(path.iterdir(), key=lambda file: file.name == "config.yaml"):
+                remote.upload(file, remote.join(target, file.name))
+            return
+        except (OlmoResumeError, OSError) as error:
+            log.warning("%s is not yet uploaded, and will be tried again: %s", path, error)
+            time.sleep(_SECONDS_BETWEEN_UPLOAD_TRIES)
+
+
+def wait_for_uploads(run: Run, seconds: float | None = None) -> None:
+    """With `seconds`, the job is short of time, and what is unsent is only warned of."""
+    timeout = run.config.checkpoint.upload_timeout
+    deadline = time.monotonic() + (timeout if seconds is None else min(seconds, timeout))
+    with run.world.together():
+        for path, upload in run.uploads.items():
+            upload.join(max(deadline - time.monotonic(), 0))
+            if upload.is_alive() and seconds is not None:
+                log.warning("%s is whole, but not yet uploaded. Copy it by hand.", path)
+            elif upload.is_alive():
+                raise StorageError(
+                    f"{path} did not reach {redact(str(run.config.remote_save_folder))} within "
+                    "checkpoint.upload_timeout. It is whole: copy it there by hand."
+                )
+
+
+def newest(run: Run) -> tuple[int, str]:
+    """The step and place of this run's last unsharded save; step -1 if it has none."""
+    saves = run.world.on_rank_zero(lambda: _ours(run.folder))
+    step = max(saves, default=-1)
+    return step, str(run.folder / f"step{step}-unsharded")
+
+
+def set_aside_after(folder: Path, step: int, aside: Path) -> None:
+    if later := [path for saved, path in _ours(folder).items() if saved > step]:
+        aside.mkdir(parents=True, exist_ok=True)
+        for path in later:
+            path.rename(aside / path.name)
+        _point_link(folder)
+
+
+def _ours(folder: Path) -> dict[int, Path]:
+    """Those that this trainer wrote. Classic OLMo's own are never touched."""
+    named = ((re.fullmatch(r"step(\d+)-unsharded", p.name), p) for p in folder.glob("*-unsharded"))
+    return {
+        int(match[1]): path for match, path in named if match and (path / sidecar.NAME).exists()
+    }
+
+
+def _point_link(folder: Path) -> None:
+    link, saves = folder / _LINK, _ours(folder)
+    if link.is_symlink():
+        link.unlink()
+    if saves and not link.exists():
+        link.symlink_to(saves[max(saves)].name)

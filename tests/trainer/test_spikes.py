@@ -1,0 +1,240 @@
+"""Spikes on real text: what is done about them, and what they are blamed on."""
+
+import os
+import random
+import re
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+
+from olmo_resume.data.order import EpochOrder
+from olmo_resume.tools.replay import replay
+from olmo_resume.tools.starter import write_sample_data
+from olmo_resume.train import main
+from olmo_resume.trainer.habits import Habits
+from tests.runs import Lab, assert_same_run, exact_rows, wait_until
+from tests.trainer import faults
+
+LENGTH, BATCH, STEPS, INSTANCES = 64, 16, 120, 4096
+BAD = range(91, 111)  # Batches. More than one rollback's patience, and too late to be unlearnt.
+EOS, PAD, HELD_OUT = 256, 257, "eval/held/CrossEntropyLoss"
+ROLLBACK = "--spikes.action=rollback"
+BATCH_KEYS = ("data/real_token_fraction", "data/mean_document_length", "data/masked_instances")
+
+
+def instances_of(batches):
+    order = EpochOrder(None, INSTANCES, 6198)
+    return np.concatenate([order.batch(0, (batch - 1) * BATCH, BATCH) for batch in batches])
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    folder = write_sample_data(tmp_path_factory.mktemp("text"))
+    tokens = np.concatenate([np.fromfile(path, np.uint16) for path in sorted(folder.glob("*.npy"))])
+    instances = tokens[: len(tokens) // LENGTH * LENGTH].reshape(-1, LENGTH)
+    return np.random.default_rng(0).permutation(instances)
+
+
+def text_lab(folder, text, files=None):
+    sizes = {"max_sequence_length": LENGTH, "vocab_size": 258, "embedding_size": 258, "n_layers": 1}
+    paths = []
+    folder.mkdir(exist_ok=True)
+    for number, tokens in enumerate([text[:INSTANCES]] if files is None else files):
+        paths.append(str(folder / f"text-{number}.npy"))
+        tokens.tofile(paths[-1])
+    text[-512:].tofile(folder / "held.npy")
+    return Lab(
+        folder,
+        instances=[],
+        model=sizes | {"eos_token_id": EOS, "pad_token_id": PAD},
+        data={"paths": paths},
+        optimizer={"learning_rate": 1e-2},
+        global_train_batch_size=BATCH,
+        device_train_microbatch_size=8,
+        max_duration=STEPS,
+        save_interval=20,
+        save_num_checkpoints_to_keep=1,
+        evaluators=[{"label": "held", "data": {"paths": [str(folder / "held.npy")]}}],
+        device_eval_batch_size=128,
+    )
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, text):
+    lab = text_lab(tmp_path_factory.mktemp("clean"), text)
+    lab.train("run", ROLLBACK, "--save_num_checkpoints_to_keep=-1", ranks=1)
+    return lab
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory, text):
+    tokens = text[:INSTANCES].copy()
+    tokens[instances_of(BAD)] = np.random.default_rng(1).integers(
+        0, 256, (len(BAD) * BATCH, LENGTH)
+    )
+    lab = text_lab(tmp_path_factory.mktemp("planted"), text, [tokens])
+    lab.train("treated", ROLLBACK, "--spikes.lr_factor=0.8", "--spikes.lr_steps=5", ranks=1)
+    lab.train("untreated", "--save_num_checkpoints_to_keep=-1", ranks=1)
+    return lab
+
+
+def from_step_80(lab, name, *overrides, source="untreated", **options):
+    load = f"--load_path={lab / source / 'step80'}"
+    return lab.train(name, load, *overrides, **{"ranks": 1, **options})
+
+
+def test_a_rollback_undoes_the_harm_of_bad_data(clean, planted):
+    best = clean.rows("run")[-1][HELD_OUT]
+    assert clean.events("run", "spike") == []
+    assert planted.rows("untreated")[-1][HELD_OUT] > 1.04 * best
+    assert planted.rows("treated")[-1][HELD_OUT] < 1.02 * best
+
+    (event,) = planted.events("treated", "rollback")
+    assert (event["onset"], event["to_step"], event["skip"]) == (91, 81, [91, 98])
+    rows = planted.rows("treated")
+    assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
+    assert [row["data/batch"] for row in rows] == [n for n in range(1, 141) if n not in BAD]
+    rates = zip(rows, clean.rows("run"), strict=True)
+    key = "optim/learning_rate_group0"
+    assert [a["step"] for a, b in rates if a[key] != b[key]] == [82, 83, 84, 85, 86]
+
+
+def test_the_spike_is_recorded_with_its_evidence(planted):
+    onset, sustained = planted.events("untreated", "spike")[:2]
+    assert (onset["step"], onset["kind"], onset["cause"]) == (91, "onset", "data")
+    assert (sustained["step"], sustained["kind"]) == (98, "sustained")
+    assert {worst["index"] for worst in onset["instances"]} <= set(instances_of([91]).tolist())
+    assert len(onset["instances"][0]["tokens"]) == LENGTH
+    norms = [layer["norm"] for layer in onset["layers"]]
+    assert norms == sorted(norms, reverse=True)
+
+
+def killed_in_a_rollback(stage, argv):
+    from olmo_resume.trainer import folder, rollback
+
+    def kill(run, *_):
+        if run.steering.rollbacks:
+            run.world.gather(None)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    faults.after(rollback if stage == "_write_decisions" else folder, stage, kill)
+    return main(argv)
+
+
+def test_stops_before_during_and_after_a_rollback_leave_no_trace(planted):
+    flags = ROLLBACK, "--spikes.lr_factor=0.8", "--spikes.lr_steps=5"
+    for step in (78, 81, 85):  # Checkpoints that the undisturbed run never had.
+        planted.resume("stopped", *flags, f"--stop_at={step}", ranks=1)
+    planted.resume("stopped", *flags, "--stop_at=94", ranks=3)  # In the middle of the episode.
+    for stage in ("_write_decisions", "set_aside_checkpoints"):
+        work = partial(killed_in_a_rollback, stage)
+        planted.resume("stopped", *flags, work=work, exit_code=-signal.SIGKILL)
+    assert "still holds" in planted.resume("stopped", *flags, "--stop_at=90")
+    choose = random.Random(0)
+    for ranks in (2, 1, 2):
+        step = planted.rows("stopped")[-1]["step"] + choose.randint(1, 7)
+        job = planted.start("stopped", *flags, "--try_load_latest_save", ranks=ranks)
+        wait_until(lambda step=step: planted.rows("stopped")[-1]["step"] == step, job)
+        job.send(choose.choice([signal.SIGKILL, signal.SIGTERM]))
+        job.wait(60)
+    planted.resume("stopped", *flags, ranks=1)
+    assert_same_run(planted / "treated", planted / "stopped")
+    assert {event["result"] for event in planted.events("stopped", "check")} == {"verified"}
+
+
+def test_a_step_after_a_rollback_replays(planted):
+    assert "Rolling back" in from_step_80(
+        planted, "kept", ROLLBACK, "--save_num_checkpoints_to_keep=-1", "--stop_at=99"
+    )
+    assert replay(planted / "kept", 93)["identical"]
+
+
+def test_skip_step_drops_the_updates_of_the_bad_batches(clean, planted):
+    from_step_80(planted, "skipping", "--spikes.action=skip_step")
+    rows = {row["step"]: row for row in planted.rows("skipping")}
+    assert [step for step, row in rows.items() if row["optim/skipped"]] == list(BAD)
+    assert rows[110]["state/digest"] == rows[90]["state/digest"]
+    assert rows[STEPS][HELD_OUT] < 1.02 * clean.rows("run")[-1][HELD_OUT]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "reason"),
+    [
+        (["--spikes.action=stop"], "spikes.action is stop"),
+        ([ROLLBACK, "--spikes.max_rollbacks=0"], "used up"),
+    ],
+)
+def test_a_spike_that_cannot_be_treated_stops_the_run(planted, tmp_path, overrides, reason):
+    from_step_80(planted, tmp_path, *overrides, exit_code=3)
+    assert planted.status(tmp_path)["state"] == "failed"
+    assert reason in planted.status(tmp_path)["reason"]
+
+
+def test_the_advice_of_a_stopped_run_cures_it(planted):
+    flags = "--save_interval=5", "--stop_at=100"
+    output = from_step_80(planted, "advised", "--spikes.action=stop", *flags, exit_code=3)
+    (load,) = re.findall(r"--load_path=\S+", output)
+    planted.train("advised", load, ROLLBACK, *flags, ranks=1)
+    assert not {row["data/batch"] for row in planted.rows("advised")} & set(BAD)
+
+
+def test_a_lost_branchs_rollbacks_do_not_reach_the_original(clean):
+    from_step_80(clean, "returned", ROLLBACK, "--stop_at=82", source="run")
+    clean.resume("returned", ROLLBACK, "--optimizer.learning_rate=5", ranks=1, exit_code=3)
+    assert clean.events("returned", "rollback")
+    clean.resume("returned", ROLLBACK, "--stop_at=86", "--checkpoint.on_mismatch=stop", ranks=1)
+    assert exact_rows(clean / "returned") == exact_rows(clean / "run")[80:86]
+
+
+@pytest.mark.parametrize("action", ["rollback", "skip_step"])
+def test_a_value_that_is_not_finite_takes_the_same_path(clean, action):
+    work, flags = partial(faults.poisoned, 83, float("nan")), [f"--spikes.action={action}"]
+    from_step_80(clean, action, *flags, "--stop_at=85", source="run", work=work)
+    trained = [row["data/batch"] for row in clean.rows(action) if not row["optim/skipped"]]
+    assert trained[:4] == [81, 82, 84, 85]
+
+
+def test_a_learning_rate_too_high_is_blamed_on_the_optimizer(clean):
+    flags = "--optimizer.learning_rate=3.0", "--stop_at=84"
+    from_step_80(clean, "hot", *flags, source="run")
+    assert clean.events("hot", "spike")[0]["cause"] == "optimizer"
+
+
+def test_a_switch_to_longer_sequences_is_blamed_on_them(tmp_path, text):
+    tokens = text[:INSTANCES].copy()
+    short = np.setdiff1d(np.arange(INSTANCES), instances_of(range(41, 61)))
+    tokens[short, 16], tokens[short, 17:] = EOS, PAD
+    lab = text_lab(tmp_path, text, [tokens])
+    lab.train("run", "--data.generate_attention_mask", "--stop_at=42", ranks=1)
+    onset = lab.events("run", "spike")[-1]
+    assert (onset["step"], onset["cause"]) == (41, "data")
+    assert "the share of real tokens went from 0.266 to 1" in onset["detail"]
+    assert "the mean document length went from 17 to" in onset["detail"]
+
+
+def test_a_switch_to_another_source_is_blamed_on_it():
+    habits = Habits()
+    for _ in range(20):
+        habits.observe(dict.fromkeys(BATCH_KEYS, 1), {"web.npy": 14, "code.npy": 2})
+    assert habits.departures(dict.fromkeys(BATCH_KEYS, 1), {"web.npy": 11, "code.npy": 5}) == []
+    (found,) = habits.departures(dict.fromkeys(BATCH_KEYS, 1), {"code.npy": 16})
+    assert found == "code.npy gave 100% of the instances, not its usual 13%"
+
+
+@pytest.mark.parametrize("fault", [faults.gradient_bit_flipped, faults.resident_bit_flipped])
+def test_a_flipped_bit_is_blamed_on_its_rank_and_leaves_no_trace(clean, fault):
+    name, work = fault.__name__, partial(fault, 84, 1)
+    from_step_80(clean, name, ROLLBACK, "--stop_at=86", source="run", work=work, ranks=2)
+    (event,) = clean.events(name, "spike")
+    assert (event["step"], event["cause"], event["ranks"]) == (84, "hardware", [1])
+    assert f"rank 1 on {event['hosts'][0]}" in event["detail"]
+    assert exact_rows(clean / name) == exact_rows(clean / "run")[80:86]
+
+
+@pytest.mark.slow
+def test_ten_clean_runs_trigger_no_rollback(clean):
+    for seed in range(10):
+        clean.train(f"seed{seed}", ROLLBACK, f"--seed={seed}", "--max_duration=300", ranks=1)
+        assert clean.events(f"seed{seed}", "rollback") == []
