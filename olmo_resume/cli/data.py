@@ -1,0 +1,50 @@
+"""`olmo-resume data`."""
+
+import argparse
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from olmo_resume.cli.output import as_json
+
+HELP = "Show the instances that a run's steps trained on"
+EXAMPLE = "olmo-resume data runs/tiny --step 10:12 --text"
+TAKES_OVERRIDES = True
+
+
+def _step_range(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d{1,18})(?:[:-](\d{1,18}))?", text.strip())
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step or a range: write 10 or 10:12")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="the run's save_folder")
+    add("--step", required=True, type=_step_range, metavar="N[:M]", help="steps N to M, inclusive")
+    add("--text", action="store_true", help="decode each instance with the run's tokenizer")
+    add("--json", action="store_true", help="print one JSON object a step")
+
+
+def run(args: argparse.Namespace) -> int:
+    from olmo_resume.tools.data import RunData
+
+    data = RunData(args.run, args.overrides)
+    for step, indices in data.steps(*args.step):
+        record: dict[str, Any] = {"step": step, "indices": indices}
+        if args.text:
+            record["instances"] = data.instances(step, indices)
+        print(as_json(record, indent=None) if args.json else _in_words(record))
+    return 0
+
+
+def _in_words(record: dict[str, Any]) -> str:
+    from olmo_resume.tracking.text import printable
+
+    lines = [f"step {record['step']}: {' '.join(map(str, record['indices']))}"]
+    for each in record.get("instances", ()):
+        lines.append(f"  instance {each['index']}: {each['source']}, from token {each['start']:,}")
+        lines.append(textwrap.indent(printable(each["text"]), "    | ", lambda line: True))
+    return printable("\n".join(lines))

@@ -1,0 +1,98 @@
+"""Write any checkpoint as bare weights, for classic OLMo, or for Hugging Face."""
+
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat import hf_mapping, olmo_writer
+from olmo_resume.compat.detect import open_foreign
+from olmo_resume.compat.hf_writer import write_hf
+from olmo_resume.compat.output import new_folder, pending, refuse_if_taken, weight_names
+from olmo_resume.compat.safetensors_file import write_safetensors
+from olmo_resume.config import config_to_yaml
+from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
+from olmo_resume.files import is_url, redact
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def open_any(location: str) -> Source:
+    from olmo_resume.checkpoint.layout import is_native
+    from olmo_resume.checkpoint.reader import open_checkpoint
+
+    if not location.startswith("hf://") and is_native(location):
+        return open_checkpoint(location)
+    if (source := open_foreign(location)) is None:
+        raise CheckpointError(
+            f"There is no checkpoint at {redact(location)}. Name a checkpoint's folder, a run's "
+            "save_folder, or a Hugging Face model."
+        )
+    return source
+
+
+def export(
+    checkpoint: str,
+    out: str | Path,
+    format: str,
+    *,
+    tokenizer: str | None = None,
+    dtype: str | None = None,
+) -> Source:
+    """Write the folder `out`, and return what was read."""
+    if is_url(out):
+        raise UserError(f"Cannot export to {redact(str(out))}. Name a local folder, and upload it.")
+    if tokenizer and format != "hf":
+        raise UserError("--tokenizer is for --format hf. Leave it out.")
+    if dtype and format == "olmo":
+        raise UserError("--format olmo keeps the state exactly as it is. Leave out --dtype.")
+    out = Path(out).expanduser()
+    refuse_if_taken(out)
+    source = open_any(checkpoint)
+    for note in source.notes:
+        log.info("%s: %s", redact(source.location), note)
+    if format == "safetensors":
+        _write_weights(source, out, dtype)
+    elif format == "olmo":
+        _write_for_olmo(source, out)
+    else:
+        model = olmo_writer.config_of(source).model
+        hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
+        write_hf(source, model, _tokenizer(source, tokenizer), out, dtype)
+    return source
+
+
+def _write_weights(source: Source, out: Path, dtype: str | None) -> None:
+    with new_folder(out) as draft:
+        tensors = {name: pending(source, f"model/{name}", dtype) for name in weight_names(source)}
+        write_safetensors(draft / "model.safetensors", tensors)
+        # A Hugging Face model states only a few settings, and defaults must not pass for its own.
+        if len(source.description.config) > 1:
+            config = config_to_yaml(olmo_writer.config_of(source))
+            (draft / "config.yaml").write_text(config, encoding="utf-8")
+
+
+def _write_for_olmo(source: Source, out: Path) -> None:
+    olmo_writer.write_unsharded(source, out)
+    for limit in olmo_writer.limits_in_olmo(source.description, olmo_writer.config_of(source)):
+        log.warning("%s", limit)
+    if not out.resolve().name.endswith("-unsharded"):
+        log.warning("OLMo reads this format only from a folder whose name ends in -unsharded.")
+
+
+def _tokenizer(source: Source, identifier: str | None) -> "Tokenizer":
+    from olmo_resume.data.tokenizer import load_tokenizer
+
+    if identifier:
+        return load_tokenizer(identifier).backend()
+    advice = "Name a tokenizer.json or a hub model with --tokenizer."
+    identifier = source.description.config.get("tokenizer", {}).get("identifier")
+    if identifier is None:
+        raise UserError(f"{redact(source.location)} does not name its tokenizer. {advice}")
+    try:
+        return load_tokenizer(identifier).backend()
+    except OlmoResumeError as error:
+        raise UserError(f"Cannot load the run's own tokenizer. {error}\n{advice}") from None

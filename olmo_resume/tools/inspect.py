@@ -1,0 +1,153 @@
+"""Describes a checkpoint or a run. Imports torch only for checkpoints of other formats."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.layout import Entry, Listing
+from olmo_resume.checkpoint.manifest import (
+    FORMAT,
+    VERSION,
+    Head,
+    Manifest,
+    read_manifest,
+    shard_name,
+)
+from olmo_resume.checkpoint.shardfile import ShardFile
+from olmo_resume.checkpoint.source import Description, TensorSpec
+from olmo_resume.checkpoint.threads import in_threads
+from olmo_resume.errors import CheckpointError, DamagedCheckpointError
+from olmo_resume.files import is_url, redact
+from olmo_resume.tracking.history import read_status
+
+_FILES_AT_ONCE = 4
+
+
+def inspect(location: str, *, check: bool = False) -> dict[str, Any]:
+    """Say what is there. With `check`, read every byte of every checkpoint against its checksum."""
+    location = blobs.plain(location)
+    listing = layout.find(location)
+    if listing.named and listing.current:
+        return _checkpoint(listing.current[-1], check)
+    status = (
+        None if is_url(location) or not os.path.isdir(location) else read_status(Path(location))
+    )
+    if listing.entries or status:
+        return _run(location, listing, status, check)
+    return _foreign(location, check)
+
+
+def _file_problems(entry: Entry, manifest: Manifest, check: bool) -> list[str]:
+    def examine(rank: int) -> str | None:
+        file = ShardFile(blobs.join(entry.location, shard_name(rank)), manifest, rank)
+        try:
+            file.check() if check else file.check_size()
+        except DamagedCheckpointError as error:
+            return str(error)
+        return None
+
+    found = in_threads(examine, range(manifest.head.ranks), _FILES_AT_ONCE)
+    problems = [problem for problem in found if problem]
+    if manifest.head.step != entry.step:
+        problems.append(f"{redact(entry.location)} holds step {manifest.head.step}.")
+    return problems
+
+
+def _summary(entry: Entry) -> dict[str, Any]:
+    return {"location": redact(entry.location), "step": entry.step, **_head(entry.head)}
+
+
+def _head(head: Head | None) -> dict[str, Any]:
+    if head is None:
+        return {}
+    saved = datetime.fromtimestamp(head.saved_ns // 10**9, UTC).isoformat()
+    return {key: value for key, value in asdict(head).items() if key != "step"} | {"saved": saved}
+
+
+def _contents(description: Description, specs: Mapping[str, TensorSpec]) -> dict[str, Any]:
+    weights = (spec for name, spec in specs.items() if name.startswith("model/"))
+    return {
+        **asdict(description),
+        "parameters": sum(math.prod(spec.shape) for spec in weights),
+        "tensors": {name: asdict(spec) for name, spec in specs.items()},
+    }
+
+
+def _checkpoint(entry: Entry, check: bool) -> dict[str, Any]:
+    result = {"kind": "checkpoint", "format": FORMAT, **_summary(entry), "checked": check}
+    try:
+        manifest = read_manifest(entry.location)
+    except DamagedCheckpointError as error:
+        return result | {"damage": [str(error)]}
+    return result | {
+        "format_version": VERSION,
+        **_contents(manifest.description, manifest.specs),
+        "damage": _file_problems(entry, manifest, check),
+    }
+
+
+def _run(folder: str, listing: Listing, status: Any, check: bool) -> dict[str, Any]:
+    checkpoints = []
+    for entry in listing.current:
+        row: dict[str, Any] = _summary(entry) | {"damage": []}
+        try:
+            if check or entry.head is None:  # Otherwise heads are enough, however many there are.
+                row["damage"] = _file_problems(entry, read_manifest(entry.location), check)
+        except DamagedCheckpointError as error:
+            row["damage"] = [str(error)]
+        except CheckpointError as error:  # A later format, which is not damage.
+            if check:
+                raise
+            row["note"] = str(error)
+        checkpoints.append(row)
+    return {
+        "kind": "run",
+        "location": redact(folder),
+        "status": status,
+        "checkpoints": checkpoints,
+        "set_aside": _set_aside(folder),
+        "checked": check,
+        "damage": [problem for row in checkpoints for problem in row["damage"]],
+    }
+
+
+def _set_aside(folder: str) -> list[str]:
+    branches = blobs.names_in(blobs.join(folder, layout.ABANDONED))
+    return [
+        f"{parent}/{name}"
+        for parent in (layout.DAMAGED, *(f"{layout.ABANDONED}/{name}" for name in sorted(branches)))
+        for name in sorted(blobs.names_in(blobs.join(folder, *parent.split("/"))))
+        if layout.STEP_NAME.fullmatch(name)
+    ]
+
+
+def _foreign(location: str, check: bool) -> dict[str, Any]:
+    if not is_url(location) and not os.path.isdir(location):  # So that no hub name is fetched.
+        raise layout.nothing_at(location)
+    from olmo_resume.compat.detect import open_foreign
+
+    result: dict[str, Any] = {"kind": "checkpoint", "location": redact(location), "checked": False}
+    try:
+        source = open_foreign(location)
+        if source is None:
+            raise layout.nothing_at(location)
+        for name in source.specs if check else ():
+            source.read(name)
+    except DamagedCheckpointError as error:
+        return result | {"damage": [str(error)]}
+    progress, notes = source.description.progress, list(source.notes)
+    if check:
+        notes.append("Every tensor could be read, but this format has no checksums of ours.")
+    return result | {
+        "location": redact(source.location),
+        "format": source.format,
+        "step": progress.step if progress else None,
+        **_contents(source.description, source.specs),
+        "notes": notes,
+        "damage": [],
+    }

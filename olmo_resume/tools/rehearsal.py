@@ -1,0 +1,167 @@
+"""One rank's step at full size, on fake tensors and a fake process group.
+
+The trainer's own sharding, ordered sums, norms, update and digests run, with no values and no
+memory behind them. What they would allocate and send is counted.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.data.batch import Batch
+from olmo_resume.distributed import sharding
+from olmo_resume.distributed.norms import square_sums
+from olmo_resume.distributed.world import World
+from olmo_resume.errors import UserError
+from olmo_resume.model.sizes import parameter_count
+from olmo_resume.trainer.engine import Engine
+
+MOST_RANKS = 65_536
+
+
+def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[str, Any]:
+    """Rank 0's memory, and the bytes that a rank sends in one step, on average over the ranks.
+
+    Memory is that of tensors, without the compiler: a device's allocator and libraries add theirs.
+    """
+    if not 1 <= ranks <= MOST_RANKS or ranks_per_node < 1:
+        raise UserError(f"Cannot rehearse {ranks:,} ranks. Give from 1 to {MOST_RANKS:,}.")
+    # A GPU's attention keeps no scores for its dropout, as the CPU's would.
+    config = replace(config, compile=None, model=replace(config.model, attention_dropout=0.0))
+    size, batch_size = config.device_train_microbatch_size, config.global_train_batch_size
+    size = min(size, batch_size) if isinstance(size, int) else 1
+    rounds = -(-batch_size // (size * ranks))
+    nodes = tuple(rank // ranks_per_node for rank in range(ranks))
+    with _fake_world(nodes) as world, FakeTensorMode(allow_non_fake_inputs=True):
+        with (ledger := _Ledger(nodes)).counting():
+            engine = Engine(config, world)
+            _step(engine, size, rounds, ledger)
+        weights, moments = (
+            sum(shard.local.nbytes for shard in shards.values())
+            for shards in (engine.weights, engine.optimizer.moments)
+        )
+    gradient_bytes = parameter_count(config.model) * engine.plan.layout.reduce_dtype.itemsize
+    sent = ledger.sent
+    return {
+        "microbatch_size": size,
+        "rounds": rounds,
+        "weight_bytes": weights,
+        "optimizer_bytes": moments,
+        "peak_bytes": ledger.peak_bytes,
+        "largest_allocation_bytes": ledger.largest_bytes,
+        "bytes_sent": round(sent["weights"] + sent["sums"]),
+        "bytes_sent_between_nodes": round(sent["weights between"] + sent["sums between"]),
+        "gradient_bytes_between_nodes": round(sent["sums between"]),
+        "the_same_bytes_by_a_ring": round(rounds * gradient_bytes * _ring_shares(nodes)[1]),
+    }
+
+
+@contextmanager
+def _fake_world(nodes: tuple[int, ...]) -> Iterator[World]:
+    store = FakeStore()
+    dist.init_process_group("fake", store=store, rank=0, world_size=len(nodes))
+    try:
+        group: Any = dist.group.WORLD
+        hosts = tuple(map(str, nodes))
+        # A mesh is a tensor of rank numbers, whose values are needed.
+        real_mesh = unset_fake_temporarily()(sharding.init_device_mesh)
+        with patch.object(sharding, "init_device_mesh", real_mesh):
+            yield World(0, len(nodes), torch.device("cpu"), nodes, hosts, group, store)
+    finally:
+        dist.destroy_process_group()
+
+
+def _step(engine: Engine, size: int, rounds: int, ledger: "_Ledger") -> None:
+    config = engine.config
+    masked = config.data.generate_attention_mask
+    batch = Batch.blank(size, config.model.max_sequence_length, attention_mask=masked)
+    # Rounds between the first and the last are all alike, so one is run and counted for all.
+    weights = [1, rounds - 2, 1] if rounds > 2 else [1] * rounds
+    for number, _ in enumerate(engine.model.rounds(len(weights) * engine.world.size)):
+        ledger.repeats = weights[number]
+        engine.forward(batch, engine.loss_settings(1.0)).objective.backward()
+    gradients = engine.model.gradients()
+    square_sums(list(gradients.values()))
+    engine.optimizer.step(gradients, dict.fromkeys(gradients, 0.5), 1.0)
+    engine.local_digests()
+
+
+def _ring_shares(nodes: Sequence[int]) -> tuple[float, float]:
+    """The share of a whole tensor that the average member of a ring sends: in all, and off node."""
+    sent, places = 1 - 1 / len(nodes), len(set(nodes))
+    return sent, sent * places / len(nodes) if places > 1 else 0.0
+
+
+class _Ledger(TorchDispatchMode):
+    """Counts the storage that operators return, for as long as it lives, and the collectives."""
+
+    def __init__(self, nodes: Sequence[int]) -> None:
+        super().__init__()
+        self.peak_bytes = self.largest_bytes = self._live_bytes = 0
+        self.sent: Any = Counter()
+        self.repeats = 1
+        self._nodes = nodes
+        self._sizes: dict[int, int] = {}
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        resize = torch.UntypedStorage.resize_
+
+        # FSDP frees and regathers weights by resizing their storage, which no operator sees.
+        def counted_resize(storage: torch.UntypedStorage, size: int) -> None:
+            resize(storage, size)
+            self._hold(storage)
+
+        with patch.object(torch.UntypedStorage, "resize_", counted_resize), self:
+            yield
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # It comes back as operators on this rank's shard.
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            return 1  # Adam reads its step count.
+        if operator.namespace == "c10d":
+            self._send(operator.__name__, args)
+        result = operator(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
+                self._hold(tensor.untyped_storage())
+        return result
+
+    def _hold(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), storage.nbytes()
+        if key not in self._sizes:
+            weakref.finalize(storage, self._release, key)
+        self._live_bytes += size - self._sizes.get(key, 0)
+        self._sizes[key] = size
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+        self.largest_bytes = max(self.largest_bytes, size)
+
+    def _release(self, key: int) -> None:
+        self._live_bytes -= self._sizes.pop(key)
+
+    def _send(self, name: str, args: Sequence[Any]) -> None:
+        group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
+        nodes = [self._nodes[rank] for rank in dist.get_process_group_ranks(group)]
+        size = self.repeats * max(t.nbytes for t in tree_leaves(args) if torch.is_tensor(t))
+        sent, between = _ring_shares(nodes)
+        if "alltoall" in name:
+            between = 1 - sum(count**2 for count in Counter(nodes).values()) / len(nodes) ** 2
+        elif "allreduce" in name:
+            size *= 2  # A reduce-scatter, and then an all-gather.
+        kind = "weights" if "allgather" in name else "sums"
+        self.sent.update({kind: size * sent, f"{kind} between": size * between})

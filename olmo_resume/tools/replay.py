@@ -1,0 +1,156 @@
+"""Runs a past step again, in a scratch folder, and compares it with the run's log."""
+
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from olmo_resume.checkpoint.layout import local_steps
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.config import (
+    TrainConfig,
+    config_from_dict,
+    config_to_yaml,
+    load_config,
+)
+from olmo_resume.config.dump import plain
+from olmo_resume.distributed.world import join_world
+from olmo_resume.errors import OlmoResumeError, UserError
+from olmo_resume.files import write_atomically
+from olmo_resume.tools.launch import LocalJob
+from olmo_resume.tools.timeline import Timeline
+from olmo_resume.tracking import history
+from olmo_resume.tracking.compare import first_mismatch
+from olmo_resume.trainer.build import build_run
+from olmo_resume.trainer.job import prepare_process
+from olmo_resume.trainer.loop import Loop
+from olmo_resume.trainer.reconcile import reconcile
+from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.restore import restore
+from olmo_resume.trainer.rollback import read_decisions
+from olmo_resume.trainer.stopping import StopWatcher
+
+# Whatever would write outside the scratch folder, or end the replay early, or only cost time.
+_SWITCHED_OFF = (
+    *("remote_save_folder", "wandb", "save_interval", "save_interval_ephemeral", "time_limit"),
+    *("save_interval_unsharded", "stop_after", "early_stopping_factor"),
+    *("module_outputs_save_steps", "epoch", "fast_forward_batches"),
+)
+_ONE_SHOTS_IDLE = {
+    "restore_dataloader": True,
+    "reset_trainer_state": False,
+    "reset_optimizer_state": False,
+}
+
+
+def replay(
+    folder: Path, step: int, overrides: Sequence[str] = (), ranks: int | None = None
+) -> dict[str, Any]:
+    """Under torchrun this process is one of the ranks. Otherwise it starts them."""
+    timeline = Timeline(folder)
+    if next(history.read_rows(folder, step, step), None) is None:
+        last = history.last_row(folder)
+        known = f"Its log ends at step {last['step']}." if last else "Pass a run's save_folder."
+        raise UserError(f"{folder} has no record of step {step}. {known}")
+    earlier = {saved: path for saved, path in local_steps(folder).items() if saved < step}
+    if not earlier:
+        raise UserError(f"{folder} has no checkpoint before step {step}. Choose a later step.")
+    start = max(earlier)
+    with tempfile.TemporaryDirectory(prefix="olmo-resume-replay-") as scratch:
+        config = _config_of(timeline, start, step, overrides, scratch)
+        arguments = config, folder, earlier[start], Path(scratch, "result.json")
+        if "RANK" in os.environ:
+            _replay_as_rank(*arguments)
+        else:
+            ranks = 1 if config.distributed_strategy == "single" else ranks
+            log = Path(scratch, "output.log")
+            job = LocalJob(
+                ranks or _ranks_for(timeline, step), _replay_as_rank, *arguments, log=log
+            )
+            if any(job.wait()):
+                raise OlmoResumeError(f"The replay crashed:\n{log.read_text()[-3000:]}")
+        result = json.loads(arguments[-1].read_text())
+    if "error" in result:
+        raise (UserError if result["exit_code"] == 2 else OlmoResumeError)(result["error"])
+    return {"step": step, "checkpoint": str(earlier[start]), "from_step": start, **result}
+
+
+def _config_of(
+    timeline: Timeline, start: int, step: int, overrides: Sequence[str], scratch: str
+) -> TrainConfig:
+    """The settings that the step ran under: today's, with later changes undone."""
+    folder = timeline.folder
+    settings = plain(load_config(folder / "config.yaml"))
+    settings |= dict.fromkeys(_SWITCHED_OFF) | _ONE_SHOTS_IDLE
+    for launch in reversed(timeline.current):
+        if launch.changes and start < launch.step < step:
+            raise UserError(
+                f"Settings changed at step {launch.step}, and {folder} no longer has that step's "
+                f"checkpoint. Choose a step up to {launch.step}, or after a later checkpoint."
+            )
+        for change in launch.changes:
+            if change.kind == "one_shot" and launch.step == start:
+                settings[change.key] = change.new
+            elif change.kind != "one_shot" and launch.step >= step:
+                _assign(settings, change.key, change.old)
+    settings |= {"save_folder": scratch, "stop_at": step, "evaluators": [], "dry_run": False}
+    settings |= {"python_profiling": False, "torch_profiling": False}
+    settings["checkpoint"] |= {"node_local": False, "replicas": 1}
+    path = Path(scratch, "replayed.yaml")
+    path.write_text(config_to_yaml(config_from_dict(settings)))
+    return load_config(path, overrides)
+
+
+def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        settings = settings[section]
+    settings[name] = value
+
+
+def _ranks_for(timeline: Timeline, step: int) -> int:
+    """Any count will do for a portable run. Otherwise it must be the one that ran the step."""
+    launch = timeline.launch_of(step)
+    if launch and launch.start.environment.get("determinism") != "portable":
+        return int(launch.start.environment.get("ranks", 1))
+    return torch.cuda.device_count() or 1
+
+
+def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output: Path) -> None:
+    prepare_process(config)
+    with join_world(config.hang_timeout) as world, ExitStack() as cleanup:
+        recorder = Recorder(config, world)
+        recorder.console = None
+        try:
+            run = build_run(config, world, recorder, lambda _phase: None, cleanup)
+
+            def load(source: Source) -> list[str]:
+                terms = reconcile(run, source, own=True)
+                restore(run, source, terms)
+                return terms.drift
+
+            drift = run.store.restore(str(checkpoint), load)
+            run.steering.rollbacks = read_decisions(folder) or run.steering.rollbacks
+            recorder.open("replay")
+            Loop(run, StopWatcher(), []).advance()
+            result = world.on_rank_zero(lambda: _compare(folder, run.folder, config.stop_at))
+            result |= {"ranks": world.size, "drift": drift}
+        except OlmoResumeError as error:
+            result = {"error": str(error), "exit_code": error.exit_code}
+        write_atomically(output, json.dumps(result), durable=False)
+
+
+def _compare(folder: Path, scratch: Path, step: int | None) -> dict[str, Any]:
+    rows = list(history.read_rows(scratch))
+    for row in rows:
+        recorded = next(history.read_rows(folder, row["step"], row["step"]), {})
+        if mismatch := first_mismatch(recorded, row):
+            return {"identical": False, "first_difference": row["step"], **mismatch._asdict()}
+    if not rows or rows[-1]["step"] != step:
+        raise OlmoResumeError(f"The replay was stopped before step {step}.")
+    return {"identical": True, "first_difference": None}

@@ -1,0 +1,129 @@
+"""What happened to a run, and which of it belongs to its current history."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field
+
+from olmo_resume.errors import DataError, UserError
+from olmo_resume.tracking.history import EVENTS, METRICS, read_events
+
+
+class SettingChange(Struct):
+    key: str
+    old: Any = None
+    new: Any = None
+    kind: str = "training"
+
+    def __str__(self) -> str:
+        return f"{self.key}: {self.old} -> {self.new}"
+
+
+class Instance(Struct):
+    index: int
+    loss: float | None = None
+    source: str | None = None
+    tokens: list[int] = field(default_factory=list)
+
+
+class Layer(Struct):
+    name: str
+    norm: float
+
+
+class Event(Struct):
+    """The fields that the tools use, of every kind of event. docs/run-folder.md describes them."""
+
+    step: int
+    event: str
+    time: float | None = None
+    ranks: int | list[int] | None = None  # How many started, or which were at fault.
+    microbatch_size: int | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+    data: Any = None
+    checkpoint: str | None = None
+    exact: bool = True
+    reasons: list[str] = field(default_factory=list)
+    changes: list[SettingChange] = field(default_factory=list)
+    result: str | None = None
+    cause: str | None = None
+    detail: str | None = None
+    onset: int | None = None
+    kind: str | None = None
+    metric: str | None = None
+    value: float | None = None
+    instances: list[Instance] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
+    to_step: int | None = None
+    abandoned: str | None = None
+    skip: list[int] | None = None
+    batches: list[int] | None = None
+    state: str | None = None
+    reason: str | None = None
+
+
+class Launch:
+    """One start of the trainer, and the events until the next."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self.events = events
+        self.start = events[0]
+        self.resume = next(iter(self.named("resume")), None)
+        self.step = (self.resume or self.start).step
+        # Its rows are those after this step, as a rollback can go back past the resume.
+        rollbacks = (event.to_step for event in self.named("rollback"))
+        self.lowest_step = min([self.step, *(step for step in rollbacks if step is not None)])
+        self.changes = [
+            change
+            for event in self.named("change")
+            for change in event.changes
+            if change.kind != "operational"
+        ]
+        results = {check.result for check in self.named("check")}
+        self.verified = results == {"verified"}
+
+    def named(self, name: str) -> list[Event]:
+        return [event for event in self.events if event.event == name]
+
+
+class Timeline:
+    def __init__(self, folder: Path) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / METRICS).is_file() and not (self.folder / EVENTS).is_file():
+            problem = f"has no {METRICS}" if self.folder.is_dir() else "is not a folder"
+            raise UserError(f"{folder} {problem}. Give a run's save_folder, on a local disk.")
+        groups: list[list[Event]] = []
+        for record in read_events(self.folder):
+            try:
+                event = msgspec.convert(record, Event)
+            except (msgspec.ValidationError, UnicodeError) as error:
+                raise DataError(
+                    f"{self.folder / EVENTS} has a damaged event at step {record['step']}: "
+                    f"{error}. Restore the file from a copy, or remove that line."
+                ) from error
+            if event.event == "start" or not groups:
+                groups.append([])
+            groups[-1].append(event)
+        self.launches = [Launch(group) for group in groups]
+        self.current = _current_history(self.launches)
+
+    def launch_of(self, step: int) -> Launch | None:
+        """The launch that wrote the row which the log now has for this step."""
+        return next((at for at in reversed(self.current) if at.lowest_step < step), None)
+
+
+def _current_history(launches: list[Launch]) -> list[Launch]:
+    """The launches whose work a later one did not undo, by going back to an earlier step."""
+    current: list[Launch] = []
+    for launch in launches:
+        while current and not _lives_on(current[-1], launch.step):
+            current.pop()
+        current.append(launch)
+    return current
+
+
+def _lives_on(launch: Launch, resumed_step: int) -> bool:
+    if launch.lowest_step == resumed_step:  # No step is left, but it may have saved its changes.
+        return any(save.step == resumed_step for save in launch.named("save"))
+    return launch.lowest_step < resumed_step

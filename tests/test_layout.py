@@ -1,0 +1,99 @@
+"""Imports point down the layers, and the commands that only read do not load torch."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.runs import Lab
+
+PACKAGE = ROOT / "olmo_resume"
+LAYERS = [
+    {"__init__", "__main__"},
+    {"api", "cli", "train"},
+    {"tools"},
+    {"trainer"},
+    {"compat"},
+    {"checkpoint", "tracking"},
+    {"model", "data", "optim"},
+    {"distributed"},
+    {"config"},
+    {"remote"},
+    {"transports"},
+    {"progress", "errors", "files"},
+    {"__version__"},
+]
+DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
+
+
+def imported_parts(source, package):
+    """The top-level parts that the source imports, in functions too, with line numbers."""
+    for node in ast.walk(ast.parse(source)):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{module}.{alias.name}" for alias in node.names]
+        for name in names:
+            if name.startswith("olmo_resume."):
+                yield name.split(".")[1], node.lineno
+
+
+def upward_imports(source, relative_path):
+    *folders, file = relative_path.split("/")
+    own = folders[0] if folders else file.removesuffix(".py")
+    assert own in DEPTH, f"{own} has no place in LAYERS"
+    return [
+        f"{relative_path}:{line} imports {part}"
+        for part, line in imported_parts(source, ".".join(["olmo_resume", *folders]))
+        if part != own and DEPTH.get(part, -1) <= DEPTH[own]
+    ]
+
+
+def test_imports_point_down():
+    files = {path.relative_to(PACKAGE).as_posix(): path for path in PACKAGE.rglob("*.py")}
+    assert "config/loader.py" in files
+    assert not [x for name, path in files.items() for x in upward_imports(path.read_text(), name)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import olmo_resume.trainer.loop",
+        "from olmo_resume import data",
+        "def late():\n    from ..optim.schedule import Schedule",
+    ],
+)
+def test_an_upward_or_sideways_import_is_found(source):
+    assert len(upward_imports(source, "model/block.py")) == 1
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    lab = Lab(tmp_path_factory.mktemp("layout"), model={"vocab_size": 258, "embedding_size": 258})
+    lab.train("run", "--max_duration=2", ranks=1)
+    return lab
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--help",
+        "plan config.yaml",
+        "data run --step 1:2 --text",
+        "inspect run --check",
+        "diff run run",
+        "report run --output page.html",
+    ],
+)
+def test_commands_that_only_read_do_not_import_torch(lab, arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "olmo_resume", *arguments.split()]
+    done = subprocess.run(command, cwd=lab.folder, capture_output=True, text=True, check=False)
+    lines = done.stderr.splitlines()
+    assert done.returncode == 0, [line for line in lines if not line.startswith("import time:")]
+    modules = {line.rpartition("|")[2].strip() for line in lines}
+    assert "olmo_resume.errors" in modules and "torch" not in modules
