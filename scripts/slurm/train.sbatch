@@ -1,0 +1,147 @@
+#!/usr/bin/env bash
+#SBATCH --job-name=olmo-resume
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+#SBATCH --ntasks-per-node=1
+#SBATCH --exclusive
+#SBATCH --requeue
+#SBATCH --signal=B:USR1@90
+#
+# Carries one run to its last step, through preemptions, time limits and crashes:
+#
+#   sbatch --nodes=8 --gpus-per-node=8 --time=24:00:00 scripts/slurm/train.sbatch CONFIG [overrides]
+#
+# Settings come from the environment of that command. docs/slurm.md describes them:
+# PYTHON, CONTAINER, CONTAINER_MOUNTS, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT, MAX_FAILURES,
+# TRAIN_SCRIPT.
+
+set -uo pipefail
+
+say() { printf '%(%F %T)T job %s: %s\n' -1 "$SLURM_JOB_ID" "$*"; }
+
+# Prints the value of one NAME=VALUE field of what `scontrol show` wrote to stdin.
+field() { grep -Eo "(^| )$1=[^ ]*" | head -n 1 | cut -d= -f2-; }
+
+# A busy controller drops requests now and then.
+retry() {
+    local pause
+    for pause in 1 2 4 8; do
+        "$@" && return
+        sleep "$pause"
+    done
+    "$@"
+}
+
+require_job() {
+    if [[ -z ${SLURM_JOB_ID:-} || $# -eq 0 ]]; then
+        echo "Usage: sbatch [options] SCRIPT CONFIG [overrides]" >&2
+        exit 2
+    fi
+}
+
+# Runs `python ARGUMENTS` on every rank, passes signals on, and returns srun's exit code.
+launch() {
+    local first_node python=${PYTHON:-python3} mounts=$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+    # One task a node, with all of the job's CPUs there. When one ends, the others get a minute.
+    local options=(--nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES"
+        --ntasks-per-node=1 --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=60 --export=ALL)
+    local container=()
+    case ${CONTAINER:-} in
+    "")
+        [[ -z ${PYTHON:-}${VIRTUAL_ENV:-} && -x .venv/bin/python ]] && python=$PWD/.venv/bin/python
+        ;;
+    *.sif)
+        container=(apptainer exec --nv --bind "$mounts" "$CONTAINER")
+        [[ -e /dev/kfd ]] && container[2]=--rocm
+        ;;
+    *)
+        options+=(--container-image="$CONTAINER" --container-mounts="$mounts"
+            --container-workdir="$PWD")
+        ;;
+    esac
+
+    first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+    : "${MASTER_ADDR:=$(retry scontrol show node "$first_node" | field NodeAddr)}"
+    : "${MASTER_PORT:=$((20000 + (SLURM_JOB_ID * 7 + ${SLURM_RESTART_COUNT:-0}) % 10000))}"
+    export MASTER_ADDR=${MASTER_ADDR:-$first_node} MASTER_PORT PYTHONUNBUFFERED=1
+
+    # Signals for this shell go to the step through Slurm: srun itself would kill it on SIGTERM.
+    trap 'say "passing on a signal"; scancel --signal=USR1 "$SLURM_JOB_ID" 2>/dev/null' USR1 TERM
+    srun "${options[@]}" "${container[@]}" "$python" -m olmo_resume.tools.node "$@" &
+    local step=$!
+    while kill -0 "$step" 2>/dev/null; do
+        wait "$step" # Returns early after each trap.
+    done
+    trap '' USR1 TERM
+    wait "$step"
+}
+
+# Prints the values that the nodes' status files give for one key.
+statuses() {
+    grep -Ehos "[{, ]\"$1\": *\"?[a-z0-9]+" "$OLMO_RESUME_JOB_FOLDER"/status.*.json |
+        grep -Eo '[a-z0-9]+$'
+}
+
+end_job() {
+    say "$2"
+    rm -rf -- "$OLMO_RESUME_JOB_FOLDER"
+    exit "$1"
+}
+
+main() {
+    require_job "$@"
+    local config=$1 entry=(-m olmo_resume.train) max_failures=${MAX_FAILURES:-3}
+    shift
+    [[ -n ${TRAIN_SCRIPT:-} ]] && entry=("$TRAIN_SCRIPT")
+
+    # What must outlive a requeue: the furthest step, the attempts that did not pass it, and
+    # whether one has saved. A crash reports its step too, but may have come before any save.
+    export OLMO_RESUME_JOB_FOLDER=$PWD/.olmo-resume-job-$SLURM_JOB_ID
+    local record=$OLMO_RESUME_JOB_FOLDER/attempts furthest=0 failures=0 saved=0
+    mkdir -p "$OLMO_RESUME_JOB_FOLDER" || end_job 2 "submit the job from a folder you can write to"
+    rm -f "$OLMO_RESUME_JOB_FOLDER"/status.*.json
+    [[ ${SLURM_RESTART_COUNT:-0} -gt 0 && -s $record ]] && read -r furthest failures saved <"$record"
+    ((saved)) && export OLMO_RESUME_EXPECT_CHECKPOINT=1
+
+    local end # Slurm sets this variable itself only from 23.02 on.
+    end=$(SLURM_TIME_FORMAT=%s retry scontrol show job "$SLURM_JOB_ID" | field EndTime)
+    [[ $end =~ ^[0-9]+$ ]] && export SLURM_JOB_END_TIME=$end
+
+    say "attempt $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST"
+    launch "${entry[@]}" "$config" "$@" --try_load_latest_save=true
+    local code=$? state step verdict job
+    state=$(statuses state | sort -u | paste -sd+)
+    step=$(statuses step | sort -n | tail -n 1)
+    verdict=$({ statuses exit_code; echo "$code"; } | grep -Ex '2|3' | head -n 1)
+
+    [[ $state == finished || $state == stopped ]] && end_job "$code" "$state at step $step"
+    [[ -z $state && $code -eq 0 ]] && end_job 0 "ended, and wrote no status"
+    [[ -n $verdict ]] && end_job "$verdict" "not requeued: the error above would only recur"
+
+    [[ $state == *preempted* && ${step:-0} -gt 0 || $(statuses saved_step) == *[1-9]* ]] && saved=1
+    job=$(retry scontrol show job "$SLURM_JOB_ID")
+    local job_state preempted=false
+    job_state=$(field JobState <<<"$job")
+    [[ $(field PreemptTime <<<"$job") =~ [0-9] ]] && preempted=true
+    if [[ ${job_state:-RUNNING} != RUNNING && $(field Reason <<<"$job") != TimeLimit ]]; then
+        # Cancelled, or already on its way back to the queue.
+        end_job "$code" "Slurm has ended this attempt, at step ${step:-0}"
+    fi
+
+    if ((${step:-0} > furthest)); then
+        furthest=$step failures=0
+    elif ! $preempted; then
+        failures=$((failures + 1))
+    fi
+    ((failures >= max_failures)) &&
+        end_job 1 "giving up: $failures attempts in a row got no further than step $furthest"
+    echo "$furthest $failures $saved" >"$record"
+
+    [[ $state == preempted ]] || state="failed (exit code $code)"
+    say "$state at step ${step:-0}; requeueing"
+    retry scontrol requeue "$SLURM_JOB_ID" ||
+        end_job 1 "Slurm refused to requeue. Submit the same command again to resume"
+}
+
+# verify.sbatch borrows the functions.
+[[ ${BASH_SOURCE[0]} != "$0" ]] || main "$@"

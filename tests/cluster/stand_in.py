@@ -1,0 +1,39 @@
+"""Plays the trainer's part for train.sbatch. The "config" lists what each attempt does."""
+
+import ctypes
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from olmo_resume.trainer.stopping import StopWatcher
+
+
+def write_status(state, **fields):
+    status = {"state": state, "step": int(step), "reason": 'a "step": 99', **fields}
+    Path(os.environ["OLMO_RESUME_STATUS_FILE"]).write_text(json.dumps(status))
+
+
+if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(1, 9)  # Dies with its launcher, as the trainer does.
+    watcher = StopWatcher()
+    attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    action, step = sys.argv[1].split(",")[attempt].split("@")
+    watcher.configure(SimpleNamespace(time_limit=None), Path.cwd(), 0)
+    write_status("running")
+    Path(f"attempt{attempt}.rank{os.environ['RANK']}").write_text(json.dumps(sys.argv[2:]))
+    if action == "crash":
+        os.kill(os.getpid(), 9)
+    elif action == "refuse":
+        write_status("failed", exit_code=2)
+        sys.exit(2)
+    elif action == "wait":
+        while (request := watcher.request()) is None:
+            time.sleep(0.1)
+        time.sleep(3)  # The save, during which more signals may come.
+        write_status(request.state)
+        print("saved:", request.reason)
+    else:
+        write_status(action)
