@@ -1,0 +1,1 @@
+"""One script for each trainer that `benchmarks.throughput` compares. Each takes an OLMo config."""

@@ -1,0 +1,104 @@
+"""The trainer of ai2-olmo-core 3, with FSDP2 and its own model, loader and callbacks."""
+
+import os
+import sys
+
+import torch
+from olmo_core.config import DType
+from olmo_core.data import (
+    NumpyDataLoaderConfig,
+    NumpyDatasetDType,
+    NumpyFSLDatasetConfig,
+    TokenizerConfig,
+)
+from olmo_core.distributed.parallel import DataParallelType
+from olmo_core.nn.attention import AttentionBackendName
+from olmo_core.nn.feed_forward import FeedForwardConfig
+from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
+from olmo_core.optim import AdamWConfig, CosWithWarmup
+from olmo_core.train import Duration, TrainerConfig
+from olmo_core.train.callbacks import Callback
+from olmo_core.train.train_module import (
+    TransformerDataParallelConfig,
+    TransformerTrainModuleConfig,
+)
+
+from benchmarks.peers.turn import Turn, join_group
+from olmo_resume.config import ModelConfig, TrainConfig, load_config
+
+
+class TakeTurns(Callback):
+    def __init__(self, turn: Turn) -> None:
+        self.turn = turn
+
+    def pre_step(self, batch) -> None:
+        self.turn.wait()
+
+
+def build_model(shape: ModelConfig) -> torch.nn.Module:
+    return TransformerConfig.llama_like(
+        d_model=shape.d_model,
+        n_heads=shape.n_heads,
+        n_layers=shape.n_layers,
+        vocab_size=shape.embedding_rows,
+        feed_forward=FeedForwardConfig(hidden_size=shape.mlp_width // 2, bias=False),
+        block_name=TransformerBlockType.reordered_norm,
+        qk_norm=True,
+        layer_norm_eps=shape.layer_norm_eps,
+        rope_theta=shape.rope_theta,
+        attn_backend=AttentionBackendName("flash_2" if shape.flash_attention else "torch"),
+    ).build(init_device="meta")
+
+
+def build_train_module(config: TrainConfig, model: torch.nn.Module):
+    optimizer, length = config.optimizer, config.model.max_sequence_length
+    return TransformerTrainModuleConfig(
+        rank_microbatch_size=config.device_train_microbatch_size * length,
+        max_sequence_length=length,
+        optim=AdamWConfig(
+            lr=optimizer.learning_rate,
+            betas=tuple(optimizer.betas),
+            eps=optimizer.eps,
+            weight_decay=optimizer.weight_decay,
+            fused=True,
+        ),
+        dp_config=TransformerDataParallelConfig(
+            name=DataParallelType.fsdp,
+            param_dtype=None if config.precision == "fp32" else DType.bfloat16,
+            reduce_dtype=DType.float32,
+        ),
+        compile_model=config.compile is not None,
+        z_loss_multiplier=config.auxiliary_loss_multiplier,
+        max_grad_norm=config.max_grad_norm,
+        scheduler=CosWithWarmup(warmup=int(config.scheduler.t_warmup)),
+    ).build(model)
+
+
+def main() -> None:
+    os.environ["OLMO_SHARED_FS"] = "1"
+    join_group()
+    config = load_config(sys.argv[1], sys.argv[2:])
+    shape, model = config.model, build_model(config.model)
+    module = build_train_module(config, model)
+    dataset = NumpyFSLDatasetConfig(
+        paths=config.data.paths,
+        sequence_length=shape.max_sequence_length,
+        tokenizer=TokenizerConfig(shape.vocab_size, shape.eos_token_id, shape.pad_token_id),
+        dtype=NumpyDatasetDType(config.data.memmap_dtype),
+        work_dir=config.save_folder,
+    ).build()
+    tokens_per_step = config.global_train_batch_size * shape.max_sequence_length
+    loader = NumpyDataLoaderConfig(global_batch_size=tokens_per_step, seed=config.seed).build(
+        dataset, dp_process_group=module.dp_process_group
+    )
+    TrainerConfig(
+        save_folder=config.save_folder,
+        max_duration=Duration.steps(int(config.max_duration)),
+        metrics_collect_interval=config.console_log_interval,
+        no_checkpoints=True,
+        callbacks={"turns": TakeTurns(Turn(sum(p.numel() for p in model.parameters())))},
+    ).build(module, loader).fit()
+
+
+if __name__ == "__main__":
+    main()
