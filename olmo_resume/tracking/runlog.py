@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -32,6 +32,18 @@ class RunLog:
             self._write(INDICES, jsonl.encode({"step": row["step"], "indices": indices}))
         line = jsonl.encode(row)
         self._write(METRICS, jsonl.encode(scrub(row)) if b"://" in line else line)
+
+    def amend(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add values to the last row, if it is that step's. One write, so a kill loses no row."""
+        with self._lock, self._writing(METRICS) as path:
+            start = jsonl.offset_after(self._open(METRICS), step - 1)
+            with path.open("r+b") as file:  # The one that is kept open can only append.
+                file.seek(start)
+                old = file.read(jsonl.MAX_LINE_BYTES)
+                if (row := jsonl.decode(old)) and row["step"] == step:
+                    line = jsonl.encode(row | scrub(dict(values))).rstrip()
+                    os.pwrite(file.fileno(), line.ljust(len(old) - 1) + b"\n", start)
+                    os.fsync(file.fileno())
 
     def event(self, name: str, step: int, /, **fields: Any) -> None:
         record = {"step": step, "event": name, "time": time.time(), **fields}

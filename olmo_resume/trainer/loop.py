@@ -75,9 +75,10 @@ class Loop:
         run, config = self._run, self._run.config
         if run.recorder.console:
             run.recorder.console.start(run.progress.step, run.last_step)
-        if config.eval_on_load and run.progress.step > 0 and (scores := self._evaluate()):
-            run.recorder.event("evaluation", run.progress.step, **scores)
-            run.recorder.show({"step": run.progress.step, **scores}, {})
+        if run.owes_evaluation:
+            self._evaluate_step()
+        elif config.eval_on_load and run.progress.step > 0:
+            run.recorder.show_scores(run.progress.step, self._evaluate() or {})
         if config.gen1_gc_interval is not None:
             # Ranks that collect at the same step do not take turns holding each other up.
             gc.disable()
@@ -86,6 +87,8 @@ class Loop:
 
     def _ending(self) -> Ending | None:
         config, step, request = self._run.config, self._run.progress.step, self._request
+        if request and self._run.owes_evaluation:  # Even the last step needs another job then.
+            return Ending(request.state, request.reason)
         if step >= self._run.last_step:
             return Ending("finished", "max_duration was reached")
         if config.stop_at is not None and step >= config.stop_at:
@@ -106,12 +109,12 @@ class Loop:
         """This rank's vote. It travels with the step's own sums, and so costs no extra wait."""
         return self._own_error() is not None or self._own_request() is not None
 
-    def _share_news(self) -> None:
-        news = self._run.world.gather((self._own_error(), self._own_request()))
+    def _share_news(self, seen: Request | None = None) -> None:
+        news = self._run.world.gather((self._own_error(), seen or self._own_request()))
         for error, _ in news:
             if error is not None:
                 raise error
-        requests = [request for _, request in news if request is not None]
+        requests = list(filter(None, [self._request, *(request for _, request in news)]))
         if requests:  # A stop outweighs a save, and a user's stop a preemption.
             self._request = min(requests, key=lambda r: (r.save_only, r.state != "stopped"))
 
@@ -134,8 +137,7 @@ class Loop:
         run, config, step = self._run, self._run.config, self._run.progress.step
         if step % config.eval_interval == 0 or step >= run.last_step:
             with self._stepper.speed.paused("evaluation"):
-                assert run.recorder.open_row is not None
-                run.recorder.open_row.row.update(self._evaluate())
+                self._evaluate_step()
         if self._has_diverged(loss):
             reason = f"the loss, {loss:.4g}, is over early_stopping_factor times its lowest"
             self._request = Request(False, "stopped", reason)
@@ -159,7 +161,14 @@ class Loop:
         now = run.schedule(progress).time(progress.step, progress.tokens)
         return now > config.scheduler.t_warmup and loss > factor * lowest
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate_step(self) -> None:
+        run, scores = self._run, self._evaluate()
+        run.owes_evaluation = scores is None
+        if scores:
+            run.recorder.add_scores(run.progress.step, scores)
+
+    def _evaluate(self) -> dict[str, float] | None:
+        """None means that a stop cut it short."""
         run, began = self._run, time.monotonic()
         if not self._evaluators:
             return {}
@@ -169,14 +178,15 @@ class Loop:
             late = time.monotonic() - began > _SECONDS_AN_EVALUATION_MAY_DELAY_A_STOP
             request = self._own_request()
             if run.world.any(late and request is not None and not request.save_only):
-                raise _StopRequested
+                raise _StopRequested(request)
 
-        scores = {}
         try:
             with run.engine.evaluating():
                 scores = evaluate(self._evaluators, run.engine.forward, run.world, on_batch)
-        except _StopRequested:
+        except _StopRequested as stop:
             log.info("The evaluation of step %d is cut short, to save in time.", run.progress.step)
+            self._share_news(*stop.args)  # As it was seen: a STOP file may be gone by now.
+            return None
         self._share_news()
         return scores
 

@@ -1,7 +1,7 @@
 """Sends rows, events and status to the run folder, the console and W&B."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ class OpenRow(NamedTuple):
     indices: Sequence[int]
     digests: Digests
     details: Callable[[], dict[str, float]]  # For W&B alone.
+    scores: Mapping[str, float] = {}  # Of the step's evaluation.
 
 
 class Recorder:
@@ -55,17 +56,34 @@ class Recorder:
         """Complete and write the open row. After the next step's one wait, that costs no other."""
         if self.open_row is None:
             return None
-        (row, indices, pending, details), self.open_row = self.open_row, None
+        (row, indices, pending, details, scores), self.open_row = self.open_row, None
         digests = pending.get()
         row["state/digest"] = as_hex(digests)
         row |= {f"state/{name}_digest": digest for name, digest in digests.items()}
+        row.update(scores)
         with self._writing():
             if self.log:
                 self.log.append(row, indices if self._config.save_data_indices else None)
-        self.show(row, details())
+        self._show(row, details())
         return row
 
-    def show(self, row: dict[str, Any], details: dict[str, float]) -> None:
+    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """Put an evaluation into its step's row, be that open or left by an earlier job."""
+        if self.open_row is not None:
+            self.open_row = self.open_row._replace(scores=scores)
+            return
+        with self._writing():
+            if self.log:
+                self.log.amend(step, scores)
+        self.show_scores(step, scores)
+
+    def show_scores(self, step: int, scores: Mapping[str, float]) -> None:
+        """Report an evaluation that was made at a start."""
+        if scores:
+            self.event("evaluation", step, **scores)
+            self._show({"step": step, **scores}, {})
+
+    def _show(self, row: dict[str, Any], details: dict[str, float]) -> None:
         if self.console:
             self.console.row(row)
         if self._wandb:

@@ -58,6 +58,8 @@ def resume_or_begin(run: Run) -> bool:
     elif resumed.digests is None:
         log.info("The run ended at step %d, so there is nothing to do.", run.progress.step)
         return False
+    elif not one_shots.restarts_the_count(resumed.terms.acting):
+        run.owes_evaluation = "owes_evaluation" in resumed.source.description.parts
     if not run.steering.microbatch_size:
         run.steering.microbatch_size = largest_microbatch(run)
     run.run_id = run.world.broadcast(_choose_run_id(run, resumed, held_id))

@@ -44,6 +44,7 @@ class Run:
     saved: Progress | None = None  # The last position that this run's folder has a checkpoint of.
     expected_rows: dict[int, dict[str, Any]] = field(default_factory=dict)  # From before a resume.
     rows_verified: int = 0
+    owes_evaluation: bool = False  # A stop cut this step's short.
     uploads: dict[Path, Thread] = field(default_factory=dict)  # Of unsharded saves.
 
     @property

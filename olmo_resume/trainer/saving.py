@@ -17,6 +17,8 @@ def describe(run: Run, *, probe: bool = False) -> Description:
     parts["digests"] = run.digests.get()
     if probe and (found := selfcheck.take_probe(run)):
         parts["probe"] = found
+    if run.owes_evaluation:
+        parts["owes_evaluation"] = True
     config = config_to_dict(run.config)
     return Description(run.progress, run.run_id, config, run.survey, dict(run.environment), parts)
 

@@ -46,6 +46,19 @@ def test_floats_come_back_bit_for_bit_from_both_readers(tmp_path, special):
     assert list(history.read_indices(tmp_path, 7, 7)) == [(7, [7, 2**40])]
 
 
+def test_only_the_last_row_is_amended_and_the_log_goes_on(tmp_path):
+    log = RunLog(tmp_path)
+    log.append({"step": 1})
+    log.append({"step": 2, "x": 0.1})
+    for step, value in [(1, 1.0), (3, 3.0), (2, 2.000001), (2, 2.0)]:
+        log.amend(step, {"score": value})
+    log.append({"step": 3})
+    expected = [{"step": 1}, {"step": 2, "x": 0.1, "score": 2.0}, {"step": 3}]
+    assert list(history.read_rows(tmp_path)) == expected
+    log.rewind(2, "later")
+    assert list(history.read_rows(tmp_path)) == expected[:2]
+
+
 def test_any_range_of_steps_is_found(tmp_path):
     draw, log = random.Random(1), RunLog(tmp_path)
     held = sorted(draw.sample(range(1, 400), 150))
