@@ -82,11 +82,11 @@ class Archive:
         remote.upload(manifest, blobs.join(location, MANIFEST))
         self._listing.entries.append(Entry(head.step, location, head))
 
-    def prune(self, waiting: Collection[int]) -> None:
+    def prune(self, waiting: Collection[int], protect_from: int | None) -> None:
         """Remove ephemeral and replaced checkpoints, and the shards of uploads that were killed."""
         current = sorted(self._listing.current, key=lambda entry: entry.order)
         heads = [entry.head for entry in current if entry.head]
-        for entry in expendable(current, heads[-1], -1, None) if heads else ():
+        for entry in expendable(current, heads[-1], -1, protect_from) if heads else ():
             _delete(entry.location)
             self._listing.entries.remove(entry)
         if not self._swept:

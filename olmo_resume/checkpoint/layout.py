@@ -178,6 +178,14 @@ def find(location: str, *, trust_link: bool = True) -> Listing:
     return list_run(location, uploaded=is_url(location))
 
 
+def find_run(location: str) -> Listing:
+    """What the run folder offers that this is, or that holds this checkpoint of any format."""
+    location = blobs.plain(location)
+    if (listing := find(location)).entries and not listing.named:
+        return listing
+    return find(os.path.dirname(location if is_url(location) else os.path.realpath(location)))
+
+
 def nothing_at(location: str) -> CheckpointError:
     exists = is_url(location) or os.path.exists(location)
     return CheckpointError(

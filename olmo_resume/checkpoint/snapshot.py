@@ -28,8 +28,8 @@ _RANK_STATE_SLACK_BYTES = 64 << 10
 
 def _signature(tensors: Mapping[str, Shard]) -> list[tuple[Any, ...]]:
     return [
-        (name, shard.shape, shard.first_row, shard.primary, shard.local.shape, shard.local.dtype)
-        for name, shard in tensors.items()
+        (name, s.shape, s.first_row, s.primary, s.local.shape, s.local.dtype, s.local.device)
+        for name, s in tensors.items()
     ]
 
 

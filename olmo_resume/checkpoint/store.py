@@ -162,6 +162,14 @@ class CheckpointStore:
             raise layout.nothing_at(location)
         return self._restore(catalog.candidates[: 1 if catalog.named else None], load, own=own)
 
+    def restore_beside(self, location: str, load: Callable[[Source], T], steps: range) -> T | None:
+        """Load the newest good one of these steps, from the run folder at or around `location`."""
+        self.wait()
+        pooled = self._pooled and not is_url(location)
+        listings = survey(self._world, pooled, lambda: layout.find_run(location))
+        candidates = [c for c in catalog_of(listings, pooled).candidates if c.step in steps]
+        return self._restore(candidates, load, own=False) if candidates else None
+
     def _restore(
         self, candidates: Sequence[Candidate], load: Callable[[Source], T], own: bool
     ) -> T:

@@ -61,6 +61,7 @@ class Uploader:
         self._archive: Archive | None = None
         self._sent: set[tuple[str, str, int]] = set()  # So that a retry sends only what is left.
         self.last_error: str | None = None
+        self.protect_from: int | None = None  # As in local retention.
         self.thread = threading.Thread(
             target=self._lead if nodes.is_root else self._follow, name="uploads", daemon=True
         )
@@ -147,7 +148,7 @@ class Uploader:
             with self._changed:
                 self._waiting = [other for other in self._waiting if other != head]
             try:
-                archive.prune({other.step for other in self._waiting})
+                archive.prune({other.step for other in self._waiting}, self.protect_from)
             except (OlmoResumeError, OSError) as error:
                 log.warning("An outdated upload could not be removed. %s", redact(str(error)))
                 self._archive = None

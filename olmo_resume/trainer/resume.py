@@ -11,7 +11,16 @@ from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.errors import CheckpointError
 from olmo_resume.files import is_url
 from olmo_resume.tracking import history
-from olmo_resume.trainer import announce, folder, one_shots, origin, rollback, selfcheck, unsharded
+from olmo_resume.trainer import (
+    announce,
+    folder,
+    one_shots,
+    origin,
+    rollback,
+    selfcheck,
+    unsharded,
+    way_back,
+)
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.reconcile import Terms, reconcile
 from olmo_resume.trainer.restore import begin_afresh, restore
@@ -155,9 +164,7 @@ def _take_over(run: Run, resumed: Resumed | None, held_steps: list[int]) -> None
     rollback.adopt_decisions(run, continues)  # After the self-check, whose probe predates them.
     if continues and resumed is not None and resumed.source.description.run_id:
         run.saved = run.progress if step in run.store.steps() else None
-    if not continues and run.steering.floor < step and config.spikes.goes_back:
-        run.steering.floor = step
-        log.info("This folder's checkpoints begin at step %d: no rollback goes before it.", step)
+    way_back.secure(run, resumed.source if resumed and not continues else None)
     first = step == 0 and not config.no_pre_train_checkpoint
     first = first and config.save_num_checkpoints_to_keep != 0
     if run.saved is None and (first or restarting or config.spikes.goes_back):

@@ -75,6 +75,15 @@ class Run:
     def last_step(self) -> int:
         return last_step(self.config, self.next_start, len(self.dataset)) or 0
 
+    @property
+    def earliest_rollback(self) -> int | None:
+        """The earliest step that a spike from here on could send the run, or its user, back to."""
+        settings, episode = self.config.spikes, self.detector.episode
+        if not settings.goes_back:
+            return None
+        onset = episode["onset"] if episode else self.progress.step + 1
+        return self.steering.rollback_target(onset, settings.rollback_steps)
+
     def after(self, start: Progress) -> Progress:
         config = self.config
         return start.after_step(config.global_train_batch_size, config.model.max_sequence_length)

@@ -1,5 +1,7 @@
 """When the run saves, and what goes into a checkpoint."""
 
+from typing import Any
+
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import config_to_dict
 from olmo_resume.distributed.randomness import capture_rank
@@ -9,7 +11,7 @@ from olmo_resume.trainer.run import Run
 
 def describe(run: Run, *, probe: bool = False) -> Description:
     """Everything but the tensors. With `probe`, also what a resume needs to check itself."""
-    parts = {name: part.state_dict() for name, part in run.parts.items()}
+    parts: dict[str, Any] = {name: part.state_dict() for name, part in run.parts.items()}
     epoch = run.progress.epoch
     parts["order"] = run.world.on_rank_zero(
         lambda: {"epoch": epoch, "checksum": run.order.checksum(epoch)}
@@ -32,7 +34,7 @@ def save(run: Run, *, ephemeral: bool = False, probe: bool = False) -> None:
         run.engine.tensors,
         capture_rank(run.world.device),
         ephemeral=ephemeral,
-        protect_from=_earliest_rollback(run),
+        protect_from=run.earliest_rollback,
     )
     run.saved = run.progress
 
@@ -65,12 +67,3 @@ def record_notices(run: Run) -> None:
         if notice.event == "save":
             run.recorder.standing["saved_step"] = notice.step
             run.recorder.status("running", notice.step, None)
-
-
-def _earliest_rollback(run: Run) -> int | None:
-    """The earliest step that a spike from here on could send the run, or its user, back to."""
-    settings, episode = run.config.spikes, run.detector.episode
-    if not settings.goes_back:
-        return None
-    onset = episode["onset"] if episode else run.progress.step + 1
-    return run.steering.rollback_target(onset, settings.rollback_steps)

@@ -144,6 +144,14 @@ def test_the_remote_keeps_lasting_saves_and_drops_the_rest(world, tmp_path):
     assert resume(world, tmp_path / "b", remote=url) == 1003
 
 
+def test_the_remote_folder_keeps_the_ephemeral_save_that_a_rollback_needs(world, tmp_path):
+    for step in (2, 4, 6, 8):
+        store = make_store(world, tmp_path / "a", remote=tmp_path / "remote")
+        save(store, world, step, ephemeral=True, protect_from=step - 3)
+        store.close()
+    assert uploaded_steps(tmp_path / "remote") == [4, 6, 8]
+
+
 def test_a_checkpoint_is_not_pruned_while_it_is_uploaded(world, tmp_path, monkeypatch):
     began, release, upload = threading.Event(), threading.Event(), remote.upload
     monkeypatch.setattr(remote, "upload", lambda *a: (began.set(), release.wait(60), upload(*a)))

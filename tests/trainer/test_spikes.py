@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 import signal
 from functools import partial
 
@@ -144,6 +145,30 @@ def test_stops_before_during_and_after_a_rollback_leave_no_trace(planted):
     assert {event["result"] for event in planted.events("stopped", "check")} == {"verified"}
 
 
+def test_a_run_that_takes_a_new_folder_at_each_stop_rolls_back_alike(planted):
+    flags = ROLLBACK, "--spikes.lr_factor=0.8", "--spikes.lr_steps=5"
+    planted.train("moved0", *flags, "--stop_at=85", ranks=1)
+    # Before the spike, inside it, and after the rollback, by each kind of load_path.
+    for number, (load, last, ranks) in enumerate(
+        [("moved0/step85", 94, 2), ("moved1/latest", 97, 3), ("moved2", 99, 1), ("moved3", 120, 1)]
+    ):
+        load_path, stop = f"--load_path={planted / load}", f"--stop_at={last}"
+        output = planted.train(f"moved{number + 1}", *flags, load_path, stop, ranks=ranks)
+        assert "is copied here too" in output
+        shutil.rmtree(planted / f"moved{number}")
+    assert exact_rows(planted / "moved4") == exact_rows(planted / "treated")[99:]
+
+
+def test_a_checkpoint_that_moved_alone_rolls_back_to_itself_and_says_so(planted, tmp_path):
+    from_step_80(planted, "left", ROLLBACK, "--stop_at=85")
+    shutil.copytree(planted / "left/step85", tmp_path / "step85")
+    shutil.copytree(planted / "untreated/step60", tmp_path / "step60")  # Not on its history.
+    load = f"--load_path={tmp_path / 'step85'}"
+    output = planted.train("alone", ROLLBACK, load, "--stop_at=99", ranks=1)
+    assert "no rollback goes before step 85" in output
+    assert planted.events("alone", "rollback")[0]["to_step"] == 85
+
+
 def test_a_step_after_a_rollback_replays(planted):
     assert "Rolling back" in from_step_80(
         planted, "kept", ROLLBACK, "--save_num_checkpoints_to_keep=-1", "--stop_at=99"
@@ -193,7 +218,7 @@ def test_a_value_that_is_not_finite_takes_the_same_path(clean, action):
     work, flags = partial(faults.poisoned, 83, float("nan")), [f"--spikes.action={action}"]
     from_step_80(clean, action, *flags, "--stop_at=85", source="run", work=work)
     trained = [row["data/batch"] for row in clean.rows(action) if not row["optim/skipped"]]
-    assert trained[:4] == [81, 82, 84, 85]
+    assert trained[trained.index(81) :][:4] == [81, 82, 84, 85]
 
 
 def test_a_learning_rate_too_high_is_blamed_on_the_optimizer(clean):

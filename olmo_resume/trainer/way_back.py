@@ -1,0 +1,69 @@
+"""Sees to it, at a start, that the folder holds a checkpoint for a rollback to return to."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.distributed.shards import Shard
+from olmo_resume.errors import CheckpointError, OlmoResumeError
+from olmo_resume.trainer.run import Run
+
+log = logging.getLogger(__name__)
+
+
+def secure(run: Run, moved_from: Source | None) -> None:
+    """A run that has just moved to this folder brings one along. Else the reach is shortened."""
+    target, step = run.earliest_rollback, run.progress.step
+    if target is None or target >= step:
+        return
+    held, reach = run.store.steps(), range(run.steering.floor, target + 1)
+    if any(saved in reach for saved in held):
+        return
+    if moved_from is None or not _bring_along(run, moved_from, reach):
+        run.steering.floor = min([step, *(saved for saved in held if saved > target)])
+        run.recorder.warn(
+            "There is no checkpoint from step %d to %d, so no rollback goes before step %d. "
+            "If a spike comes that soon, this run will part from one that had kept them.",
+            *(reach[0], target, run.steering.floor),
+        )
+
+
+def _bring_along(run: Run, origin: Source, reach: range) -> bool:
+    """Save again, here, a checkpoint of the folder that `load_path` is or lies in."""
+    parameters, run_id = run.engine.model.parameters, origin.description.run_id
+
+    def read(source: Source) -> tuple[Source, dict[str, Shard], bytes]:
+        if source.description.run_id != run_id or not _leads_here(run, source.description):
+            raise CheckpointError(f"{source.location} is of another run or branch.")
+        shards = {name: parameters[name.partition("/")[2]] for name in source.specs}
+        tensors = {n: s.holding(torch.empty_like(s.local, device="cpu")) for n, s in shards.items()}
+        with run.world.together():
+            source.load(tensors)
+        return source, tensors, source.rank_state(run.world.rank) or b""
+
+    run.beat("load")
+    try:
+        found = run.store.restore_beside(run.config.load_path or origin.location, read, reach)
+    except OlmoResumeError as error:
+        log.info("No earlier checkpoint can be brought along. %s", error)
+        return False
+    if found is not None:
+        source, tensors, rank_state = found
+        log.info("%s is copied here too, in case of a rollback.", source.location)
+        description = replace(source.description, run_id=run.run_id)
+        run.store.save(description, tensors, rank_state, ephemeral=False, protect_from=reach[-1])
+    return found is not None
+
+
+def _leads_here(run: Run, saved: Description) -> bool:
+    """Whether steps from that checkpoint, under today's decisions, arrive at today's state."""
+    assert saved.progress is not None
+    step, then, now = saved.progress.step, saved.parts["steering"], run.steering
+    made = len(then["rollbacks"])
+    return (
+        (step == now.floor or then["branch"] == now.branch)  # The floor's predates the change.
+        and then["rollbacks"] == now.rollbacks[:made]
+        and all(step <= later["to_step"] for later in now.rollbacks[made:])
+    )
