@@ -1,10 +1,15 @@
-"""Small durable writes, and text that is safe to show."""
+"""Small durable writes, locks, and text that is safe to show."""
 
+import errno
+import fcntl
 import math
 import os
 import re
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -74,3 +79,30 @@ def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) 
         draft.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+class Lock(Enum):
+    HELD = auto()
+    BUSY = auto()  # Another process has it.
+    UNSUPPORTED = auto()  # As on Lustre without its flock option.
+
+
+@contextmanager
+def locking(path: Path, wait_seconds: float = 0.0) -> Iterator[Lock]:
+    """Try to lock a folder or a new file, until the block ends or the process dies."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        deadline = time.monotonic() + wait_seconds
+        while (lock := _try_lock(descriptor)) is Lock.BUSY and time.monotonic() < deadline:
+            time.sleep(0.02)
+        yield lock
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> Lock:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return Lock.BUSY if error.errno in (errno.EAGAIN, errno.EACCES) else Lock.UNSUPPORTED
+    return Lock.HELD

@@ -21,7 +21,7 @@ LAYERS = [
     {"model", "data", "optim"},
     {"distributed"},
     {"config"},
-    {"remote"},
+    {"remote", "drafts"},
     {"transports"},
     {"progress", "errors", "files"},
     {"__version__"},

@@ -127,3 +127,10 @@ def test_fixed_is_exact_on_the_same_ranks_and_close_on_others(lab):
     assert report["passed"], report
     assert [trial["promise"] for trial in report["trials"]] == ["exact", "exact", "rounding"]
     assert report["trials"][2]["quantities"]["weights"] == "not promised"
+
+
+@pytest.mark.slow
+def test_a_config_for_a_single_device_is_verified_on_one(lab):
+    report = verify(lab.config, ["--distributed_strategy=single"], steps=4)
+    assert report["ranks"] == 1
+    assert [trial["passed"] for trial in report["trials"]] == [True, True, None]

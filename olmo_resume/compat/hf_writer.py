@@ -8,11 +8,12 @@ from tokenizers import Tokenizer
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat import hf_mapping
-from olmo_resume.compat.output import new_folder, pending, weight_names
+from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.stored import damaged
 from olmo_resume.compat.torch_file import Pending
 from olmo_resume.config import ModelConfig
+from olmo_resume.drafts import new_folder
 from olmo_resume.errors import ConfigError
 
 MAX_FILE_BYTES = 5_000_000_000

@@ -12,13 +12,14 @@ from olmo_resume.compat.hf_reader import model_of
 from olmo_resume.compat.names import grouped
 from olmo_resume.compat.olmo_config import UPSTREAM_Z_MULTIPLIER
 from olmo_resume.compat.olmo_state import MOMENTS
-from olmo_resume.compat.output import new_folder, pending, weight_names
+from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.sidecar import write_sidecar
 from olmo_resume.compat.torch_file import Pending, write_torch_file
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml
 from olmo_resume.config.dump import _Dumper
 from olmo_resume.config.fields import settings_of
 from olmo_resume.config.yaml_reader import parse
+from olmo_resume.drafts import new_folder
 from olmo_resume.errors import CheckpointError
 from olmo_resume.files import redact
 from olmo_resume.optim.groups import parameter_groups

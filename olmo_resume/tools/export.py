@@ -8,9 +8,10 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat import hf_mapping, olmo_writer
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.hf_writer import write_hf
-from olmo_resume.compat.output import new_folder, pending, refuse_if_taken, weight_names
+from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.config import config_to_yaml
+from olmo_resume.drafts import new_folder, refuse_if_taken
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.files import is_url, redact
 

@@ -1,19 +1,18 @@
 """Joins the pieces that nodes saved on their own disks into one checked checkpoint. No torch."""
 
 import os
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from olmo_resume import remote
 from olmo_resume.checkpoint import blobs, layout
-from olmo_resume.checkpoint.folder import delete, make_folder
 from olmo_resume.checkpoint.layout import Entry
 from olmo_resume.checkpoint.manifest import MANIFEST, Manifest, read_manifest, shard_name
 from olmo_resume.checkpoint.shardfile import ShardFile
+from olmo_resume.drafts import new_folder, refuse_if_taken
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, UserError
-from olmo_resume.files import is_url, redact, sync_folder, write_atomically
+from olmo_resume.files import is_url, redact
 
 _NAMES_SHOWN = 64
 
@@ -23,29 +22,21 @@ def gather(sources: Sequence[str], output: Path, step: int | None = None) -> dic
 
     A source is a node's piece, or its run folder, which gives `step` or else the newest.
     """
-    if os.path.lexists(output) and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} already exists and is not empty. Name a new folder as --output.")
+    refuse_if_taken(output)
     sources = [blobs.plain(source) for source in sources]
     pieces = _pieces(sources, step)
     manifest = _one_manifest(pieces)
     # A kill between two nodes' commits leaves whole shards under the unpublished name.
     drafts = [layout.unpublished(source, manifest.head) for source in sources if not is_url(source)]
     copies = _copies([*(piece.location for piece in pieces), *drafts], manifest)
-    output = output.resolve()
-    draft = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        make_folder(draft)
-        passed_over = []
+    passed_over = []
+    with new_folder(output) as draft:
         for rank, folders in enumerate(copies):
             passed_over += _copy_a_good_one(folders, manifest, rank, draft)
-        write_atomically(draft / MANIFEST, manifest.encode())
-        draft.rename(output)
-        sync_folder(output.parent)
-    finally:
-        delete(draft)
+        (draft / MANIFEST).write_bytes(manifest.encode())
     head = manifest.head
     return {
-        "output": str(output),
+        "output": str(output.resolve()),
         "step": head.step,
         "save_id": head.save_id,
         "shards": head.ranks,

@@ -1,14 +1,13 @@
 """Turns text into OLMo's token files."""
 
 import codecs
-import fcntl
 import json
 import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from rich.console import Console
 from olmo_resume.data.documents import SEPARATORS, Piece, Reading, read_pieces
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import DataError, StorageError, UserError
-from olmo_resume.files import sync_folder
+from olmo_resume.files import Lock, locking, sync_folder
 
 _GROUP_CHARACTERS = 2 << 20
 _PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"
@@ -186,28 +185,24 @@ def _staged(output: Path) -> Iterator[Path]:
     """A hidden folder whose parts become the output's if the block succeeds."""
     fresh = not output.exists()
     stage = output.with_name(f".{output.name}.prepare") if fresh else output / ".prepare"
-    try:
-        stage.mkdir(parents=True, exist_ok=True)
-        lock = os.open(stage, os.O_RDONLY)
-    except OSError as error:
-        raise UserError(f"Cannot write to {output}: {error.strerror}. Check --output.") from None
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise UserError(f"Another prepare is writing to {output}. Wait for it.") from None
-    except OSError:
-        pass  # This file system has no locks.
-    try:
-        for leftover in stage.glob(_PARTS):
-            leftover.unlink()
-        yield stage
-        _publish(stage, output, fresh)
-    except OSError as error:
-        raise StorageError(f"Cannot write to {output}: {error.strerror}. Free space.") from None
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-        os.close(lock)
+    with ExitStack() as stack:
+        try:
+            stage.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(locking(stage))
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {output}: {error.strerror}. Check --output."
+            ) from None
+        if lock is Lock.BUSY:
+            raise UserError(f"Another prepare is writing to {output}. Wait for it.")
+        stack.callback(shutil.rmtree, stage, ignore_errors=True)
+        try:
+            for leftover in stage.glob(_PARTS):
+                leftover.unlink()
+            yield stage
+            _publish(stage, output, fresh)
+        except OSError as error:
+            raise StorageError(f"Cannot write to {output}: {error.strerror}. Free space.") from None
 
 
 def _publish(stage: Path, output: Path, fresh: bool) -> None:

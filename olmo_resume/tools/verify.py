@@ -135,7 +135,9 @@ class _Verification:
     ) -> None:
         self.crew, self.folder, self.steps = crew, folder, steps
         self.config, self.gpus = _confined(config, steps), torch.cuda.device_count()
-        self.size = (crew.nodes, nproc or self.gpus or (2 if crew.nodes == 1 else 1))
+        self.single = config.distributed_strategy == "single"
+        usual = 1 if self.single else self.gpus or (2 if crew.nodes == 1 else 1)
+        self.size = (crew.nodes, nproc or usual)
 
     def run(self) -> dict[str, Any]:
         straight = self.folder / "straight"
@@ -197,7 +199,9 @@ class _Verification:
             f"saved at step {middle}, every rank killed after step {killed_at}",
             [_Stage(size, middle, killed_at=killed_at), end],
         )
-        if (other := self._other_size()) is None:
+        if self.single:
+            yield "other ranks", "not run: distributed_strategy is single", []
+        elif (other := self._other_size()) is None:
             yield "other ranks", "not run: it needs a second GPU", []
         else:
             yield (

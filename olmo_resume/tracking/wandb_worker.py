@@ -3,7 +3,6 @@
 It ends when its input does, so the rows of a trainer that was killed are still delivered.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -15,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from olmo_resume.files import write_atomically
+from olmo_resume.files import locking, write_atomically
 from olmo_resume.tracking.history import read_rows
 from olmo_resume.tracking.text import scrub
 
@@ -163,17 +162,6 @@ class Client:
             )
 
 
-def wait_for_predecessor(lock: IO[str]) -> None:
-    """The client of a killed trainer may still be finishing the same W&B run."""
-    for _ in range(int(sum(TIMEOUT_SECONDS.values()) * 10)):
-        try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(0.1)
-        except OSError:  # This file system has no locks.
-            return
-
-
 def main() -> None:
     # Slurm signals every process of a job, and the trainer has rows to send until it has saved.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
@@ -183,8 +171,8 @@ def main() -> None:
     os.dup2(2, 1)
     messages = (json.loads(line) for line in sys.stdin.buffer if line.endswith(b"\n"))
     job = next(messages)
-    with Path(job["folder"], "wandb", f".{job['id']}.lock").open("w") as lock:
-        wait_for_predecessor(lock)
+    # The client of a killed trainer may still be finishing the same W&B run.
+    with locking(Path(job["folder"], "wandb", f".{job['id']}.lock"), sum(TIMEOUT_SECONDS.values())):
         client, failed, finished = Client(job, replies), False, False
         for message in messages:
             if "row" in message:

@@ -1,18 +1,15 @@
 """Takes the save folder for one trainer, and keeps its history in one line."""
 
-import errno
-import fcntl
 import logging
-import os
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from olmo_resume.config import config_to_yaml
 from olmo_resume.errors import UserError
-from olmo_resume.files import write_atomically
+from olmo_resume.files import Lock, locking, write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.trainer import unsharded
 from olmo_resume.trainer.run import Run
@@ -25,34 +22,23 @@ _SECONDS_TO_WAIT_FOR_LOCK = 5.0  # The ranks of a job that was just killed may s
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder until the block ends or the process dies, however it dies."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to save_folder {folder}: {error.strerror}. Pass another --save_folder."
-        ) from None
-    try:
-        _lock(descriptor, folder)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _lock(descriptor: int, folder: Path) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-    while True:
+    with ExitStack() as stack:
         try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(locking(folder / ".lock", _SECONDS_TO_WAIT_FOR_LOCK))
         except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):  # Lustre without its flock option.
-                return log.warning("%s has no locks: start only one trainer on it.", folder)
-        if time.monotonic() > deadline:
+            raise UserError(
+                f"Cannot write to save_folder {folder}: {error.strerror}. "
+                "Pass another --save_folder."
+            ) from None
+        if lock is Lock.BUSY:
             raise UserError(
                 f"Another trainer is running in {folder}. Stop it first (creating the file "
                 f"{folder / 'STOP'} asks it to), or pass another --save_folder."
             )
-        time.sleep(0.1)
+        if lock is Lock.UNSUPPORTED:
+            log.warning("%s has no locks: start only one trainer on it.", folder)
+        yield
 
 
 def branch_name(run: Run, step: int) -> str:

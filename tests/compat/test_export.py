@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from olmo_resume import drafts
 from olmo_resume.cli.main import main
-from olmo_resume.compat import output
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.olmo_writer import write_unsharded
 from olmo_resume.config import load_config
@@ -156,10 +156,10 @@ def test_a_killed_writers_draft_is_removed_and_a_live_ones_is_not(tmp_path):
     (stale := tmp_path / ".out.0123abcd.draft").mkdir()
     with (
         pytest.raises(UserError, match="not overwritten"),
-        output.new_folder(tmp_path / "out") as a,
+        drafts.new_folder(tmp_path / "out") as a,
     ):
         assert not stale.exists()
-        with output.new_folder(tmp_path / "out") as b:
+        with drafts.new_folder(tmp_path / "out") as b:
             assert a.exists()
             (b / "file").write_text("b")
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "file"]
