@@ -1,6 +1,6 @@
 """Resumes a checkpoint with the real OLMo, in its own environment, and writes each step's metrics.
 
-    python classic_driver.py CHECKPOINT fsdp|ddp SCRATCH_FOLDER
+    python classic_driver.py CHECKPOINT fsdp|ddp SCRATCH_FOLDER [LAST_STEP]
 
 The release has no training script, and OLMo's own wants a GPU, so this builds its Trainer.
 """
@@ -56,7 +56,7 @@ trainer = Recording(
     evaluators=[],
 )
 trainer.restore_checkpoint(checkpoint)
-config.stop_at = trainer.max_steps
+config.stop_at = int(sys.argv[4]) if sys.argv[4:] else trainer.max_steps
 trainer.fit()
 (scratch / "rows.json").write_text(json.dumps(rows))
 dist.destroy_process_group()

@@ -4,10 +4,13 @@ import dataclasses
 import functools
 import http.server
 import json
+import os
 import re
 import shutil
+import subprocess
 import threading
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +22,7 @@ from olmo_resume.config import config_from_dict, config_to_dict
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.model.sizes import parameter_shapes
 from olmo_resume.progress import Progress
+from tests.conftest import ROOT, unavailable
 from tests.runs import Lab
 
 FORMATS = {
@@ -163,6 +167,18 @@ def serving(folder):
             yield f"http://127.0.0.1:{server.server_port}", server.requests
         finally:
             server.shutdown()
+
+
+def train_in_classic(checkpoint, strategy, scratch, *last_step, cwd):
+    """Go on from the checkpoint with the real ai2-olmo, which saves its last step in `scratch`."""
+    python = Path(os.environ.get("OLMO_CLASSIC_PYTHON", ROOT / ".venv-classic/bin/python"))
+    if not python.exists():
+        unavailable(f"classic OLMo is not at {python}; run scripts/classic_env.sh")
+    scratch.mkdir()
+    driver = Path(__file__).with_name("classic_driver.py")
+    command = [python.absolute(), driver, checkpoint, strategy, scratch, *map(str, last_step)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd)
+    assert done.returncode == 0, done.stderr
 
 
 class GoldenLab(Lab):

@@ -1,16 +1,13 @@
 """The real ai2-olmo 0.6.0 goes on from our export. scripts/classic_env.sh installs it."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.cli.main import main
 from olmo_resume.compat.detect import open_foreign
-from tests.conftest import ROOT, unavailable
+from tests.compat.support import train_in_classic
 from tests.runs import Lab
 
 NO_DROPOUT = {f"{place}_dropout": 0.0 for place in ("attention", "residual", "embedding")}
@@ -35,20 +32,14 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_olmo_resumes_from_an_export_with_our_losses(tmp_path, case):
-    python = Path(os.environ.get("OLMO_CLASSIC_PYTHON", ROOT / ".venv-classic/bin/python"))
-    if not python.exists():
-        unavailable(f"classic OLMo is not at {python}; run scripts/classic_env.sh")
     strategy, changes = CASES[case]
     lab = Lab(tmp_path, max_duration=15, data={"drop_last": True}, **changes)
     lab.train("ours")
     export = lab / "step5-unsharded"
     assert main(["export", str(lab / "ours" / "step5"), str(export), "--format=olmo"]) == 0
 
-    (scratch := lab / "theirs").mkdir()
-    driver = Path(__file__).with_name("classic_driver.py")
-    command = [python.absolute(), driver, export, strategy, scratch]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
+    scratch = lab / "theirs"
+    train_in_classic(export, strategy, scratch, cwd=tmp_path)
 
     # Ten steps, across the end of an epoch.
     rows = json.loads((scratch / "rows.json").read_text())

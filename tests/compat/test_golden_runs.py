@@ -1,27 +1,12 @@
 """The trainer follows runs of the real OLMo, from their start and from their middle."""
 
-import functools
-
 import pytest
 
 from olmo_resume.compat.detect import open_foreign
-from tests.compat.support import FORMATS, SHARDED, GoldenLab, edit, writable_copy
+from tests.compat.support import FORMATS, SHARDED, GoldenLab, train_in_classic
 from tests.runs import assert_same_run
 
 MIDDLES = {"olmo2": 15, "olmo1": 15, "gqa_alibi": 12, "learned_pos": 12, "llama_lion": 15}
-
-
-@pytest.fixture(scope="module")
-def trained(golden, tmp_path_factory):
-    """Give a lab whose run `whole` went from step 0 to the end."""
-
-    @functools.cache
-    def train(run, ranks):
-        lab = GoldenLab(tmp_path_factory.mktemp(run), golden / "runs" / run)
-        lab.train("whole", "--load_path=step0-unsharded", ranks=ranks)
-        return lab
-
-    return train
 
 
 def test_every_golden_run_is_covered(golden):
@@ -29,33 +14,39 @@ def test_every_golden_run_is_covered(golden):
 
 
 @pytest.mark.parametrize("run", MIDDLES)
-def test_from_step_0_on_one_rank_and_two(trained, run):
+def test_from_step_0_on_one_rank_and_two(golden, tmp_path, run):
+    lab = GoldenLab(tmp_path, golden / "runs" / run)
     for ranks in (1, 2):
-        trained(run, ranks).assert_follows("whole", 1)
-        assert not trained(run, ranks).events("whole", "change")
-    assert_same_run(trained(run, 1) / "whole", trained(run, 2) / "whole")
+        lab.train(f"on{ranks}", "--load_path=step0-unsharded", ranks=ranks)
+        lab.assert_follows(f"on{ranks}", 1)
+        assert not lab.events(f"on{ranks}", "change")
+    assert_same_run(lab / "on1", lab / "on2")
 
 
 @pytest.mark.parametrize("run", MIDDLES)
-def test_from_the_middle_on_one_rank_and_two(trained, run):
-    lab, step = trained(run, 1), MIDDLES[run]
+def test_from_the_middle_on_one_rank_and_two(golden, tmp_path, run):
+    lab, step = GoldenLab(tmp_path, golden / "runs" / run), MIDDLES[run]
     middle = lab.run / f"step{step}-unsharded"
-    if any("first moment was lost" in note for note in open_foreign(middle).notes):
-        # The golden AdamW files hold exp_avg_sq twice and exp_avg not at all, so only the step
-        # before the first update can follow. For the others, our run from step 0 lends exp_avg.
-        output = lab.train("as_stored", f"--load_path={middle}", "--stop_after=1", ranks=1)
-        assert "first moment was lost" in output
-        lab.assert_follows("as_stored", step + 1, step + 1)
-        ours = open_foreign(lab / "whole" / middle.name)
-
-        def lend(optimizer):
-            for name, state in optimizer["state"].items():
-                state["exp_avg"] = ours.read(f"exp_avg/{name}")
-
-        middle = writable_copy(middle, lab / middle.name)
-        edit(middle / "optim.pt", lend)
+    # A file that holds exp_avg_sq twice and exp_avg not at all can follow only until its first
+    # update. The next test makes whole ones.
+    lost = any("first moment was lost" in note for note in open_foreign(middle).notes)
     for ranks in (1, 2):
-        lab.train(f"on{ranks}", f"--load_path={middle}", ranks=ranks)
+        flags = ["--stop_after=1"] if lost else []
+        output = lab.train(f"on{ranks}", f"--load_path={middle}", *flags, ranks=ranks)
+        assert ("first moment was lost" in output) == lost
+        lab.assert_follows(f"on{ranks}", step + 1, step + 1 if lost else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run", MIDDLES)
+def test_from_a_middle_checkpoint_that_olmo_has_just_written(golden, tmp_path, monkeypatch, run):
+    lab, step = GoldenLab(tmp_path, golden / "runs" / run), MIDDLES[run]
+    monkeypatch.setenv(
+        "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1"
+    )  # Or OLMo cannot read its own files.
+    train_in_classic("step0-unsharded", "ddp", lab / "theirs", step, cwd=lab.run)
+    for ranks in (1, 2):
+        lab.train(f"on{ranks}", f"--load_path={lab / 'theirs'}", ranks=ranks)
         lab.assert_follows(f"on{ranks}", step + 1)
 
 
