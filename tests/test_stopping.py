@@ -12,7 +12,7 @@ import pytest
 
 from olmo_resume.errors import UserError
 from olmo_resume.trainer.stopping import SIGNALS, StopWatcher
-from tests.runs import Lab, assert_same_run, main, write_tokens
+from tests.runs import Lab, assert_same_run, exact_rows, main, write_tokens
 
 
 @pytest.fixture
@@ -172,22 +172,29 @@ def test_s23_signals_to_one_rank_at_any_moment_lose_no_step(lab):
     assert not (lab / "signalled/abandoned").exists()
 
 
-def _impatient(argv):
+def _impatient(nth, name, argv):
     from olmo_resume.trainer import loop
 
     loop._SECONDS_AN_EVALUATION_MAY_DELAY_A_STOP = 0.0
-    return _meddle([(EVALUATION, int(os.environ["NTH"]), sending("SIGTERM"))], argv)
+    return _meddle([(EVALUATION, nth, sending(name))], argv)
 
 
 def test_an_evaluation_that_a_stop_cuts_short_is_made_at_the_resume(lab):
     # At step 7; again as that is made up for; and at the last step, after those of 7 and 14.
     for nth, step in [(1, 7), (1, 7), (3, 16)]:
-        assert "cut short" in lab.resume("cut", work=_impatient, environment={"NTH": str(nth)})
+        assert "cut short" in lab.resume("cut", work=partial(_impatient, nth, "SIGTERM"))
         assert ending(lab, "cut") == ("preempted", step)
         assert "eval/held-out/CrossEntropyLoss" not in lab.rows("cut")[-1]
     lab.resume("cut", ranks=1)
     assert ending(lab, "cut") == ("finished", 16)
     assert_same_run(lab / "straight", lab / "cut")
+
+
+def test_a_run_at_its_stop_at_has_not_ended_while_it_owes_an_evaluation(lab):
+    lab.resume("owing", "--stop_at=7", work=partial(_impatient, 1, "SIGINT"))
+    lab.resume("owing", "--stop_at=7", ranks=1)
+    assert exact_rows(lab / "owing") == exact_rows(lab / "straight")[:7]
+    assert "nothing to do" in lab.resume("owing", "--stop_at=7", ranks=1)
 
 
 def test_the_save_and_stop_files_and_the_time_limit(lab):

@@ -77,8 +77,6 @@ class Saver:
             leaders = [world.nodes.index(node) for node in sorted(set(world.nodes))]
             nodes = self._channel("uploads", leaders, math.inf)  # `finish_uploads` bounds the wait.
             self._uploader = Uploader(url, folder, nodes, self._cancelled, notify)
-            if config.spikes.goes_back:  # Until a save says how far back a rollback may go.
-                self._uploader.protect_from = 0
         atexit.register(self.stop)
 
     def _channel(self, name: str, members: Sequence[int], timeout_seconds: float) -> Channel:
@@ -161,8 +159,7 @@ class Saver:
             stall_seconds=stall_seconds,
         )
         if self.uploader:
-            self.uploader.protect_from = protect_from
-            self.uploader.add([head])
+            self.uploader.add([head], protect_from=protect_from)
         self._last_commit = head, protect_from
         self._tidy()
 

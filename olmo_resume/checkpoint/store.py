@@ -271,7 +271,7 @@ class CheckpointStore:
             )
             if uploader := self._saver.uploader:  # An earlier job may have left uploads undone.
                 here = [c.head for c in catalog.candidates if c.head and not c.uploaded]
-                uploader.add(here, catalog.cuts)
+                uploader.add(here, catalog.cuts, 0 if self._config.spikes.goes_back else None)
         return self._saver
 
     def save(

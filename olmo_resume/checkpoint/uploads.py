@@ -7,7 +7,7 @@ all of them upload shards.
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -55,19 +55,21 @@ class Uploader:
         self._cancelled, self._notify = cancelled, notify
         self._changed = threading.Condition()
         self._waiting: list[Head] = []
+        self._protect_from: dict[Head, int | None] = {}  # Of each that waits, for retention.
         self._active: Head | None = None
         self._cuts: set[Cut] = set()
         self._cuts_sent = True
         self._archive: Archive | None = None
         self._sent: set[tuple[str, str, int]] = set()  # So that a retry sends only what is left.
         self.last_error: str | None = None
-        self.protect_from: int | None = None  # As in local retention.
         self.thread = threading.Thread(
             target=self._lead if nodes.is_root else self._follow, name="uploads", daemon=True
         )
         self.thread.start()
 
-    def add(self, heads: Iterable[Head], cuts: Collection[Cut] = ()) -> None:
+    def add(
+        self, heads: Collection[Head], cuts: Collection[Cut] = (), protect_from: int | None = None
+    ) -> None:
         """Queue saves and cuts. Saves that they replace or abandon leave the queue."""
         with self._changed:
             self._cuts_sent &= self._cuts.issuperset(cuts)
@@ -81,6 +83,7 @@ class Uploader:
             self._waiting = [
                 h for s, h in sorted(by_step.items()) if s == newest or not h.ephemeral
             ]
+            self._protect_from = {h: self._protect_from.get(h, protect_from) for h in self._waiting}
             self._changed.notify_all()
 
     def unsent(self) -> list[Head]:
@@ -136,8 +139,9 @@ class Uploader:
             self._waiting = [head for head in self._waiting if not archive.holds(head)]
             head = self._active = self._waiting[-1] if self._waiting and self._cuts_sent else None
             self._changed.notify_all()
-        if head is None:
-            return
+            if head is None:
+                return
+            protect_from = self._protect_from[head]
         try:
             try:
                 self._upload(archive, head)
@@ -148,7 +152,7 @@ class Uploader:
             with self._changed:
                 self._waiting = [other for other in self._waiting if other != head]
             try:
-                archive.prune({other.step for other in self._waiting}, self.protect_from)
+                archive.prune({other.step for other in self._waiting}, protect_from)
             except (OlmoResumeError, OSError) as error:
                 log.warning("An outdated upload could not be removed. %s", redact(str(error)))
                 self._archive = None

@@ -4,13 +4,14 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from olmo_resume.checkpoint.layout import local_steps
+from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import (
     TrainConfig,
@@ -20,7 +21,7 @@ from olmo_resume.config import (
 )
 from olmo_resume.config.dump import plain
 from olmo_resume.distributed.world import join_world
-from olmo_resume.errors import OlmoResumeError, UserError
+from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.files import write_atomically
 from olmo_resume.tools.launch import LocalJob
 from olmo_resume.tools.timeline import Timeline
@@ -115,7 +116,8 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
 
 def _ranks_for(timeline: Timeline, step: int) -> int:
     """Any count will do for a portable run. Otherwise it must be the one that ran the step."""
-    launch = timeline.launch_of(step)
+    # A rollback may have run steps from before the folder's first launch.
+    launch = timeline.launch_of(step) or next(iter(timeline.current), None)
     if launch and launch.start.environment.get("determinism") != "portable":
         return int(launch.start.environment.get("ranks", 1))
     return torch.cuda.device_count() or 1
@@ -129,8 +131,10 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
         try:
             run = build_run(config, world, recorder, lambda _phase: None, cleanup)
 
+            steering = world.on_rank_zero(lambda: _last_steering(folder))
+
             def load(source: Source) -> list[str]:
-                terms = reconcile(run, source, own=True)
+                terms = reconcile(run, source, own=True, toward=steering)
                 restore(run, source, terms)
                 return terms.drift
 
@@ -143,6 +147,14 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
         except OlmoResumeError as error:
             result = {"error": str(error), "exit_code": error.exit_code}
         write_atomically(output, json.dumps(result), durable=False)
+
+
+def _last_steering(folder: Path) -> dict[str, Any] | None:
+    """It says what acted at a checkpoint from an earlier folder, which no event here does."""
+    with suppress(CheckpointError):
+        saved = local_steps(folder)
+        return read_manifest(str(saved[max(saved)])).description.parts.get("steering")
+    return None
 
 
 def _compare(folder: Path, scratch: Path, step: int | None) -> dict[str, Any]:

@@ -165,7 +165,9 @@ class _Verification:
         log.info("straight: %d steps on %s", self.steps, _in_words(self.size))
         self._write_config()
         self._start(run, [f"--stop_after={self.steps}"], _Stage(self.size, 0))
-        steps, events = [row["step"] for row in read_rows(run)], read_events(run)
+        events = read_events(run)
+        loaded_step = next(event["step"] for event in events if event["event"] == "start")
+        steps = [row["step"] for row in read_rows(run, loaded_step + 1)]  # A rollback logs more.
         if len(steps) < FEWEST_STEPS:
             raise ConfigError(
                 f"The run ended after {len(steps)} steps, and verify needs {FEWEST_STEPS}. "

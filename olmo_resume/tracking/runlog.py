@@ -34,15 +34,17 @@ class RunLog:
         self._write(METRICS, jsonl.encode(scrub(row)) if b"://" in line else line)
 
     def amend(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add values to the last row, if it is that step's. One write, so a kill loses no row."""
+        """Add values to the last row, if it is that step's. No kill or full disk loses the row."""
         with self._lock, self._writing(METRICS) as path:
             start = jsonl.offset_after(self._open(METRICS), step - 1)
             with path.open("r+b") as file:  # The one that is kept open can only append.
                 file.seek(start)
-                old = file.read(jsonl.MAX_LINE_BYTES)
-                if (row := jsonl.decode(old)) and row["step"] == step:
+                if (row := jsonl.decode(file.read(jsonl.MAX_LINE_BYTES))) and row["step"] == step:
                     line = jsonl.encode(row | scrub(dict(values))).rstrip()
-                    os.pwrite(file.fileno(), line.ljust(len(old) - 1) + b"\n", start)
+                    file.write(b" " * (len(line) + 1 - (file.tell() - start)))  # Room comes first.
+                    file.flush()
+                    line = line.ljust(file.tell() - start - 1) + b"\n"
+                    os.pwrite(file.fileno(), line, start)
                     os.fsync(file.fileno())
 
     def event(self, name: str, step: int, /, **fields: Any) -> None:

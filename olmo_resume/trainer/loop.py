@@ -193,6 +193,8 @@ class Loop:
     def _finish(self, ending: Ending) -> None:
         run, config, step = self._run, self._run.config, self._run.progress.step
         selfcheck.conclude(run, step)
+        if run.owes_evaluation:
+            run.recorder.standing["owes_evaluation"] = True
         if run.saved != run.progress:
             saving.save(run, probe=ending.state != "finished")
         interval = config.save_interval_unsharded

@@ -1,5 +1,6 @@
 """Decides what it means to continue a checkpoint under this config, or refuses to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -45,8 +46,14 @@ class Terms:
         return [*changed, *(f"{key} acts" for key in self.acting), *self.drift]
 
 
-def reconcile(run: Run, source: Source, *, own: bool) -> Terms:
-    """`own` says that the checkpoint belongs to the run in `save_folder`."""
+def reconcile(
+    run: Run, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None
+) -> Terms:
+    """`own` says that the checkpoint belongs to the run in `save_folder`.
+
+    `toward` is the steering of a later step, which is to be reached again. The one-shot settings
+    that led there act, even if they have left the config since.
+    """
     config, saved = run.config, source.description
     steering = saved.parts.get("steering", {})
     old, new = dict(saved.config), config_to_dict(config)
@@ -70,6 +77,8 @@ def reconcile(run: Run, source: Source, *, own: bool) -> Terms:
         done = {}  # What acted in an earlier stage of training may act again.
     spent = {key: value for key, value in wanted.items() if key in done and done[key] == value}
     acting = {key: value for key, value in wanted.items() if key not in spent}
+    if toward and saved.progress and saved.progress.step == toward["floor"]:
+        acting = {} if steering["branch"] == toward["branch"] else dict(toward["acted"])
     if saved.progress is None:
         acting |= {"reset_trainer_state": True, "reset_optimizer_state": True}
     if other_data and not one_shots.restarts_the_count(acting):

@@ -48,6 +48,7 @@ def restore(run: Run, source: Source, terms: Terms) -> dict[str, str]:
     run.steering.microbatch_size = terms.microbatch_size
     if terms.branches or "steering" not in saved.parts:
         run.steering.floor, run.detector.episode = run.progress.step, None
+        run.steering.acted = terms.acting
         run.steering.branch = as_hex(
             run.steering.branch, saved.progress and saved.progress.step, terms.changes, terms.acting
         )

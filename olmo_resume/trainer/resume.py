@@ -85,7 +85,7 @@ def _has_ended(run: Run, source: Source, terms: Terms) -> bool:
     """Whether this is a run that ended, started again with nothing more asked of it."""
     progress, stop_at = source.description.progress, run.config.stop_at
     status = run.world.on_rank_zero(lambda: history.read_status(run.folder)) or {}
-    if progress is None or terms.acting or run.config.dry_run:
+    if progress is None or terms.acting or run.config.dry_run or status.get("owes_evaluation"):
         return False
     if run.config.force_save_unsharded and unsharded.newest(run)[0] != progress.step:
         return False
@@ -164,7 +164,6 @@ def _take_over(run: Run, resumed: Resumed | None, held_steps: list[int]) -> None
     rollback.adopt_decisions(run, continues)  # After the self-check, whose probe predates them.
     if continues and resumed is not None and resumed.source.description.run_id:
         run.saved = run.progress if step in run.store.steps() else None
-    way_back.secure(run, resumed.source if resumed and not continues else None)
     first = step == 0 and not config.no_pre_train_checkpoint
     first = first and config.save_num_checkpoints_to_keep != 0
     if run.saved is None and (first or restarting or config.spikes.goes_back):
@@ -173,6 +172,8 @@ def _take_over(run: Run, resumed: Resumed | None, held_steps: list[int]) -> None
         run.store.wait()
         del recorder.standing["set_aside"]
         recorder.status("running", step, None)
+    if resumed is not None:  # Last, so that no kill leaves an earlier step as the folder's newest.
+        way_back.secure(run, resumed.source.description.run_id)
 
 
 def _node(run: Run) -> dict[str, object]:

@@ -56,6 +56,7 @@ def return_to(run: Run, step: int, name: str) -> None:
     """Load the newest checkpoint at or before the step. The steps between are run again."""
     decisions, size = run.steering.rollbacks, run.steering.microbatch_size
     floor = run.steering.floor  # Before it, the settings were not these.
+    steering = run.steering.state_dict()
     lost = TrainingError(
         f"Cannot roll back: {run.folder} has no good checkpoint from step {floor} to {step}. "
         "Resume from an earlier one by hand, with data.skip or a lower learning rate."
@@ -65,7 +66,7 @@ def return_to(run: Run, step: int, name: str) -> None:
         saved = source.description
         if saved.progress is None or saved.progress.step < floor:
             raise lost
-        digests = restore(run, source, reconcile(run, source, own=True))
+        digests = restore(run, source, reconcile(run, source, own=True, toward=steering))
         if not digests.items() <= saved.parts["digests"].items():
             raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")
         return digests

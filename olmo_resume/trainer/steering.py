@@ -59,6 +59,7 @@ class Steering(PlainPart):
     last_batch: int = 0  # The number of the batch that the last step trained on.
     branch: str = ""  # Stands for every change of settings that has led here.
     floor: int = 0  # The step of the last such change: no rollback goes before it.
+    acted: dict[str, Any] = field(default_factory=dict)  # The one-shot settings in that change.
     rollbacks: list[Rollback] = field(default_factory=list)
 
     def skipped_ranges(self) -> list[tuple[int, int]]:

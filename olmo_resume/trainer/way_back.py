@@ -13,15 +13,15 @@ from olmo_resume.trainer.run import Run
 log = logging.getLogger(__name__)
 
 
-def secure(run: Run, moved_from: Source | None) -> None:
-    """A run that has just moved to this folder brings one along. Else the reach is shortened."""
+def secure(run: Run, run_id: str | None) -> None:
+    """Bring one of run `run_id` from the folder that this run has left, or go back less far."""
     target, step = run.earliest_rollback, run.progress.step
     if target is None or target >= step:
         return
     held, reach = run.store.steps(), range(run.steering.floor, target + 1)
     if any(saved in reach for saved in held):
         return
-    if moved_from is None or not _bring_along(run, moved_from, reach):
+    if not run.config.load_path or not _bring_along(run, run.config.load_path, run_id, reach):
         run.steering.floor = min([step, *(saved for saved in held if saved > target)])
         run.recorder.warn(
             "There is no checkpoint from step %d to %d, so no rollback goes before step %d. "
@@ -30,9 +30,9 @@ def secure(run: Run, moved_from: Source | None) -> None:
         )
 
 
-def _bring_along(run: Run, origin: Source, reach: range) -> bool:
+def _bring_along(run: Run, load_path: str, run_id: str | None, reach: range) -> bool:
     """Save again, here, a checkpoint of the folder that `load_path` is or lies in."""
-    parameters, run_id = run.engine.model.parameters, origin.description.run_id
+    parameters = run.engine.model.parameters
 
     def read(source: Source) -> tuple[Source, dict[str, Shard], bytes]:
         if source.description.run_id != run_id or not _leads_here(run, source.description):
@@ -45,7 +45,7 @@ def _bring_along(run: Run, origin: Source, reach: range) -> bool:
 
     run.beat("load")
     try:
-        found = run.store.restore_beside(run.config.load_path or origin.location, read, reach)
+        found = run.store.restore_beside(load_path, read, reach)
     except OlmoResumeError as error:
         log.info("No earlier checkpoint can be brought along. %s", error)
         return False

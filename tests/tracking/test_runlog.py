@@ -59,6 +59,19 @@ def test_only_the_last_row_is_amended_and_the_log_goes_on(tmp_path):
     assert list(history.read_rows(tmp_path)) == expected[:2]
 
 
+def test_a_full_disk_leaves_the_row_that_was_to_be_amended(tmp_path):
+    log, limits = RunLog(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    log.append({"step": 1})
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20, limits[1]))
+    try:
+        with pytest.raises(StorageError):
+            log.amend(1, {"a long name of a score": 1.0})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    RunLog(tmp_path).append({"step": 2})
+    assert steps(tmp_path) == [1, 2]
+
+
 def test_any_range_of_steps_is_found(tmp_path):
     draw, log = random.Random(1), RunLog(tmp_path)
     held = sorted(draw.sample(range(1, 400), 150))

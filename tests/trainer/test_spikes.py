@@ -159,6 +159,36 @@ def test_a_run_that_takes_a_new_folder_at_each_stop_rolls_back_alike(planted):
     assert exact_rows(planted / "moved4") == exact_rows(planted / "treated")[99:]
 
 
+def test_a_rollback_keeps_what_a_setting_did_that_has_left_the_config(planted):
+    once = "--fast_forward_batches=2", "--reset_optimizer_state"
+    from_step_80(planted, "once", ROLLBACK, "--stop_at=81")
+    shutil.copytree(planted / "once", planted / "dropped", symlinks=True)
+    planted.resume("once", ROLLBACK, *once, "--stop_at=99", ranks=1)
+    planted.resume("dropped", ROLLBACK, *once, "--stop_at=85", ranks=1)
+    load, keep = f"--load_path={planted / 'dropped'}", "--save_num_checkpoints_to_keep=-1"
+    planted.train("dropped-moved", ROLLBACK, load, keep, "--stop_at=99", ranks=1)
+    planted.resume("dropped", ROLLBACK, "--stop_at=99", ranks=1)
+    assert planted.events("once", "rollback")[0]["to_step"] == 81
+    assert_same_run(planted / "once", planted / "dropped")
+    assert exact_rows(planted / "dropped-moved") == exact_rows(planted / "once")[1:]
+    assert replay(planted / "dropped-moved", 84)["identical"]
+
+
+def killed_before_the_copy(argv):
+    from olmo_resume.trainer import way_back
+
+    way_back.secure = lambda run, _: (run.store.wait(), os.kill(os.getpid(), signal.SIGKILL))
+    return main(argv)
+
+
+def test_a_kill_in_the_middle_of_a_move_loses_neither_step_nor_way_back(planted):
+    from_step_80(planted, "old", ROLLBACK, "--stop_at=85")
+    flags = ROLLBACK, f"--load_path={planted / 'old'}", "--stop_at=99"
+    planted.resume("new", *flags, ranks=1, work=killed_before_the_copy, exit_code=-signal.SIGKILL)
+    assert "new/step85, at step 85" in planted.resume("new", *flags, ranks=1)
+    assert planted.events("new", "rollback")[0]["to_step"] == 81
+
+
 def test_a_checkpoint_that_moved_alone_rolls_back_to_itself_and_says_so(planted, tmp_path):
     from_step_80(planted, "left", ROLLBACK, "--stop_at=85")
     shutil.copytree(planted / "left/step85", tmp_path / "step85")
