@@ -21,7 +21,6 @@ from olmo_resume.progress import Progress
 log = logging.getLogger(__name__)
 
 BLOCK = 1 << 16  # Indices under one checksum.
-_EPOCHS_KEPT_AROUND = 2
 # Classic OLMo's file in the same folder is `global_indices.npy`.
 _NAME = re.compile(r"global_indices-epoch(\d+)-(seed\d+-of\d+)\.npy(\.\w+\.tmp)?")
 
@@ -139,10 +138,8 @@ class EpochOrder:
         if path.exists():
             log.warning(f"{path} is damaged, and is being built again.")
         for name in os.listdir(folder):
-            if match := _NAME.fullmatch(name):
-                near = abs(int(match[1]) - epoch) <= _EPOCHS_KEPT_AROUND
-                if not near or name != self._name(int(match[1])):
-                    (folder / name).unlink(missing_ok=True)
+            if (match := _NAME.fullmatch(name)) and name != self._name(int(match[1])):
+                (folder / name).unlink(missing_ok=True)  # A killed draft, or of other data.
         order = shuffled(self.instances, self.seed, epoch)
         sums = _block_sums(order)
         draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")

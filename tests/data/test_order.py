@@ -111,17 +111,17 @@ def test_a_damaged_order_is_never_used(tmp_path):
         assert (order.batch(0, 0, 90).tolist(), order.checksum(0)) == (expected, checksum)
 
 
-def test_old_epochs_are_removed_and_olmos_file_is_not(tmp_path):
+def test_every_epoch_and_olmos_file_stay_and_leftovers_go(tmp_path):
     (tmp_path / "global_indices.npy").write_bytes(b"classic")
     (tmp_path / "global_indices-epoch0-seed1-of9.npy.abc123.tmp").touch()
     EpochOrder(tmp_path, 10, 2).checksum(19)
     with closing(EpochOrder(tmp_path, 9, 1)) as order:
         for epoch in range(20):
             order.batch(epoch, 0, 9)
-    assert sorted(path.name for path in tmp_path.glob("global*")) == [
-        *(f"global_indices-epoch{epoch}-seed1-of9.npy" for epoch in (17, 18, 19)),
+    assert {path.name for path in tmp_path.glob("global*")} == {
+        *(f"global_indices-epoch{epoch}-seed1-of9.npy" for epoch in range(20)),
         "global_indices.npy",
-    ]
+    }
     assert (tmp_path / "global_indices.npy").read_bytes() == b"classic"
 
 
