@@ -44,9 +44,12 @@ class Schedule:
         instances: int,
         optimizer_reset: tuple[int, int] | None = None,
     ) -> "Schedule":
-        end = last_step(config, progress, instances)
-        if end is not None and parse_duration(config.max_duration).unit == "epochs":
-            end += progress.fast_forwarded  # Skipping data must not bend the curve.
+        end, duration = last_step(config, progress, instances), parse_duration(config.max_duration)
+        if end is not None and duration.unit == "epochs":  # Skipping data must not bend the curve.
+            end += progress.fast_forwarded
+            if progress.tokens == progress.step * _tokens_per_step(config):
+                # One batch size throughout: OLMo's own length, whatever it or `epoch` passed over.
+                end = duration.amount * (instances // config.global_train_batch_size)
         return cls(config, end, optimizer_reset)
 
     def time(self, step: int, tokens: int) -> int:

@@ -74,3 +74,9 @@ def test_skipping_data_does_not_bend_a_schedule_in_epochs():
     plain = Schedule.at(config, Progress(step=5, position=40), 80)
     skipped = Schedule.at(config, Progress(step=5, position=64, fast_forwarded=3), 80)
     assert skipped.learning_rate(6, 0) == plain.learning_rate(6, 0)
+
+
+def test_a_schedule_in_epochs_keeps_olmos_length_where_data_was_passed_over_uncounted():
+    config = config_from_dict({"max_duration": "2ep", "global_train_batch_size": 8})
+    tokens = 120 * 8 * config.model.max_sequence_length
+    assert Schedule.at(config, Progress(120, 1, 400, tokens), 800).max_steps == 200
