@@ -3,13 +3,27 @@
 import glob
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError
 from olmo_resume.files import is_url
 
 _BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
+_unmatched: ContextVar[list[str]] = ContextVar("unmatched")
+
+
+@contextmanager
+def noting_unmatched_globs() -> Iterator[list[str]]:
+    """Inside, a pattern that matches nothing is no error: what it would say goes into the list."""
+    problems: list[str] = []
+    token = _unmatched.set(problems)
+    try:
+        yield problems
+    finally:
+        _unmatched.reset(token)
 
 
 def quote_arguments(text: str) -> str:
@@ -26,11 +40,14 @@ def path_glob(*patterns: object) -> list[str]:
     found = []
     for pattern in patterns:
         if not (matches := sorted(glob.glob(os.path.expanduser(str(pattern))))):
-            raise ConfigError(
+            problem = (
                 f"no file matches {quoted(pattern)} from {os.getcwd()}. "
                 "`olmo-resume prepare` makes token files of your text, and "
                 "`olmo-resume init --data-only .` makes the sample ones in data/tiny"
             )
+            if (problems := _unmatched.get(None)) is None:
+                raise ConfigError(problem)
+            problems.append(problem)
         found += matches
     return found
 

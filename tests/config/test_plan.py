@@ -74,3 +74,9 @@ def test_the_table(capsys):
     assert main(["plan", str(ROOT / "configs/olmo2-7b.yaml")]) == 0
     table = capsys.readouterr().out
     assert "7,298,617,344" in table and "81.6 GiB" in table and "953,675" in table
+
+
+def test_a_config_is_planned_before_its_data_is_made(plan, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    figures = plan(ROOT / "configs/tiny.yaml")
+    assert figures["data_paths"] == 0 and "no file matches" in figures["notes"][-1]
