@@ -50,6 +50,8 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
         for name, run in runs.items():
             if extra := run["steps"] - compared["steps"]:
                 yield f"Not compared: {extra:,} step(s) that only {name} holds."
+    elif result["cause"] == "length":
+        yield f"Identical in {_steps(compared)}, but one run finished there and the other went on."
     else:
         yield from _describe_difference(result)
     if result["variance"]:

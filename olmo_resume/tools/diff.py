@@ -69,7 +69,16 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
     result |= {"variance": noise.variances(*tails), "variance_steps": _extent(steps[later])}
     if first is not None and mismatch is not None:
         result |= _explain(runs, first, mismatch, tails)
+    elif result["identical"] and (step := _finished_early(result["runs"])):
+        result |= {"identical": False, "first_difference": step + 1, "cause": "length"}
     return scrub(result)
+
+
+def _finished_early(runs: list[dict[str, Any]]) -> int | None:
+    """The step at which one run ended for good while the other went on."""
+    short, long = sorted(runs, key=lambda run: run["last"])
+    finished = (history.read_status(short["folder"]) or {}).get("state") == "finished"
+    return short["last"] if finished and short["last"] < long["last"] else None
 
 
 def _compared_keys(runs: tuple[Timeline, Timeline]) -> list[str]:

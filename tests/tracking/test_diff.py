@@ -49,6 +49,13 @@ def test_equal_noise_is_seldom_called_different(steps):
     assert sum(compare_variance(*pair)["significant"] for pair in pairs) <= 4
 
 
+def test_a_run_that_finished_early_differs_where_it_ended(a, b, capsys):
+    b.status("finished", 12, "max_duration was reached")
+    code, text = command(capsys, a.folder, b.folder)
+    assert code == 1 and "one run finished there" in text
+    assert diff_runs(b.folder, a.folder)["first_difference"] == 13
+
+
 def test_equal_runs_exit_0_and_say_what_was_compared(a, b, capsys):
     b.resume(10, ranks=3).train(20)
     code, text = command(capsys, a.folder, b.folder)
