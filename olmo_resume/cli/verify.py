@@ -1,7 +1,9 @@
 """`olmo-resume verify`."""
 
 import argparse
+import os
 import signal
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, default=12, metavar="N", help="steps in each run (default: 12)")
     add("--nproc", type=int, metavar="N", help="ranks on a node (default: one a GPU, or 2 on CPUs)")
     add("--json", action="store_true", help="print the report as JSON, not as a table")
-    add("--output", type=Path, metavar="FILE", help="also write the report there, as JSON")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="where the JSON report goes (default, unless --json: olmo-verify-TIME.json)",
+    )
     add(
         "--scratch",
         type=Path,
@@ -59,6 +66,9 @@ def run(args: argparse.Namespace) -> int:
         return 0  # The first node reports.
     text = as_json(report)
     print(text if args.json else printable("\n".join(describe(report))))
+    if not output and not args.json and os.access(".", os.W_OK):
+        output = Path(time.strftime("olmo-verify-%Y%m%dT%H%M%S.json"))
+        print(f"The report is also in {output}.")
     if output:
         write_atomically(output, text + "\n")
     return 0 if report["passed"] else 1
