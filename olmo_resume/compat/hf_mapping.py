@@ -130,8 +130,6 @@ def to_hf_config(model: ModelConfig, family: str, dtype: str) -> dict[str, Any]:
         "tie_word_embeddings": model.weight_tying,
         "rope_theta": float(model.rope_theta),
         "bos_token_id": None,
-        "eos_token_id": model.eos_token_id,
-        "pad_token_id": model.pad_token_id,
         "torch_dtype": dtype,
         **(own if family == "olmo2" else {"clip_qkv": model.clip_qkv}),
     }

@@ -1,6 +1,7 @@
 """A folder that `transformers` loads as OlmoForCausalLM or Olmo2ForCausalLM."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from olmo_resume.config import ModelConfig
 from olmo_resume.drafts import new_folder
 from olmo_resume.errors import ConfigError
 
+log = logging.getLogger(__name__)
+
 MAX_FILE_BYTES = 5_000_000_000
 
 
@@ -30,10 +33,11 @@ def write_hf(
             "embeddings. Name the tokenizer that made the training data with --tokenizer."
         )
     tensors = _tensors(source, model, family, dtype)
-    config = hf_mapping.to_hf_config(model, family, dtype)
+    ids = _special_ids(model, tokenizer)
+    config = hf_mapping.to_hf_config(model, family, dtype) | ids
     special = {
-        "eos_token": tokenizer.id_to_token(model.eos_token_id),
-        "pad_token": tokenizer.id_to_token(model.pad_token_id),
+        key.removesuffix("_id"): None if number is None else tokenizer.id_to_token(number)
+        for key, number in ids.items()
     }
     with new_folder(out) as draft:
         _write_weights(draft, tensors)
@@ -48,9 +52,17 @@ def write_hf(
                 **special,
             },
         )
-        ids = {key: config[key] for key in ("eos_token_id", "pad_token_id")}
         _write_json(draft / "generation_config.json", ids)
         _write_json(draft / "config.json", config)
+
+
+def _special_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, int | None]:
+    """Training hardly uses these, so configs get them wrong, and `transformers` relies on them."""
+    ids = {"eos_token_id": model.eos_token_id, "pad_token_id": model.pad_token_id}
+    if model.eos_token_id == 0 and (real := tokenizer.token_to_id("<|endoftext|>")):
+        log.info("model.eos_token_id is 0. The export has the tokenizer's own, %d.", real)
+        ids["eos_token_id"] = real
+    return {key: number if number < model.embedding_rows else None for key, number in ids.items()}
 
 
 def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dict[str, Pending]:

@@ -5,7 +5,7 @@ from typing import Any
 from olmo_resume import remote
 from olmo_resume.compat.stored import Span, damaged, reading
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict
-from olmo_resume.config.fields import section_of, settings_of
+from olmo_resume.config.fields import element_of, section_of, settings_of
 from olmo_resume.config.yaml_reader import parse
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.files import redact
@@ -40,6 +40,9 @@ def _drop_unknown(values: dict[str, Any], section: type, prefix: str = "") -> li
             dropped.append(f"{prefix}{key}")
         elif isinstance(value, dict) and (inner := section_of(settings[key].type)):
             dropped += _drop_unknown(value, inner, f"{prefix}{key}.")
+        elif isinstance(value, list) and (inner := section_of(element_of(settings[key].type))):
+            for item in (item for item in value if isinstance(item, dict)):
+                dropped += _drop_unknown(item, inner, f"{prefix}{key}[].")
     return dropped
 
 

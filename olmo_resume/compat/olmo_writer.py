@@ -124,8 +124,9 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     values["model"]["rope_theta"] = round(config.model.rope_theta)
     if config.device_train_microbatch_size == "auto":
         values["device_train_microbatch_size"] = steering.get("microbatch_size", 1)
-    if config.distributed_strategy == "single":
-        values["distributed_strategy"], values["ddp"] = "ddp", {}
+    if config.distributed_strategy in ("ddp", "single"):  # OLMo's script insists on all three.
+        values["distributed_strategy"], values["ddp"] = "ddp", values["ddp"] or {}
+        values["model"]["init_device"] = "cuda"
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=1_000_000)
 
 

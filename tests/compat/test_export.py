@@ -6,11 +6,13 @@ import weakref
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file
 
 from olmo_resume import drafts
 from olmo_resume.cli.main import main
 from olmo_resume.compat.detect import open_foreign
+from olmo_resume.compat.olmo_config import read_config
 from olmo_resume.compat.olmo_writer import write_unsharded
 from olmo_resume.config import load_config
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
@@ -178,3 +180,19 @@ def test_mistakes_name_the_next_step(golden, tmp_path, capsys):
         assert export(*arguments) == 2
         assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "single"])
+def test_an_unsharded_strategy_is_exported_as_olmos_script_wants_it(tmp_path, strategy):
+    write_unsharded(InMemory(OLMO2, distributed_strategy=strategy), tmp_path / "out")
+    config = yaml.safe_load((tmp_path / "out/config.yaml").read_text())
+    assert (config["distributed_strategy"], config["ddp"]) == ("ddp", {})
+    assert config["model"]["init_device"] == "cuda"
+
+
+def test_a_forks_own_settings_are_passed_over_at_any_depth(tmp_path):
+    evaluators = [{"label": "held", "data": {"paths": ["x.npy"], "mixture": 1}}]
+    config = {"model": OLMO2 | {"experts": 8}, "evaluators": evaluators}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    assert read_config(str(tmp_path), notes := [])["evaluators"][0]["label"] == "held"
+    assert "'evaluators[].data.mixture', 'model.experts'" in notes[0]

@@ -5,6 +5,8 @@ import json
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from olmo_resume.compat import hf_writer, hub
 from olmo_resume.compat.detect import open_foreign
@@ -65,6 +67,15 @@ def test_the_tokenizer_is_included(tmp_path):
     assert tokenizer("né 1")["input_ids"] == list("né 1".encode())
     assert tokenizer.decode(list("né 1".encode())) == "né 1"
     assert (tokenizer.eos_token_id, tokenizer.pad_token_id) == (256, 257)
+
+
+def test_special_ids_that_training_never_used_are_put_right(tmp_path):
+    source = InMemory(OLMO2 | {"eos_token_id": 0, "pad_token_id": 50256})
+    tokenizer = Tokenizer(WordLevel({"a": 0, "b": 1, "<|endoftext|>": 2}, "a"))
+    hf_writer.write_hf(source, source.config.model, tokenizer, tmp_path / "hf")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert (theirs.generation_config.eos_token_id, theirs.config.pad_token_id) == (2, None)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").eos_token == "<|endoftext|>"
 
 
 @pytest.mark.parametrize("model", [OLMO1, OLMO2])
