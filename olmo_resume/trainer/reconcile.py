@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePosixPath
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
-from olmo_resume.checkpoint.source import Source
+from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import Change, compare
 from olmo_resume.data.identity import differences
@@ -86,6 +87,12 @@ def reconcile(
             f"Cannot resume {source.location} at its data position: {'; '.join(other_data)}. "
             f"Put back what it was trained on. {_FRESH_DATA}"
         )
+    if (renamed := _renamed(run, saved)) and not one_shots.restarts_the_count(acting):
+        run.recorder.warn(
+            "%d DATA FILE(S) HAVE OTHER NAMES than in %s: %s is now %s. OLMo recorded nothing of "
+            "their content, so they are taken for the same. %s",
+            *(len(renamed), source.location, *renamed[0], _FRESH_DATA),
+        )
     loads_optimizer = "reset_optimizer_state" not in acting
     if loads_optimizer:
         _refuse_other_optimizer(run, source, changes)
@@ -108,15 +115,28 @@ def _begins_a_stage(run: Run, source: Source, changes: list[Change]) -> bool:
     if saved.progress is None or not one_shots.set_in(run.config).keys() & set(one_shots.RESETS):
         return False
     ended = saved.progress.step >= (last_step(run.config, saved.progress, len(run.dataset)) or 0)
-    renamed = not saved.data and _file_names(saved.config) != _file_names(
-        config_to_dict(run.config)
-    )
+    renamed = any(Path(old).name != Path(new).name for old, new in _renamed(run, saved))
     return ended or renamed or any(change.key == "optimizer.name" for change in changes)
 
 
 def _file_names(settings: dict[str, Any]) -> list[str]:
-    """All that classic OLMo records of its data."""
-    return [PurePosixPath(path).name for path in (settings.get("data") or {}).get("paths") or []]
+    """All that classic OLMo records of its data: the paths, here less their common folder."""
+    data = settings.get("data") or {}
+    labelled = [path for _, paths in sorted((data.get("datasets") or {}).items()) for path in paths]
+    paths = data.get("paths") or labelled
+    folders = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    return [path.split("/", shared)[-1] for path in paths]
+
+
+def _renamed(run: Run, saved: Description) -> list[tuple[str, str]]:
+    """The old and new name of each file that a checkpoint with no fingerprints knew by another."""
+    pairs = zip(_file_names(saved.config), _file_names(config_to_dict(run.config)), strict=False)
+    return [] if saved.data else [(old, new) for old, new in pairs if old != new]
+
+
+def _reordered(old: list[str], new: list[str]) -> bool:
+    return old != new and sorted(old) == sorted(new)
 
 
 def _was(change: Change) -> str:
@@ -163,7 +183,7 @@ def _other_data(run: Run, source: Source, changes: list[Change]) -> list[str]:
     old, new = _file_names(saved.config), _file_names(config_to_dict(run.config))
     if old and new and len(old) != len(new):
         found.append(f"data.paths had {len(old)} files and now has {len(new)}")
-    elif old != new and sorted(old) == sorted(new):
+    elif _reordered(old, new) or _reordered(*([Path(p).name for p in ps] for ps in (old, new))):
         found.append("the files of data.paths are in another order")
     if saved.progress.position > len(run.dataset) + run.config.global_train_batch_size:
         found.append(f"it has read {saved.progress.position:,} of {len(run.dataset):,} instances")

@@ -1,5 +1,8 @@
 """What a user of OLMo does on switching to this trainer, and on leaving it."""
 
+import re
+import shutil
+
 import pytest
 import torch
 
@@ -61,6 +64,24 @@ def test_the_z_loss_multiplier_shows_as_a_changed_setting(olmos):
     olmos.train("b", *start, "--auxiliary_loss_multiplier=1e-4", ranks=1)
     assert not olmos.events("b", "change")
     olmos.assert_follows("b", 16, 16)
+
+
+def test_olmos_files_are_known_by_their_paths_alone(olmos):
+    paths = [olmos / folder / "part.npy" for folder in "ab"]
+    for number, path in enumerate(paths):
+        path.parent.mkdir()
+        shutil.copyfile(olmos.run / f"data/part-{number}.npy", path)
+    start = f"--load_path={olmos / 'run/step15'}", "--dry_run"
+    assert "OTHER NAMES" not in olmos.train("new", *start, ranks=1)
+    output = olmos.train("new", *start, f"--data.paths=[{paths[0]},{paths[1]}]", ranks=1)
+    assert "2 DATA FILE(S) HAVE OTHER NAMES" in output and "part-0.npy is now a/part.npy" in output
+
+    config = olmos / "run/step15/config.yaml"
+    config.write_text(
+        re.sub(r"data/part-(\d)", lambda m: f"/old/{'ab'[int(m[1])]}/part", config.read_text())
+    )
+    swapped = f"--data.paths=[{paths[1]},{paths[0]}]"
+    assert "another order" in olmos.train("new", *start, swapped, ranks=1, exit_code=2)
 
 
 def test_damage_that_one_rank_meets_ends_them_all(olmos, golden):
