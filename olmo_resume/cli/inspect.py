@@ -90,6 +90,8 @@ def _run(found: dict[str, Any]) -> Iterator[str]:
             ]
         parts += ["ephemeral"] * row.get("ephemeral", False) + ["DAMAGED"] * bool(row["damage"])
         yield "  ".join([*parts, row.get("note", "")]).rstrip()
+    if found["unsharded"]:
+        yield "Unsharded saves: " + ", ".join(f"step {row['step']:,}" for row in found["unsharded"])
     if found["set_aside"]:
         yield f"Set aside: {', '.join(found['set_aside'])}"
 

@@ -8,10 +8,10 @@ import zlib
 from pathlib import Path
 
 from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.compat.own_saves import SIDECAR
 from olmo_resume.compat.stored import Span, damaged, reading
 from olmo_resume.progress import Progress
 
-NAME = "olmo_resume.json"
 _VERSION = 1
 
 
@@ -27,7 +27,7 @@ def write_sidecar(source: Source, folder: Path) -> None:
     }
     content = json.loads(json.dumps(content))  # As the reader will see it.
     document = {"version": _VERSION, "crc32": _checksum(content), "content": content}
-    (folder / NAME).write_text(json.dumps(document, indent=1))
+    (folder / SIDECAR).write_text(json.dumps(document, indent=1))
 
 
 def read_sidecar(location: str) -> tuple[Description, list[bytes]]:

@@ -16,6 +16,7 @@ from olmo_resume.compat.olmo_state import (
     assemble,
     described_by_config,
 )
+from olmo_resume.compat.own_saves import SIDECAR
 from olmo_resume.compat.pickles import unpickle
 from olmo_resume.compat.pieces import ForeignSource, Pieced
 from olmo_resume.compat.safetensors_file import read_safetensors
@@ -82,7 +83,7 @@ def open_unsharded(location: str) -> ForeignSource:
         raise damaged(location, "it has optimizer state, but train.pt is missing")
     if not all(file.checksummed for file in (model, optimizer) if file):
         found.notes.append("Its tensors have no checksums, so damaged bytes cannot be found.")
-    if remote.exists(found.path(sidecar.NAME)):
+    if remote.exists(found.path(SIDECAR)):
         return _ours(found)
     if optimizer:
         found.notes.append("Its weights carry no step, so those of another save cannot be found.")
@@ -106,10 +107,10 @@ def _first_moment_is_lost(found: Findings) -> bool:
 
 
 def _ours(found: Findings) -> ForeignSource:
-    description, rank_states = sidecar.read_sidecar(found.path(sidecar.NAME))
+    description, rank_states = sidecar.read_sidecar(found.path(SIDECAR))
     source = assemble(found, FORMAT, description.config)
     saved = description.progress
     if saved and dataclasses.replace(saved, fast_forwarded=0) != source.description.progress:
-        raise damaged(found.location, f"train.pt and {sidecar.NAME} are not of the same save")
+        raise damaged(found.location, f"train.pt and {SIDECAR} are not of the same save")
     source.description, source.rank_states = description, rank_states
     return source

@@ -9,6 +9,7 @@ from olmo_resume.compat import hf_mapping, olmo_writer
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.hf_writer import write_hf
 from olmo_resume.compat.output import pending, weight_names
+from olmo_resume.compat.own_saves import newer_unsharded
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.config import config_to_yaml
 from olmo_resume.drafts import new_folder, refuse_if_taken
@@ -26,7 +27,9 @@ def open_any(location: str) -> Source:
     from olmo_resume.checkpoint.reader import open_checkpoint
 
     if not location.startswith("hf://") and is_native(location):
-        return open_checkpoint(location)
+        if (newer := newer_unsharded(location)) is None:
+            return open_checkpoint(location)
+        location = newer
     if (source := open_foreign(location)) is None:
         raise CheckpointError(
             f"There is no checkpoint at {redact(location)}. Name a checkpoint's folder, a run's "

@@ -21,6 +21,7 @@ from olmo_resume.checkpoint.manifest import (
 from olmo_resume.checkpoint.shardfile import ShardFile
 from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.checkpoint.threads import in_threads
+from olmo_resume.compat.own_saves import unsharded_saves
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
 from olmo_resume.files import is_url, redact
 from olmo_resume.tracking.history import read_status
@@ -105,14 +106,23 @@ def _run(folder: str, listing: Listing, status: Any, check: bool) -> dict[str, A
                 raise
             row["note"] = str(error)
         checkpoints.append(row)
+    unsharded: list[dict[str, Any]] = [
+        {
+            "location": str(path),
+            "step": step,
+            "damage": _foreign(str(path), check)["damage"] if check else [],
+        }
+        for step, path in unsharded_saves(folder).items()
+    ]
     return {
         "kind": "run",
         "location": redact(folder),
         "status": status,
         "checkpoints": checkpoints,
+        "unsharded": unsharded,
         "set_aside": _set_aside(folder),
         "checked": check,
-        "damage": [problem for row in checkpoints for problem in row["damage"]],
+        "damage": [problem for row in checkpoints + unsharded for problem in row["damage"]],
     }
 
 

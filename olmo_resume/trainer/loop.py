@@ -199,7 +199,7 @@ class Loop:
             saving.save(run, probe=ending.state != "finished")
         interval = config.save_interval_unsharded
         if interval is not None and config.save_num_unsharded_checkpoints_to_keep != 0:
-            due = step % interval == 0 and step > self._first_step
+            due = step > self._first_step and (step % interval == 0 or step == config.stop_at)
             if due or ending.state == "finished":
                 saving.save_unsharded(run)
         run.beat("last save")

@@ -8,6 +8,7 @@ from typing import TypeVar
 from olmo_resume.checkpoint.layout import is_native
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import latest_foreign, open_foreign
+from olmo_resume.compat.own_saves import newer_unsharded
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError, UserError
@@ -37,7 +38,9 @@ def load_origin(run: Run, load: Callable[[Source], T]) -> T | None:
     """Call `load` on every rank with the checkpoint to continue. None means a fresh start."""
     config, world, location = run.config, run.world, run.config.load_path
     if config.try_load_latest_save or world.any(world.leads_node and _is_restart(run)):
-        if (loaded := _load_newer_unsharded(run, load)) is not None:
+        step, newest = unsharded.newest(run)
+        newer = newest if step > max(run.store.steps(), default=step) else None
+        if (loaded := _try_unsharded(run, newer, load)) is not None:
             return loaded
         if (loaded := run.store.restore_newest(load)) is not None:
             return loaded
@@ -47,14 +50,15 @@ def load_origin(run: Run, load: Callable[[Source], T]) -> T | None:
     with world.together():
         native = world.leads_node and is_native(location)
     if world.any(native):
-        return run.store.restore(location, load)
+        newer = world.on_rank_zero(lambda: newer_unsharded(location))
+        loaded = _try_unsharded(run, newer, load)
+        return run.store.restore(location, load) if loaded is None else loaded
     return load(_open_foreign(run, location))
 
 
-def _load_newer_unsharded(run: Run, load: Callable[[Source], T]) -> T | None:
+def _try_unsharded(run: Run, location: str | None, load: Callable[[Source], T]) -> T | None:
     """A config may ask for unsharded saves more often than for sharded ones, or for them alone."""
-    step, location = unsharded.newest(run)
-    if step <= max(run.store.steps(), default=step) or run.config.checkpoint.node_local:
+    if location is None or run.config.checkpoint.node_local:
         return None
     try:
         return load(_open_foreign(run, location))

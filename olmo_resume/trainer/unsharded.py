@@ -1,7 +1,6 @@
 """Saves in classic OLMo's unsharded format, beside the checkpoints that resumes use."""
 
 import logging
-import re
 import shutil
 import threading
 import time
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from olmo_resume import remote
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
-from olmo_resume.compat import sidecar
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.olmo_writer import write_unsharded
+from olmo_resume.compat.own_saves import unsharded_saves
 from olmo_resume.distributed.randomness import capture_rank
 from olmo_resume.errors import OlmoResumeError, StorageError
 from olmo_resume.files import redact
@@ -73,7 +72,7 @@ def save(run: Run, description: Description) -> Path:
 
 def _write(run: Run, state: Source, path: Path) -> None:
     config = run.config
-    if path in _ours(run.folder).values():
+    if path in unsharded_saves(run.folder).values():
         return  # Later ones were set aside at the start, so this one holds the same state.
     if path.exists():
         return log.warning("%s is classic OLMo's own, so it is kept and not saved anew.", path)
@@ -87,7 +86,7 @@ def _write(run: Run, state: Source, path: Path) -> None:
         upload.start()
         run.uploads[path] = upload
     if (kept := config.save_num_unsharded_checkpoints_to_keep) > 0 and not config.dry_run:
-        for _, old in sorted(_ours(run.folder).items())[:-kept]:
+        for _, old in list(unsharded_saves(run.folder).items())[:-kept]:
             if old not in run.uploads or not run.uploads[old].is_alive():
                 shutil.rmtree(old)
 
@@ -128,29 +127,21 @@ def wait_for_uploads(run: Run, seconds: float | None = None) -> None:
 
 def newest(run: Run) -> tuple[int, str]:
     """The step and place of this run's last unsharded save; step -1 if it has none."""
-    saves = run.world.on_rank_zero(lambda: _ours(run.folder))
+    saves = run.world.on_rank_zero(lambda: unsharded_saves(run.folder))
     step = max(saves, default=-1)
     return step, str(run.folder / f"step{step}-unsharded")
 
 
 def set_aside_after(folder: Path, step: int, aside: Path) -> None:
-    if later := [path for saved, path in _ours(folder).items() if saved > step]:
+    if later := [path for saved, path in unsharded_saves(folder).items() if saved > step]:
         aside.mkdir(parents=True, exist_ok=True)
         for path in later:
             path.rename(aside / path.name)
         _point_link(folder)
 
 
-def _ours(folder: Path) -> dict[int, Path]:
-    """Those that this trainer wrote. Classic OLMo's own are never touched."""
-    named = ((re.fullmatch(r"step(\d+)-unsharded", p.name), p) for p in folder.glob("*-unsharded"))
-    return {
-        int(match[1]): path for match, path in named if match and (path / sidecar.NAME).exists()
-    }
-
-
 def _point_link(folder: Path) -> None:
-    link, saves = folder / _LINK, _ours(folder)
+    link, saves = folder / _LINK, unsharded_saves(folder)
     if link.is_symlink():
         link.unlink()
     if saves and not link.exists():

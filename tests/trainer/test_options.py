@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from olmo_resume.cli.main import main as cli
+from olmo_resume.tools.export import open_any
 from olmo_resume.train import main
 from olmo_resume.trainer.microbatch import search
 from olmo_resume.trainer.speed import peak_flops
@@ -130,9 +132,11 @@ def test_s14_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, back
     if backend == "inductor" and not shutil.which("g++"):
         unavailable("compiling for the CPU needs g++")
     flags = f"--compile.backend={backend}", "--activation_checkpointing=one_in_two"
-    lab.train(tmp_path / "straight", *flags, "--stop_at=3", ranks=1)
+    flags += ("--hang_timeout=900",)  # With an empty cache, g++ takes minutes on a busy machine.
+    lab.train(tmp_path / "straight", *flags, "--stop_at=3", ranks=1, timeout=900)
     lab.train(tmp_path / "moved", *flags, "--stop_at=2", ranks=1)
-    assert "WARNING: The resume" not in lab.resume(tmp_path / "moved", *flags, "--stop_at=3")
+    output = lab.resume(tmp_path / "moved", *flags, "--stop_at=3", timeout=900)
+    assert "WARNING: The resume" not in output
     assert_same_run(tmp_path / "straight", tmp_path / "moved")
     for source, overrides in ((tmp_path / "moved/step3", ()), (lab / "reference/step5", flags)):
         copy = tmp_path / f"copy-{source.name}"
@@ -168,6 +172,20 @@ def test_unsharded_saves_are_pruned_and_resume_exactly(lab):
     load = f"--load_path={lab / 'unsharded/step4-unsharded'}"
     assert "exact continuation" in lab.train("unsharded", *flags, load, "--stop_at=7", ranks=1)
     assert exact_rows(lab / "unsharded") == exact_rows(lab / "reference")[:7]
+    assert (lab / "unsharded/step7-unsharded").is_dir()  # As OLMo saves at stop_at.
+
+
+def test_a_run_folder_stands_for_its_newest_save_even_if_that_is_unsharded(lab, capsys):
+    flags, folder = ("--save_interval=3", "--save_interval_unsharded=2"), lab / "mixed"
+    kill(lab, "mixed", 5, *flags, ranks=1)
+    load = f"--load_path={folder}", "--stop_at=5"
+    assert "step4-unsharded, at step 4" in lab.train("mixed-on", *load, ranks=1)
+    assert open_any(str(folder)).description.progress.step == 4
+    assert cli(["inspect", str(folder), "--check"]) == 0
+    assert "Unsharded saves: step 2, step 4" in capsys.readouterr().out
+    (folder / "step4-unsharded/model.pt").write_bytes(b"P")
+    assert cli(["inspect", str(folder), "--check"]) == 1
+    assert "step3, at step 3" in lab.train("mixed-back", *load, ranks=1)
 
 
 def test_a_requeue_takes_an_unsharded_save_that_is_the_newest(lab):
