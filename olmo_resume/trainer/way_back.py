@@ -43,6 +43,7 @@ def _bring_along(run: Run, load_path: str, run_id: str | None, reach: range) -> 
             source.load(tensors)
         return source, tensors, source.rank_state(run.world.rank) or b""
 
+    run.store.wait()  # Apart, as this folder's own failure must not pass for the other's.
     run.beat("load")
     try:
         found = run.store.restore_beside(load_path, read, reach)

@@ -1,5 +1,6 @@
 """Spikes on real text: what is done about them, and what they are blamed on."""
 
+import errno
 import os
 import random
 import re
@@ -187,6 +188,24 @@ def test_a_kill_in_the_middle_of_a_move_loses_neither_step_nor_way_back(planted)
     planted.resume("new", *flags, ranks=1, work=killed_before_the_copy, exit_code=-signal.SIGKILL)
     assert "new/step85, at step 85" in planted.resume("new", *flags, ranks=1)
     assert planted.events("new", "rollback")[0]["to_step"] == 81
+
+
+def first_write_fails(argv):
+    from olmo_resume.checkpoint.snapshot import Snapshot
+
+    def fail(*_):
+        Snapshot.write = write
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    write, Snapshot.write = Snapshot.write, fail
+    return main(argv)
+
+
+def test_a_failed_save_at_a_move_is_reported(planted):
+    from_step_80(planted, "before", ROLLBACK, "--stop_at=85")
+    flags = ROLLBACK, f"--load_path={planted / 'before'}", "--stop_at=86"
+    output = planted.train("after", *flags, ranks=1, work=first_write_fails, exit_code=1)
+    assert "Step 85 was not saved" in output
 
 
 def test_a_checkpoint_that_moved_alone_rolls_back_to_itself_and_says_so(planted, tmp_path):
