@@ -163,7 +163,8 @@ def parse_options() -> argparse.Namespace:
     add("--workload", choices=WORKLOADS, help="default: olmo-20m, or gpu on a GPU")
     add("--ranks", type=int, help="for all but `classic` and `loss`; default: 2, or 1 on one GPU")
     add("--threads", type=int, default=1, help="for each rank of every trainer")
-    add("--rounds", type=int, default=5, help="timed turns for each trainer")
+    # One round on a shared machine can be off by a fifth, and two targets turn on a twentieth.
+    add("--rounds", type=int, default=20, help="timed turns for each trainer")
     add("--warmup", type=int, default=1, help="turns before those")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for every timed trainer")
     add("--tune-peers", action="store_true", help="give the peers our allocator settings too")

@@ -47,7 +47,7 @@ part verify 90 olmo_resume verify configs/tiny.yaml --nproc 1 --output "$out/ver
     "--data.paths=\${path.glob:'$out/data/tiny/*.npy'}" --precision=amp_bf16 --fused_loss=true \
     --model.flash_attention=true "${model[@]}"
 part throughput 160 benchmarks.throughput --ranks 1 --workload "$workload" --cases "${cases[@]}" \
-    --json "$out/throughput.json"
+    --rounds 5 --json "$out/throughput.json"
 part checkpoint 100 benchmarks.checkpoint --ranks 1 --rounds 2 --only save --gigabytes "$gigabytes" \
     --json "$out/checkpoint.json"
 
