@@ -131,8 +131,10 @@ def _file_names(settings: dict[str, Any]) -> list[str]:
 
 def _renamed(run: Run, saved: Description) -> list[tuple[str, str]]:
     """The old and new name of each file that a checkpoint with no fingerprints knew by another."""
+    if saved.data:
+        return []
     pairs = zip(_file_names(saved.config), _file_names(config_to_dict(run.config)), strict=False)
-    return [] if saved.data else [(old, new) for old, new in pairs if old != new]
+    return [(old, new) for old, new in pairs if old != new]
 
 
 def _reordered(old: list[str], new: list[str]) -> bool:
