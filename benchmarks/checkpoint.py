@@ -35,8 +35,8 @@ from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import shard_of
 from olmo_resume.distributed.world import World, join_world
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.progress import Progress
-from olmo_resume.tools.launch import LocalJob
 
 LAYERS = 12
 OURS, LIMIT = "olmo-resume", "limit"

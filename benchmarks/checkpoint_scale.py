@@ -16,9 +16,9 @@ from olmo_resume.checkpoint.folder import publish
 from olmo_resume.checkpoint.manifest import FileEntry, Head, decode, read_manifest
 from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.config import ModelConfig
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.model.sizes import parameter_shapes
 from olmo_resume.progress import Progress
-from olmo_resume.tools.launch import LocalJob
 from olmo_resume.tracking import history
 
 BATCH, LENGTH = 8, 16

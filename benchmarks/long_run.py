@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 import yaml
 
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.tracking import history
 
 SMALL_STEPS = 30

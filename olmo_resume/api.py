@@ -25,11 +25,11 @@ from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, TrainingError, UserError
+from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.optim import stock
 from olmo_resume.progress import Progress
 from olmo_resume.trainer.folder import locked
 from olmo_resume.trainer.steering import Part
-from olmo_resume.trainer.stopping import StopWatcher
 
 _SECONDS_FOR_A_LAST_SAVE = 300.0
 

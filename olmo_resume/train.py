@@ -21,8 +21,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from olmo_resume.errors import OlmoResumeError, UserError
-from olmo_resume.trainer.launcher import tell_launcher
-from olmo_resume.trainer.stopping import StopWatcher
+from olmo_resume.launch.launcher import tell_launcher
+from olmo_resume.launch.stopping import StopWatcher
 
 log = logging.getLogger("olmo_resume.train")
 

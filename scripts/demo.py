@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from olmo_resume.tools.diff import diff_runs
-from olmo_resume.tools.launch import free_port
+from olmo_resume.analysis.diff import diff_runs
+from olmo_resume.launch.local import free_port
 from olmo_resume.tools.starter import write_sample_data
 from olmo_resume.tracking import history
 

@@ -25,8 +25,8 @@ import yaml
 
 from olmo_resume.checkpoint.layout import SAVING, local_steps
 from olmo_resume.checkpoint.reader import open_checkpoint
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.tools.gather import gather
-from olmo_resume.tools.launch import LocalJob
 from olmo_resume.tracking import history
 
 SETTINGS = {

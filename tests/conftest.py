@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from olmo_resume.tools import launch
+from olmo_resume.launch import local as launch
 
 os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
 

@@ -4,7 +4,7 @@ import pickle
 import tempfile
 from pathlib import Path
 
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 
 
 def _call(work, arguments, folder):

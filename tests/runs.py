@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.tracking import history
 from olmo_resume.train import main
 

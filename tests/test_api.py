@@ -8,7 +8,7 @@ import torch
 
 import olmo_resume
 from olmo_resume.cli.main import main
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 from tests.conftest import ROOT
 from tests.runs import saved_bytes
 

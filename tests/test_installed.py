@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from olmo_resume.tools.launch import free_port
+from olmo_resume.launch.local import free_port
 from tests.conftest import ROOT, unavailable
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from olmo_resume.errors import UserError
-from olmo_resume.trainer.stopping import SIGNALS, StopWatcher
+from olmo_resume.launch.stopping import SIGNALS, StopWatcher
 from tests.runs import Lab, assert_same_run, exact_rows, main, write_tokens
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 
 
 def _stuck_in_a_read():
@@ -21,8 +21,8 @@ def _steps_with_a_fault(fault, culprit, timeout_seconds):
     import torch
     import torch.distributed as dist
 
-    from olmo_resume.distributed.watchdog import Watchdog
     from olmo_resume.distributed.world import join_world
+    from olmo_resume.launch.watchdog import Watchdog
 
     with join_world(120) as world:
         report = Path(f"{world.rank}.report")
@@ -91,7 +91,7 @@ def test_beats_keep_a_slow_job_alive(tmp_path):
 
 
 def test_the_verdict_on_thousands_of_ranks_is_short():
-    from olmo_resume.distributed.watchdog import Answer, verdict
+    from olmo_resume.launch.watchdog import Answer, verdict
 
     hosts = [f"gpu{rank // 8}" for rank in range(4096)]
     answers = [Answer(rank, 7, "step", "  in item\n") for rank in range(4096)]

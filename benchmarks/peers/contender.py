@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from olmo_resume.tools.launch import free_port
+from olmo_resume.launch.local import free_port
 
 ROOT = Path(__file__).parents[2]
 _LONGEST_TURN_SECONDS = 900

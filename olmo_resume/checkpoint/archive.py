@@ -8,13 +8,13 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from olmo_resume import remote
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.folder import expendable
 from olmo_resume.checkpoint.layout import Cut, Entry
 from olmo_resume.checkpoint.manifest import MANIFEST, SHARD_NAME, Head
 from olmo_resume.errors import StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
 
 COPYING = ".copy-"  # Starts the name of a local file that is on its way to the remote.
 

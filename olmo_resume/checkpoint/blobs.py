@@ -6,9 +6,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
-from olmo_resume import remote
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import is_url, redact
 
 
 def damaged(location: str, problem: str) -> DamagedCheckpointError:

@@ -32,7 +32,7 @@ from olmo_resume.checkpoint.shardfile import BLOCK_BYTES
 from olmo_resume.checkpoint.snapshot import Snapshot
 from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.errors import OlmoResumeError, StorageError
-from olmo_resume.files import sync_folder
+from olmo_resume.storage.files import sync_folder
 
 
 def report_of(

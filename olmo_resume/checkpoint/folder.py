@@ -13,7 +13,7 @@ from pathlib import Path
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.layout import Cut, Entry
 from olmo_resume.checkpoint.manifest import MANIFEST, Head, read_head
-from olmo_resume.files import sync_folder, write_atomically
+from olmo_resume.storage.files import sync_folder, write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from olmo_resume import remote
 from olmo_resume.checkpoint import blobs
 from olmo_resume.checkpoint.manifest import (
     FORMAT,
@@ -19,9 +18,10 @@ from olmo_resume.checkpoint.manifest import (
     read_content,
     read_head,
 )
-from olmo_resume.checkpoint.threads import in_threads
 from olmo_resume.errors import CheckpointError, StorageError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.threads import in_threads
 
 LATEST, CUTS, ABANDONED, DAMAGED = "latest", "cuts", "abandoned", "damaged"
 SAVING, REMOVING, FETCHING = ".saving-", ".removing-", ".fetching-"

@@ -12,8 +12,8 @@ import xxhash
 from olmo_resume.checkpoint import blobs
 from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
-from olmo_resume.files import redact, spell_out_floats
 from olmo_resume.progress import Progress
+from olmo_resume.storage.files import redact, spell_out_floats
 
 FORMAT, VERSION = "olmo-resume", 1
 MANIFEST = "manifest.json"

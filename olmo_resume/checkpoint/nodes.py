@@ -14,7 +14,7 @@ from olmo_resume.checkpoint.folder import make_folder
 from olmo_resume.checkpoint.layout import REMOVING
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError, StorageError
-from olmo_resume.files import sync_folder
+from olmo_resume.storage.files import sync_folder
 
 _CHUNK_BYTES = 4 << 20
 

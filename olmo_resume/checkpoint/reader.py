@@ -24,7 +24,7 @@ from olmo_resume.checkpoint.shardfile import Extent, ShardFile
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage.files import is_url, redact
 
 log = logging.getLogger(__name__)
 

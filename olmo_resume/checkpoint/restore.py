@@ -15,7 +15,7 @@ from olmo_resume.checkpoint.reader import NativeSource, check_step, check_whole
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DamagedCheckpointError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

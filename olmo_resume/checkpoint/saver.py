@@ -25,7 +25,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
 

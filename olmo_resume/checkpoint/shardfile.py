@@ -17,9 +17,9 @@ import xxhash
 
 from olmo_resume.checkpoint import blobs
 from olmo_resume.checkpoint.manifest import DTYPES, Manifest, Piece, checksum
-from olmo_resume.checkpoint.threads import in_threads
 from olmo_resume.errors import DamagedCheckpointError
-from olmo_resume.files import is_url
+from olmo_resume.storage.files import is_url
+from olmo_resume.storage.threads import in_threads
 
 BLOCK_BYTES = 128 << 10  # Up to 64 KiB xxhash keeps the GIL, and so would hold up training.
 RANK_STATE, CHECKSUMS = "__rank_state__", "__checksums__"

@@ -18,8 +18,8 @@ from olmo_resume.checkpoint.manifest import DTYPES, FileEntry, checksum
 from olmo_resume.checkpoint.reader import dtype_name
 from olmo_resume.checkpoint.shardfile import BLOCK_BYTES, CHECKSUMS, RANK_STATE, block_checksums
 from olmo_resume.checkpoint.source import TensorSpec
-from olmo_resume.checkpoint.threads import in_threads
 from olmo_resume.distributed.shards import Shard
+from olmo_resume.storage.threads import in_threads
 
 _WRITE_BYTES = 32 << 20
 _HEADER_SLACK_BYTES = 640  # For the metadata and the last two entries, which vary in length.

@@ -29,7 +29,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, StorageError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage.files import is_url, redact
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

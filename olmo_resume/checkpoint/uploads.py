@@ -12,7 +12,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from olmo_resume import remote
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.archive import COPYING, Archive
 from olmo_resume.checkpoint.channel import Channel
@@ -26,9 +25,10 @@ from olmo_resume.checkpoint.manifest import (
     shard_name,
 )
 from olmo_resume.checkpoint.shardfile import ShardFile
-from olmo_resume.checkpoint.threads import in_threads
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
+from olmo_resume.storage.threads import in_threads
 
 log = logging.getLogger(__name__)
 

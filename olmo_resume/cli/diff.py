@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from olmo_resume.tools.diff import diff_runs
+    from olmo_resume.analysis.diff import diff_runs
 
     result = diff_runs(args.a.expanduser(), args.b.expanduser())
     if args.json:

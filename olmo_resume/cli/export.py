@@ -2,7 +2,7 @@
 
 import argparse
 
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 from olmo_resume.tracking.text import printable
 
 HELP = "write a checkpoint as one safetensors file, for classic OLMo, or for Hugging Face"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from olmo_resume.cli.output import as_json
 from olmo_resume.errors import UserError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage.files import is_url, redact
 from olmo_resume.tracking.text import printable
 
 HELP = "join the pieces that nodes saved on their own disks into one checked checkpoint"

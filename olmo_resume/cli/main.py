@@ -11,7 +11,7 @@ from types import ModuleType
 
 from olmo_resume import __version__
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 COMMANDS = (
     *("init", "prepare", "plan"),

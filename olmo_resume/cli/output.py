@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from olmo_resume.files import spell_out_floats
+from olmo_resume.storage.files import spell_out_floats
 
 
 def as_json(value: Any, *, indent: int | None = 2) -> str:

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from olmo_resume.tools.report.page import write_report
+    from olmo_resume.analysis.report.page import write_report
 
     output = args.output.expanduser()
     runs = write_report([folder.expanduser() for folder in args.runs], output, args.tokenizer)

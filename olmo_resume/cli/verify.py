@@ -11,7 +11,7 @@ from typing import Any
 
 from olmo_resume.cli.output import as_json
 from olmo_resume.errors import UserError
-from olmo_resume.files import write_atomically
+from olmo_resume.storage.files import write_atomically
 from olmo_resume.tracking.text import printable
 
 HELP = "prove that a config resumes exactly on this hardware; exits 1 if it does not"
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from olmo_resume.tools.verify import verify
+    from olmo_resume.tools.verify.runs import verify
 
     output = args.output and args.output.expanduser()
     if output and (output.is_dir() or not output.parent.is_dir()):

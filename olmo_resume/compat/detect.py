@@ -4,12 +4,15 @@ import os
 import re
 from collections.abc import Callable
 
-from olmo_resume import remote
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.compat import dcp, hf_reader, hub, local, olmo_core, torch_legacy, unsharded
+from olmo_resume.compat.huggingface import hub
+from olmo_resume.compat.huggingface import reader as hf_reader
+from olmo_resume.compat.olmo import core_sharded as olmo_core
+from olmo_resume.compat.olmo import dcp, local, torch_legacy, unsharded
 from olmo_resume.compat.pieces import ForeignSource
 from olmo_resume.compat.stored import damaged, reading
-from olmo_resume.files import is_url
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import is_url
 
 Opener = Callable[[str], ForeignSource]
 

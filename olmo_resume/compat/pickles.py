@@ -11,7 +11,7 @@ from typing import Any
 
 from olmo_resume.compat.stored import reading
 from olmo_resume.errors import CheckpointError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 STORAGE_DTYPES = {
     "FloatStorage": "float32",

@@ -13,7 +13,7 @@ from torch import Tensor
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.compat.stored import Span, Stored, concurrently, damaged
 from olmo_resume.distributed.shards import Shard
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage.files import is_url, redact
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from olmo_resume import remote
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
 
 CHUNK_BYTES = 16 << 20
 

@@ -19,7 +19,7 @@ import torch
 
 from olmo_resume.compat.pickles import STORAGE_DTYPES, Inert, unpickle
 from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, reading
-from olmo_resume.files import is_url
+from olmo_resume.storage.files import is_url
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ALIGNMENT_BYTES = 64

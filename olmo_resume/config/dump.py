@@ -9,7 +9,7 @@ import yaml
 from olmo_resume.config.fields import section_of, settings_of
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.yaml_reader import EXPONENT
-from olmo_resume.files import environment_secrets, redact
+from olmo_resume.storage.files import environment_secrets, redact
 
 # Outside a user's own `args`, only what no word, choice or path looks like counts as a secret.
 _KEY_LIKE = re.compile(r"(?![/.~])(?=.*\d)(?=.*[A-Za-z])\S{20,}")

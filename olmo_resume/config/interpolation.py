@@ -17,7 +17,7 @@ from olmo_resume.config.dump import escape, map_text
 from olmo_resume.config.resolvers import RESOLVERS, quote_arguments
 from olmo_resume.config.tree import Budget, Node, from_plain, join, quoted
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 MAX_INTERPOLATED_VALUES = 20_000
 MAX_CHARACTERS = 16_384  # In one interpolated value, before it is expanded.

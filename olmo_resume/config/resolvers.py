@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError
-from olmo_resume.files import is_url
+from olmo_resume.storage.files import is_url
 
 _BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
 _unmatched: ContextVar[list[str]] = ContextVar("unmatched")
@@ -62,7 +62,7 @@ def path_choose(*locations: object) -> str:
 
 def path_last_checkpoint(folder: object) -> str:
     """The whole checkpoint of the highest step, sharded ones winning ties."""
-    from olmo_resume import remote
+    from olmo_resume.storage import remote
 
     base = os.path.expanduser(str(folder)).rstrip("/")
     try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from olmo_resume.errors import ConfigError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 # The largest published OLMo config is 165 KB, with 1,600 values and 6 levels.
 MAX_BYTES = 16 * 2**20

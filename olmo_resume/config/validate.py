@@ -9,7 +9,7 @@ from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
 from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError
-from olmo_resume.files import is_url
+from olmo_resume.storage.files import is_url
 
 Conflict = tuple[list[str], str]  # The keys involved, and what to say.
 

@@ -11,7 +11,7 @@ import yaml
 
 from olmo_resume.config.tree import MAX_BYTES, Budget, Node, quoted
 from olmo_resume.errors import ConfigError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 _Parser = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"

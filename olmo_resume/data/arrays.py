@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from olmo_resume import remote
 from olmo_resume.errors import DataError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
 
 _HEADER_LIMIT_BYTES = 4096
 _NUMPY_MAGIC = (b"\x93NUMPY\x01\x00", b"\x93NUMPY\x02\x00", b"\x93NUMPY\x03\x00")

@@ -16,7 +16,7 @@ import torch
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.batch import Rows
 from olmo_resume.errors import ConfigError, DataError, OlmoResumeError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 # Each field of Rows, and the key of `collate_config` that names it in the user's items.
 _FIELDS = {

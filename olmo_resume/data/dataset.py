@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from olmo_resume import remote
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile
 from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths
@@ -17,6 +16,7 @@ from olmo_resume.data.identity import Survey, survey_files
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.data.workers import Workers
 from olmo_resume.errors import DataError
+from olmo_resume.storage import remote
 
 _CUSTOM_SAMPLES = 32
 

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from olmo_resume import remote
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, check_mask, open_parts
 from olmo_resume.data.workers import Workers
 from olmo_resume.errors import DataError
+from olmo_resume.storage import remote
 
 log = logging.getLogger(__name__)
 

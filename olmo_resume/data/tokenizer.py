@@ -9,7 +9,7 @@ from pathlib import Path
 import tokenizers
 
 from olmo_resume.errors import ConfigError
-from olmo_resume.files import redact
+from olmo_resume.storage.files import redact
 
 # The files that classic OLMo packages, and the same tokenizers on the Hugging Face hub.
 PACKAGED = {

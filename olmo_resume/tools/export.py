@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.compat import hf_mapping, olmo_writer
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.compat.hf_writer import write_hf
+from olmo_resume.compat.huggingface import mapping as hf_mapping
+from olmo_resume.compat.huggingface.writer import write_hf
+from olmo_resume.compat.olmo import writer as olmo_writer
+from olmo_resume.compat.olmo.own_saves import newer_unsharded
 from olmo_resume.compat.output import pending, weight_names
-from olmo_resume.compat.own_saves import newer_unsharded
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.config import config_to_yaml
-from olmo_resume.drafts import new_folder, refuse_if_taken
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage.drafts import new_folder, refuse_if_taken
+from olmo_resume.storage.files import is_url, redact
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

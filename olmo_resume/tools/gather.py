@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from olmo_resume import remote
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.layout import Entry
 from olmo_resume.checkpoint.manifest import MANIFEST, Manifest, read_manifest, shard_name
 from olmo_resume.checkpoint.shardfile import ShardFile
-from olmo_resume.drafts import new_folder, refuse_if_taken
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, UserError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.drafts import new_folder, refuse_if_taken
+from olmo_resume.storage.files import is_url, redact
 
 _NAMES_SHOWN = 64
 

@@ -20,10 +20,10 @@ from olmo_resume.checkpoint.manifest import (
 )
 from olmo_resume.checkpoint.shardfile import ShardFile
 from olmo_resume.checkpoint.source import Description, TensorSpec
-from olmo_resume.checkpoint.threads import in_threads
-from olmo_resume.compat.own_saves import unsharded_saves
+from olmo_resume.compat.olmo.own_saves import unsharded_saves
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
-from olmo_resume.files import is_url, redact
+from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.threads import in_threads
 from olmo_resume.tracking.history import read_status
 
 _FILES_AT_ONCE = 4

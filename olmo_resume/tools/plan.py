@@ -13,7 +13,7 @@ from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.model.sizes import flops_per_token, parameter_count
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
-from olmo_resume.remote import local_path
+from olmo_resume.storage.remote import local_path
 
 # Their resolvers look at the cluster's disks and buckets, and no figure here depends on them.
 _PLACES = ("save_folder", "remote_save_folder", "load_path")

@@ -18,7 +18,7 @@ from rich.console import Console
 from olmo_resume.data.documents import SEPARATORS, Piece, Reading, read_pieces
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import DataError, StorageError, UserError
-from olmo_resume.files import Lock, locking, sync_folder
+from olmo_resume.storage.files import Lock, locking, sync_folder
 
 _GROUP_CHARACTERS = 2 << 20
 _PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"

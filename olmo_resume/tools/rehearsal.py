@@ -24,9 +24,9 @@ from olmo_resume.data.batch import Batch
 from olmo_resume.distributed import sharding
 from olmo_resume.distributed.norms import square_sums
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.engine import Engine
 from olmo_resume.errors import UserError
 from olmo_resume.model.sizes import parameter_count
-from olmo_resume.trainer.engine import Engine
 
 MOST_RANKS = 65_536
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
@@ -22,9 +23,9 @@ from olmo_resume.config import (
 from olmo_resume.config.dump import plain
 from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
-from olmo_resume.files import write_atomically
-from olmo_resume.tools.launch import LocalJob
-from olmo_resume.tools.timeline import Timeline
+from olmo_resume.launch.local import LocalJob
+from olmo_resume.launch.stopping import StopWatcher
+from olmo_resume.storage.files import write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.tracking.compare import first_mismatch
 from olmo_resume.trainer.build import build_run
@@ -34,7 +35,6 @@ from olmo_resume.trainer.reconcile import reconcile
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.restore import restore
 from olmo_resume.trainer.rollback import read_decisions
-from olmo_resume.trainer.stopping import StopWatcher
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (

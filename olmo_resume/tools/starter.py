@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-from olmo_resume.files import write_atomically
+from olmo_resume.storage.files import write_atomically
 from olmo_resume.tools.prepare import prepare
 
 log = logging.getLogger(__name__)

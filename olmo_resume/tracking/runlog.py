@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from olmo_resume.errors import StorageError
-from olmo_resume.files import sync_folder, write_atomically
+from olmo_resume.storage.files import sync_folder, write_atomically
 from olmo_resume.tracking import jsonl
 from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, STATUS
 from olmo_resume.tracking.text import scrub

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from olmo_resume.files import environment_secrets, redact
+from olmo_resume.storage.files import environment_secrets, redact
 
 # C0 and C1 controls but tab and newline, direction overrides, and halves of surrogate pairs.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from olmo_resume.files import locking, write_atomically
+from olmo_resume.storage.files import locking, write_atomically
 from olmo_resume.tracking.history import read_rows
 from olmo_resume.tracking.text import scrub
 

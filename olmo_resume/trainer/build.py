@@ -15,9 +15,9 @@ from olmo_resume.data.identity import differences
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.engine import Engine
 from olmo_resume.errors import ConfigError, DataError, UserError
 from olmo_resume.model.sizes import parameter_count
-from olmo_resume.trainer.engine import Engine
 from olmo_resume.trainer.folder import locked
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.run import Run

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from olmo_resume.data.loader import StepData
-from olmo_resume.distributed.watchdog import name_ranks
+from olmo_resume.engine.engine import Measurement
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.trainer.engine import Measurement
+from olmo_resume.launch.watchdog import name_ranks
 from olmo_resume.trainer.run import Run
 
 _SHOWN = 3

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from olmo_resume.config import config_to_yaml
 from olmo_resume.errors import UserError
-from olmo_resume.files import Lock, locking, write_atomically
+from olmo_resume.storage.files import Lock, locking, write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.trainer import unsharded
 from olmo_resume.trainer.run import Run

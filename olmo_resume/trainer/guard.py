@@ -5,9 +5,9 @@ from enum import Enum, auto
 from typing import Any
 
 from olmo_resume.data.loader import StepData
+from olmo_resume.engine.engine import Measurement
 from olmo_resume.errors import OlmoResumeError, TrainingError
 from olmo_resume.trainer import diagnosis
-from olmo_resume.trainer.engine import Measurement
 from olmo_resume.trainer.habits import describe_batch
 from olmo_resume.trainer.run import Run
 

@@ -12,18 +12,18 @@ import torch
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.determinism import choose_kernels, keep_freed_memory
-from olmo_resume.distributed.watchdog import Watchdog
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.launch.launcher import is_restartable
+from olmo_resume.launch.stopping import StopWatcher
+from olmo_resume.launch.watchdog import Watchdog
 from olmo_resume.trainer import saving, unsharded
 from olmo_resume.trainer.build import build_run
 from olmo_resume.trainer.evaluation import build_evaluators
-from olmo_resume.trainer.launcher import is_restartable
 from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.resume import resume_or_begin
 from olmo_resume.trainer.run import Run
-from olmo_resume.trainer.stopping import StopWatcher
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ from itertools import count
 from typing import NamedTuple
 
 from olmo_resume.errors import OlmoResumeError
+from olmo_resume.launch.stopping import Request, StopWatcher
 from olmo_resume.trainer import folder, guard, rollback, saving, selfcheck
 from olmo_resume.trainer.evaluation import Evaluator, evaluate
 from olmo_resume.trainer.guard import Verdict
 from olmo_resume.trainer.profiling import Instruments
 from olmo_resume.trainer.run import Run
 from olmo_resume.trainer.step import Stepper
-from olmo_resume.trainer.stopping import Request, StopWatcher
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from olmo_resume.trainer.engine import peak_bytes
+from olmo_resume.engine.engine import peak_bytes
 from olmo_resume.trainer.run import Run
 
 log = logging.getLogger(__name__)

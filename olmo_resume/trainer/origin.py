@@ -8,14 +8,14 @@ from typing import TypeVar
 from olmo_resume.checkpoint.layout import is_native
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import latest_foreign, open_foreign
-from olmo_resume.compat.own_saves import newer_unsharded
+from olmo_resume.compat.olmo.own_saves import newer_unsharded
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError, UserError
-from olmo_resume.files import is_url, redact
+from olmo_resume.launch.launcher import is_restartable
+from olmo_resume.storage.files import is_url, redact
 from olmo_resume.tracking import history
 from olmo_resume.trainer import unsharded
-from olmo_resume.trainer.launcher import is_restartable
 from olmo_resume.trainer.run import Run
 
 T = TypeVar("T")

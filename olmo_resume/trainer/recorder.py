@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.engine import Digests
 from olmo_resume.errors import OlmoResumeError
+from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.tracking.console import Console
 from olmo_resume.tracking.runlog import RunLog
 from olmo_resume.tracking.wandb_sink import WandbSink
-from olmo_resume.trainer.engine import Digests
-from olmo_resume.trainer.launcher import tell_launcher
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.errors import CheckpointError
-from olmo_resume.files import is_url
+from olmo_resume.storage.files import is_url
 from olmo_resume.tracking import history
 from olmo_resume.trainer import (
     announce,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.errors import DamagedCheckpointError, TrainingError
-from olmo_resume.files import write_atomically
+from olmo_resume.storage.files import write_atomically
 from olmo_resume.trainer import folder, selfcheck
 from olmo_resume.trainer.reconcile import reconcile
 from olmo_resume.trainer.restore import restore

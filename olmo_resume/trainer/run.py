@@ -11,9 +11,9 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.order import EpochOrder, locate
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.engine import Digests, Engine
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.engine import Digests, Engine
 from olmo_resume.trainer.habits import Habits
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.spikes import Detector

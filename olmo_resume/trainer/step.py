@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from olmo_resume.data.loader import Loader, StepData
+from olmo_resume.engine.engine import Measurement
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.optim.statistics import ParameterStatistics
-from olmo_resume.trainer.engine import Measurement
 from olmo_resume.trainer.habits import describe_batch
 from olmo_resume.trainer.recorder import OpenRow
 from olmo_resume.trainer.run import Run

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume import remote
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.compat.olmo_writer import write_unsharded
-from olmo_resume.compat.own_saves import unsharded_saves
+from olmo_resume.compat.olmo.own_saves import unsharded_saves
+from olmo_resume.compat.olmo.writer import write_unsharded
 from olmo_resume.distributed.randomness import capture_rank
 from olmo_resume.errors import OlmoResumeError, StorageError
-from olmo_resume.files import redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
 from olmo_resume.trainer.run import Run
 
 log = logging.getLogger(__name__)

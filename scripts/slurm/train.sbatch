@@ -67,7 +67,7 @@ launch() {
 
     # Signals for this shell go to the step through Slurm: srun itself would kill it on SIGTERM.
     trap 'say "passing on a signal"; scancel --signal=USR1 "$SLURM_JOB_ID" 2>/dev/null' USR1 TERM
-    srun "${options[@]}" "${container[@]}" "$python" -m olmo_resume.tools.node "$@" &
+    srun "${options[@]}" "${container[@]}" "$python" -m olmo_resume.launch.node "$@" &
     local step=$!
     while kill -0 "$step" 2>/dev/null; do
         wait "$step" # Returns early after each trap.

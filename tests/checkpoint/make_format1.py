@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 from tests.runs import SETTINGS, merged, write_tokens
 
 FIXTURE = Path(__file__).parent / "format1"

@@ -8,7 +8,7 @@ import pytest
 
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.tools.launch import LocalJob
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.tracking import history
 from olmo_resume.train import main
 from tests.checkpoint.helpers import SHAPES, fill, flip, whole_state

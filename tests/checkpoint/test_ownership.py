@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from olmo_resume import remote
 from olmo_resume.checkpoint import layout
 from olmo_resume.errors import StorageError
+from olmo_resume.storage import remote
 from tests.checkpoint.helpers import fill, loader, make_store, resume, save
 
 

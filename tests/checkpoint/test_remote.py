@@ -6,9 +6,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from olmo_resume import remote
 from olmo_resume.checkpoint import layout
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
+from olmo_resume.storage import remote
 from olmo_resume.tools.gather import gather
 from tests.checkpoint.helpers import fill, flip, loader, make_store, names, resume, save
 from tests.checkpoint.proxy import proxy_to, serving

@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
+from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.train import run
-from olmo_resume.trainer.stopping import StopWatcher
 
 request = StopWatcher.request
 

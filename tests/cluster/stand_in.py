@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from olmo_resume.trainer.stopping import StopWatcher
+from olmo_resume.launch.stopping import StopWatcher
 
 
 def write_status(state, **fields):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.compat.hf_writer import write_hf
-from olmo_resume.compat.olmo_writer import write_unsharded
+from olmo_resume.compat.huggingface.writer import write_hf
+from olmo_resume.compat.olmo.writer import write_unsharded
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
 from tests.compat.support import (

@@ -9,13 +9,13 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from olmo_resume import drafts
 from olmo_resume.cli.main import main
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.compat.olmo_config import read_config
-from olmo_resume.compat.olmo_writer import write_unsharded
+from olmo_resume.compat.olmo.config import read_config
+from olmo_resume.compat.olmo.writer import write_unsharded
 from olmo_resume.config import load_config
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
+from olmo_resume.storage import drafts
 from olmo_resume.tools import export as tool
 from tests.compat.support import FORMATS, OLMO2, InMemory, assert_same_bits, edit, tensors_of
 

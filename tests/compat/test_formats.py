@@ -7,9 +7,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
-from olmo_resume import remote
 from olmo_resume.compat.detect import latest_foreign, open_foreign
 from olmo_resume.progress import Progress
+from olmo_resume.storage import remote
 from tests.compat.support import (
     FORMATS,
     SHARDED,

@@ -8,9 +8,10 @@ import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from olmo_resume.compat import hf_writer, hub
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.compat.hf_reader import model_of
+from olmo_resume.compat.huggingface import hub
+from olmo_resume.compat.huggingface import writer as hf_writer
+from olmo_resume.compat.huggingface.reader import model_of
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import compare
 from olmo_resume.data.tokenizer import load_tokenizer

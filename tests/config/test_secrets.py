@@ -1,6 +1,5 @@
 import pytest
 
-from olmo_resume import remote
 from olmo_resume.config import (
     config_from_dict,
     config_to_dict,
@@ -9,7 +8,8 @@ from olmo_resume.config import (
     read_yaml,
 )
 from olmo_resume.errors import UserError
-from olmo_resume.files import redact
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
 
 KEY = "hf_0123456789abcdefghijklmn"
 
@@ -50,6 +50,6 @@ def test_logins_are_dropped_and_paths_are_not(text, shown):
 
 
 def test_a_login_with_a_slash_is_refused_unshown(monkeypatch):
-    monkeypatch.setattr("olmo_resume.transports.buckets.persist", lambda *_: pytest.fail("sent"))
+    monkeypatch.setattr("olmo_resume.storage.buckets.persist", lambda *_: pytest.fail("sent"))
     with pytest.raises(UserError, match=r"^s3://bucket/x: .*cannot hold a login"):
         remote.size("s3://KEY:abc/def@bucket/x")

@@ -10,9 +10,8 @@ from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 
-from olmo_resume import remote
 from olmo_resume.errors import StorageError, UserError
-from olmo_resume.transports import retry
+from olmo_resume.storage import remote, retry
 from tests.data.helpers import dataset, surveyed, tokens, write
 from tests.data.servers import Handler, serving
 from tests.s3 import s3, use_environment  # noqa: F401

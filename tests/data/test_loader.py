@@ -4,12 +4,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from olmo_resume import remote
 from olmo_resume.data import order as order_module
 from olmo_resume.data.loader import Loader
 from olmo_resume.data.order import EpochOrder, shuffled
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.progress import Progress
+from olmo_resume.storage import remote
 from tests.data.helpers import dataset, tokens, write
 
 

@@ -5,10 +5,9 @@ import traceback
 
 import pytest
 
-from olmo_resume import remote
 from olmo_resume.data.identity import differences
 from olmo_resume.errors import DataError, StorageError, UserError
-from olmo_resume.transports import retry, web
+from olmo_resume.storage import remote, retry, web
 from tests.data.helpers import dataset, surveyed, tokens, write
 from tests.data.servers import serving
 

@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
+from olmo_resume.analysis.diff import diff_runs
+from olmo_resume.analysis.variance import compare_variance, detrended_variance, rolling_variance
 from olmo_resume.cli.main import main
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.tools.diff import diff_runs
-from olmo_resume.tools.variance import compare_variance, detrended_variance, rolling_variance
 from tests.tracking.logs import CE, ENVIRONMENT, FakeRun, Z, damage, row
 
 OTHER_STATE = {"state/digest": "other"}

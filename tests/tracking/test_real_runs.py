@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from olmo_resume.tools.diff import diff_runs
-from olmo_resume.tools.report.page import write_report
+from olmo_resume.analysis.diff import diff_runs
+from olmo_resume.analysis.report.page import write_report
 from olmo_resume.train import main
 from tests.runs import Lab
 from tests.tracking import wandb_files

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
+from olmo_resume.analysis.report import curves
+from olmo_resume.analysis.report.page import write_report
 from olmo_resume.cli.main import main
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.tools.report import curves
-from olmo_resume.tools.report.page import write_report
 from tests.conftest import unavailable
 from tests.tracking.logs import CE, FakeRun, damage
 

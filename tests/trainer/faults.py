@@ -90,7 +90,7 @@ def weight_bit_flipped(argv):
 def randomness_not_keyed(argv):
     from contextlib import nullcontext
 
-    from olmo_resume.trainer.engine import Engine
+    from olmo_resume.engine.engine import Engine
 
     Engine.dropout_of = lambda *_: nullcontext()
     return main(argv)
@@ -98,7 +98,7 @@ def randomness_not_keyed(argv):
 
 def hidden_module_state(argv):
     """A module that counts its backward passes, in an attribute that nothing saves."""
-    from olmo_resume.trainer.engine import Engine
+    from olmo_resume.engine.engine import Engine
 
     def plant(engine, *_):
         def drift(module, _, output):
@@ -168,7 +168,7 @@ def resident_bit_flipped(step, rank, argv):
 
 def poisoned(batch, factor, argv):
     """That batch's embeddings are multiplied by the factor, however often it is run."""
-    from olmo_resume.trainer.engine import Engine
+    from olmo_resume.engine.engine import Engine
 
     measure = Engine.measure
 

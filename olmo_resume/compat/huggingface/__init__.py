@@ -1,0 +1,1 @@
+"""Hugging Face models, as folders or by their names on the hub."""

@@ -1,0 +1,95 @@
+"""A Hugging Face folder of OLMo or OLMo 2, as weights to start from."""
+
+import json
+from typing import Any
+
+from olmo_resume.compat.huggingface import mapping as hf_mapping
+from olmo_resume.compat.olmo.state import Findings, assemble
+from olmo_resume.compat.pieces import ForeignSource, Pieced
+from olmo_resume.compat.safetensors_file import read_safetensors
+from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, inside, reading
+from olmo_resume.compat.torch_file import TorchFile
+from olmo_resume.config import ModelConfig, config_from_dict
+from olmo_resume.config.fields import settings_of
+from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
+
+FORMAT = "hf"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def read_settings(location: str) -> tuple[str, dict[str, Any], ModelConfig]:
+    """From a config.json: the family, the `model` settings that it states, and that model."""
+    with reading(location):
+        config = json.loads(Span.of_file(location).read())
+        family = config.get("model_type")
+        try:
+            if family in ("hf_olmo", "olmo") and "d_model" in config:
+                # OLMo's own wrapper for `transformers` keeps OLMo's settings and names.
+                family = "hf_olmo"
+                stated = {key: config[key] for key in settings_of(ModelConfig) if key in config}
+            elif family in hf_mapping.FIXED:
+                stated = hf_mapping.from_hf_config(config)
+            else:
+                raise ConfigError(f"its model_type is {family!a}, not 'olmo' or 'olmo2'")
+            return family, stated, model_of(stated)
+        except ConfigError as error:
+            reason = str(error).rstrip(".")
+            raise CheckpointError(
+                f"Cannot start from {redact(location)}: {reason}. Pass another model."
+            ) from None
+
+
+def model_of(stated: dict[str, Any]) -> ModelConfig:
+    """Complete settings that may be partial, as those of a Hugging Face model are."""
+    rows = stated.get("embedding_size")
+    unstated = {"vocab_size": rows, "eos_token_id": 0, "pad_token_id": 0} if rows else {}
+    return config_from_dict({"model": unstated | stated}).model
+
+
+def weight_files(index: str) -> list[str]:
+    with reading(index):
+        files = json.loads(Span.of_file(index).read())["weight_map"].values()
+        return sorted({str(file) for file in files})
+
+
+def _read_file(location: str) -> dict[str, Stored]:
+    if location.partition("?")[0].endswith(".safetensors"):
+        return read_safetensors(location)
+    file = TorchFile.open(location)
+    with reading(location):
+        return {name: file.tensor(value) for name, value in file.content.items()}
+
+
+def _read_weights(folder: str) -> dict[str, Stored]:
+    for name in WEIGHT_FILES:
+        if remote.exists(single := remote.join(folder, name)):
+            return _read_file(single)
+        if remote.exists(index := remote.join(folder, f"{name}.index.json")):
+            files = concurrently(_read_file, [inside(folder, n) for n in weight_files(index)])
+            tensors = {name: tensor for file in files for name, tensor in file.items()}
+            if len(tensors) != sum(map(len, files)):
+                raise damaged(index, "two of the files that it names hold the same tensor")
+            return tensors
+    raise damaged(folder, "it has a config.json, but no model.safetensors or index of weights")
+
+
+def open_hf(location: str) -> ForeignSource:
+    family, stated, model = read_settings(remote.join(location, "config.json"))
+    stored, found = _read_weights(location), Findings(location)
+    if any(tensor.span.crc32 is None for tensor in stored.values()):
+        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be found.")
+    if family == "hf_olmo":
+        for name, tensor in stored.items():
+            found.add("model", name, Pieced.whole(tensor))
+        return assemble(found, FORMAT, {"model": stated})
+    for ours, parts in hf_mapping.tensor_parts(model, family).items():
+        for name, shape in parts.items():
+            if name not in stored or stored[name].shape != shape:
+                raise damaged(location, f"it lacks the {name} of {shape} that config.json implies")
+        found.add("model", ours, Pieced.whole(*(stored.pop(name) for name in parts)))
+    # Some files repeat a tied head, or keep rotary tables that follow from the settings.
+    if extra := [n for n in stored if n != "lm_head.weight" and not n.endswith(".inv_freq")]:
+        raise damaged(location, f"it holds {extra[0]}, which its config.json does not explain")
+    return assemble(found, FORMAT, {"model": stated})

@@ -1,0 +1,1 @@
+"""Classic OLMo's checkpoint formats."""

@@ -1,0 +1,98 @@
+"""The `olmo_core` format of ai2-olmo-core 0.1: a safetensors file a rank, and a JSON index."""
+
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
+from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
+from olmo_resume.compat.safetensors_file import DTYPES, read_safetensors
+from olmo_resume.compat.stored import (
+    Span,
+    Stored,
+    concurrently,
+    damaged,
+    inside,
+    once_per_file,
+    reading,
+)
+from olmo_resume.storage import remote
+
+
+def open_olmo_core(location: str) -> ForeignSource:
+    found = Findings(location)
+    found.read_rank_counters()
+    for name, tensor in _read_folder(found.path("model")).items():
+        found.add("model", name, tensor)
+    index = found.path("optim", "metadata.json")
+    found.has_optimizer = any(
+        map(remote.exists, (index, found.path("optim", "rank_0.safetensors")))
+    )
+    if found.has_optimizer:
+        scalars = []
+        for entry, tensor in _read_folder(found.path("optim")).items():
+            name, _, key = entry.removeprefix("state.").rpartition(".__")
+            if key in MOMENTS:
+                found.add(key, name, tensor)
+            elif key in SCALARS:
+                tensor.settle(entry, index, replicated=True)
+                scalars.append((key, name, tensor))
+        with reading(index):
+            values = concurrently(lambda scalar: scalar[2].elements(0, 1).item(), scalars)
+            for (key, name, tensor), value in zip(scalars, values, strict=True):
+                found.add_scalar(key, name, value, tensor.overlapping(0, 1)[0].file)
+    found.notes.append(
+        "Its rank_N.safetensors files carry no checksum or step, so damaged bytes, or a file "
+        "from another save of the same model, cannot be found."
+    )
+    return described_by_config(found, "olmo_core")
+
+
+def _read_folder(folder: str) -> dict[str, Pieced]:
+    index = remote.join(folder, "metadata.json")
+    header = once_per_file(read_safetensors)  # A rank opens only the files that hold its rows.
+    locate = functools.cache(functools.partial(inside, folder))
+
+    def shard(file: str, name: str, numel: int) -> Stored:
+        stored = header(file).get(name)
+        if stored is None or stored.numel != numel:
+            fault = f"it lacks the {numel:,} elements of {name} that metadata.json expects"
+            raise damaged(file, f"{fault}, so it is of another rank or another save")
+        return stored
+
+    tensors = {}
+    with reading(index):
+        for name, entry in json.loads(Span.of_file(index).read())["tensors"].items():
+            shape, pieces = tuple(entry["shape"]), list[Piece]()
+            specs = entry.get("shard_spec_per_file") or {
+                file: {"flattened_offsets": offsets}
+                for file, offsets in entry["flattened_offsets_per_file"].items()
+            }
+            for file, spec in specs.items():
+                opener = functools.partial(shard, locate(file), name)
+                pieces += _pieces(shape, spec, locate(file), opener)
+            tensors[name] = Pieced(shape, getattr(torch, DTYPES[entry["dtype"]]), pieces)
+    files = {piece.file for tensor in tensors.values() for piece in tensor.pieces or ()}
+    concurrently(Span.of_file, sorted(files))
+    return tensors
+
+
+def _pieces(
+    shape: tuple[int, ...], spec: dict[str, Any], file: str, opener: Callable[[int], Stored]
+) -> Iterator[Piece]:
+    ranges = spec.get("flattened_offsets")
+    if ranges is None:
+        sizes = spec["local_shape"]
+        data = functools.partial(opener, torch.Size(sizes).numel())
+        yield from box_pieces(shape, spec["global_offset"], sizes, file, data)
+        return
+    if ranges and isinstance(ranges[0], int):  # The oldest files have one bare pair.
+        ranges = [ranges]
+    data, offset = functools.partial(opener, sum(stop - start for start, stop in ranges)), 0
+    for start, stop in ranges:
+        if start != stop:
+            yield Piece(start, stop, file, data, offset)
+        offset += stop - start

@@ -1,0 +1,116 @@
+"""OLMo's unsharded checkpoints: `model`, `optim` and `train`, as .pt or safetensors files."""
+
+import base64
+import dataclasses
+import math
+from typing import Any
+
+from olmo_resume.compat.olmo import sidecar
+from olmo_resume.compat.olmo.names import state_by_name
+from olmo_resume.compat.olmo.own_saves import SIDECAR
+from olmo_resume.compat.olmo.state import (
+    MOMENTS,
+    SCALARS,
+    Counters,
+    Findings,
+    assemble,
+    described_by_config,
+)
+from olmo_resume.compat.pickles import unpickle
+from olmo_resume.compat.pieces import ForeignSource, Pieced
+from olmo_resume.compat.safetensors_file import read_safetensors
+from olmo_resume.compat.stored import Stored, damaged, reading
+from olmo_resume.compat.torch_file import TorchFile
+from olmo_resume.storage import remote
+
+FORMAT = "unsharded"
+
+
+class _NestedSafetensors:
+    """A nested dictionary that OLMo has flattened into safetensors, with pickles for keys."""
+
+    checksummed = False
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.content: dict[Any, Any] = {}
+        with reading(location):
+            for key, value in read_safetensors(location).items():
+                path: tuple[Any, ...] = (key,)
+                pickled = False
+                if "." not in key:  # Base 64 has no dots, and a parameter's plain name does.
+                    path, pickled = unpickle(base64.urlsafe_b64decode(key), location)
+                parent = self.content
+                for step in path[:-1]:
+                    parent = parent.setdefault(step, {})
+                parent[path[-1]] = unpickle(value.span.read(), location) if pickled else value
+
+    def tensor(self, value: Stored) -> Stored:
+        return value
+
+    def number(self, value: Any) -> float:
+        return value.read().item() if isinstance(value, Stored) else value
+
+
+def _open(found: Findings, stem: str) -> TorchFile | _NestedSafetensors | None:
+    if remote.exists(location := found.path(f"{stem}.safetensors")):
+        return _NestedSafetensors(location)
+    if remote.exists(location := found.path(f"{stem}.pt")):
+        return TorchFile.open(location)
+    return None
+
+
+def open_unsharded(location: str) -> ForeignSource:
+    found = Findings(location)
+    model, optimizer = _open(found, "model"), _open(found, "optim")
+    if model is None:
+        raise damaged(location, "it has neither model.pt nor model.safetensors")
+    with reading(model.location):
+        for name, value in model.content.items():
+            found.add("model", name, Pieced.whole(model.tensor(value)))
+    if optimizer:
+        found.has_optimizer = True
+        with reading(optimizer.location):
+            for name, state in state_by_name(optimizer.content).items():
+                for key, value in state.items():
+                    if key in MOMENTS:
+                        found.add(key, name, Pieced.whole(optimizer.tensor(value)))
+                    elif key in SCALARS:
+                        found.add_scalar(key, name, optimizer.number(value), optimizer.location)
+    if trainer := _open(found, "train") or _open(found, "other"):
+        found.counters = Counters.of(trainer.location, trainer.content)
+    elif optimizer:
+        raise damaged(location, "it has optimizer state, but train.pt is missing")
+    if not all(file.checksummed for file in (model, optimizer) if file):
+        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be found.")
+    if remote.exists(found.path(SIDECAR)):
+        return _ours(found)
+    if optimizer:
+        found.notes.append("Its weights carry no step, so those of another save cannot be found.")
+    if _first_moment_is_lost(found):
+        found.notes.append(
+            "Its exp_avg is a copy of exp_avg_sq: Adam's first moment was lost when it was saved, "
+            "so training will not follow the original run. Use a sharded checkpoint of this step "
+            "if there is one."
+        )
+    return described_by_config(found, FORMAT)
+
+
+def _first_moment_is_lost(found: Findings) -> bool:
+    """Seen in checkpoints that FSDP gathered on CPUs, where both moments share one buffer."""
+    for (kind, name), second in found.tensors.items():
+        if kind == "exp_avg_sq" and (first := found.tensors.get(("exp_avg", name))):
+            count = min(math.prod(first.shape), math.prod(second.shape), 64)
+            sample = first.elements(0, count)
+            return bool(sample.any()) and sample.equal(second.elements(0, count))
+    return False
+
+
+def _ours(found: Findings) -> ForeignSource:
+    description, rank_states = sidecar.read_sidecar(found.path(SIDECAR))
+    source = assemble(found, FORMAT, description.config)
+    saved = description.progress
+    if saved and dataclasses.replace(saved, fast_forwarded=0) != source.description.progress:
+        raise damaged(found.location, f"train.pt and {SIDECAR} are not of the same save")
+    source.description, source.rank_states = description, rank_states
+    return source

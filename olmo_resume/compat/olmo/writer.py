@@ -1,0 +1,158 @@
+"""Unsharded checkpoints that classic OLMo resumes, under FSDP or DDP."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.compat.huggingface.reader import model_of
+from olmo_resume.compat.olmo.config import UPSTREAM_Z_MULTIPLIER
+from olmo_resume.compat.olmo.names import grouped
+from olmo_resume.compat.olmo.sidecar import write_sidecar
+from olmo_resume.compat.olmo.state import MOMENTS
+from olmo_resume.compat.output import pending, weight_names
+from olmo_resume.compat.torch_file import Pending, write_torch_file
+from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml
+from olmo_resume.config.dump import _Dumper
+from olmo_resume.config.fields import settings_of
+from olmo_resume.config.yaml_reader import parse
+from olmo_resume.errors import CheckpointError
+from olmo_resume.optim.groups import parameter_groups
+from olmo_resume.optim.schedule import Schedule
+from olmo_resume.progress import Progress
+from olmo_resume.storage.drafts import new_folder
+from olmo_resume.storage.files import redact
+
+# OLMo fails on a key that it does not know. Its release 0.6.0 lacks `single`.
+_OURS = ("determinism", "reduce_group_size", "threads", "hang_timeout", "spikes", "checkpoint")
+_UNKNOWN_TO_OLMO = (*_OURS, "single")
+# These have done their work, and OLMo would act on them again.
+_SPENT = (
+    *(key for key, each in settings_of(TrainConfig).items() if each.rules.kind == "one_shot"),
+    *("load_path", "stop_at", "stop_after"),
+)
+
+
+def config_of(source: Source) -> TrainConfig:
+    values = source.description.config
+    if "model" not in values:
+        raise CheckpointError(
+            f"{redact(source.location)} does not say how its model is built. "
+            "Put the run's config.yaml into that folder."
+        )
+    if set(values) == {"model"}:
+        return TrainConfig(model=model_of(values["model"]))
+    return config_from_dict(values)
+
+
+def write_unsharded(source: Source, out: Path) -> None:
+    """Write the folder `out`, which must be new or empty, holding one tensor at a time."""
+    config, progress = config_of(source), source.description.progress
+    names = {name: grouped(name, config.model.block_group_size) for name in weight_names(source)}
+    with new_folder(out) as draft:
+        weights = {theirs: pending(source, f"model/{ours}") for ours, theirs in names.items()}
+        write_torch_file(draft / "model.pt", weights)
+        if "optimizer" in source.description.parts:
+            write_torch_file(draft / "optim.pt", _optimizer_state(source, config, names))
+        write_torch_file(draft / "train.pt", _trainer_state(progress or Progress()))
+        write_sidecar(source, draft)
+        text = _config_for_olmo(config, source.description.parts.get("steering", {}))
+        (draft / "config.yaml").write_text(text, encoding="utf-8")
+
+
+def _scalar(value: float) -> Pending:
+    return Pending("float32", (), lambda: [torch.tensor([value], dtype=torch.float32).numpy().data])
+
+
+def _optimizer_state(source: Source, config: TrainConfig, names: dict[str, str]) -> dict[str, Any]:
+    saved, settings = source.description.parts["optimizer"], config.optimizer
+    state: dict[str, dict[str, Pending]] = {}
+    for ours, theirs in names.items():
+        kinds = [kind for kind in MOMENTS if f"{kind}/{ours}" in source.specs]
+        state[theirs] = {kind: pending(source, f"{kind}/{ours}") for kind in kinds}
+        if "exp_avg_sq" in kinds:
+            state[theirs]["step"] = _scalar(saved["updates"])
+        if ours in saved["grad_norm_averages"]:
+            state[theirs]["grad_norm_exp_avg"] = _scalar(saved["grad_norm_averages"][ours])
+
+    # Under DDP, OLMo clips the next step at the thresholds stored here.
+    progress = source.description.progress or Progress()
+    tokens = config.global_train_batch_size * config.model.max_sequence_length
+    factor = Schedule(config, None).clip_factor(progress.step + 1, progress.tokens + tokens)
+    shared = {
+        "lr": settings.learning_rate,  # OLMo computes it afresh on loading.
+        "initial_lr": settings.learning_rate,
+        "betas": tuple(settings.betas),
+        "max_grad_norm": config.max_grad_norm and config.max_grad_norm * factor,
+        "max_grad_norm_ratio": config.max_grad_norm_ratio and config.max_grad_norm_ratio * factor,
+        "sharded": config.distributed_strategy == "fsdp",
+        **({"eps": settings.eps, "amsgrad": False} if settings.name == "adamw" else {}),
+    }
+    groups = []
+    for group in parameter_groups(names, settings):
+        members = sorted(names[name] for name in group.names)
+        own = {"params": members, "param_names": list(members), "weight_decay": group.weight_decay}
+        groups.append(shared | own)
+    return {"state": state, "param_groups": groups}
+
+
+def _trainer_state(progress: Progress) -> dict[str, Any]:
+    return {
+        "epoch": progress.epoch,
+        "global_step": progress.step,
+        "global_train_examples_seen_this_epoch": progress.position,
+        "global_train_tokens_seen": progress.tokens,
+        "checkpoints": [],
+        "unsharded_checkpoints": [],
+        "ephemeral_checkpoints": [],
+    }
+
+
+def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
+    defaults = TrainConfig()
+    config = dataclasses.replace(config, **{key: getattr(defaults, key) for key in _SPENT})
+    values = parse(config_to_yaml(config), "config").plain()
+    for key in _UNKNOWN_TO_OLMO:
+        del values[key]
+    for data in (values["data"], *(evaluator["data"] for evaluator in values["evaluators"])):
+        del data["skip"]
+        if data["custom_dataset"] is None:
+            del data["custom_dataset"]
+    values["model"]["rope_theta"] = round(config.model.rope_theta)
+    if config.device_train_microbatch_size == "auto":
+        values["device_train_microbatch_size"] = steering.get("microbatch_size", 1)
+    if config.distributed_strategy in ("ddp", "single"):  # OLMo's script insists on all three.
+        values["distributed_strategy"], values["ddp"] = "ddp", values["ddp"] or {}
+        values["model"]["init_device"] = "cuda"
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=1_000_000)
+
+
+def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
+    """What OLMo will do otherwise than this trainer, if it goes on from this checkpoint."""
+    progress, limits = description.progress or Progress(), []
+    if "optimizer" not in description.parts:
+        limits.append("It has no optimizer state, so OLMo needs --reset_optimizer_state.")
+    if config.softmax_auxiliary_loss and config.auxiliary_loss_multiplier != UPSTREAM_Z_MULTIPLIER:
+        stated = config.auxiliary_loss_multiplier
+        limits.append(f"OLMo will use a Z-loss multiplier of 1e-4, not {stated}.")
+    if config.fused_loss and not config.softmax_auxiliary_loss:
+        limits.append("With fused_loss, OLMo will apply Z-loss although it is switched off.")
+    steering = description.parts.get("steering", {})
+    rollbacks = steering.get("rollbacks", [])
+    skipped = config.data.skip_ranges + [(r["first_batch"], r["last_batch"]) for r in rollbacks]
+    if ahead := [span for span in skipped if span[1] >= progress.next_batch]:
+        limits.append(f"OLMo skips no data, and will train on the batches {ahead}.")
+    lowered = any(
+        r["lr_factor"] != 1 and progress.step < r["to_step"] + r["lr_steps"] for r in rollbacks
+    )
+    if reset := steering.get("optimizer_reset"):
+        time = Schedule(config, None).time
+        lowered |= time(progress.step, progress.tokens) < time(*reset) + config.scheduler.t_warmup
+    if lowered:
+        limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
+    if config.model.rope and config.model.rope_theta % 1:
+        limits.append("OLMo takes a whole number for model.rope_theta, so it has been rounded.")
+    return limits

@@ -1,0 +1,1 @@
+"""The one exact step, and the save and restore of its state."""

@@ -1,0 +1,1 @@
+"""What surrounds a job: signals, Slurm, local ranks and the watchdog."""

@@ -1,0 +1,1 @@
+"""Local and remote locations, atomic writes, and the thread pool."""

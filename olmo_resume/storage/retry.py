@@ -1,0 +1,124 @@
+"""Tries a remote call again until its time is up, and keeps secrets out of what is said."""
+
+import logging
+import math
+import os
+import random
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+from olmo_resume.errors import OlmoResumeError, StorageError, UserError
+from olmo_resume.storage.files import redact
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TIMEOUT_VARIABLE = "OLMO_RESUME_REMOTE_TIMEOUT"
+_SLOWEST_BYTES_PER_SECOND = 1 << 20
+_current = threading.local()
+_late_writes: list[Future] = []
+
+
+class Transient(Exception):
+    """A fault that may pass. Its text is safe to show."""
+
+
+class Expired(BaseException):
+    """Ends a call that was given up. Not an Exception, which libraries would try again."""
+
+
+def timeout_seconds() -> float:
+    text = os.environ.get(TIMEOUT_VARIABLE) or "120"
+    try:
+        if 0 < float(text) <= 1e6:
+            return float(text)
+    except ValueError:
+        pass
+    raise UserError(f"{TIMEOUT_VARIABLE} is {text!r}. Set it to a number of seconds, such as 120.")
+
+
+def stop_if_expired(**_: object) -> None:
+    if time.monotonic() > getattr(_current, "deadline", math.inf):
+        raise Expired
+
+
+def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) -> T:
+    """Repeat the attempt while it raises Transient, for a time that grows with the transfer.
+
+    It runs on a thread of its own, since no library's timeout covers a server that trickles.
+    """
+    allowed_seconds = timeout_seconds() + size_bytes / _SLOWEST_BYTES_PER_SECOND
+    deadline, cause = time.monotonic() + allowed_seconds, "no good answer"
+    writes = verb in ("write", "delete")
+    outcome: Future[T] = Future()
+
+    def repeat() -> T:
+        nonlocal cause
+        if writes:  # A write that was given up may still land, and must not undo this one.
+            wait(list(_late_writes), allowed_seconds)
+        pause_seconds, jitter = 0.1, random.SystemRandom()  # Not training's generator.
+        while True:
+            stop_if_expired()
+            try:
+                return attempt()
+            except Transient as fault:
+                cause = str(fault)
+                log.debug(f"Trying again to {verb} {redact(url)}: {cause}")
+            time.sleep(pause_seconds * jitter.uniform(0.5, 1))
+            pause_seconds = min(2 * pause_seconds, 5)
+
+    def run() -> None:
+        _current.deadline = deadline
+        try:
+            outcome.set_result(repeat())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="remote", daemon=True).start()
+    if wait([outcome], allowed_seconds).done:
+        error = outcome.exception()
+        if error is None:
+            return outcome.result()
+        if isinstance(error, (OlmoResumeError, FileNotFoundError)):
+            raise error from None
+        if not isinstance(error, Expired):
+            raise error
+    elif writes:
+        _late_writes.append(outcome)
+        outcome.add_done_callback(_late_writes.remove)
+    raise StorageError(
+        f"Cannot {verb} {redact(url)}: {cause}, after trying for {allowed_seconds:.0f} s. Check "
+        f"the server and the network, or allow more seconds with {TIMEOUT_VARIABLE}."
+    )
+
+
+def refusal(verb: str, url: str, status: int) -> Exception:
+    """What an HTTP status calls for."""
+    if status in (404, 410):
+        return FileNotFoundError(f"{redact(url)} does not exist")
+    if status in (408, 429) or status >= 500:
+        return Transient(f"HTTP status {status}")
+    advice = {
+        401: "Check the credentials",
+        403: "Check the credentials, and what they may access",
+        416: "The file is truncated, or was changed while in use: copy it again",
+    }.get(status, "Check the URL")
+    return StorageError(f"Cannot {verb} {redact(url)}: HTTP status {status}. {advice}.")
+
+
+def scrub(text: str) -> str:
+    """Also drop the query from a path with no host, as HTTP libraries print them."""
+    return re.sub(r"\?[^\s'\"]+", "", redact(text))
+
+
+def _scrub_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args, record.exc_info = scrub(record.getMessage()), None, None
+    return not record.msg.startswith("Connection pool is full")  # Harmless: another is opened.
+
+
+for _name in ("urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry", "olmo_core.io"):
+    logging.getLogger(_name).addFilter(_scrub_record)

@@ -1,0 +1,1 @@
+"""Shows that a config resumes exactly on this hardware."""

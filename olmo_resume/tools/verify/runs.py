@@ -1,0 +1,286 @@
+"""Runs a config straight, then interrupted in three ways, and compares the bits."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from olmo_resume.checkpoint.layout import local_steps
+from olmo_resume.config import TrainConfig, load_config
+from olmo_resume.config.dump import escape, map_text, plain
+from olmo_resume.config.validate import check_trainable
+from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
+from olmo_resume.storage.files import is_url
+from olmo_resume.tools.verify.judge import difference, judge, measure
+from olmo_resume.tools.verify.legs import Crew, Leg, Work
+from olmo_resume.tracking.history import last_row, read_events, read_rows, read_status
+from olmo_resume.tracking.text import scrub
+
+log = logging.getLogger(__name__)
+
+FEWEST_STEPS = 4
+_EVALUATION_BATCHES = 2
+_LOG_LINES_SHOWN = 25
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One start of a trial: its size, and how it ends."""
+
+    size: tuple[int, int]  # Nodes, and ranks on each.
+    until: int  # The step of the checkpoint that it leaves.
+    terminated: bool = False
+    killed_at: int | None = None
+
+
+class _LegFailed(OlmoResumeError):
+    pass
+
+
+def verify(
+    config: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    steps: int = 12,
+    nproc: int | None = None,
+    work: Work | None = None,
+    scratch: Path | None = None,
+    keep: bool = False,
+) -> dict[str, Any]:
+    """Return the report, as JSON values. Under torchrun, nodes but the first return {}.
+
+    `work(argv)` is the trainer, by default `olmo_resume.train.main`. `nproc` counts one node's
+    ranks. All is written to a new folder in `scratch`, which is removed unless `keep`.
+    """
+    if steps < FEWEST_STEPS or (nproc is not None and nproc < 1):
+        raise UserError(
+            f"verify needs --steps of {FEWEST_STEPS} or more, and --nproc of 1 or more."
+        )
+    settings = load_config(config, overrides)
+    check_trainable(settings)
+    crew = Crew(work or _train)
+    if crew.node:
+        crew.follow()
+        return {}
+    try:
+        with _scratch_folder(scratch or (Path.cwd() if crew.nodes > 1 else None), keep) as folder:
+            return scrub(_Verification(crew, settings, folder, steps, nproc).run())
+    finally:
+        crew.dismiss()
+
+
+def _train(argv: Sequence[str]) -> int:
+    # By name, as the trainer stands above the tools; and only the ranks need it.
+    from importlib import import_module
+
+    return import_module("olmo_resume.train").main(argv)
+
+
+@contextmanager
+def _scratch_folder(parent: Path | None, keep: bool) -> Iterator[Path]:
+    if parent is not None:
+        parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="olmo-verify-", dir=parent)).absolute()
+    try:
+        yield folder
+    finally:
+        (folder / "config.yaml").unlink(missing_ok=True)  # Its URLs may hold credentials.
+        if keep:
+            log.info("The runs are kept in %s", folder)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _confined(config: TrainConfig, steps: int) -> TrainConfig:
+    """The same training, with no reach outside its folder and no end or save of its own."""
+    return replace(
+        config,
+        remote_save_folder=None,
+        wandb=None,
+        dry_run=False,
+        stop_at=None,
+        stop_after=None,
+        time_limit=None,
+        early_stopping_factor=None,
+        try_load_latest_save=True,
+        save_overwrite=False,
+        no_pre_train_checkpoint=True,
+        save_interval=None,
+        save_interval_ephemeral=None,
+        save_interval_unsharded=None,
+        force_save_unsharded=False,
+        save_num_checkpoints_to_keep=1,
+        checkpoint=replace(config.checkpoint, node_local=False, replicas=1, on_mismatch="warn"),
+        # Evaluation is where hidden state comes from, so it runs early, but briefly.
+        eval_interval=min(config.eval_interval, max(1, steps // 3)),
+        evaluators=[
+            replace(evaluator, subset_num_batches=_EVALUATION_BATCHES)
+            for evaluator in config.evaluators
+        ],
+    )
+
+
+class _Verification:
+    def __init__(
+        self, crew: Crew, config: TrainConfig, folder: Path, steps: int, nproc: int | None
+    ) -> None:
+        self.crew, self.folder, self.steps = crew, folder, steps
+        self.config, self.gpus = _confined(config, steps), torch.cuda.device_count()
+        self.single = config.distributed_strategy == "single"
+        usual = 1 if self.single else self.gpus or (2 if crew.nodes == 1 else 1)
+        self.size = (crew.nodes, nproc or usual)
+
+    def run(self) -> dict[str, Any]:
+        straight = self.folder / "straight"
+        first, last, events = self._run_straight(straight)
+        trials = [self._run_trial(*plan, straight) for plan in self._plan(first - 1, last)]
+        failed = next((trial for trial in trials if trial["passed"] is False), {})
+        found = failed.get("difference") or {}
+        start = next(event for event in events if event["event"] == "start")
+        return {
+            "passed": not failed,
+            "first_difference": found.get("step"),
+            "cause": found.get("cause"),
+            "detail": found.get("detail"),
+            "determinism": self.config.determinism,
+            "precision": self.config.precision,
+            "steps": {"first": first, "last": last},
+            "ranks": start["ranks"],
+            "environment": start["environment"],
+            "nodes": start["nodes"],
+            "straight": measure(straight),
+            "trials": trials,
+        }
+
+    def _run_straight(self, run: Path) -> tuple[int, int, list[dict[str, Any]]]:
+        log.info("straight: %d steps on %s", self.steps, _in_words(self.size))
+        self._write_config()
+        self._start(run, [f"--stop_after={self.steps}"], _Stage(self.size, 0))
+        events = read_events(run)
+        loaded_step = next(event["step"] for event in events if event["event"] == "start")
+        steps = [row["step"] for row in read_rows(run, loaded_step + 1)]  # A rollback logs more.
+        if len(steps) < FEWEST_STEPS:
+            raise ConfigError(
+                f"The run ended after {len(steps)} steps, and verify needs {FEWEST_STEPS}. "
+                "Raise max_duration, or give an earlier checkpoint as load_path."
+            )
+        # load_path may be the folder of a live run, whose newest checkpoint moves on.
+        loaded = next((event["checkpoint"] for event in events if event["event"] == "resume"), None)
+        if loaded and not is_url(loaded) and os.path.isdir(loaded):
+            self.config = replace(self.config, load_path=os.path.realpath(loaded))
+            self._write_config()
+        return steps[0], steps[-1], events
+
+    def _write_config(self) -> None:
+        # Resolved, since other settings may be built from the user's save_folder.
+        values = map_text(plain(self.config), escape)
+        text = json.dumps(values, ensure_ascii=False, indent=1)
+        (self.folder / "config.yaml").write_text(text, encoding="utf-8")
+
+    def _plan(self, start: int, last: int) -> Iterator[tuple[str, str, list[_Stage]]]:
+        size, count = self.size, last - start
+        early, middle, late = start + count // 3, start + count // 2, start + 2 * count // 3
+        end = _Stage(size, last)
+        yield (
+            "clean stops",
+            f"stop_at {early}, then SIGTERM in step {late}",
+            [_Stage(size, early), _Stage(size, late, terminated=True), end],
+        )
+        killed_at = min(middle + 2, last - 1, 2 * middle - 1)
+        yield (
+            "SIGKILL",
+            f"saved at step {middle}, every rank killed after step {killed_at}",
+            [_Stage(size, middle, killed_at=killed_at), end],
+        )
+        if self.single:
+            yield "other ranks", "not run: distributed_strategy is single", []
+        elif (other := self._other_size()) is None:
+            yield "other ranks", "not run: it needs a second GPU", []
+        else:
+            yield (
+                "other ranks",
+                f"steps {early + 1} to {late} on {_in_words(other)}, the rest on {_in_words(size)}",
+                [_Stage(size, early), _Stage(other, late), end],
+            )
+
+    def _other_size(self) -> tuple[int, int] | None:
+        nodes, per_node = self.size
+        if nodes > 1:
+            return nodes - 1, per_node
+        if per_node > 1:
+            return 1, per_node - 1
+        return None if self.gpus == 1 else (1, 2)
+
+    def _run_trial(
+        self, name: str, plan: str, stages: list[_Stage], straight: Path
+    ) -> dict[str, Any]:
+        same_ranks = all(stage.size == self.size for stage in stages)
+        exact = {"portable": True, "fixed": same_ranks, "off": False}[self.config.determinism]
+        trial = {"name": name, "plan": plan, "promise": "exact" if exact else "rounding"}
+        if not stages:
+            return trial | {"passed": None, "quantities": {}, "difference": None}
+        log.info("%s: %s", name, plan)
+        run = self.folder / name.replace(" ", "-")
+        try:
+            saved = self._run_stages(run, stages)
+        except OlmoResumeError as error:
+            step = (last_row(run) or {}).get("step", 0)
+            failure = difference(step, "failure", str(error))
+            return trial | {"passed": False, "quantities": {}, "difference": failure}
+        ranks = self.size[0] * self.size[1] if same_ranks else None
+        words, found = judge(straight, run, exact=exact, ranks=ranks)
+        if found and found["step"] < saved[0]:
+            found["detail"] += ". That is before any resume: two fresh runs already differ"
+        outcome = {"passed": found is None, "quantities": words, "difference": found}
+        return trial | outcome | {"resumed_from": saved[:-1], "values": measure(run)}
+
+    def _run_stages(self, run: Path, stages: list[_Stage]) -> list[int]:
+        """Return the step that each stage saved, having checked that the next went on from it."""
+        saved: list[int] = []
+        for stage in stages:
+            if stage.killed_at is not None:
+                options = [f"--save_interval={stage.until}"]
+            else:
+                options = [f"--stop_at={stages[-1].until if stage.terminated else stage.until}"]
+            earlier = len(read_events(run)) if saved else 0
+            self._start(run, options, stage)
+            resumed = [e["step"] for e in read_events(run)[earlier:] if e["event"] == "resume"]
+            if saved and resumed[:1] != saved[-1:]:
+                raise _LegFailed(f"The trainer did not resume from its save of step {saved[-1]}.")
+            if stage.terminated and (read_status(run) or {}).get("state") != "preempted":
+                raise _LegFailed("The trainer did not stop on SIGTERM.")
+            saved.append(max(local_steps(run), default=-1))
+        return saved
+
+    def _start(self, run: Path, options: list[str], stage: _Stage) -> None:
+        argv = [str(self.folder / "config.yaml"), f"--save_folder={escape(str(run))}", *options]
+        terminate_at = stage.until if stage.terminated else None
+        leg = Leg(argv, f"{run}.log", *stage.size, terminate_at, stage.killed_at)
+
+        def is_due() -> bool:
+            if stage.killed_at is None or stage.until not in local_steps(run):
+                return False
+            return (last_row(run) or {}).get("step") == stage.killed_at
+
+        codes = self.crew.run(leg, is_due)
+        if (codes[0] == -signal.SIGKILL and is_due()) if stage.killed_at else not any(codes):
+            return
+        node = max(range(len(codes)), key=lambda rank: codes[rank]) // leg.ranks_per_node
+        lines = Path(f"{leg.log}.{node}").read_text(errors="replace").splitlines()
+        output = "\n".join(f"  {line}" for line in lines[-_LOG_LINES_SHOWN:])
+        kind = UserError if UserError.exit_code in codes else _LegFailed
+        raise kind(f"The trainer ended with exit codes {sorted(set(codes))}:\n{output}")
+
+
+def _in_words(size: tuple[int, int]) -> str:
+    nodes, ranks = size[0], size[0] * size[1]
+    return f"{ranks} rank{'s' * (ranks > 1)}" + (f" ({nodes} nodes)" if nodes > 1 else "")

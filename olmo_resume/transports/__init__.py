@@ -1,1 +1,0 @@
-"""The network behind `remote`, which imports these only for a URL."""
