@@ -41,16 +41,19 @@ SETTINGS = {
 def _train(first_step: int, arguments: list[str]) -> int:
     """The real trainer. A new run begins as if `first_step` steps had been taken."""
     from olmo_resume.train import main
-    from olmo_resume.trainer import resume
+    from olmo_resume.trainer.resume.restore import Restorer
 
-    begin_afresh = resume.begin_afresh
+    begin_afresh = Restorer.begin_afresh
 
-    def begin_late(run):
-        begin_afresh(run)
+    def begin_late(restorer):
+        begin_afresh(restorer)
+        state = restorer.state
         seen = first_step * BATCH
-        run.progress = replace(run.progress, step=first_step, position=seen, tokens=seen * LENGTH)
+        state.progress = replace(
+            state.progress, step=first_step, position=seen, tokens=seen * LENGTH
+        )
 
-    resume.begin_afresh = begin_late
+    Restorer.begin_afresh = begin_late
     return main(arguments)
 
 

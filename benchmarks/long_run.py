@@ -43,15 +43,16 @@ SETTINGS = {
 def train_from(step: int, arguments: list[str]) -> int:
     """The real trainer, with its count of steps begun at `step`."""
     from olmo_resume.train import main
-    from olmo_resume.trainer import resume
+    from olmo_resume.trainer.resume.restore import Restorer
 
-    begin_afresh = resume.begin_afresh
+    begin_afresh = Restorer.begin_afresh
 
-    def begin_late(run):
-        begin_afresh(run)
-        run.progress = replace(run.progress, step=step)
+    def begin_late(restorer):
+        begin_afresh(restorer)
+        state = restorer.state
+        state.progress = replace(state.progress, step=step)
 
-    resume.begin_afresh = begin_late
+    Restorer.begin_afresh = begin_late
     return main(arguments)
 
 

@@ -18,18 +18,18 @@ from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.order import EpochOrder
-from olmo_resume.distributed import norms, randomness
+from olmo_resume.distributed import randomness
 from olmo_resume.distributed.determinism import choose_kernels, describe_environment
 from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.sharding import Layout, ShardedModel
-from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.world import join_world
+from olmo_resume.engine.engine import Engine
+from olmo_resume.engine.stateful import Stateful
 from olmo_resume.errors import CheckpointError, TrainingError, UserError
 from olmo_resume.launch.stopping import StopWatcher
-from olmo_resume.optim import stock
+from olmo_resume.optim.stock import StockOptimizer
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.folder import locked
-from olmo_resume.trainer.steering import Part
+from olmo_resume.trainer.resume.folder import locked
 
 _SECONDS_FOR_A_LAST_SAVE = 300.0
 
@@ -79,8 +79,7 @@ class ExactRun:
         self._data = {"instances": instances, "seed": seed}
         self._batch_size, self._microbatch_size = batch_size, microbatch_size
         self._progress = Progress()
-        self._sharded: ShardedModel | None = None
-        self._optimizer: torch.optim.Optimizer | None = None
+        self._sharded: Engine[StockOptimizer] | None = None
 
     def __enter__(self) -> Self:
         self._watcher = StopWatcher()
@@ -128,17 +127,21 @@ class ExactRun:
                 "ExactRun.shard needs initialized fp32 parameters of one dimension or more. "
                 "For lower precision, use torch.autocast in the loss function."
             )
-        self._sharded = ShardedModel(model, units, self._world, Layout())
-        randomness.seed_rank(self.device, self._data["seed"], self.rank, 0)
+        self._sharded = Engine(
+            ShardedModel(model, units, self._world, Layout()), self._data["seed"]
+        )
+        self._sharded.seed_generators(0)
 
-    def restore(self, optimizer: torch.optim.Optimizer, **parts: Part) -> bool:
+    def restore(self, optimizer: torch.optim.Optimizer, **parts: Stateful) -> bool:
         """Name what is saved, and load the newest good checkpoint. False if there is none yet.
 
         Each part, such as a scheduler, has `state_dict` and `load_state_dict`, in JSON values.
         """
         if any(group.get("fused") for group in optimizer.param_groups):
             raise UserError("A fused optimizer rounds by position in a shard. Pass foreach=True.")
-        self._optimizer, self._parts = optimizer, parts
+        engine, self._parts = self._engine, parts
+        engine.model.reshard()
+        engine.optimizer = StockOptimizer(optimizer, engine.model.module, self.rank)
         self._run_id = self._store.run_id() or self._world.broadcast(uuid.uuid4().hex)
         return bool(self._store.restore_newest(self._load))
 
@@ -149,72 +152,61 @@ class ExactRun:
 
         `loss_of` takes a microbatch's instance numbers, and returns the sum of their losses.
         """
-        size, seed = self._batch_size, self._data["seed"]
+        engine, size = self._engine, self._batch_size
         start = self._progress.aligned(size, self._data["instances"])
         indices = self._order.batch(start.epoch, start.position, size).tolist()
         microbatches = torch.tensor(indices).split(self._microbatch_size)
-        losses = torch.zeros(len(microbatches), device=self.device)
-        self._model.reshard()  # In case the caller has evaluated since.
-        for index in self._model.rounds(len(microbatches)):
-            with randomness.keyed(self.device, "dropout", seed, start.epoch, start.position, index):
-                loss = loss_of(microbatches[index or 0])
-                (loss * (0.0 if index is None else 1 / size)).backward()
-            if index is not None:
-                losses[index] = loss.detach()
 
-        gradients = list(self._model.gradients().values())
-        squares, exponents = norms.square_sums(gradients)
-        vote = squares.new_tensor([self._watcher.request() is not None])
-        totals = torch.cat([vote, squares, losses.view(torch.int32)])
-        dist.all_reduce(totals)
-        vote, squares, bits = totals.cpu().split([1, len(squares), len(losses)])
-        mean = sum(bits.int().view(torch.float32).tolist()) / size
-        norm = norms.total_norm(norms.norms_from(gradients, squares.tolist(), exponents.tolist()))
+        def loss(index: int | None) -> tuple[Tensor, Tensor]:
+            total = loss_of(microbatches[index or 0])
+            return total * (0.0 if index is None else 1 / size), total.detach()
+
+        def vote() -> list[int]:
+            return [self._watcher.request() is not None]
+
+        engine.model.reshard()  # In case the caller has evaluated since.
+        sums = engine.backward(start, loss, (1, len(microbatches)), 1, vote)
+        mean, norm = sum(sums.losses[0].tolist()) / size, sums.total_norm
         if not math.isfinite(mean + norm):
             raise TrainingError(f"Step {self.step + 1} has loss {mean} and gradient norm {norm}.")
         if max_grad_norm is not None and (factor := max_grad_norm / (norm + 1e-6)) < 1:
-            torch._foreach_mul_([gradient.local for gradient in gradients], factor)
+            torch._foreach_mul_([each.local for each in engine.model.gradients().values()], factor)
         self._progress = start.after_step(size, 0)
-        return StepResult(mean, norm, indices, bool(vote))
+        return StepResult(mean, norm, indices, any(sums.counts))
 
     def save(self) -> None:
         """Copy the state, and write it in the background. Call it after the optimizer's step."""
-        tensors, optimizer = self._state()
+        engine = self._restored_engine
         parts = {name: part.state_dict() for name, part in self._parts.items()}
         if json.loads(json.dumps(parts, default=repr)) != parts:
             raise UserError("The parts passed to ExactRun.restore must give plain JSON values.")
         environment = describe_environment(self.device) | {"ranks": self._world.size}
-        saved = {"stock_optimizer": optimizer, "user": parts}
+        saved = {"stock_optimizer": engine.optimizer.state_dict(), "user": parts}
         description = Description(self._progress, self._run_id, {}, self._data, environment, saved)
-        rank_state = randomness.capture_rank(self.device)
-        self._store.save(description, tensors, rank_state, ephemeral=False)
+        engine.save(self._store, description, ephemeral=False)
 
     def digest(self) -> str:
         """16 hex digits that stand for the weights and the optimizer's tensors."""
-        total = Digester(self._state()[0], self.device).local()
+        total = Digester(self._restored_engine.tensors, self.device).local()
         dist.all_reduce(total)
         return as_hex(int(total))
 
     @property
-    def _model(self) -> ShardedModel:
+    def _engine(self) -> Engine[StockOptimizer]:
         if self._sharded is None:
             raise UserError("Call ExactRun.shard before restore, backward and save.")
         return self._sharded
 
-    def _state(self) -> tuple[dict[str, Shard], dict[str, Any]]:
-        if self._optimizer is None:
+    @property
+    def _restored_engine(self) -> Engine[StockOptimizer]:
+        if not hasattr(self._sharded, "optimizer"):
             raise UserError("Call ExactRun.restore before save, so that it knows the optimizer.")
-        self._model.reshard()
-        module = self._model.module
-        tensors, optimizer = stock.split_state(self._optimizer, module, self.rank)
-        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            tensors[f"model/{name}"] = shard_of(tensor, self.rank)
-        return tensors, optimizer
+        return self._engine
 
     def _load(self, source: Source) -> bool:
-        assert self._optimizer is not None
-        saved, (tensors, optimizer) = source.description, self._state()
-        ours = {n: shard.shape for n, shard in tensors.items() if n.startswith("model/")}
+        engine, saved = self._engine, source.description
+        optimizer = engine.optimizer.state_dict()
+        ours = {name: shard.shape for name, shard in engine.weights.items()}
         theirs = {n: spec.shape for n, spec in source.specs.items() if n.startswith("model/")}
         then = saved.parts.get("stock_optimizer", {"kind": None, "groups": []})
         checks = {
@@ -229,13 +221,9 @@ class ExactRun:
                 f"{source.location} was saved with another {wrong[0]}. "
                 "Put that back, or choose another save_folder."
             )
-        stock.make_room(self._optimizer, self._model.module, then)
-        with self._world.together():
-            source.load(self._state()[0])
+        generators = engine.load(source, {"stock_optimizer": engine.optimizer})
         for name, part in self._parts.items():
             part.load_state_dict(saved.parts["user"][name])
         self._progress = saved.progress or Progress()
-        randomness.seed_rank(self.device, self._data["seed"], self.rank, self.step)
-        if rank_state := source.rank_state(self.rank):
-            randomness.restore_rank(self.device, rank_state)
+        engine.seed_generators(self.step, generators)
         return True

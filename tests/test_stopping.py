@@ -135,9 +135,9 @@ def sending(name):
     return partial(signal.raise_signal, signal.Signals[name])
 
 
-START_UP = "trainer.job.build_run"
-STEP = "trainer.engine.Engine.measure"
-EVALUATION = "trainer.loop.evaluate"
+START_UP = "trainer.job.build_trainer"
+STEP = "engine.transformer.TransformerEngine.measure"
+EVALUATION = "trainer.evaluation.callback.evaluate"
 SAVE = "checkpoint.store.CheckpointStore.save"
 
 
@@ -173,9 +173,9 @@ def test_s23_signals_to_one_rank_at_any_moment_lose_no_step(lab):
 
 
 def _impatient(nth, name, argv):
-    from olmo_resume.trainer import loop
+    from olmo_resume.trainer.evaluation import callback
 
-    loop._SECONDS_AN_EVALUATION_MAY_DELAY_A_STOP = 0.0
+    callback._SECONDS_IT_MAY_DELAY_A_STOP = 0.0
     return _meddle([(EVALUATION, nth, sending(name))], argv)
 
 

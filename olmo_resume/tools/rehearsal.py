@@ -24,7 +24,7 @@ from olmo_resume.data.batch import Batch
 from olmo_resume.distributed import sharding
 from olmo_resume.distributed.norms import square_sums
 from olmo_resume.distributed.world import World
-from olmo_resume.engine.engine import Engine
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
 from olmo_resume.model.sizes import parameter_count
 
@@ -46,7 +46,7 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
     nodes = tuple(rank // ranks_per_node for rank in range(ranks))
     with _fake_world(nodes) as world, FakeTensorMode(allow_non_fake_inputs=True):
         with (ledger := _Ledger(nodes)).counting():
-            engine = Engine(config, world)
+            engine = TransformerEngine(config, world)
             _step(engine, size, rounds, ledger)
         weights, moments = (
             sum(shard.local.nbytes for shard in shards.values())
@@ -83,7 +83,7 @@ def _fake_world(nodes: tuple[int, ...]) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _step(engine: Engine, size: int, rounds: int, ledger: "_Ledger") -> None:
+def _step(engine: TransformerEngine, size: int, rounds: int, ledger: "_Ledger") -> None:
     config = engine.config
     masked = config.data.generate_attention_mask
     batch = Batch.blank(size, config.model.max_sequence_length, attention_mask=masked)

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,10 @@ from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.storage.files import write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.tracking.compare import first_mismatch
-from olmo_resume.trainer.build import build_run
+from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.job import prepare_process
-from olmo_resume.trainer.loop import Loop
-from olmo_resume.trainer.reconcile import reconcile
 from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.restore import restore
-from olmo_resume.trainer.rollback import read_decisions
+from olmo_resume.trainer.spikes.decisions import read_decisions
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
@@ -129,20 +126,22 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
         recorder = Recorder(config, world)
         recorder.console = None
         try:
-            run = build_run(config, world, recorder, lambda _phase: None, cleanup)
-
+            start, loop = build_trainer(
+                config, world, recorder, StopWatcher(), lambda _: None, cleanup
+            )
             steering = world.on_rank_zero(lambda: _last_steering(folder))
 
             def load(source: Source) -> list[str]:
-                terms = reconcile(run, source, own=True, toward=steering)
-                restore(run, source, terms)
+                terms = start.restorer.terms(source, own=True, toward=steering)
+                start.restorer.restore(source, terms)
                 return terms.drift
 
-            drift = run.store.restore(str(checkpoint), load)
-            run.steering.rollbacks = read_decisions(folder) or run.steering.rollbacks
+            drift = start.folder.store.restore(str(checkpoint), load)
+            loop.state.steering.rollbacks = read_decisions(folder) or loop.state.steering.rollbacks
             recorder.open("replay")
-            Loop(run, StopWatcher(), []).advance()
-            result = world.on_rank_zero(lambda: _compare(folder, run.folder, config.stop_at))
+            with closing(loop):
+                loop.train()
+            result = world.on_rank_zero(lambda: _compare(folder, start.folder.path, config.stop_at))
             result |= {"ranks": world.size, "drift": drift}
         except OlmoResumeError as error:
             result = {"error": str(error), "exit_code": error.exit_code}

@@ -2,25 +2,40 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import compare
 from olmo_resume.config.validate import notices
-from olmo_resume.data.dataset import open_dataset, survey
-from olmo_resume.data.identity import differences
-from olmo_resume.data.order import EpochOrder
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
-from olmo_resume.engine.engine import Engine
-from olmo_resume.errors import ConfigError, DataError, UserError
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.errors import ConfigError, UserError
+from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.model.sizes import parameter_count
-from olmo_resume.trainer.folder import locked
+from olmo_resume.trainer.callbacks.base import Callback
+from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
+from olmo_resume.trainer.callbacks.garbage import GarbageCollector
+from olmo_resume.trainer.callbacks.profiling import Profiler
+from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
+from olmo_resume.trainer.data import open_data
+from olmo_resume.trainer.evaluation.callback import Evaluation
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators
+from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.requests import Requests
+from olmo_resume.trainer.resume.folder import RunFolder, locked
+from olmo_resume.trainer.resume.restore import Restorer
+from olmo_resume.trainer.resume.selfcheck import SelfCheck
+from olmo_resume.trainer.resume.start import Start
+from olmo_resume.trainer.saving import Checkpointer
+from olmo_resume.trainer.spikes.guard import SpikeGuard
+from olmo_resume.trainer.spikes.rollback import Rollbacks
+from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.step import Stepper
 
 log = logging.getLogger(__name__)
 
@@ -34,37 +49,82 @@ _PER_NODE = (
 )
 
 
-def build_run(
+class Trainer(NamedTuple):
+    start: Start  # Loads or initializes the state,
+    loop: Loop  # and trains it.
+
+
+def build_trainer(
     config: TrainConfig,
     world: World,
     recorder: Recorder,
+    watcher: StopWatcher,
     beat: Callable[[str], None],
     cleanup: ExitStack,
-) -> Run:
+) -> Trainer:
+    """Make each part, and hand it the others that it needs. `beat` feeds the watchdog."""
     environment = describe_environment(world.device)
     _check_ranks_agree(config, world, recorder, environment)
     for line in notices(config):
         log.info("%s", line)
     beat("sizing the data")
-    found = _survey_data(config, world)
-    folder = Path(config.save_folder)
+    data, path = open_data(config, world, cleanup), Path(config.save_folder)
     with world.together():
-        dataset = open_dataset(config.data, config.model, found)
-        if len(dataset) < config.global_train_batch_size:
-            raise DataError(
-                f"The data holds {len(dataset):,} instances of "
-                f"{config.model.max_sequence_length:,} tokens, less than one batch of "
-                f"{config.global_train_batch_size:,}. "
-                "Add to data.paths, or lower global_train_batch_size."
-            )
         if recorder.keeps_folder:
-            cleanup.enter_context(locked(folder))
-    orders = None if config.dry_run else folder / "train_data"
-    order = EpochOrder(orders, len(dataset), config.data_seed)
-    cleanup.enter_context(closing(order))
-
+            cleanup.enter_context(locked(path))
     beat("building the model")
-    engine = Engine(config, world)
+    engine = _build_engine(config, world, environment)
+
+    state, store, stopwatch = TrainState(), CheckpointStore(config, world), Stopwatch()
+    timetable = Timetable(config, len(data.dataset), state)
+    folder = RunFolder(config, world, store, recorder)
+    check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
+    restorer = Restorer(engine, state, timetable, data, environment, recorder.warn, beat)
+    checkpointer = Checkpointer(
+        config, engine, state, timetable, data, environment, store, recorder, check.take_probe, beat
+    )
+    rollbacks = Rollbacks(config.spikes, state, folder, restorer, checkpointer)
+    stepper = Stepper(config, engine, data, state, timetable, beat)
+    requests = Requests(
+        world,
+        watcher,
+        cancelled=lambda: recorder.cancel_requested,
+        errors=lambda: (stepper.error, store.error, recorder.error),
+    )
+    evaluators = build_evaluators(config, world)
+    callbacks: list[Callback] = [
+        check,
+        SpikeGuard(
+            config.spikes, engine, data.dataset, state, stepper.measure, recorder, store, path
+        ),
+        Speedometer(config, world, environment["device"], stopwatch),
+        *([Profiler(config, engine.model.module)] if world.rank == 0 else []),
+        Evaluation(
+            config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
+        ),
+        EarlyStopping(config, state.steering),
+        GarbageCollector(config.gen1_gc_interval),
+    ]
+    return Trainer(
+        Start(config, world, state, timetable, folder, restorer, checkpointer, check),
+        Loop(
+            state,
+            timetable,
+            stepper,
+            checkpointer,
+            rollbacks,
+            requests,
+            recorder,
+            stopwatch,
+            callbacks,
+        ),
+    )
+
+
+def _build_engine(
+    config: TrainConfig, world: World, environment: dict[str, Any]
+) -> TransformerEngine:
+    engine = TransformerEngine(config, world)
     environment |= {
         "ranks": world.size,
         "nodes": len(set(world.nodes)),
@@ -78,8 +138,7 @@ def build_run(
     )
     for line in engine.plan.notes:
         log.info("%s", line)
-    store = CheckpointStore(config, world)
-    return Run(config, world, engine, found, dataset, order, store, recorder, beat, environment)
+    return engine
 
 
 def _check_ranks_agree(
@@ -109,18 +168,3 @@ def _check_ranks_agree(
             "The ranks have different devices (%s), so a step's bits depend on which runs what.",
             environment["device"],
         )
-
-
-def _survey_data(config: TrainConfig, world: World) -> dict[str, Any]:
-    """One rank of each node sizes the files, and all must have found the same content."""
-    with world.together():
-        mine = survey(config.data, config.model) if world.leads_node else {}
-    first = world.broadcast(mine)
-    with world.together():
-        if mine and (found := differences(first, mine)):
-            raise DataError(
-                f"Rank {world.rank} on {world.hosts[world.rank]} sees other data than rank 0 on "
-                f"{world.hosts[0]}: {'; '.join(found)}. Copy the same files to every node."
-            )
-    # Equal tokens may lie at other paths or offsets. A survey is large, so only those travel.
-    return world.gather(mine if mine != first else {})[world.nodes.index(world.node)] or first

@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
@@ -17,13 +17,9 @@ from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.launch.launcher import is_restartable
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
-from olmo_resume.trainer import saving, unsharded
-from olmo_resume.trainer.build import build_run
-from olmo_resume.trainer.evaluation import build_evaluators
+from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.resume import resume_or_begin
-from olmo_resume.trainer.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +67,11 @@ class _Job:
         self._config, self._world, self._watcher = config, world, watcher
         self._recorder = Recorder(config, world)
         self._watchdog = Watchdog(world, config.hang_timeout, self._report_failure)
-        self._run: Run | None = None
+        self._loop: Loop | None = None
+
+    @property
+    def _step(self) -> int:
+        return self._loop.state.progress.step if self._loop else 0
 
     def run(self) -> int:
         with ExitStack() as cleanup:
@@ -96,42 +96,43 @@ class _Job:
             world.raise_first(None)  # Meets `share_error`.
             with world.together():
                 self._watcher.configure(config, Path(config.save_folder), world.rank)
-            run = self._run = build_run(config, world, self._recorder, self._watchdog.beat, cleanup)
-            evaluators = build_evaluators(config, world)
-            goes_on = resume_or_begin(run)
+            start, loop = build_trainer(
+                config, world, self._recorder, self._watcher, self._watchdog.beat, cleanup
+            )
+            self._loop = loop
+            goes_on = start.resume_or_begin()
             if goes_on and config.force_save_unsharded:
-                saving.save_unsharded(run)
+                loop.checkpointer.save_unsharded()
             if config.dry_run:
                 log.info("The dry run is complete.")
             elif goes_on:
-                ending = Loop(run, self._watcher, evaluators).train()
+                with closing(loop):
+                    ending = loop.train()
+                    loop.finish(ending)
             else:
-                state = "finished" if run.progress.step >= run.last_step else "stopped"
-                self._recorder.status(state, run.progress.step, "it had already ended")
+                state = "finished" if self._step >= loop.timetable.last_step else "stopped"
+                self._recorder.status(state, self._step, "it had already ended")
         if ending is not None:
             self._report(ending.state, ending.reason)
-            log.info("%s at step %d: %s.", ending.state.title(), run.progress.step, ending.reason)
+            log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
         preempted = ending is not None and ending.state == "preempted"
 
         def seconds_for_uploads() -> float | None:
             """A job that is to be requeued must end before Slurm ends it."""
             return world.broadcast(self._watcher.seconds_to_spare()) if preempted else None
 
-        if not config.dry_run:
-            run.store.close(seconds_for_uploads())
-            saving.record_notices(run)
-        unsharded.wait_for_uploads(run, seconds_for_uploads())
+        loop.checkpointer.close(seconds_for_uploads)
         signalled = preempted and ending and ending.reason.startswith("received")
         # To an elastic job's other nodes, 0 would mean that the work is done.
         return os.EX_TEMPFAIL if signalled and is_restartable() else 0
 
     def _keep_last_save(self) -> None:
         """Every rank has met the same error, so they can still finish what they had begun."""
-        if self._run is not None:
-            self._recorder.settle()
+        if self._loop is not None:
+            self._recorder.write_row()
             with suppress(OlmoResumeError):
-                self._run.store.wait()
-            saving.record_notices(self._run)
+                self._loop.checkpointer.wait()
+            self._loop.checkpointer.record_notices()
 
     def _report_failure(self, report: str, exit_code: int = 1) -> None:
         if self._recorder.console:
@@ -140,6 +141,5 @@ class _Job:
         self._report("failed", report.partition("\n")[0], exit_code=exit_code)
 
     def _report(self, state: str, reason: str, **fields: int) -> None:
-        step = self._run.progress.step if self._run else 0
-        self._recorder.event("stop", step, state=state, reason=reason)
-        self._recorder.status(state, step, reason, **fields)
+        self._recorder.event("stop", self._step, state=state, reason=reason)
+        self._recorder.status(state, self._step, reason, **fields)

@@ -12,8 +12,11 @@ from pathlib import Path
 
 import torch
 
+from olmo_resume.data.dataset import Dataset
+from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import peak_bytes
-from olmo_resume.trainer.run import Run
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -32,30 +35,29 @@ def search(most: int, budget_bytes: float, peak_of: Callable[[int], int]) -> int
     return size
 
 
-def largest_microbatch(run: Run) -> int:
+def largest_microbatch(
+    engine: TransformerEngine, dataset: Dataset, beat: Callable[[str], None]
+) -> int:
     """Trials use blank batches and keyed randomness, and update nothing."""
-    world, engine = run.world, run.engine
+    world = engine.world
 
     @functools.cache
     def peak_of(size: int) -> int:
-        run.beat("choosing the microbatch size")
+        beat("choosing the microbatch size")
         for _ in engine.model.rounds(1):
-            with engine.dropout_of(run.progress, 0):
-                engine.forward(
-                    run.dataset.blank(size), engine.loss_settings(0.0)
-                ).objective.backward()
+            with engine.dropout_of(Progress(), 0):
+                engine.forward(dataset.blank(size), engine.loss_settings(0.0)).objective.backward()
         return max(world.gather(peak_bytes(world.device)))
 
     peak_of(1)  # Libraries take their own memory on first use.
-    budget = _SHARE_OF_MEMORY * min(world.gather(_capacity_bytes(run)))
-    size = search(-(-run.config.global_train_batch_size // world.size), budget, peak_of)
+    budget = _SHARE_OF_MEMORY * min(world.gather(_capacity_bytes(world)))
+    size = search(-(-engine.config.global_train_batch_size // world.size), budget, peak_of)
     log.info("The microbatch size is %d, the largest that fits. Resumes will keep it.", size)
     return size
 
 
-def _capacity_bytes(run: Run) -> float:
+def _capacity_bytes(world: World) -> float:
     """The most that this rank could hold."""
-    world = run.world
     if world.device.type == "cuda":
         return torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]

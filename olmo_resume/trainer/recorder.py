@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
-from olmo_resume.engine.engine import Digests
+from olmo_resume.engine.transformer import Digests
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.tracking.console import Console
@@ -26,7 +26,7 @@ class OpenRow(NamedTuple):
     indices: Sequence[int]
     digests: Digests
     details: Callable[[], dict[str, float]]  # For W&B alone.
-    scores: Mapping[str, float] = {}  # Of the step's evaluation.
+    logged: dict[str, Any]  # What callbacks add.
 
 
 class Recorder:
@@ -41,36 +41,40 @@ class Recorder:
         self.error: OlmoResumeError | None = None  # A failed write, for all ranks to learn of.
         self.open_row: OpenRow | None = None
         self._wandb: WandbSink | None = None
-        self.standing: dict[str, Any] = {}  # Fields that every status repeats.
+        self.status_fields: dict[str, Any] = {}  # Fields that every status repeats.
 
-    def open(self, run_id: str, **standing: str) -> None:
-        folder, self.standing = Path(self._config.save_folder), standing
+    def open(self, run_id: str, **status_fields: str) -> None:
+        folder, self.status_fields = Path(self._config.save_folder), status_fields
         self.log = RunLog(folder) if self.keeps_folder else None
         self._wandb = WandbSink(self._config, run_id, folder, self._rank)
+
+    def start(self, step: int, last_step: int) -> None:
+        """Rows will follow from `step`: at a job's start, and after a rollback."""
+        if self.console:
+            self.console.start(step, last_step)
 
     @property
     def cancel_requested(self) -> bool:
         return self._wandb is not None and self._wandb.cancel_requested
 
-    def settle(self) -> dict[str, Any] | None:
+    def write_row(self) -> dict[str, Any] | None:
         """Complete and write the open row. After the next step's one wait, that costs no other."""
         if self.open_row is None:
             return None
-        (row, indices, pending, details, scores), self.open_row = self.open_row, None
+        (row, indices, pending, details, logged), self.open_row = self.open_row, None
         digests = pending.get()
         row["state/digest"] = as_hex(digests)
         row |= {f"state/{name}_digest": digest for name, digest in digests.items()}
-        row.update(scores)
+        row |= logged
         with self._writing():
             if self.log:
                 self.log.append(row, indices if self._config.save_data_indices else None)
         self._show(row, details())
         return row
 
-    def add_scores(self, step: int, scores: Mapping[str, float]) -> None:
-        """Put an evaluation into its step's row, be that open or left by an earlier job."""
-        if self.open_row is not None:
-            self.open_row = self.open_row._replace(scores=scores)
+    def amend_row(self, step: int, scores: Mapping[str, float]) -> None:
+        """Put an evaluation into the row that an earlier job left without it."""
+        if not scores:
             return
         with self._writing():
             if self.log:
@@ -102,7 +106,7 @@ class Recorder:
             log.warning(message, *arguments)
 
     def status(self, state: str, step: int, reason: str | None, **fields: Any) -> None:
-        fields |= self.standing
+        fields |= self.status_fields
         tell_launcher(state, step, reason, **fields)
         with self._writing():
             if self.log:

@@ -1,69 +1,118 @@
 """When the run saves, and what goes into a checkpoint."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from threading import Thread
 from typing import Any
 
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.config import config_to_dict
-from olmo_resume.distributed.randomness import capture_rank
-from olmo_resume.trainer import selfcheck, unsharded
-from olmo_resume.trainer.run import Run
+from olmo_resume.checkpoint.store import CheckpointStore
+from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.engine.stateful import save_parts
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.progress import Progress
+from olmo_resume.trainer import unsharded
+from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.state import Timetable, TrainState
 
 
-def describe(run: Run, *, probe: bool = False) -> Description:
-    """Everything but the tensors. With `probe`, also what a resume needs to check itself."""
-    parts: dict[str, Any] = {name: part.state_dict() for name, part in run.parts.items()}
-    epoch = run.progress.epoch
-    parts["order"] = run.world.on_rank_zero(
-        lambda: {"epoch": epoch, "checksum": run.order.checksum(epoch)}
-    )
-    parts["digests"] = run.digests.get()
-    if probe and (found := selfcheck.take_probe(run)):
-        parts["probe"] = found
-    if run.owes_evaluation:
-        parts["owes_evaluation"] = True
-    config = config_to_dict(run.config)
-    return Description(run.progress, run.run_id, config, run.survey, dict(run.environment), parts)
+@dataclass
+class Checkpointer:
+    """Its methods are collective. The step's row must be written before a save."""
 
+    config: TrainConfig
+    engine: TransformerEngine
+    state: TrainState
+    timetable: Timetable
+    data: TrainingData
+    environment: dict[str, Any]
+    store: CheckpointStore
+    recorder: Recorder
+    take_probe: Callable[[], dict[str, Any] | None]
+    beat: Callable[[str], None]
+    saved: Progress | None = None  # The last position that this run's folder has a checkpoint of.
+    uploads: dict[Path, Thread] = field(default_factory=dict)  # Of unsharded saves.
 
-def save(run: Run, *, ephemeral: bool = False, probe: bool = False) -> None:
-    run.beat("save")
-    selfcheck.settle_row(run)
-    run.recorder.sync()
-    run.store.save(
-        describe(run, probe=probe),
-        run.engine.tensors,
-        capture_rank(run.world.device),
-        ephemeral=ephemeral,
-        protect_from=run.earliest_rollback,
-    )
-    run.saved = run.progress
+    def due(self, *, asked: bool) -> list[Callable[[], None]]:
+        """The saves that the step just taken calls for."""
+        config, step = self.config, self.state.progress.step
 
+        def every(interval: int | None, kept: int = -1) -> bool:
+            return interval is not None and kept != 0 and step % interval == 0
 
-def save_unsharded(run: Run) -> None:
-    selfcheck.settle_row(run)
-    path = unsharded.save(run, describe(run))
-    run.recorder.event("save", run.progress.step, format="unsharded", checkpoint=str(path))
+        saves: list[Callable[[], None]] = []
+        if asked or every(config.save_interval, config.save_num_checkpoints_to_keep):
+            saves.append(self.save)
+        elif every(config.save_interval_ephemeral):
+            saves.append(partial(self.save, ephemeral=True))
+        if every(config.save_interval_unsharded, config.save_num_unsharded_checkpoints_to_keep):
+            saves.append(self.save_unsharded)
+        return saves
 
+    def save(self, *, ephemeral: bool = False, probe: bool = False) -> None:
+        self.beat("save")
+        self.recorder.sync()
+        description, protected = self._describe(probe=probe), self.timetable.earliest_rollback
+        self.engine.save(self.store, description, ephemeral=ephemeral, protect_from=protected)
+        self.saved = self.state.progress
 
-def save_if_due(run: Run, asked: bool) -> None:
-    """Make the saves that the step just taken calls for."""
-    config, step = run.config, run.progress.step
+    def save_unsharded(self) -> None:
+        path = unsharded.save(self.config, self.engine, self._describe(), self.uploads, self.beat)
+        step = self.state.progress.step
+        self.recorder.event("save", step, format="unsharded", checkpoint=str(path))
 
-    def due(interval: int | None, kept: int = -1) -> bool:
-        return interval is not None and kept != 0 and step % interval == 0
+    def save_last(self, first_step: int, *, finished: bool) -> None:
+        """Make the saves that end a job which began at `first_step`, and wait for them."""
+        config, step = self.config, self.state.progress.step
+        if self.state.owes_evaluation:
+            self.recorder.status_fields["owes_evaluation"] = True
+        if self.saved != self.state.progress:
+            self.save(probe=not finished)
+        interval = config.save_interval_unsharded
+        if interval is not None and config.save_num_unsharded_checkpoints_to_keep != 0:
+            due = step > first_step and (step % interval == 0 or step == config.stop_at)
+            if due or finished:
+                self.save_unsharded()
+        self.beat("last save")
+        self.wait()
+        self.engine.world.raise_first(self.recorder.error)
 
-    if asked or due(config.save_interval, config.save_num_checkpoints_to_keep):
-        save(run)
-    elif due(config.save_interval_ephemeral):
-        save(run, ephemeral=True)
-    if due(config.save_interval_unsharded, config.save_num_unsharded_checkpoints_to_keep):
-        save_unsharded(run)
+    def wait(self) -> None:
+        """Wait for the save in progress, and raise its failure."""
+        self.store.wait()
+        self.record_notices()
 
+    def close(self, seconds: Callable[[], float | None]) -> None:
+        """Wait for the uploads. `seconds` gives the time left, if the job is short of it."""
+        if not self.config.dry_run:
+            self.store.close(seconds())
+            self.record_notices()
+        unsharded.wait_for_uploads(self.config, self.engine.world, self.uploads, seconds())
 
-def record_notices(run: Run) -> None:
-    """Log the saves and uploads that have finished behind the run."""
-    for notice in run.store.poll():
-        run.recorder.event(notice.event, notice.step, **notice.fields)
-        if notice.event == "save":
-            run.recorder.standing["saved_step"] = notice.step
-            run.recorder.status("running", notice.step, None)
+    def record_notices(self) -> None:
+        """Log the saves and uploads that have finished in the background. Not collective."""
+        for notice in self.store.poll():
+            self.recorder.event(notice.event, notice.step, **notice.fields)
+            if notice.event == "save":
+                self.recorder.status_fields["saved_step"] = notice.step
+                self.recorder.status("running", notice.step, None)
+
+    def _describe(self, *, probe: bool = False) -> Description:
+        """Everything but the tensors. With `probe`, also what a resume needs to check itself."""
+        state, engine, epoch = self.state, self.engine, self.state.progress.epoch
+        parts = save_parts({"optimizer": engine.optimizer, **state.parts})
+        parts["order"] = engine.world.on_rank_zero(
+            lambda: {"epoch": epoch, "checksum": self.data.order.checksum(epoch)}
+        )
+        parts["digests"] = engine.digests.get()
+        if probe and (found := self.take_probe()):
+            parts["probe"] = found
+        if state.owes_evaluation:
+            parts["owes_evaluation"] = True
+        config, environment = config_to_dict(self.config), dict(self.environment)
+        return Description(
+            state.progress, state.run_id, config, self.data.survey, environment, parts
+        )

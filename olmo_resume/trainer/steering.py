@@ -1,35 +1,12 @@
 """The values, besides progress and tensors, that decide what later steps do."""
 
-import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
+
+from olmo_resume.engine.stateful import StatefulFields
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_SCALE_GROWS = 2000
-
-
-class Part(Protocol):
-    """A named piece of a checkpoint, as plain JSON."""
-
-    def state_dict(self) -> dict[str, Any]: ...
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
-
-
-@dataclass
-class PlainPart:
-    """A part whose state is its fields. A missing field is an error, never a default."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for each in dataclasses.fields(self):
-            setattr(self, each.name, state[each.name])
-
-    def reset(self) -> None:
-        self.load_state_dict(type(self)().state_dict())
 
 
 class Rollback(TypedDict):
@@ -49,7 +26,7 @@ class Rollback(TypedDict):
 
 
 @dataclass
-class Steering(PlainPart):
+class Steering(StatefulFields):
     microbatch_size: int = 0  # As `auto` chose it; 0 until then.
     one_shots: dict[str, Any] = field(default_factory=dict)  # Those that have acted, and how.
     optimizer_reset: list[int] | None = None  # The step and tokens at which warm-up began again.

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 from olmo_resume.config import DataConfig, EvaluatorConfig, TrainConfig
 from olmo_resume.errors import ConfigError, OlmoResumeError
-from olmo_resume.trainer import downstream
-from olmo_resume.trainer.evaluation import build_evaluators, evaluate
+from olmo_resume.trainer.evaluation import downstream
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate
 from tests.conftest import ROOT
 from tests.data.helpers import model, tokens, write
 from tests.ranks import on_ranks

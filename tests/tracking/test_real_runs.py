@@ -24,16 +24,16 @@ def lab(tmp_path_factory):
 
 def forgetting_adam(arguments):
     """A trainer whose restore loses the optimizer's step count."""
-    from olmo_resume.trainer import resume
+    from olmo_resume.trainer.resume.restore import Restorer
 
-    restore = resume.restore
+    restore = Restorer.restore
 
-    def faulty(run, *rest):
-        digests = restore(run, *rest)
-        run.engine.optimizer.updates = 0
+    def faulty(restorer, *rest):
+        digests = restore(restorer, *rest)
+        restorer.engine.optimizer.updates = 0
         return digests
 
-    resume.restore = faulty
+    Restorer.restore = faulty
     return main(arguments)
 
 

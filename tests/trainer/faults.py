@@ -22,22 +22,22 @@ def after(owner, name, then):
 
 
 def after_restore(then):
-    from olmo_resume.trainer import restore
+    from olmo_resume.trainer.resume.restore import Restorer
 
-    after(restore, "_load_parts", lambda run, *_: then(run))
+    after(Restorer, "_load", lambda restorer, *_: then(restorer))
 
 
 def killed_after(step, argv):
     """SIGKILL, once that step's row is in the log and the saves before it are whole."""
-    from olmo_resume.trainer import selfcheck
+    from olmo_resume.trainer.loop import Loop
 
-    def kill(run):
-        if run.progress.step == step:
-            run.store.wait()
-            run.world.gather(None)
+    def kill(loop):
+        if loop.state.progress.step == step:
+            loop.checkpointer.store.wait()
+            loop.stepper.engine.world.gather(None)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    after(selfcheck, "settle_row", kill)
+    after(Loop, "_write_row", kill)
     return main(argv)
 
 
@@ -53,22 +53,24 @@ def disk_full(argv):
 
 
 def adam_count_reset(argv):
-    after_restore(lambda run: setattr(run.engine.optimizer, "updates", 0))
+    after_restore(lambda part: setattr(part.engine.optimizer, "updates", 0))
     return main(argv)
 
 
 def position_off_by_a_batch(argv):
-    def shift(run):
-        run.progress = replace(run.progress, position=run.progress.position + 8)
+    def shift(part):
+        progress = part.state.progress
+        part.state.progress = replace(progress, position=progress.position + 8)
 
     after_restore(shift)
     return main(argv)
 
 
 def schedule_off_by_a_step(argv):
-    def lag(run):
-        rate = run.learning_rate
-        run.learning_rate = lambda start: rate(replace(start, step=start.step - 1))
+    def lag(part):
+        timetable = type(part.timetable)
+        rate = timetable.learning_rate
+        timetable.learning_rate = lambda t, start: rate(t, replace(start, step=start.step - 1))
 
     after_restore(lag)
     return main(argv)
@@ -79,9 +81,9 @@ def flip(tensor, bit):
 
 
 def weight_bit_flipped(argv):
-    def damage(run):
-        if run.world.rank == run.world.size - 1:
-            flip(run.engine.weights["model/transformer.ln_f.weight"].local, 0)
+    def damage(part):
+        if part.engine.world.rank == part.engine.world.size - 1:
+            flip(part.engine.weights["model/transformer.ln_f.weight"].local, 0)
 
     after_restore(damage)
     return main(argv)
@@ -116,29 +118,29 @@ def dropout_left_off(argv):
     from olmo_resume.trainer.step import Stepper
 
     def evaluate(stepper, *_):
-        if stepper._run.progress.step == 2:
-            stepper._run.engine.model.module.eval()
+        if stepper.state.progress.step + 1 == 2:
+            stepper.engine.model.module.eval()
 
     after(Stepper, "complete", evaluate)
     return main(argv)
 
 
 def at_step(step, then):
-    """Call `then(run)` once, as that step begins."""
+    """Call `then(stepper)` once, as that step begins."""
     from olmo_resume.trainer.step import Stepper
 
     pending = [then]
     after(
         Stepper,
         "read",
-        lambda s: s._run.progress.step + 1 == step and pending and pending.pop()(s._run),
+        lambda s: s.state.progress.step + 1 == step and pending and pending.pop()(s),
     )
 
 
 def gradient_bit_flipped(step, rank, argv):
     """Once, on one rank, the top exponent bit of one gradient element."""
 
-    def plant(run):
+    def plant(part):
         def damage(gradient):
             hook.remove()
             gradient = gradient.clone(memory_format=torch.contiguous_format)
@@ -150,17 +152,17 @@ def gradient_bit_flipped(step, rank, argv):
             hook.remove()
             hook = output.register_hook(damage)
 
-        if run.world.rank == rank:
-            hook = run.engine.model.module.transformer.wte.register_forward_hook(on_output)
+        if part.engine.world.rank == rank:
+            hook = part.engine.model.module.transformer.wte.register_forward_hook(on_output)
 
     at_step(step, plant)
     return main(argv)
 
 
 def resident_bit_flipped(step, rank, argv):
-    def damage(run):
-        if run.world.rank == rank:
-            flip(run.engine.weights["model/transformer.ff_out.weight"].local, 30)
+    def damage(part):
+        if part.engine.world.rank == rank:
+            flip(part.engine.weights["model/transformer.ff_out.weight"].local, 30)
 
     at_step(step, damage)
     return main(argv)
@@ -168,9 +170,9 @@ def resident_bit_flipped(step, rank, argv):
 
 def poisoned(batch, factor, argv):
     """That batch's embeddings are multiplied by the factor, however often it is run."""
-    from olmo_resume.engine.engine import Engine
+    from olmo_resume.engine.transformer import TransformerEngine
 
-    measure = Engine.measure
+    measure = TransformerEngine.measure
 
     def measure_poisoned(engine, data, *arguments):
         scale = factor if data.start.next_batch == batch else 1.0
@@ -178,5 +180,5 @@ def poisoned(batch, factor, argv):
         with embedding.register_forward_hook(lambda _, __, output: output * scale):
             return measure(engine, data, *arguments)
 
-    Engine.measure = measure_poisoned
+    TransformerEngine.measure = measure_poisoned
     return main(argv)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from olmo_resume.config import SpikesConfig
-from olmo_resume.trainer.spikes import Detector
+from olmo_resume.trainer.spikes.detector import Detector
 
 CONFIG = SpikesConfig()
 

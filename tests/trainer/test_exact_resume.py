@@ -108,7 +108,7 @@ def drawing(folder, argv):
     from olmo_resume.trainer.step import Stepper
 
     def draw(stepper, *_):
-        with (folder / f"draws{stepper._run.world.rank}").open("a") as file:
+        with (folder / f"draws{stepper.engine.world.rank}").open("a") as file:
             print(random.random(), np.random.rand(), torch.rand(1).item(), file=file)
 
     folder.mkdir(exist_ok=True)

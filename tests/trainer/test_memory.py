@@ -24,7 +24,7 @@ def reporting_memory(argv):
     from olmo_resume.trainer.step import Stepper
 
     def report(stepper):
-        if stepper._run.progress.step in (550, 2450):
+        if stepper.state.progress.step in (550, 2450):
             print("resident:", psutil.Process().memory_info().rss, flush=True)
 
     faults.after(Stepper, "read", report)

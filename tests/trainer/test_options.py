@@ -10,8 +10,8 @@ import torch
 from olmo_resume.cli.main import main as cli
 from olmo_resume.tools.export import open_any
 from olmo_resume.train import main
+from olmo_resume.trainer.callbacks.speed import peak_flops
 from olmo_resume.trainer.microbatch import search
-from olmo_resume.trainer.speed import peak_flops
 from tests.conftest import unavailable
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
 from tests.trainer import faults
@@ -290,7 +290,7 @@ def counting_waits(argv):
         del waits[count:]  # Adam's counts are on the host.
 
     def begin(stepper):
-        if stepper._run.progress.step in (2, 3):
+        if stepper.state.progress.step in (2, 3):
             os.write(1, f"waits: {waits}\n".encode())
         waits.clear()
 

@@ -15,7 +15,7 @@ from olmo_resume.data.order import EpochOrder
 from olmo_resume.tools.replay import replay
 from olmo_resume.tools.starter import write_sample_data
 from olmo_resume.train import main
-from olmo_resume.trainer.habits import Habits
+from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from tests.runs import Lab, assert_same_run, exact_rows, wait_until
 from tests.trainer import faults
 
@@ -114,14 +114,17 @@ def test_the_spike_is_recorded_with_its_evidence(planted):
 
 
 def killed_in_a_rollback(stage, argv):
-    from olmo_resume.trainer import folder, rollback
+    from olmo_resume.trainer.resume.folder import RunFolder
+    from olmo_resume.trainer.spikes import rollback
 
-    def kill(run, *_):
-        if run.steering.rollbacks:
-            run.world.gather(None)
-            os.kill(os.getpid(), signal.SIGKILL)
+    def kill(folder, *_):
+        folder.world.gather(None)
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    faults.after(rollback if stage == "_write_decisions" else folder, stage, kill)
+    if stage == "write_decisions":
+        faults.after(rollback, stage, kill)
+    else:  # A start calls it too.
+        faults.after(rollback, "write_decisions", lambda *_: faults.after(RunFolder, stage, kill))
     return main(argv)
 
 
@@ -130,7 +133,7 @@ def test_stops_before_during_and_after_a_rollback_leave_no_trace(planted):
     for step in (78, 81, 85):  # Checkpoints that the undisturbed run never had.
         planted.resume("stopped", *flags, f"--stop_at={step}", ranks=1)
     planted.resume("stopped", *flags, "--stop_at=94", ranks=3)  # In the middle of the episode.
-    for stage in ("_write_decisions", "set_aside_checkpoints"):
+    for stage in ("write_decisions", "set_aside_checkpoints"):
         work = partial(killed_in_a_rollback, stage)
         planted.resume("stopped", *flags, work=work, exit_code=-signal.SIGKILL)
     assert "still holds" in planted.resume("stopped", *flags, "--stop_at=90")
@@ -176,9 +179,9 @@ def test_a_rollback_keeps_what_a_setting_did_that_has_left_the_config(planted):
 
 
 def killed_before_the_copy(argv):
-    from olmo_resume.trainer import way_back
+    from olmo_resume.trainer.resume import way_back
 
-    way_back.secure = lambda run, _: (run.store.wait(), os.kill(os.getpid(), signal.SIGKILL))
+    way_back.secure = lambda folder, *_: (folder.store.wait(), os.kill(os.getpid(), signal.SIGKILL))
     return main(argv)
 
 
@@ -289,11 +292,11 @@ def test_a_switch_to_longer_sequences_is_blamed_on_them(tmp_path, text):
 
 
 def test_a_switch_to_another_source_is_blamed_on_it():
-    habits = Habits()
+    stats = BatchStats()
     for _ in range(20):
-        habits.observe(dict.fromkeys(BATCH_KEYS, 1), {"web.npy": 14, "code.npy": 2})
-    assert habits.departures(dict.fromkeys(BATCH_KEYS, 1), {"web.npy": 11, "code.npy": 5}) == []
-    (found,) = habits.departures(dict.fromkeys(BATCH_KEYS, 1), {"code.npy": 16})
+        stats.observe(dict.fromkeys(BATCH_KEYS, 1), {"web.npy": 14, "code.npy": 2})
+    assert stats.departures(dict.fromkeys(BATCH_KEYS, 1), {"web.npy": 11, "code.npy": 5}) == []
+    (found,) = stats.departures(dict.fromkeys(BATCH_KEYS, 1), {"code.npy": 16})
     assert found == "code.npy gave 100% of the instances, not its usual 13%"
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from olmo_resume.config import TrainConfig
+from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.state import Timetable, TrainState
 
 RESETS = ("reset_trainer_state", "restore_dataloader", "reset_optimizer_state")
 _IDLE = {
@@ -29,20 +30,21 @@ def restarts_the_count(acting: Mapping[str, Any]) -> bool:
     return "restore_dataloader" in acting or "reset_trainer_state" in acting
 
 
-def apply(run: Run, acting: Mapping[str, Any]) -> None:
+def apply(
+    acting: Mapping[str, Any], state: TrainState, timetable: Timetable, optimizer: Optimizer
+) -> None:
     """Act on a state that has just been loaded or made."""
     if restarts_the_count(acting):
-        run.progress, size = Progress(), run.steering.microbatch_size
-        for part in (run.steering, run.detector, run.habits):
+        state.progress, size = Progress(), state.steering.microbatch_size
+        for part in (state.steering, state.detector, state.batch_stats):
             part.reset()
-        run.steering.microbatch_size = size
+        state.steering.microbatch_size = size
     if "reset_optimizer_state" in acting:
-        run.engine.optimizer.reset()
+        optimizer.reset()
         if "reset_trainer_state" not in acting:
-            run.steering.optimizer_reset = [run.progress.step, run.progress.tokens]
-    if acting.get("epoch", run.progress.epoch) != run.progress.epoch:
-        run.progress = replace(run.progress, epoch=acting["epoch"], position=0)
+            state.steering.optimizer_reset = [state.progress.step, state.progress.tokens]
+    if acting.get("epoch", state.progress.epoch) != state.progress.epoch:
+        state.progress = replace(state.progress, epoch=acting["epoch"], position=0)
     if batches := acting.get("fast_forward_batches"):
-        size = run.config.global_train_batch_size
-        run.progress = run.progress.after_skipping(batches, size, len(run.dataset))
-    run.steering.one_shots = set_in(run.config)
+        state.progress = timetable.after_skipping(state.progress, batches)
+    state.steering.one_shots = set_in(timetable.config)

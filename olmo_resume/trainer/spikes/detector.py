@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from olmo_resume.config import SpikesConfig
-from olmo_resume.trainer.steering import PlainPart
+from olmo_resume.engine.stateful import StatefulFields
 
 _STEPS_BEFORE_JUDGING = 16
 _STEPS_IN_LEVEL = 9
@@ -52,7 +52,7 @@ def _logs(loss: float, norm: float) -> list[float] | None:
 
 
 @dataclass
-class Detector(PlainPart):
+class Detector(StatefulFields):
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     episode: Episode | None = None

@@ -1,19 +1,20 @@
 """Decides what it means to continue a checkpoint under this config, or refuses to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint.source import Description, Source
-from olmo_resume.config import config_to_dict
+from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import Change, compare
 from olmo_resume.data.identity import differences
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.schedule import last_step
-from olmo_resume.trainer import one_shots
-from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.resume import one_shots
 
 # A change to one of these changes the bits of later steps.
 _KERNELS = ("device", "instructions", "torch", "runtime", "flash_attn", "attention", "olmo_resume")
@@ -48,14 +49,21 @@ class Terms:
 
 
 def reconcile(
-    run: Run, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None
+    source: Source,
+    engine: TransformerEngine,
+    data: TrainingData,
+    environment: dict[str, Any],
+    warn: Callable[..., None],
+    *,
+    own: bool,
+    toward: Mapping[str, Any] | None,
 ) -> Terms:
     """`own` says that the checkpoint belongs to the run in `save_folder`.
 
     `toward` is the steering of a later step, which is to be reached again. The one-shot settings
     that led there act, even if they have left the config since.
     """
-    config, saved = run.config, source.description
+    config, saved = engine.config, source.description
     steering = saved.parts.get("steering", {})
     old, new = dict(saved.config), config_to_dict(config)
     size = config.device_train_microbatch_size
@@ -66,15 +74,15 @@ def reconcile(
     threads = new["threads"] = config.threads or saved.environment.get("threads", 1)
     old["threads"] = saved.environment.get("threads", threads)
     changes = compare(old, new)
-    _refuse_other_model(run, source, changes)
+    _refuse_other_model(engine, source, changes)
 
-    other_data = _other_data(run, source, changes)
+    other_data = _other_data(config, data, source, changes)
     wanted = one_shots.set_in(config)
     done = steering["one_shots"] if steering else one_shots.set_in(saved.config)
     if own and not steering and config.try_load_latest_save:
         # OLMo switches the resets off once it finds a save of its own, and then saves them so.
         done = done | {key: wanted[key] for key in one_shots.RESETS if key in wanted}
-    if not own and (other_data or _begins_a_stage(run, source, changes)):
+    if not own and (other_data or _begins_a_stage(config, data, source, changes)):
         done = {}  # What acted in an earlier stage of training may act again.
     spent = {key: value for key, value in wanted.items() if key in done and done[key] == value}
     acting = {key: value for key, value in wanted.items() if key not in spent}
@@ -87,35 +95,37 @@ def reconcile(
             f"Cannot resume {source.location} at its data position: {'; '.join(other_data)}. "
             f"Put back what it was trained on. {_FRESH_DATA}"
         )
-    if (renamed := _renamed(run, saved)) and not one_shots.restarts_the_count(acting):
-        run.recorder.warn(
+    if (renamed := _renamed(config, saved)) and not one_shots.restarts_the_count(acting):
+        warn(
             "%d DATA FILE(S) HAVE OTHER NAMES than in %s: %s is now %s. OLMo recorded nothing of "
             "their content, so they are taken for the same. %s",
             *(len(renamed), source.location, *renamed[0], _FRESH_DATA),
         )
     loads_optimizer = "reset_optimizer_state" not in acting
     if loads_optimizer:
-        _refuse_other_optimizer(run, source, changes)
+        _refuse_other_optimizer(engine, source, changes)
     return Terms(
         changes=[change for change in changes if change.kind in ("training", "data")],
         operational=[change.key for change in changes if change.kind == "operational"],
         acting=acting,
         spent=spent,
-        drift=_drift(run.environment, saved.environment, source),
+        drift=_drift(environment, saved.environment, source),
         microbatch_size=size if isinstance(size, int) else 0,
         threads=threads,
         loads_optimizer=loads_optimizer,
     )
 
 
-def _begins_a_stage(run: Run, source: Source, changes: list[Change]) -> bool:
+def _begins_a_stage(
+    config: TrainConfig, data: TrainingData, source: Source, changes: list[Change]
+) -> bool:
     """Whether only a reset makes sense of this start. A new `run_name` is no sign of that: launch
     scripts often give each job its own."""
     saved = source.description
-    if saved.progress is None or not one_shots.set_in(run.config).keys() & set(one_shots.RESETS):
+    if saved.progress is None or not one_shots.set_in(config).keys() & set(one_shots.RESETS):
         return False
-    ended = saved.progress.step >= (last_step(run.config, saved.progress, len(run.dataset)) or 0)
-    renamed = any(Path(old).name != Path(new).name for old, new in _renamed(run, saved))
+    ended = saved.progress.step >= (last_step(config, saved.progress, len(data.dataset)) or 0)
+    renamed = any(Path(old).name != Path(new).name for old, new in _renamed(config, saved))
     return ended or renamed or any(change.key == "optimizer.name" for change in changes)
 
 
@@ -129,11 +139,11 @@ def _file_names(settings: dict[str, Any]) -> list[str]:
     return [path.split("/", shared)[-1] for path in paths]
 
 
-def _renamed(run: Run, saved: Description) -> list[tuple[str, str]]:
+def _renamed(config: TrainConfig, saved: Description) -> list[tuple[str, str]]:
     """The old and new name of each file that a checkpoint with no fingerprints knew by another."""
     if saved.data:
         return []
-    pairs = zip(_file_names(saved.config), _file_names(config_to_dict(run.config)), strict=False)
+    pairs = zip(_file_names(saved.config), _file_names(config_to_dict(config)), strict=False)
     return [(old, new) for old, new in pairs if old != new]
 
 
@@ -145,10 +155,10 @@ def _was(change: Change) -> str:
     return f"{change.key} was {change.old!r} and is now {change.new!r}"
 
 
-def _refuse_other_model(run: Run, source: Source, changes: list[Change]) -> None:
+def _refuse_other_model(engine: TransformerEngine, source: Source, changes: list[Change]) -> None:
     found = [_was(change) for change in changes if change.kind == "structural"]
     if not found:
-        ours = {name: shard.shape for name, shard in run.engine.weights.items()}
+        ours = {name: shard.shape for name, shard in engine.weights.items()}
         theirs = {n: tuple(s.shape) for n, s in source.specs.items() if n.startswith("model/")}
         found = [
             f"{name.removeprefix('model/')} is {theirs.get(name, 'absent')} there "
@@ -163,9 +173,11 @@ def _refuse_other_model(run: Run, source: Source, changes: list[Change]) -> None
         )
 
 
-def _refuse_other_optimizer(run: Run, source: Source, changes: list[Change]) -> None:
+def _refuse_other_optimizer(
+    engine: TransformerEngine, source: Source, changes: list[Change]
+) -> None:
     found = [_was(change) for change in changes if change.key == "optimizer.name"]
-    missing = [name for name in run.engine.optimizer.moments if name not in source.specs]
+    missing = [name for name in engine.optimizer.moments if name not in source.specs]
     if found or missing or "optimizer" not in source.description.parts:
         cause = found[0] if found else f"it lacks {missing[0] if missing else 'the step count'}"
         raise CheckpointError(
@@ -174,21 +186,23 @@ def _refuse_other_optimizer(run: Run, source: Source, changes: list[Change]) -> 
         )
 
 
-def _other_data(run: Run, source: Source, changes: list[Change]) -> list[str]:
+def _other_data(
+    config: TrainConfig, data: TrainingData, source: Source, changes: list[Change]
+) -> list[str]:
     """How the data or its order differs from what the checkpoint's position counts in."""
     saved = source.description
     found = [_was(change) for change in changes if change.kind == "data"]
     if found or saved.progress is None:
         return found
     if saved.data:
-        return differences(saved.data, run.survey)
-    old, new = _file_names(saved.config), _file_names(config_to_dict(run.config))
+        return differences(saved.data, data.survey)
+    old, new = _file_names(saved.config), _file_names(config_to_dict(config))
     if old and new and len(old) != len(new):
         found.append(f"data.paths had {len(old)} files and now has {len(new)}")
     elif _reordered(old, new) or _reordered(*([Path(p).name for p in ps] for ps in (old, new))):
         found.append("the files of data.paths are in another order")
-    if saved.progress.position > len(run.dataset) + run.config.global_train_batch_size:
-        found.append(f"it has read {saved.progress.position:,} of {len(run.dataset):,} instances")
+    if saved.progress.position > len(data.dataset) + config.global_train_batch_size:
+        found.append(f"it has read {saved.progress.position:,} of {len(data.dataset):,} instances")
     return found
 
 

@@ -7,8 +7,8 @@ from statistics import median
 from typing import Any
 
 from olmo_resume.data.batch import Makeup
-from olmo_resume.trainer.spikes import noise_of
-from olmo_resume.trainer.steering import PlainPart
+from olmo_resume.engine.stateful import StatefulFields
+from olmo_resume.trainer.spikes.detector import noise_of
 
 _STEPS_KEPT = 64
 _UNUSUAL_SIGMAS = 4.0
@@ -38,7 +38,7 @@ def _spread_out(key: str, value: float) -> float:
 
 
 @dataclass
-class Habits(PlainPart):
+class BatchStats(StatefulFields):
     features: dict[str, list[float]] = field(default_factory=dict)
     sources: dict[str, int] = field(default_factory=dict)  # Instances so far, by file.
     last_indices: list[int] = field(default_factory=list)  # The last calm first microbatch,

@@ -11,39 +11,43 @@ from typing import Any
 
 import torch
 
-from olmo_resume.trainer.run import Run
+from olmo_resume.config import TrainConfig
+from olmo_resume.trainer.callbacks.base import Callback, Step
 
 log = logging.getLogger(__name__)
 
 _FIRST_PROFILED, _PROFILED_STEPS = 6, 3  # Counted from this start, so that warming up is over.
 
 
-class Instruments:
-    """Rank 0's alone."""
+class Profiler(Callback):
+    """For rank 0 alone."""
 
-    def __init__(self, run: Run) -> None:
-        self._run, self._first = run, run.progress.step + _FIRST_PROFILED
-        self._profilers = ExitStack()
+    def __init__(self, config: TrainConfig, module: torch.nn.Module) -> None:
+        self._config, self._module, self._folder = config, module, Path(config.save_folder)
+        self._profilers, self._traces = ExitStack(), ExitStack()
 
-    @contextmanager
-    def watching(self, step: int) -> Iterator[None]:
-        config, folder = self._run.config, self._run.folder
-        with ExitStack() as traces:
-            if self._run.world.rank == 0:
-                if step == self._first:
-                    self.close()
-                    if config.torch_profiling:
-                        self._profilers.enter_context(_torch_profile(folder / "profiler", step))
-                    if config.python_profiling:
-                        self._profilers.enter_context(_python_profile(folder / "profiler", step))
-                if step in (config.module_outputs_save_steps or ()):
-                    module = self._run.engine.model.module
-                    traces.enter_context(_traced(module, folder / "traces" / f"step{step}"))
-            yield
-        if step == self._first + _PROFILED_STEPS - 1:
-            self.close()
+    def on_start(self, number: int) -> None:
+        self._first = number + _FIRST_PROFILED
+
+    def before_step(self, number: int) -> None:
+        config, folder = self._config, self._folder
+        self._traces.close()  # The last batch may have led to no step.
+        if number == self._first:
+            self._profilers.close()
+            if config.torch_profiling:
+                self._profilers.enter_context(_torch_profile(folder / "profiler", number))
+            if config.python_profiling:
+                self._profilers.enter_context(_python_profile(folder / "profiler", number))
+        if number in (config.module_outputs_save_steps or ()):
+            self._traces.enter_context(_traced(self._module, folder / "traces" / f"step{number}"))
+
+    def after_step(self, step: Step) -> None:
+        self._traces.close()
+        if step.number == self._first + _PROFILED_STEPS - 1:
+            self._profilers.close()
 
     def close(self) -> None:
+        self._traces.close()
         self._profilers.close()
 
 

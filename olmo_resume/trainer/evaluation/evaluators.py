@@ -20,7 +20,7 @@ from olmo_resume.data.identity import Survey
 from olmo_resume.data.workers import Workers
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError, OlmoResumeError
-from olmo_resume.trainer import downstream
+from olmo_resume.trainer.evaluation import downstream
 
 
 class Evaluator(Protocol):

@@ -16,7 +16,7 @@ from olmo_resume.launch.launcher import is_restartable
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.tracking import history
 from olmo_resume.trainer import unsharded
-from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.resume.folder import RunFolder
 
 T = TypeVar("T")
 
@@ -26,23 +26,25 @@ def job_mark(config: TrainConfig) -> str:
     return as_hex(os.environ.get("TORCHELASTIC_RUN_ID"), config_to_dict(config))
 
 
-def _is_restart(run: Run) -> bool:
+def _is_restart(folder: RunFolder) -> bool:
     """Whether torchrun has started this job again by itself, after a failure or a new node."""
-    status = history.read_status(run.folder) or {}
+    status = history.read_status(folder.path) or {}
     named = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none"
     unfinished = status.get("state") in ("running", "preempted", "failed")
-    return status.get("job") == job_mark(run.config) and unfinished and (named or is_restartable())
+    return (
+        status.get("job") == job_mark(folder.config) and unfinished and (named or is_restartable())
+    )
 
 
-def load_origin(run: Run, load: Callable[[Source], T]) -> T | None:
+def load_origin(folder: RunFolder, load: Callable[[Source], T]) -> T | None:
     """Call `load` on every rank with the checkpoint to continue. None means a fresh start."""
-    config, world, location = run.config, run.world, run.config.load_path
-    if config.try_load_latest_save or world.any(world.leads_node and _is_restart(run)):
-        step, newest = unsharded.newest(run)
-        newer = newest if step > max(run.store.steps(), default=step) else None
-        if (loaded := _try_unsharded(run, newer, load)) is not None:
+    config, world, location = folder.config, folder.world, folder.config.load_path
+    if config.try_load_latest_save or world.any(world.leads_node and _is_restart(folder)):
+        step, newest = unsharded.newest(folder.path, world)
+        newer = newest if step > max(folder.store.steps(), default=step) else None
+        if (loaded := _try_unsharded(folder, newer, load)) is not None:
             return loaded
-        if (loaded := run.store.restore_newest(load)) is not None:
+        if (loaded := folder.store.restore_newest(load)) is not None:
             return loaded
         location = world.on_rank_zero(lambda: _latest_foreign(config)) or location
     if not location:
@@ -51,24 +53,26 @@ def load_origin(run: Run, load: Callable[[Source], T]) -> T | None:
         native = world.leads_node and is_native(location)
     if world.any(native):
         newer = world.on_rank_zero(lambda: newer_unsharded(location))
-        loaded = _try_unsharded(run, newer, load)
-        return run.store.restore(location, load) if loaded is None else loaded
-    return load(_open_foreign(run, location))
+        loaded = _try_unsharded(folder, newer, load)
+        return folder.store.restore(location, load) if loaded is None else loaded
+    return load(_open_foreign(folder, location))
 
 
-def _try_unsharded(run: Run, location: str | None, load: Callable[[Source], T]) -> T | None:
+def _try_unsharded(
+    folder: RunFolder, location: str | None, load: Callable[[Source], T]
+) -> T | None:
     """A config may ask for unsharded saves more often than for sharded ones, or for them alone."""
-    if location is None or run.config.checkpoint.node_local:
+    if location is None or folder.config.checkpoint.node_local:
         return None
     try:
-        return load(_open_foreign(run, location))
+        return load(_open_foreign(folder, location))
     except DamagedCheckpointError as error:
-        run.recorder.warn("Falling back to a sharded checkpoint. %s", error)
+        folder.recorder.warn("Falling back to a sharded checkpoint. %s", error)
         return None
 
 
-def _open_foreign(run: Run, location: str) -> Source:
-    with run.world.together():
+def _open_foreign(folder: RunFolder, location: str) -> Source:
+    with folder.world.together():
         if (source := open_foreign(location)) is None:
             raise CheckpointError(
                 f"load_path {redact(location)} is not a checkpoint, nor a run folder that holds "
@@ -82,20 +86,20 @@ def _latest_foreign(config: TrainConfig) -> str | None:
     return next(filter(None, map(latest_foreign, folders)), None)
 
 
-def lies_in_folder(run: Run, source: Source) -> bool:
-    config, location = run.config, source.location
+def lies_in_folder(folder: RunFolder, source: Source) -> bool:
+    config, location = folder.config, source.location
     if is_url(location):
         parent = redact(location).rstrip("/").rpartition("/")[0]
         inside = parent == redact(config.remote_save_folder or "").rstrip("/")
     else:
         folders = filter(None, (config.save_folder, config.remote_save_folder))
         inside = Path(location).resolve().parent in [Path(f).resolve() for f in folders]
-    return run.world.any(inside)
+    return folder.world.any(inside)
 
 
-def was_set_aside(run: Run, source: Source) -> bool:
-    aside = (run.folder / history.ABANDONED).resolve()
-    return run.world.any(Path(source.location).resolve().is_relative_to(aside))
+def was_set_aside(folder: RunFolder, source: Source) -> bool:
+    aside = (folder.path / history.ABANDONED).resolve()
+    return folder.world.any(Path(source.location).resolve().is_relative_to(aside))
 
 
 def log_leads_to(folder: Path, source: Source) -> bool:
@@ -109,14 +113,14 @@ def log_leads_to(folder: Path, source: Source) -> bool:
     return all(row.get(f"state/{k}_digest") == v for k, v in saved.parts["digests"].items())
 
 
-def refuse_occupied_folder(run: Run, holds_ours: bool, source: Source | None) -> None:
+def refuse_occupied_folder(folder: RunFolder, holds_ours: bool, source: Source | None) -> None:
     """A start that does not continue the folder's run may not take the folder unasked."""
-    config = run.config
+    config = folder.config
     if config.save_overwrite or config.dry_run:
         return
     if not holds_ours:
         try:
-            if not run.world.on_rank_zero(lambda: _latest_foreign(config)):
+            if not folder.world.on_rank_zero(lambda: _latest_foreign(config)):
                 return
         except StorageError:
             return  # An outage need not hold up a start, since uploads overwrite nothing.

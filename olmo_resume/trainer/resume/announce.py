@@ -2,32 +2,35 @@
 
 import json
 import logging
+from collections.abc import Callable
 
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.trainer.reconcile import Terms
-from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.resume.reconcile import Terms
+from olmo_resume.trainer.state import Timetable
 
 log = logging.getLogger(__name__)
 
 
-def _place(run: Run) -> str:
-    start = run.next_start
+def _place(timetable: Timetable) -> str:
+    start, instances = timetable.next_start, timetable.instances
     return (
-        f"step {start.step:,} of {run.last_step:,}: epoch {start.epoch}, "
-        f"{start.position:,} of {len(run.dataset):,} instances read, {start.tokens:,} tokens seen"
+        f"step {start.step:,} of {timetable.last_step:,}: epoch {start.epoch}, "
+        f"{start.position:,} of {instances:,} instances read, {start.tokens:,} tokens seen"
     )
 
 
-def fresh_start(run: Run) -> None:
-    log.info("Starting from new weights, at %s.", _place(run))
+def fresh_start(timetable: Timetable) -> None:
+    log.info("Starting from new weights, at %s.", _place(timetable))
 
 
-def resume(run: Run, source: Source, terms: Terms) -> None:
-    log.info("Resuming from %s, at %s.", source.location, _place(run))
+def resume(
+    source: Source, terms: Terms, timetable: Timetable, ranks: int, warn: Callable[..., None]
+) -> None:
+    log.info("Resuming from %s, at %s.", source.location, _place(timetable))
     for note in source.notes:
-        run.recorder.warn("%s", note)
-    if (ranks := source.description.environment.get("ranks")) not in (None, run.world.size):
-        log.info("It was saved on %d ranks, and goes on with %d.", ranks, run.world.size)
+        warn("%s", note)
+    if (before := source.description.environment.get("ranks")) not in (None, ranks):
+        log.info("It was saved on %d ranks, and goes on with %d.", before, ranks)
     if terms.changes:
         rows = [("setting", "old", "new")]
         rows += [(c.key, json.dumps(c.old), json.dumps(c.new)) for c in terms.changes]

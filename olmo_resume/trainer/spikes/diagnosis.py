@@ -1,18 +1,21 @@
 """Finds what lies behind a spike: the hardware, the data or the optimizer."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.loader import StepData
-from olmo_resume.engine.engine import Measurement
+from olmo_resume.distributed.world import World
+from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.launch.watchdog import name_ranks
-from olmo_resume.trainer.run import Run
+from olmo_resume.progress import Progress
+from olmo_resume.trainer.state import TrainState
 
 _SHOWN = 3
 _TOKENS_SHOWN = 512
@@ -26,8 +29,8 @@ class Fault(NamedTuple):
     detail: str
     remeasured: Measurement | None  # The step's true result, or None if the state itself is wrong.
 
-    def fields(self, run: Run) -> dict[str, Any]:
-        hosts = sorted({run.world.hosts[rank] for rank in self.ranks})
+    def fields(self, all_hosts: Sequence[str]) -> dict[str, Any]:
+        hosts = sorted({all_hosts[rank] for rank in self.ranks})
         return {"cause": "hardware", "detail": self.detail, "ranks": self.ranks, "hosts": hosts}
 
 
@@ -35,40 +38,40 @@ def _equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     return all(torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
-def _first_to_differ(run: Run, first: Measurement, second: Measurement) -> list[int]:
+def _first_to_differ(world: World, first: Measurement, second: Measurement) -> list[int]:
     """The ranks whose work differs at the earliest stage at which any does."""
     mine = [not _equal(a, b) for a, b in zip(first.marks, second.marks, strict=True)]
-    for stage in zip(*run.world.gather(mine), strict=True):
+    for stage in zip(*world.gather(mine), strict=True):
         if any(stage):
             return [rank for rank, differs in enumerate(stage) if differs]
     return []
 
 
-def find_fault(run: Run, first: Measurement, again: Callable[[], Measurement]) -> Fault | None:
+def find_fault(
+    engine: TransformerEngine, first: Measurement, again: Callable[[], Measurement]
+) -> Fault | None:
     """Steps repeat exactly, so run this one again: other bits can only be the hardware's."""
-    world = run.world
-    changed = world.gather(not torch.equal(run.engine.local_digests(), run.digests.local))
+    world = engine.world
+    changed = world.gather(not torch.equal(engine.local_digests(), engine.digests.local))
     if ranks := [rank for rank, differs in enumerate(changed) if differs]:
         where = name_ranks(ranks, world.hosts)
         return Fault(ranks, f"the state changed in the memory of {where}, between two steps", None)
     second = again()
-    if not (ranks := _first_to_differ(run, first, second)):
+    if not (ranks := _first_to_differ(world, first, second)):
         return None
     where = name_ranks(ranks, world.hosts)
-    if unsteady := _first_to_differ(run, second, third := again()):
+    if unsteady := _first_to_differ(world, second, third := again()):
         where = name_ranks(unsteady, world.hosts)
         return Fault(unsteady, f"{where} gave other bits each time that it ran the step", None)
     return Fault(ranks, f"{where} gave other bits when the step ran again, twice alike", third)
 
 
-def explain(
-    run: Run, data: StepData, batch: Mapping[str, Any], sources: Mapping[str, int]
-) -> dict[str, Any]:
+def explain(departures: list[str], test_weights: Callable[[], tuple[bool, str]]) -> dict[str, Any]:
     """Say whether it is the batch or the weights that changed."""
-    if departures := run.habits.departures(batch, sources):
+    if departures:
         return {"cause": "data", "detail": "; ".join(departures)}
     try:
-        sound, detail = weights_are_sound(run, data)
+        sound, detail = test_weights()
     except OlmoResumeError:
         sound, detail = False, "no earlier batch can be read to test the weights on"
     if sound:
@@ -76,31 +79,33 @@ def explain(
     return {"cause": "optimizer", "detail": f"the batch is made like the others, and {detail}"}
 
 
-def weights_are_sound(run: Run, data: StepData) -> tuple[bool, str]:
+def weights_are_sound(
+    engine: TransformerEngine, dataset: Dataset, state: TrainState, start: Progress
+) -> tuple[bool, str]:
     """Whether the last calm microbatch still has the loss that it had, and that in words."""
-    habits = run.habits
-    if not habits.last_indices:
+    stats = state.batch_stats
+    if not stats.last_indices:
         return False, "there is no earlier batch to test the weights on"
-    with run.world.together():
-        earlier = run.dataset.read(np.array(habits.last_indices))
-    now = run.world.broadcast(float(np.mean(run.engine.probe(earlier, data.start))))
-    sound = now <= habits.last_loss * math.exp(_HARMED_SIGMAS * run.detector.loss_noise())
-    return sound, f"the last calm batch's loss is now {now:.3g}, and was {habits.last_loss:.3g}"
+    with engine.world.together():
+        earlier = dataset.read(np.array(stats.last_indices))
+    now = engine.world.broadcast(float(np.mean(engine.probe(earlier, start))))
+    sound = now <= stats.last_loss * math.exp(_HARMED_SIGMAS * state.detector.loss_noise())
+    return sound, f"the last calm batch's loss is now {now:.3g}, and was {stats.last_loss:.3g}"
 
 
-def evidence(run: Run, data: StepData, measured: Measurement) -> dict[str, Any]:
+def evidence(dataset: Dataset, data: StepData, measured: Measurement) -> dict[str, Any]:
     """The worst instances, and the layers with the largest gradients."""
     instances = []
     losses = np.nan_to_num(measured.instance_losses, nan=np.inf)
     for place in np.argsort(-losses, kind="stable")[:_SHOWN]:
         index = data.indices[place : place + 1]
         try:
-            tokens = run.dataset.read(index).input_ids[0, :_TOKENS_SHOWN].tolist()
+            tokens = dataset.read(index).input_ids[0, :_TOKENS_SHOWN].tolist()
         except OlmoResumeError:
             tokens = []
         loss, source = (
             float(measured.instance_losses[place]),
-            [*run.dataset.sources(index), None][0],
+            [*dataset.sources(index), None][0],
         )
         instances.append({"index": int(index[0]), "loss": loss, "source": source, "tokens": tokens})
     largest = sorted(measured.norms.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))

@@ -1,67 +1,88 @@
 """Sees to it, at a start, that the folder holds a checkpoint for a rollback to return to."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.distributed.shards import Shard
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, OlmoResumeError
-from olmo_resume.trainer.run import Run
+from olmo_resume.trainer.resume.folder import RunFolder
+from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.steering import Steering
 
 log = logging.getLogger(__name__)
 
 
-def secure(run: Run, run_id: str | None) -> None:
+def secure(
+    folder: RunFolder,
+    engine: TransformerEngine,
+    timetable: Timetable,
+    run_id: str | None,
+    beat: Callable[[str], None],
+) -> None:
     """Bring one of run `run_id` from the folder that this run has left, or go back less far."""
-    target, step = run.earliest_rollback, run.progress.step
+    state, load_path = timetable.state, folder.config.load_path
+    target, step = timetable.earliest_rollback, state.progress.step
     if target is None or target >= step:
         return
-    held, reach = run.store.steps(), range(run.steering.floor, target + 1)
+    held, reach = folder.store.steps(), range(state.steering.floor, target + 1)
     if any(saved in reach for saved in held):
         return
-    if not run.config.load_path or not _bring_along(run, run.config.load_path, run_id, reach):
-        run.steering.floor = min([step, *(saved for saved in held if saved > target)])
-        run.recorder.warn(
+    beat("load")
+    if not load_path or not _bring_along(folder.store, engine, state, load_path, run_id, reach):
+        state.steering.floor = min([step, *(saved for saved in held if saved > target)])
+        folder.recorder.warn(
             "There is no checkpoint from step %d to %d, so no rollback goes before step %d. "
             "If a spike comes that soon, this run will part from one that had kept them.",
-            *(reach[0], target, run.steering.floor),
+            *(reach[0], target, state.steering.floor),
         )
 
 
-def _bring_along(run: Run, load_path: str, run_id: str | None, reach: range) -> bool:
+def _bring_along(
+    store: CheckpointStore,
+    engine: TransformerEngine,
+    state: TrainState,
+    load_path: str,
+    run_id: str | None,
+    reach: range,
+) -> bool:
     """Save again, here, a checkpoint of the folder that `load_path` is or lies in."""
-    parameters = run.engine.model.parameters
+    parameters = engine.model.parameters
 
     def read(source: Source) -> tuple[Source, dict[str, Shard], bytes]:
-        if source.description.run_id != run_id or not _leads_here(run, source.description):
+        if source.description.run_id != run_id or not _leads_here(
+            state.steering, source.description
+        ):
             raise CheckpointError(f"{source.location} is of another run or branch.")
         shards = {name: parameters[name.partition("/")[2]] for name in source.specs}
         tensors = {n: s.holding(torch.empty_like(s.local, device="cpu")) for n, s in shards.items()}
-        with run.world.together():
+        with engine.world.together():
             source.load(tensors)
-        return source, tensors, source.rank_state(run.world.rank) or b""
+        return source, tensors, source.rank_state(engine.world.rank) or b""
 
-    run.store.wait()  # Apart, as this folder's own failure must not pass for the other's.
-    run.beat("load")
+    store.wait()  # Apart, as this folder's own failure must not pass for the other's.
     try:
-        found = run.store.restore_beside(load_path, read, reach)
+        found = store.restore_beside(load_path, read, reach)
     except OlmoResumeError as error:
         log.info("No earlier checkpoint can be brought along. %s", error)
         return False
     if found is not None:
         source, tensors, rank_state = found
         log.info("%s is copied here too, in case of a rollback.", source.location)
-        description = replace(source.description, run_id=run.run_id)
-        run.store.save(description, tensors, rank_state, ephemeral=False, protect_from=reach[-1])
+        description = replace(source.description, run_id=state.run_id)
+        store.save(description, tensors, rank_state, ephemeral=False, protect_from=reach[-1])
     return found is not None
 
 
-def _leads_here(run: Run, saved: Description) -> bool:
+def _leads_here(now: Steering, saved: Description) -> bool:
     """Whether steps from that checkpoint, under today's decisions, arrive at today's state."""
     assert saved.progress is not None
-    step, then, now = saved.progress.step, saved.parts["steering"], run.steering
+    step, then = saved.progress.step, saved.parts["steering"]
     made = len(then["rollbacks"])
     return (
         (step == now.floor or then["branch"] == now.branch)  # The floor's predates the change.

@@ -1,0 +1,166 @@
+"""The engine with the model, loss and optimizer that a config describes."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.data.batch import Batch, Makeup
+from olmo_resume.data.loader import StepData
+from olmo_resume.distributed.digests import Digester, as_hex
+from olmo_resume.distributed.shards import Shard
+from olmo_resume.distributed.transfer import Fetch
+from olmo_resume.distributed.world import World
+from olmo_resume.engine.engine import Engine
+from olmo_resume.engine.parallel import build_model, make_plan
+from olmo_resume.model.init import initial_rows
+from olmo_resume.model.loss import LossSettings
+from olmo_resume.optim.optimizer import Optimizer
+from olmo_resume.progress import Progress
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What a step's forward and backward passes found. All ranks hold the same, but for `marks`."""
+
+    loss: float
+    z_loss: float
+    instance_losses: np.ndarray  # Each instance's mean, in the order of the global batch.
+    norms: dict[str, float]
+    total_norm: float
+    makeup: Makeup
+    data_digest: str
+    flagged: bool  # Some rank has a request or an error to share.
+    peak_bytes: int
+    marks: tuple[Sequence[Tensor], ...]
+
+    @property
+    def finite(self) -> bool:
+        return all(map(math.isfinite, (self.loss, self.z_loss, self.total_norm)))
+
+
+class Digests:
+    """The digests of the weights and the optimizer, on their way to the host."""
+
+    def __init__(self, local: Tensor, optimizer_state: dict[str, Any]) -> None:
+        self.local, self._optimizer_state = local, optimizer_state
+        total = local.clone()
+        dist.all_reduce(total)
+        self._total = Fetch(total)
+
+    def get(self) -> dict[str, str]:
+        weights, moments = self._total.get().tolist()
+        return {"weights": as_hex(weights), "optimizer": as_hex(moments, self._optimizer_state)}
+
+
+class TransformerEngine(Engine[Optimizer]):
+    digests: Digests  # As of the last `take_digests`.
+
+    def __init__(self, config: TrainConfig, world: World) -> None:
+        self.config, self.plan = config, make_plan(config, world)
+        super().__init__(build_model(config, world, self.plan), config.seed)
+        self.optimizer = Optimizer(
+            config.optimizer, self.model.parameters, fused=config.determinism == "off"
+        )
+        self._digesters = [
+            Digester(s, world.device) for s in (self.weights, self.optimizer.moments)
+        ]
+        self._z_multiplier = 0.0
+        if config.softmax_auxiliary_loss:
+            multiplier = config.auxiliary_loss_multiplier
+            self._z_multiplier = 1e-4 if multiplier is None else multiplier
+
+    @property
+    def weights(self) -> dict[str, Shard]:
+        return {f"model/{name}": shard for name, shard in self.model.parameters.items()}
+
+    def initialize(self) -> None:
+        for name, shard in self.model.parameters.items():
+            if rows := len(shard.local):
+                span = shard.first_row, shard.first_row + rows
+                shard.local.copy_(
+                    initial_rows(self.config.model, self.config.seed, name, shard.shape, *span)
+                )
+
+    def local_digests(self) -> Tensor:
+        return torch.stack([digester.local() for digester in self._digesters])
+
+    def take_digests(self) -> None:
+        """Call it after each change to the weights or the optimizer."""
+        self.digests = Digests(self.local_digests(), self.optimizer.state_dict())
+
+    def forward(self, batch: Batch, loss: LossSettings | None = None) -> Any:
+        """The logits, or with `loss` the losses."""
+        batch, dtype = batch.to(self.world.device), self.plan.autocast
+        with torch.autocast(self.world.device.type, dtype, enabled=dtype is not None):
+            return self.model.module(
+                batch.input_ids,
+                attention_mask=batch.attention_mask,
+                attention_bias=batch.attention_bias,
+                # FSDP would move a tensor to the device, and the model needs these on the host.
+                doc_lens=None if batch.doc_lens is None else batch.doc_lens.numpy(),
+                labels=None if loss is None else batch.labels,
+                loss=loss,
+            )
+
+    def loss_settings(self, scale: float) -> LossSettings:
+        return LossSettings(scale, self._z_multiplier, bool(self.config.fused_loss))
+
+    def probe(self, batch: Batch, start: Progress) -> list[float]:
+        """Each instance's mean loss, were this the first microbatch at `start`."""
+        # Compiling a forward-only graph would take longer than a preemption allows.
+        eager = torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
+        with eager, self.observing(), self.dropout_of(start, 0):
+            sums = self.forward(batch, self.loss_settings(1.0)).ce.tolist()
+        return [total / self.config.model.max_sequence_length for total in sums]
+
+    def measure(
+        self,
+        data: StepData,
+        microbatch_size: int,
+        blank: Batch,
+        loss_scale: float = 1.0,
+        flag: Callable[[], bool] = lambda: False,
+    ) -> Measurement:
+        """Run the step's forward and backward passes."""
+        size, length = len(data.indices), self.config.model.max_sequence_length
+        settings = self.loss_settings(loss_scale / (size * length))
+
+        def loss(index: int | None) -> tuple[Tensor, Tensor | None]:
+            batch = blank if index is None else data.microbatches.get(index, blank)
+            found = self.forward(batch, settings)
+            return found.objective, None if batch is blank else torch.stack([found.ce, found.z])
+
+        def counts() -> list[int]:
+            batches = data.microbatches.values()
+            makeup = [sum(batch.makeup[i] for batch in batches) for i in range(len(Makeup._fields))]
+            return [flag(), sum(batch.digest for batch in batches), *makeup]
+
+        if self.config.spikes.recheck:
+            self.model.start_checksums()
+        sums = self.backward(data.start, loss, (2, size), microbatch_size, counts, loss_scale)
+        (ce, z), (flags, digest, *makeup) = sums.losses, sums.counts
+        return Measurement(
+            loss=_exact_sum(ce) / (size * length),
+            z_loss=self._z_multiplier and self._z_multiplier * _exact_sum(z) / (size * length),
+            instance_losses=ce / length,
+            norms=sums.norms,
+            total_norm=sums.total_norm,
+            makeup=Makeup(*makeup),
+            data_digest=as_hex(digest, data.indices.tolist()),
+            flagged=flags > 0,
+            peak_bytes=sums.peak_bytes,
+            marks=sums.marks,
+        )
+
+
+def _exact_sum(values: np.ndarray) -> float:
+    """Rounded once, so that it has no order."""
+    return math.fsum(values) if np.isfinite(values).all() else math.nan

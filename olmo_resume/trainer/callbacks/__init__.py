@@ -1,0 +1,1 @@
+"""The callback seam, and the small callbacks that every run has."""

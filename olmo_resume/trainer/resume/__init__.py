@@ -1,0 +1,1 @@
+"""The start of a job: find a checkpoint, decide, apply, and check."""

@@ -1,0 +1,109 @@
+"""Puts a run into the state of a checkpoint, or of its first step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.distributed.digests import as_hex
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.errors import DataError
+from olmo_resume.progress import Progress
+from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.microbatch import largest_microbatch
+from olmo_resume.trainer.resume import one_shots
+from olmo_resume.trainer.resume.reconcile import Terms, reconcile
+from olmo_resume.trainer.state import Timetable, TrainState
+
+
+@dataclass
+class Restorer:
+    """A start, a rollback and a replay all load through it. Its methods are collective."""
+
+    engine: TransformerEngine
+    state: TrainState
+    timetable: Timetable
+    data: TrainingData
+    environment: dict[str, Any]
+    warn: Callable[..., None]
+    beat: Callable[[str], None]
+
+    def begin_afresh(self) -> None:
+        engine, config = self.engine, self.engine.config
+        self._use_threads(config.threads or 1)
+        engine.initialize()
+        size = config.device_train_microbatch_size
+        self.state.steering.microbatch_size = size if isinstance(size, int) else 0
+        wanted = one_shots.set_in(config)  # There is nothing to reset yet, only data to pass over.
+        acting = {key: value for key, value in wanted.items() if key not in one_shots.RESETS}
+        one_shots.apply(acting, self.state, self.timetable, engine.optimizer)
+        engine.seed_generators(0)
+        engine.take_digests()
+
+    def terms(self, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None) -> Terms:
+        return reconcile(
+            source, self.engine, self.data, self.environment, self.warn, own=own, toward=toward
+        )
+
+    def restore(self, source: Source, terms: Terms) -> dict[str, str]:
+        """Load the checkpoint, and act on the terms. Return the digests of the state as loaded."""
+        engine, state, steering, saved = (
+            self.engine,
+            self.state,
+            self.state.steering,
+            source.description,
+        )
+        self._use_threads(terms.threads)
+        self.beat("load")
+        generators = self._load(source, terms)
+        engine.take_digests()
+        loaded = engine.digests.get()
+        if not terms.loads_optimizer:
+            del loaded["optimizer"]
+
+        one_shots.apply(terms.acting, state, self.timetable, engine.optimizer)
+        steering.microbatch_size = terms.microbatch_size
+        if terms.branches or "steering" not in saved.parts:
+            steering.floor, state.detector.episode = state.progress.step, None
+            steering.acted = terms.acting
+            steering.branch = as_hex(
+                steering.branch, saved.progress and saved.progress.step, terms.changes, terms.acting
+            )
+        if not terms.loads_optimizer:
+            engine.take_digests()
+        reset = "reset_trainer_state" in terms.acting
+        engine.seed_generators(state.progress.step, None if reset else generators)
+        return loaded
+
+    def choose_microbatch_size(self) -> None:
+        """Settle `auto`, unless the checkpoint has."""
+        if not self.state.steering.microbatch_size:
+            size = largest_microbatch(self.engine, self.data.dataset, self.beat)
+            self.state.steering.microbatch_size = size
+
+    def _load(self, source: Source, terms: Terms) -> bytes | None:
+        engine, saved = self.engine, source.description
+        parts = {"optimizer": engine.optimizer, **self.state.parts}
+        if not saved.run_id:  # Other software saves at most the optimizer's part.
+            parts = {name: part for name, part in parts.items() if name in saved.parts}
+        generators = engine.load(source, parts, moments=terms.loads_optimizer)
+        self.state.progress = saved.progress or Progress()
+        with engine.world.together():
+            if not one_shots.restarts_the_count(terms.acting) and "order" in saved.parts:
+                self._check_order(source, saved.parts["order"])
+        return generators
+
+    def _use_threads(self, threads: int) -> None:
+        """The thread count can change a CPU's sums, so it is pinned and recorded."""
+        torch.set_num_threads(threads)
+        self.environment["threads"] = threads
+
+    def _check_order(self, source: Source, saved: Mapping[str, Any]) -> None:
+        if self.data.order.checksum(saved["epoch"]) != saved["checksum"]:
+            raise DataError(
+                f"Epoch {saved['epoch']} is shuffled differently here than when {source.location} "
+                f"was saved, with NumPy {source.description.environment.get('numpy')}. Install "
+                "that release, or copy the run's train_data/ into the save folder."
+            )

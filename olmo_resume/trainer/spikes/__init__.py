@@ -1,0 +1,1 @@
+"""Loss spikes: detect, diagnose, and roll back."""

@@ -1,0 +1,149 @@
+"""Decides, before the optimizer touches a weight, what becomes of a step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from olmo_resume.checkpoint.store import CheckpointStore
+from olmo_resume.config import SpikesConfig
+from olmo_resume.data.dataset import Dataset
+from olmo_resume.data.loader import StepData
+from olmo_resume.engine.transformer import Measurement, TransformerEngine
+from olmo_resume.errors import OlmoResumeError, TrainingError
+from olmo_resume.trainer.callbacks.base import Callback, Verdict
+from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.spikes import diagnosis
+from olmo_resume.trainer.spikes.batch_stats import describe_batch
+from olmo_resume.trainer.state import TrainState
+
+
+@dataclass
+class SpikeGuard(Callback):
+    settings: SpikesConfig
+    engine: TransformerEngine
+    dataset: Dataset
+    state: TrainState
+    measure: Callable[[StepData], Measurement]
+    recorder: Recorder
+    store: CheckpointStore
+    folder: Path
+
+    def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
+        """If the hardware erred, the measurement that comes back is a better one."""
+        settings, engine, state, detector = (
+            self.settings,
+            self.engine,
+            self.state,
+            self.state.detector,
+        )
+        step, number = data.start.step + 1, data.start.next_batch
+        outlier = detector.is_outlier(settings, *_signals(measured))
+        test_weights = partial(diagnosis.weights_are_sound, engine, self.dataset, state, data.start)
+
+        # A stretch of bad data may be longer than the part that the rollback had seen.
+        beyond = state.steering.batches_past_rollback(number)
+        on_probation = beyond is not None and beyond <= settings.max_skip_batches
+        if on_probation and outlier and test_weights()[0]:
+            return Verdict.SKIP_BATCH, measured
+
+        repeatable = settings.recheck and engine.plan.determinism != "off"
+        suspect = outlier and (detector.episode is None or not measured.finite)
+        again = partial(self.measure, data)
+        fault = diagnosis.find_fault(engine, measured, again) if repeatable and suspect else None
+        if fault is not None:
+            self._report("onset", step, measured, onset=step, **fault.fields(engine.world.hosts))
+            if fault.remeasured is not None:
+                measured = fault.remeasured
+                outlier = detector.is_outlier(settings, *_signals(measured))
+            elif settings.action == "rollback":
+                return Verdict.RELOAD, measured
+            elif settings.action != "log" or not measured.finite:
+                raise OlmoResumeError(
+                    f"At step {step}, {fault.detail}. Take that hardware out, then resume the run."
+                )
+
+        sources, stats = self.dataset.sources(data.indices), state.batch_stats
+        batch = describe_batch(measured.makeup, sources, engine.config.model.max_sequence_length)
+        episode = detector.episode
+        findings = detector.observe(settings, step, number, *_signals(measured))
+        episode = episode or detector.episode
+        if episode is None:
+            stats.observe(batch, sources)
+            first = slice(state.steering.microbatch_size)
+            stats.last_indices = data.indices[first].tolist()
+            stats.last_loss = float(measured.instance_losses[first].mean())
+            return Verdict.UPDATE, measured
+
+        if "onset" in findings:
+            if fault and not fault.remeasured:
+                episode["cause"] = fault.fields(engine.world.hosts)
+            else:
+                # One rank's view, since a collective follows and nodes may name files differently.
+                departures = engine.world.broadcast(stats.departures(batch, sources))
+                episode["cause"] = cause = diagnosis.explain(departures, test_weights)
+                logs = self.recorder.keeps_folder
+                evidence = diagnosis.evidence(self.dataset, data, measured) if logs else {}
+                self._report("onset", step, measured, onset=step, **cause, **evidence)
+        for kind in findings:
+            if kind == "blip" or (kind == "sustained" and not episode["reported"]):
+                episode["reported"] = True
+                self._report(kind, step, measured, onset=episode["onset"], **episode["cause"])
+        return self._verdict(step, measured, outlier, "sustained" in findings), measured
+
+    def _verdict(self, step: int, measured: Measurement, outlier: bool, sustained: bool) -> Verdict:
+        settings, episode = self.settings, self.state.detector.episode
+        if episode is None:
+            return Verdict.UPDATE
+        if settings.action == "skip_step" and episode["length"] <= settings.max_skip_batches:
+            return Verdict.DROP_UPDATE if outlier else Verdict.UPDATE
+        if not sustained:
+            return Verdict.UPDATE
+        if settings.action == "rollback":
+            return Verdict.ROLL_BACK
+        if not measured.finite:
+            raise TrainingError(
+                f"Step {step} is not finite: its loss is {measured.loss} and its gradient norm "
+                f"{measured.total_norm}. The weights were not updated. "
+                + self._advice(episode["onset"])
+            )
+        if settings.action == "stop":
+            raise TrainingError(
+                f"The loss spiked at step {episode['onset']} and had not recovered by step {step}, "
+                f"and spikes.action is stop. {self._advice(episode['onset'])}"
+            )
+        self.state.detector.accept(settings)
+        return Verdict.UPDATE
+
+    def _advice(self, onset: int) -> str:
+        """The newest checkpoint may lie inside the spike, so name an earlier one."""
+        self.store.wait()
+        target = self.state.steering.rollback_target(onset, self.settings.rollback_steps)
+        earlier = [step for step in self.store.steps() if step <= target]
+        start = (
+            f"with --load_path={self.folder}/step{max(earlier)}" if earlier else "from before it"
+        )
+        return (
+            f"See `olmo-resume report {self.folder}`. Then resume {start} and no "
+            "try_load_latest_save, adding --spikes.action=rollback, data.skip or a lower learning "
+            "rate."
+        )
+
+    def _report(self, kind: str, step: int, measured: Measurement, **fields: Any) -> None:
+        scores = self.state.detector.scores(self.settings, *_signals(measured))
+        by_loss = kind != "onset" or scores.loss > self.settings.threshold
+        metric = "train/CrossEntropyLoss" if by_loss else "optim/total_grad_norm"
+        value = measured.loss if by_loss else measured.total_norm
+        self.recorder.event("spike", step, kind=kind, metric=metric, value=value, **fields)
+        message = {
+            "onset": f"Spike at step {step}: {metric} is {value:.4g}. "
+            f"Likely cause: {fields.get('cause')} ({fields.get('detail')}).",
+            "blip": f"The spike of step {fields['onset']} has passed, at step {step}.",
+            "sustained": f"The spike of step {fields['onset']} has not recovered by step {step}.",
+        }[kind]
+        self.recorder.warn("%s", message)
+
+
+def _signals(measured: Measurement) -> tuple[float, float]:
+    return measured.loss if measured.finite else float("nan"), measured.total_norm

@@ -1,0 +1,77 @@
+"""The state that decides every later step, along with the engine's, and what follows from it."""
+
+from dataclasses import dataclass, field
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.data.order import locate
+from olmo_resume.engine.stateful import Stateful
+from olmo_resume.optim.schedule import Schedule, last_step
+from olmo_resume.progress import Progress
+from olmo_resume.trainer.spikes.batch_stats import BatchStats
+from olmo_resume.trainer.spikes.detector import Detector
+from olmo_resume.trainer.steering import Steering
+
+
+@dataclass
+class TrainState:
+    run_id: str = ""
+    progress: Progress = field(default_factory=Progress)
+    steering: Steering = field(default_factory=Steering)
+    detector: Detector = field(default_factory=Detector)
+    batch_stats: BatchStats = field(default_factory=BatchStats)
+    owes_evaluation: bool = False  # A stop cut this step's evaluation short.
+
+    @property
+    def parts(self) -> dict[str, Stateful]:
+        """By their names in a checkpoint."""
+        return {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """Where the next batch begins, at what rate, and when the run ends. It stores none of it."""
+
+    config: TrainConfig
+    instances: int
+    state: TrainState
+
+    @property
+    def skipped_ranges(self) -> list[tuple[int, int]]:
+        return sorted(self.config.data.skip_ranges + self.state.steering.skipped_ranges())
+
+    @property
+    def next_start(self) -> Progress:
+        """Where the next batch begins."""
+        size = self.config.global_train_batch_size
+        return locate(self.state.progress, size, self.instances, self.skipped_ranges)
+
+    @property
+    def last_step(self) -> int:
+        return last_step(self.config, self.next_start, self.instances) or 0
+
+    @property
+    def earliest_rollback(self) -> int | None:
+        """The earliest step that a spike from here on could send the run, or its user, back to."""
+        settings, episode = self.config.spikes, self.state.detector.episode
+        if not settings.goes_back:
+            return None
+        onset = episode["onset"] if episode else self.state.progress.step + 1
+        return self.state.steering.rollback_target(onset, settings.rollback_steps)
+
+    def after(self, start: Progress) -> Progress:
+        config = self.config
+        return start.after_step(config.global_train_batch_size, config.model.max_sequence_length)
+
+    def after_skipping(self, start: Progress, batches: int) -> Progress:
+        return start.after_skipping(batches, self.config.global_train_batch_size, self.instances)
+
+    def schedule(self, start: Progress) -> Schedule:
+        reset = self.state.steering.optimizer_reset
+        since = (reset[0], reset[1]) if reset else None
+        return Schedule.at(self.config, start, self.instances, since)
+
+    def learning_rate(self, start: Progress) -> float:
+        """The rate of the step whose batch begins at `start`."""
+        after = self.after(start)
+        rate = self.schedule(start).learning_rate(after.step, after.tokens)
+        return rate * self.state.steering.learning_rate_factor(after.step)
