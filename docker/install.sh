@@ -10,7 +10,7 @@ trap 'rm -f "$pins"' EXIT
 
 "$python" -m pip list --format=freeze | grep -Ei '^(torch[a-z]*|[a-z_-]*triton[a-z_-]*)==' >"$pins" || true
 if ! grep -qi '^torch==' "$pins"; then
-    echo "$python has no torch. Use a base image that has torch 2.13." >&2
+    echo "$python has no torch. Use a base image that has torch 2.10 to 2.13." >&2
     exit 1
 fi
 "$python" -m pip install --no-cache-dir --constraint "$pins" "$@"

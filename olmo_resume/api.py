@@ -24,8 +24,10 @@ from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.world import join_world
 from olmo_resume.engine.engine import Engine
+from olmo_resume.engine.kernel_choice import check_fused
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.errors import CheckpointError, TrainingError, UserError
+from olmo_resume.kernels import selection
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.optim.stock import StockOptimizer
 from olmo_resume.progress import Progress
@@ -87,6 +89,7 @@ class ExactRun:
         torch.set_num_threads(1)  # torchrun's own choice depends on the number of ranks.
         with ExitStack() as stack:
             world = self._world = stack.enter_context(join_world())
+            selection.use(check_fused(world))  # Those that it calls all equal their twins.
             with world.together():
                 if world.rank == 0:
                     stack.enter_context(locked(self._folder))

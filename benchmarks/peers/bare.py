@@ -1,11 +1,12 @@
 """The least that trains our model with stock FSDP2: no loader, logs, digests, saves or order.
 
-It has the trainer's allocator settings and torch's fastest AdamW, so the gap to it is the whole
-price of what the trainer adds.
+It has the trainer's allocator settings and fused loss, the fastest attention and torch's fastest
+AdamW, so the gap to it is the whole price of what the trainer adds.
 """
 
 import itertools
 import sys
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -15,7 +16,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from benchmarks.peers.turn import Turn, join_group
 from olmo_resume.config import load_config
 from olmo_resume.distributed.determinism import keep_freed_memory
-from olmo_resume.model.attention import choose_kernel
+from olmo_resume.distributed.world import describe_world
+from olmo_resume.engine.kernel_choice import check_fused
+from olmo_resume.kernels import selection
+from olmo_resume.model.attention import candidates
 from olmo_resume.model.init import initialize
 from olmo_resume.model.loss import IGNORED, LossSettings
 from olmo_resume.model.transformer import Transformer
@@ -25,9 +29,9 @@ def main() -> None:
     keep_freed_memory()
     device, config = join_group(), load_config(sys.argv[1], sys.argv[2:])
     dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
-    model = Transformer(
-        config.model, attention=choose_kernel(config.model, device, dtype, False)[0]
-    )
+    attention = candidates(config.model, device, dtype, deterministic=False).kernels[0]
+    model = Transformer(config.model, attention=attention)
+    selection.use(check_fused(describe_world(device, dist.HashStore(), timedelta(minutes=10))))
     initialize(model, config.model, config.seed)
     for block in model.transformer.blocks:
         if config.compile is not None:

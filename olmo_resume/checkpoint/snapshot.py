@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import logging
 import mmap
 import os
 import weakref
@@ -20,6 +21,8 @@ from olmo_resume.checkpoint.shardfile import BLOCK_BYTES, CHECKSUMS, RANK_STATE,
 from olmo_resume.checkpoint.source import TensorSpec
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.storage.threads import in_threads
+
+log = logging.getLogger(__name__)
 
 _WRITE_BYTES = 32 << 20
 _HEADER_SLACK_BYTES = 640  # For the metadata and the last two entries, which vary in length.
@@ -82,13 +85,24 @@ class Snapshot:
         with suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         if self._devices:
-            # Registered by hand: torch's pinned allocator rounds up to a power of two.
-            runtime = torch.cuda.cudart()
-            address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
-            torch.cuda.check_error(runtime.cudaHostRegister(address, size, 1))
+            self._pin(memory)
+        return memoryview(memory)
+
+    def _pin(self, memory: mmap.mmap) -> None:
+        """By hand, since torch's pinned allocator rounds up to a power of two."""
+        runtime = torch.cuda.cudart()
+        address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+        if int(code := runtime.cudaHostRegister(address, len(memory), 1)) == 0:
             release = weakref.finalize(self, lambda _: runtime.cudaHostUnregister(address), memory)
             release.atexit = False
-        return memoryview(memory)
+            return
+        with suppress(RuntimeError):  # The runtime keeps the error for the next launch to report.
+            torch.ones(1, device=next(iter(self._devices)))
+        log.warning(
+            "Cannot pin %.1f GB of host memory (%s), so each save holds training up for longer. "
+            "Raise the limit on locked memory, as with `ulimit -l unlimited`.",
+            *(len(memory) / 1e9, runtime.cudaGetErrorString(code)),
+        )
 
     def fits(self, tensors: Mapping[str, Shard], rank_state_bytes: int) -> bool:
         return rank_state_bytes <= self._rank_state_room and _signature(tensors) == self._signature

@@ -1,6 +1,7 @@
 """The process-wide settings that repeatable kernels need, and the environment they run in."""
 
 import ctypes
+import logging
 import os
 import platform
 from importlib import metadata
@@ -8,9 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._inductor.config as inductor
 
 from olmo_resume import __version__
+from olmo_resume.distributed.torch_versions import check_version, processor_name
+
+log = logging.getLogger(__name__)
+
+# Raise this with any change to the bits of a step. A new version of the package that changes
+# none is still an exact continuation.
+BITS_VERSION = 1
 
 _REPEATABLE = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
@@ -22,10 +29,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def choose_kernels(deterministic: bool) -> None:
     """Call this before the device is first used: cuBLAS reads its setting once."""
+    if line := check_version():
+        log.warning("%s", line)
     if deterministic:
         os.environ.update(_REPEATABLE)
-        # The compiler, too, would make these choices by timing.
-        inductor.max_autotune = inductor.coordinate_descent_tuning = inductor.shape_padding = False
+        if torch.version.hip:  # The other library's deterministic backward pass is far dearer.
+            torch.backends.cuda.preferred_rocm_fa_library("aotriton")
         torch.set_float32_matmul_precision("highest")  # Some images switch TF32 on.
     # With warn_only, the fused attention backward would stay non-deterministic.
     torch.use_deterministic_algorithms(deterministic, warn_only=False)
@@ -42,8 +51,9 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
-def _processor() -> str:
-    return f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()} CPU"
+def _installed(*packages: str) -> str | None:
+    versions = [found.version for name in packages for found in metadata.distributions(name=name)]
+    return " and ".join(dict.fromkeys(versions)) or None
 
 
 def _driver() -> str | None:
@@ -57,15 +67,15 @@ def _driver() -> str | None:
 def describe_environment(device: torch.device) -> dict[str, Any]:
     """The hardware and versions of this rank."""
     environment = {
-        "device": _processor(),
+        "device": f"{processor_name()} CPU",
         "torch": str(torch.__version__),
         "olmo_resume": __version__,
+        "bits": BITS_VERSION,
         "numpy": np.__version__,
         "python": platform.python_version(),
     }
     if device.type == "cpu":
         return environment | {"instructions": torch.backends.cpu.get_cpu_capability()}
-    flash = next(iter(metadata.distributions(name="flash_attn")), None)
     return environment | {
         "device": torch.cuda.get_device_name(device),
         "runtime": f"ROCm {torch.version.hip}"
@@ -73,5 +83,6 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         else f"CUDA {torch.version.cuda}",
         "driver": _driver(),
         "nccl": ".".join(map(str, torch.cuda.nccl.version())),
-        "flash_attn": flash and flash.version,
+        "flash_attn": _installed("flash_attn", "flash_attn_3"),
+        "triton": _installed("triton", "triton_rocm", "pytorch_triton", "pytorch_triton_rocm"),
     }

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.distributed.shards import Shard, elements_per_pass
+from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.transfer import send
+from olmo_resume.kernels.norms import fixed_point_squares, largest_exponents
 
 _NOT_FINITE = 0xFF  # The exponent field of an fp32 infinity or NaN.
 _LARGEST_SHIFT = 127
@@ -24,19 +25,15 @@ def square_sums(shards: Sequence[Shard]) -> tuple[Tensor, Tensor]:
     Add the sums over all ranks, then pass both to `norms_from`. Nothing waits for the device.
     """
     device = shards[0].local.device
-    held = [s.local.view(-1) if s.primary else s.local.new_empty(0) for s in shards]
-    extremes = [torch.stack(v.aminmax()) if len(v) else v.new_zeros(2) for v in held]
-    # A maximum of exponent fields is well defined for NaN, and one of floats is not.
-    exponents = ((torch.stack(extremes).view(torch.int32) >> 23) & 0xFF).amax(1)
+    held = [s.local if s.primary else s.local.new_empty(0) for s in shards]
+    exponents = torch.empty(len(held), dtype=torch.int32, device=device)
+    largest_exponents(exponents, held)
     dist.all_reduce(exponents, dist.ReduceOp.MAX)
     shifts = (send([_headroom(s) for s in shards], device) - exponents).clamp_(max=_LARGEST_SHIFT)
     scales = ((shifts.clamp_(min=-126) + 127).int() << 23).view(torch.float32)
-    sums = []
-    for values, scale in zip(held, scales, strict=True):
-        pieces = values.split(elements_per_pass(device))
-        parts = [(piece * scale).square_().round_().long().sum() for piece in pieces]
-        sums.append(parts[0] if len(parts) == 1 else torch.stack(parts).sum())
-    return torch.stack(sums), exponents.long()
+    sums = torch.empty(len(held), dtype=torch.int64, device=device)
+    fixed_point_squares(sums, held, scales)
+    return sums, exponents.long()
 
 
 def norms_from(

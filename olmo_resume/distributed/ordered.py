@@ -1,19 +1,26 @@
 """Adds the gradients of a step's microbatches in one order, whatever ranks computed them.
 
 FSDP2's reduce-scatter is replaced by an all-to-all and an fp32 sum on each shard's owner:
-microbatches left to right within groups, then the groups left to right. Where every node holds
-whole groups, they are added inside the node first, which gives the same bits and sends between
-nodes what a ring would.
+microbatches left to right within groups, then the groups left to right. Gradients travel in the
+dtype in which they were computed, and are widened as they are first added.
+
+Where every node holds whole groups, they are added inside the node first, which gives the same
+bits and sends between nodes what a ring would. Each member of a group then adds for a run of
+consecutive owners, so no buffer is ever reordered. Both stages use the communicator that gathers
+the weights: several in use at once can deadlock.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from olmo_resume.distributed.torch_versions import outdated
 from olmo_resume.distributed.world import World
+from olmo_resume.kernels.sums import add_rows
 
 
 def nodes_hold_whole_groups(nodes: Sequence[int], group_size: int) -> bool:
@@ -23,51 +30,68 @@ def nodes_hold_whole_groups(nodes: Sequence[int], group_size: int) -> bool:
     return whole and group_size > 1 and len(set(nodes)) > 1
 
 
+class Route(NamedTuple):
+    """How many rows this rank receives from each rank, and sends to each."""
+
+    receives: list[int]
+    sends: list[int]
+
+
 class Exchange:
-    """What the sums of all of a model's units share: the round, and one transfer in flight."""
+    """What the sums of all of a model's units share: the round, and the transfers in flight."""
 
     def __init__(self, world: World, group_size: int) -> None:
         self.rank, self.ranks, self.group_size = world.rank, world.size, group_size
         self.first = 0  # The microbatch that rank 0 holds in this round.
         self.microbatches = 1
-        self.checksums: list[Tensor] | None = None  # Of what this rank sent, if wanted.
-        self._in_flight: tuple[Any, Callable[[], None]] | None = None
-        self.within_group: Any = None
-        self.across_groups: Any = None
+        self.checksums: Tensor | None = None  # Of what each rank sent here, if wanted.
+        self._in_flight: list[tuple[Any, Callable[[], None]]] = []
+        self.within_group: Route | None = None
+        self.to_owners = Route([1] * self.ranks, [1] * self.ranks)
         if nodes_hold_whole_groups(world.nodes, group_size):
-            table = [list(range(r, r + group_size)) for r in range(0, self.ranks, group_size)]
-            lanes = [list(lane) for lane in zip(*table, strict=True)]
-            self.within_group = dist.new_subgroups_by_enumeration(table, world.timeout)[0]
-            self.across_groups = dist.new_subgroups_by_enumeration(lanes, world.timeout)[0]
+            groups, peers = self.ranks // group_size, range(self.ranks)
+            group, place = divmod(self.rank, group_size)
+            members = [groups * (peer // group_size == group) for peer in peers]
+            self.within_group = Route(members, members)
+            self.to_owners = Route(
+                receives=[int(peer % group_size == self.rank // groups) for peer in peers],
+                sends=[int(peer // groups == place) for peer in peers],
+            )
         if world.device.type == "cuda" and self.ranks > 1:
             self._connect(world.device)
 
     def _connect(self, device: torch.device) -> None:
         """NCCL connects peers on first use: better now than beside a backward pass's gathers."""
-        for group in dict.fromkeys([self.within_group, self.across_groups]):
-            peers = dist.get_world_size(group)
-            rows = torch.zeros(peers, min(1 << 20, (1 << 26) // peers), device=device)
-            dist.all_to_all_single(torch.empty_like(rows), rows, group=group)
+        for route in filter(None, (self.within_group, self.to_owners)):
+            width = min(1 << 20, (1 << 26) // self.ranks)
+            self.transfer(
+                torch.zeros(sum(route.sends), width, device=device), route, lambda _: None
+            )
         torch.cuda.synchronize(device)
 
-    def note(self, gradient: Tensor) -> None:
-        if self.checksums is not None:
-            self.checksums.append(gradient.view(torch.int32).sum(dtype=torch.int32))
-
-    def transfer(self, rows: Tensor, group: Any, then: Callable[[Tensor], None]) -> None:
-        """Send row i to the group's rank i, and hand on what arrives, behind the backward pass."""
-        self.finish()
+    def transfer(self, rows: Tensor, route: Route, then: Callable[[Tensor], None]) -> None:
+        """Send the rows, and hand on those that arrive, while the backward pass runs on."""
         received = torch.empty_like(rows)
-        work = dist.all_to_all_single(received, rows, group=group, async_op=True)
-        self._in_flight = (work, lambda: then(received))
-        if rows.is_cuda:
-            self.finish()  # This only orders FSDP's side stream: the backward pass runs on.
+        # On a GPU this is FSDP's side stream, so queueing all of the work holds nothing up.
+        work = dist.all_to_all_single(received, rows, *route, async_op=not rows.is_cuda)
+        if work is None:
+            then(received)
+        else:
+            self._in_flight.append((work, partial(then, received)))
 
-    def finish(self) -> None:
-        if self._in_flight is not None:
-            (work, then), self._in_flight = self._in_flight, None
+    def advance(self) -> None:
+        """Wait for the transfers in flight. Each may start its second stage."""
+        arrived, self._in_flight = self._in_flight, []
+        for work, then in arrived:
             work.wait()
             then()
+
+    def finish(self) -> None:
+        while self._in_flight:
+            self.advance()
+
+    def checksums_of(self, sender: int, count: int) -> Tensor | None:
+        return None if self.checksums is None else self.checksums[sender : sender + count]
 
 
 class OrderedSum:
@@ -77,9 +101,17 @@ class OrderedSum:
         self._exchange = exchange
         self._total: Tensor | None = None
         self._group: Tensor | None = None  # A group's sum, while the group spans rounds.
+        self._input: Tensor | None = None
 
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
+        """FSDP2 asks for an input and then an output. On one rank it copies the one to the other,
+        which costs nothing if they are the same memory."""
+        if self._input is not None:
+            output, self._input = self._input.detach(), None
+            return output
+        buffer = torch.empty(*size, dtype=dtype, device=device)
+        self._input = buffer if self._exchange.ranks == 1 else None
+        return buffer
 
     def __call__(
         self,
@@ -90,59 +122,58 @@ class OrderedSum:
         async_op: bool = False,
     ) -> None:
         exchange, first = self._exchange, self._exchange.first
-        exchange.note(input_tensor)
-        total = self._expose_total(output_tensor)
-        rows = input_tensor.view(exchange.ranks, -1)
+        if exchange.ranks == 1:
+            raise outdated("its FSDP would count each gradient twice on one rank")
+        total, rows = self._expose_total(output_tensor), input_tensor.view(exchange.ranks, -1)
+        exchange.advance()
         if exchange.within_group is None:
-            exchange.transfer(rows, group, lambda got: self._add_microbatches(total, got, first))
-        else:
             exchange.transfer(
-                self._add_within_group(rows, first),
-                exchange.across_groups,
-                lambda got: self._add_groups(total, got, first),
+                rows, exchange.to_owners, partial(self._add_microbatches, total, first)
             )
+        else:
+            exchange.transfer(rows, exchange.within_group, partial(self._add_group, total, first))
 
     def on_one_rank(self, gradient: Tensor) -> None:
         """FSDP2 skips the collective on one rank, but still calls its all-reduce hook."""
         if gradient.is_cuda:
-            gradient.record_stream(torch.cuda.current_stream())  # Its memory is let go below.
+            gradient.record_stream(torch.cuda.current_stream())  # It was allocated on another.
         rows = gradient.detach()[None]
-        self._exchange.note(rows)
-        self._add_microbatches(self._expose_total(gradient), rows, self._exchange.first)
+        self._add_microbatches(self._expose_total(gradient), self._exchange.first, rows)
 
     def _expose_total(self, output: Tensor) -> Tensor:
-        """Point FSDP2's output, which it cuts into `.grad` views, at the running total."""
+        """Point FSDP2's output, which it cuts into `.grad` views, at the running fp32 total."""
         if self._total is None:
-            self._total = torch.empty_like(output)
-        output.set_(self._total)  # type: ignore[call-overload]
+            self._total = torch.empty_like(output, dtype=torch.float32)
+        output.data = self._total
         return self._total
 
-    def _add_microbatches(self, total: Tensor, rows: Tensor, first: int) -> None:
-        size, count = self._exchange.group_size, self._exchange.microbatches
-        # Rows past the count come from ranks that had no microbatch left.
-        for index, row in zip(range(first, count), rows, strict=False):
-            if index < size:
-                total.add_(row) if index else total.copy_(row)
+    def _add_microbatches(self, total: Tensor, first: int, rows: Tensor) -> None:
+        """Row i is microbatch `first + i`. Those past the last come from idle ranks."""
+        exchange = self._exchange
+        size, count = exchange.group_size, exchange.microbatches
+        end = min(first + len(rows), count)
+        for group in range(first // size, -(-end // size)):
+            start, stop = max(group * size, first), min((group + 1) * size, end)
+            members = rows[start - first : stop - first]
+            checksums = exchange.checksums_of(start - first, len(members))
+            if group == 0:
+                add_rows(total, members, start > 0, checksums)
                 continue
-            self._group = row.clone() if self._group is None else self._group.add_(row)
-            if index % size == size - 1 or index == count - 1:
-                total.add_(self._group)
-                self._group = None
+            sums = torch.empty_like(total) if self._group is None else self._group
+            add_rows(sums, members, start > group * size, checksums)
+            self._group = sums if stop % size and stop < count else None
+            if self._group is None:
+                add_rows(total, sums[None], True, None)
 
-    def _add_within_group(self, rows: Tensor, first: int) -> Tensor:
-        """Return this group's sum for each owner that has this rank's place in its own group."""
+    def _add_group(self, total: Tensor, first: int, rows: Tensor) -> None:
+        """Add this group's microbatches for some of the owners, and send each its sum."""
         exchange, size = self._exchange, self._exchange.group_size
-        outgoing = rows.view(exchange.ranks // size, size, -1).transpose(0, 1).contiguous()
-        received = torch.empty_like(outgoing)
-        dist.all_to_all_single(received, outgoing, group=exchange.within_group)
-        del outgoing
-        present = exchange.microbatches - first - exchange.rank // size * size
-        sums = received[0].clone()
-        for row in received[1 : max(present, 1)]:
-            sums.add_(row)
-        return sums
-
-    def _add_groups(self, total: Tensor, rows: Tensor, first: int) -> None:
-        starts = range(first, self._exchange.microbatches, self._exchange.group_size)
-        for index, row in zip(starts, rows, strict=False):
-            total.add_(row) if index else total.copy_(row)
+        leader = exchange.rank // size * size
+        members = rows.view(size, -1)[: max(exchange.microbatches - first - leader, 0)]
+        sums = rows.new_empty(len(rows) // size, len(total), dtype=torch.float32)
+        if len(members):
+            add_rows(sums.view(-1), members, False, exchange.checksums_of(leader, len(members)))
+        groups = -(-(exchange.microbatches - first) // size)
+        exchange.transfer(
+            sums, exchange.to_owners, lambda got: add_rows(total, got[:groups], first > 0, None)
+        )

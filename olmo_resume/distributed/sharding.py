@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from olmo_resume.distributed.ordered import Exchange, OrderedSum
 from olmo_resume.distributed.shards import Shard, shard_of
+from olmo_resume.distributed.torch_versions import outdated, send_zeros_for_unused_parameters
 from olmo_resume.distributed.world import World
 
 
@@ -21,7 +22,7 @@ class Layout:
     reduce_group_size: int | None = 8  # None leaves the order of sums to the stock collectives.
     replicas: int = 1  # Copies of the sharded model. More than one rules out ordered sums.
     compute_dtype: torch.dtype | None = None
-    reduce_dtype: torch.dtype = torch.float32
+    reduce_dtype: torch.dtype = torch.float32  # In which gradients are added.
     reshard_after_forward: bool = True
     reshard_between_rounds: bool = True
     sync_replicas_each_round: bool = False
@@ -37,26 +38,23 @@ class ShardedModel:
         self.exchange = None
         if layout.reduce_group_size is not None:
             self.exchange = Exchange(world, layout.reduce_group_size)
-        shape = {"replicate": layout.replicas, "shard": world.size // layout.replicas}
-        if layout.replicas == 1:
-            del shape["replicate"]
-        mesh = init_device_mesh(world.device.type, (*shape.values(),), mesh_dim_names=(*shape,))
+        mesh = world.mesh(layout.replicas)
+        # Ordered sums widen the gradients as they add them, which loses no bit.
+        sent_as = layout.reduce_dtype if self.exchange is None else layout.compute_dtype
         # Activations keep the dtype that the model gave them, wherever the units' edges fall.
-        policy = MixedPrecisionPolicy(
-            layout.compute_dtype, layout.reduce_dtype, cast_forward_inputs=False
-        )
+        policy = MixedPrecisionPolicy(layout.compute_dtype, sent_as, cast_forward_inputs=False)
         self._units: list[Any] = [*units, module]
         for unit in self._units:
             # The root's parameters are the first that the backward pass needs.
             reshard = layout.reshard_after_forward and unit is not module and world.size > 1
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
             self._replace_averaging(unit)
-        # Every rank must send the same layout, even where a microbatch leaves a parameter unused.
-        self._units[-1].set_reduce_scatter_unused_params(True)
+            send_zeros_for_unused_parameters(unit)
         if any(parameter.is_meta for parameter in module.parameters()):
             module.to_empty(device=world.device)
         self._parameters = dict(module.named_parameters())
         self.parameters = {name: shard_of(p) for name, p in self._parameters.items()}
+        self._views_checked = False
 
     def _replace_averaging(self, unit: FSDPModule) -> None:
         """Losses are already divided by the global batch, so gradients are only added."""
@@ -91,6 +89,16 @@ class ShardedModel:
             yield index if index < microbatches else None
         if self.exchange is not None:
             self.exchange.finish()
+        if not self._views_checked:
+            self._check_views()
+
+    def _check_views(self) -> None:
+        """An FSDP that moved the shards at its first pass would leave the updates unseen."""
+        self._views_checked = True
+        for name, parameter in self._parameters.items():
+            then, now = self.parameters[name].local, shard_of(parameter).local
+            if then.numel() and then.untyped_storage() is not now.untyped_storage():
+                raise outdated("its FSDP moves the shards once training has begun")
 
     def gradients(self) -> dict[str, Shard]:
         """This rank's shards of the summed gradients, after `rounds` has run out."""
@@ -103,12 +111,18 @@ class ShardedModel:
             }
 
     def start_checksums(self) -> None:
-        """Begin noting what this rank sends, so that a fault can be traced to it."""
+        """Have the sums note what each rank sends, so that a fault can be traced to it."""
         if self.exchange is not None:
-            self.exchange.checksums = []
+            size, device = self.world.size, self.world.device
+            self.exchange.checksums = torch.zeros(size, dtype=torch.int32, device=device)
 
     def checksums(self) -> list[Tensor]:
-        return (self.exchange and self.exchange.checksums) or []
+        """Of what this rank has sent, as the others received it. A collective."""
+        if self.exchange is None or self.exchange.checksums is None:
+            return []
+        by_sender = self.exchange.checksums.long()
+        dist.all_reduce(by_sender)
+        return [by_sender[self.world.rank]]
 
     def reshard(self) -> None:
         """Drop gathered weights. A forward pass with no backward leaves some, soon to be stale."""

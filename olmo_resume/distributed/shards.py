@@ -43,8 +43,3 @@ def shard_of(tensor: Tensor, rank: int = 0) -> Shard:
             raise ValueError(f"Only tensors sharded by rows are supported, not {tensor.placements}")
     with torch.no_grad():
         return Shard(tensor.to_local().detach(), tuple(tensor.shape), first_row, primary)
-
-
-def elements_per_pass(device: torch.device) -> int:
-    """How much of a shard to work on at once: a CPU wants its cache, a GPU few kernels."""
-    return 1 << 17 if device.type == "cpu" else 1 << 25

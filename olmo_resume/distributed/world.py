@@ -14,12 +14,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from olmo_resume.errors import OlmoResumeError, StorageError, UserError
 
 T = TypeVar("T")
 
 _SECONDS_FOR_THREADS_TO_SETTLE = 0.25
+SHARE_GPUS = "OLMO_RESUME_SHARE_GPUS"  # Set to 1, it lets ranks outnumber GPUs, over gloo.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,6 @@ class World:
     hosts: tuple[str, ...]  # Each rank's host name.
     control: dist.ProcessGroup
     store: dist.Store  # Private to this attempt of the job, and usable from any thread.
-    timeout: timedelta | None = None  # Of collectives, for groups that are made later.
 
     @property
     def node(self) -> int:
@@ -42,6 +43,14 @@ class World:
     @property
     def leads_node(self) -> bool:
         return self.nodes.index(self.node) == self.rank
+
+    def mesh(self, replicas: int = 1) -> DeviceMesh:
+        """The ranks as FSDP2 takes them. With one replica, it makes no new communicator."""
+        if replicas == 1:
+            group: Any = dist.group.WORLD
+            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
+        shape, names = (replicas, self.size // replicas), ("replicate", "shard")
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
     def gather(self, value: T) -> list[T]:
         """Give every rank the values of all ranks."""
@@ -98,12 +107,16 @@ def local_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-    if index >= count:
+    if index >= count and not _shares_gpus():
         raise UserError(
             f"Local rank {index} has no GPU: {socket.gethostname()} shows {count}. "
             f"Pass --nproc-per-node={count}, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
         )
-    return torch.device("cuda", index)
+    return torch.device("cuda", index % count)
+
+
+def _shares_gpus() -> bool:
+    return os.environ.get(SHARE_GPUS) == "1"
 
 
 def _allow_many_sockets() -> None:
@@ -149,18 +162,19 @@ def join_world(timeout_seconds: float = 1800.0) -> Iterator[World]:
     timeout, device = timedelta(seconds=timeout_seconds), local_device()
     _allow_many_sockets()
     store, rank, size = _rendezvous(timeout)
-    on_gpu = device.type == "cuda"
-    if on_gpu:
+    if device.type == "cuda":
         torch.cuda.set_device(device)
-        # Weights and gradients travel at once, on different communicators.
-        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+        torch.cuda.init()  # Or a device mesh would choose a GPU of its own.
+    if torch.version.hip and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT", "0") != "0":
+        os.environ.setdefault("RCCL_ENABLE_CONTEXT_TRACKING", "1")  # RCCL may crash without it.
+    nccl = device.type == "cuda" and not _shares_gpus()  # It refuses two ranks on one GPU.
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        "nccl" if nccl else "gloo",
         store=dist.PrefixStore("groups", store),
         rank=rank,
         world_size=size,
         timeout=timeout,
-        device_id=device if on_gpu else None,
+        device_id=device if nccl else None,
     )
     # gloo's threads free a collective's tensors just after it ends. One that asks for the
     # interpreter lock while Python is shutting down aborts the process.
@@ -176,4 +190,4 @@ def describe_world(device: torch.device, store: dist.Store, timeout: timedelta) 
     places = _gather((os.environ.get("GROUP_RANK", "0"), socket.gethostname()), control)
     numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
     nodes, hosts = tuple(numbers[place] for place in places), tuple(host for _, host in places)
-    return World(dist.get_rank(), len(places), device, nodes, hosts, control, store, timeout)
+    return World(dist.get_rank(), len(places), device, nodes, hosts, control, store)

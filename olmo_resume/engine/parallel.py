@@ -2,8 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch._inductor
 from torch import nn
 
 from olmo_resume.config import CompileConfig, FSDPConfig, TrainConfig
@@ -11,13 +13,22 @@ from olmo_resume.distributed.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError
-from olmo_resume.model.attention import choose_kernel
+from olmo_resume.model.attention import candidates
 from olmo_resume.model.transformer import Transformer
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 _ONE_IN = {"one_in_two": 2, "one_in_three": 3, "one_in_four": 4, "one_in_five": 5}
 _MOST_SHAPES_COMPILED = 128
 _SMALLEST_UNIT_BY_SIZE = 100_000_000  # Parameters; the threshold of FSDP's size-based policy.
+# Each of the compiler's choices that it would otherwise make by timing.
+NOTHING_TIMED = {"deterministic": True} | dict.fromkeys(
+    (
+        *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "shape_padding"),
+        *("coordinate_descent_tuning", "dynamic_scale_rblock", "benchmark_fusion"),
+        *("benchmark_combo_kernel", "triton.autotune_pointwise", "triton.multi_kernel"),
+    ),
+    False,
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,7 @@ class Plan:
     determinism: str  # The promise that can be kept, which may be less than the one asked for.
     layout: Layout
     autocast: torch.dtype | None
-    attention: str
+    attention: tuple[str, ...]  # The kernels that would do, the cheapest first.
     notes: tuple[str, ...]
 
 
@@ -88,9 +99,15 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
             "the state and data exact but not later bits. The default mode keeps those too."
         )
 
-    attention, line = choose_kernel(
-        config.model, world.device, autocast or torch.float32, config.determinism != "off"
+    attention, line = candidates(
+        config.model,
+        world.device,
+        autocast or torch.float32,
+        deterministic=config.determinism != "off",
+        documents=config.data.generate_doc_lengths,
     )
+    if line:
+        notes.append(f"{line} Using {attention[0]}.")
     layout = Layout(
         reduce_group_size=config.reduce_group_size if ordered else None,
         replicas=replicas,
@@ -100,7 +117,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
         reshard_between_rounds=strategy != "NO_SHARD" and world.size > 1,
         sync_replicas_each_round=bool(config.ddp and config.ddp.grad_sync_mode == "micro_batch"),
     )
-    return Plan(determinism, layout, autocast, attention, (*notes, *filter(None, [line])))
+    return Plan(determinism, layout, autocast, tuple(attention), tuple(notes))
 
 
 def _note_on_traffic(config: TrainConfig, world: World) -> list[str]:
@@ -119,22 +136,26 @@ def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
     with torch.device("meta"):
         model = Transformer(
             config.model,
-            attention=plan.attention,
+            attention=plan.attention[0],
             activation_checkpointing=config.activation_checkpointing,
         )
     if config.compile is not None:
-        _compile_blocks(model, config.compile)
+        _compile_blocks(model, config.compile, repeatable=plan.determinism != "off")
     return ShardedModel(model, _units(config, model), world, plan.layout)
 
 
-def _compile_blocks(model: Transformer, settings: CompileConfig) -> None:
+def _compile_blocks(model: Transformer, settings: CompileConfig, repeatable: bool) -> None:
     if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         known = ", ".join(torch.compiler.list_backends())
         raise ConfigError(f"compile.backend {settings.backend!r} is unknown. Choose from {known}.")
     # Past the limit blocks would silently run uncompiled, and shapes left to be found dynamic
     # would make the kernels, and so the bits, depend on what this process has run before.
     torch._dynamo.config.recompile_limit = _MOST_SHAPES_COMPILED  # type: ignore[assignment]
-    options = dataclasses.asdict(settings) | {"dynamic": bool(settings.dynamic)}
+    options: dict[str, Any] = dataclasses.asdict(settings) | {"dynamic": bool(settings.dynamic)}
+    if repeatable and settings.backend == "inductor":
+        # As options, which reach the thread that compiles the backward pass. Globals may not.
+        of_mode = torch._inductor.list_mode_options(settings.mode or "default")
+        options |= {"mode": None, "options": of_mode | NOTHING_TIMED}
     for block in model.transformer.blocks:
         block.compile(**options)
 

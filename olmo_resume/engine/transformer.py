@@ -1,9 +1,10 @@
 """The engine with the model, loss and optimizer that a config describes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,10 @@ from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import Engine
+from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
 from olmo_resume.engine.parallel import build_model, make_plan
+from olmo_resume.kernels import selection
+from olmo_resume.model import attention
 from olmo_resume.model.init import initial_rows
 from olmo_resume.model.loss import LossSettings
 from olmo_resume.optim.optimizer import Optimizer
@@ -61,7 +65,8 @@ class Digests:
 
 
 class TransformerEngine(Engine[Optimizer]):
-    digests: Digests  # As of the last `take_digests`.
+    digests: Digests  # As of the last `take_digests` or `update`.
+    kernels: UsableKernels  # As `check_kernels` found them.
 
     def __init__(self, config: TrainConfig, world: World) -> None:
         self.config, self.plan = config, make_plan(config, world)
@@ -81,6 +86,21 @@ class TransformerEngine(Engine[Optimizer]):
     def weights(self) -> dict[str, Shard]:
         return {f"model/{name}": shard for name, shard in self.model.parameters.items()}
 
+    def check_kernels(self) -> None:
+        world, (*faster, plainest) = self.world, self.plan.attention
+        arguments = self.config.model, world.device, self.plan.autocast or torch.float32
+        checks = {
+            name: partial(attention.check, name, *arguments) for name in world.broadcast(faster)
+        }
+        self.kernels = UsableKernels(check_fused(world), [*passing(world, checks), plainest])
+
+    def use_kernels(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Use those that this environment records, or else the fastest. Return the new record."""
+        choice = self.kernels.choose(recorded)
+        selection.use(self.kernels.fused_under(choice))
+        self.model.module.use_attention(choice["attention"])  # type: ignore[operator]
+        return choice
+
     def initialize(self) -> None:
         for name, shard in self.model.parameters.items():
             if rows := len(shard.local):
@@ -93,8 +113,14 @@ class TransformerEngine(Engine[Optimizer]):
         return torch.stack([digester.local() for digester in self._digesters])
 
     def take_digests(self) -> None:
-        """Call it after each change to the weights or the optimizer."""
+        """Call it after each change to the weights or the optimizer, but for an update."""
         self.digests = Digests(self.local_digests(), self.optimizer.state_dict())
+
+    def update(
+        self, gradients: Mapping[str, Shard], factors: Mapping[str, float], learning_rate: float
+    ) -> None:
+        local = self.optimizer.step(gradients, factors, learning_rate)
+        self.digests = Digests(local, self.optimizer.state_dict())
 
     def forward(self, batch: Batch, loss: LossSettings | None = None) -> Any:
         """The logits, or with `loss` the losses."""

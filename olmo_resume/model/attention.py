@@ -1,7 +1,8 @@
-"""Attention kernels: choosing one for a run, and calling it."""
+"""Attention kernels: which of them a run may use, and calling each."""
 
 import importlib
 from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from olmo_resume.config import ModelConfig
+from olmo_resume.kernels.kernel import expect_close, noise
 from olmo_resume.model.masks import Visibility
 
 _PINNED = {
@@ -16,64 +18,127 @@ _PINNED = {
     "sdpa-efficient": SDPBackend.EFFICIENT_ATTENTION,
     "sdpa-math": SDPBackend.MATH,
 }
-FLASH_ATTN = ("flash-attn", "flash-attn-nondeterministic")
-KERNELS = ("sdpa", *_PINNED, *FLASH_ATTN)  # Under plain "sdpa", torch chooses at each call.
+_FLASH_2, _FLASH_3 = "flash-attn", "flash-attn-3"
+_RACING, _SPLIT = "-nondeterministic", "-split"  # For the second, see `heads_in_first_call`.
+FLASH_ATTN = (_FLASH_2, _FLASH_2 + _RACING, _FLASH_2 + _SPLIT, _FLASH_3, _FLASH_3 + _RACING)
+# Under plain "sdpa", torch chooses at each call.
+KERNELS = ("sdpa", *_PINNED, "sdpa-flash" + _SPLIT, *FLASH_ATTN)
 
 
-def choose_kernel(
-    config: ModelConfig, device: torch.device, dtype: torch.dtype, deterministic: bool
-) -> tuple[str, str | None]:
-    """Name the kernel for this run, with a line for the log if it is not the one asked for."""
-    obstacle = None
-    if config.flash_attention:
-        obstacle = _flash_attn_obstacle(config, device, dtype, deterministic)
-        if obstacle is None:
-            return FLASH_ATTN[0 if deterministic else 1], None
-    kernel = _best_backend(config, device, dtype) if deterministic else "sdpa"
-    return kernel, obstacle and f"flash_attention is set, but {obstacle}. Using {kernel}."
+class Candidates(NamedTuple):
+    kernels: list[str]  # The cheapest first.
+    note: str | None  # Why none of them is flash-attn's, if that was asked for.
 
 
-def _flash_attn_obstacle(
-    config: ModelConfig, device: torch.device, dtype: torch.dtype, deterministic: bool
-) -> str | None:
+def candidates(
+    config: ModelConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    deterministic: bool,
+    documents: bool = False,
+) -> Candidates:
+    """The kernels that can run this model here. Their order follows from rules, never timings."""
+    found, obstacle = [], None
+    if config.flash_attention and not (obstacle := _flash_obstacle(config, device, dtype)):
+        if _takes_flash_3(config, device, deterministic):
+            found.append(_FLASH_3)
+        if not (obstacle := _flash_2_obstacle(deterministic, documents)):
+            found.append(_FLASH_2)
+    note = obstacle and not found and f"flash_attention is set, but {obstacle}."
+    if not deterministic:
+        return Candidates([*(name + _RACING for name in found), "sdpa"], note or None)
+    kernels = []
+    for name in (*found, *_torch_backends(config, device, dtype)):
+        is_flash_2 = name in (_FLASH_2, "sdpa-flash") and device.type == "cuda"
+        kernels += [name + _SPLIT, name] if is_flash_2 and not torch.version.hip else [name]
+    return Candidates(kernels, note or None)
+
+
+def _flash_obstacle(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cuda":
         return "flash-attn needs a GPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return "flash-attn needs precision amp_bf16 or amp_fp16"
     if config.head_size > 256:
         return "flash-attn takes heads of at most 256 elements"
-    if torch.version.hip is None and torch.cuda.get_device_capability(device) < (8, 0):
+    if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
         return "flash-attn needs an Ampere GPU or newer"
+    return None
+
+
+def _takes_flash_3(config: ModelConfig, device: torch.device, deterministic: bool) -> bool:
+    """It is for Hopper, has no dropout, and is deterministic only for heads of up to 192."""
+    hopper = not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+    if not hopper or config.attention_dropout or (deterministic and config.head_size > 192):
+        return False
+    try:
+        importlib.import_module("flash_attn_interface")
+    except (ImportError, OSError):
+        return False
+    return True
+
+
+def _flash_2_obstacle(deterministic: bool, documents: bool) -> str | None:
     try:
         interface = importlib.import_module("flash_attn.flash_attn_interface")
     except (ImportError, OSError) as error:  # A build for another torch fails at import.
         return f"flash-attn cannot be imported ({error}); `pip install flash-attn` adds it"
     if deterministic and getattr(interface, "USE_TRITON_ROCM", False):
         return "flash-attn's Triton build for ROCm has no deterministic backward pass"
+    if deterministic and torch.version.hip and not documents:  # Those would need a dense mask.
+        return "flash-attn's deterministic backward pass on ROCm clears gigabytes for each layer"
     return None
 
 
-def _best_backend(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str:
-    """The fastest of torch's backends that obeys `use_deterministic_algorithms`; cuDNN does not."""
+def _torch_backends(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Those that obey `use_deterministic_algorithms`, as cuDNN's does not."""
     if device.type != "cuda":
-        return "sdpa-math" if config.attention_dropout else "sdpa-flash"
+        return ["sdpa-math" if config.attention_dropout else "sdpa-flash"]
     shape = (1, config.n_heads, config.max_sequence_length, config.head_size)
     x = torch.empty(shape, device=device, dtype=dtype, requires_grad=True)
     cuda = torch.backends.cuda
     call = cuda.SDPAParams(x, x, x, None, config.attention_dropout, True, False)
-    if not config.alibi and cuda.can_use_flash_attention(call):
-        return "sdpa-flash"
-    return "sdpa-efficient" if cuda.can_use_efficient_attention(call) else "sdpa-math"
+    fits = (
+        not config.alibi and cuda.can_use_flash_attention(call),
+        cuda.can_use_efficient_attention(call),
+        True,
+    )
+    return [name for name, usable in zip(_PINNED, fits, strict=True) if usable]
+
+
+def check(kernel: str, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Raise unless both passes agree with the plain formula and, if it promises to, repeat."""
+    heads = config.n_heads, config.kv_heads, config.kv_heads, config.n_heads
+    shapes = [(1, min(config.max_sequence_length, 512), n, config.head_size) for n in heads]
+    *inputs, grad = (noise(device, *s, seed=seed).to(dtype) for seed, s in enumerate(shapes))
+
+    def passes(name: str, precision: torch.dtype) -> list[Tensor]:
+        q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)
+        mixed = attend(name, q, k, v, Visibility(), 0.0)
+        return [mixed.detach(), *torch.autograd.grad(mixed, (q, k, v), grad.to(precision))]
+
+    found = passes(kernel, dtype)
+    expect_close(found, passes("sdpa-math", torch.float32), 0.03)
+    if kernel != "sdpa" and not kernel.endswith(_RACING):
+        expect_close(passes(kernel, dtype), found)
 
 
 def attend(
     kernel: str, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, dropout: float
 ) -> Tensor:
     """Causal attention over tensors of [batch, position, head, element]."""
-    bias = visibility.bias
+    bias, group = visibility.bias, q.shape[2] // k.shape[2]
+    if kernel.endswith(_SPLIT):
+        kernel, heads = kernel.removesuffix(_SPLIT), k.shape[2]
+        processors = torch.cuda.get_device_properties(q.device).multi_processor_count
+        first = heads_in_first_call(heads, int(len(q) * group), processors)
+        if first < heads and bias is None and visibility.boundaries is None:
+            qs = q.split([first * group, (heads - first) * group], dim=2)
+            ks, vs = (x.split([first, heads - first], dim=2) for x in (k, v))
+            parts = [attend(kernel, qs[i], ks[i], vs[i], visibility, dropout) for i in (0, 1)]
+            return torch.cat(parts, dim=2)
     if kernel in FLASH_ATTN and bias is None:
-        return _flash_attn(q, k, v, visibility.boundaries, dropout, kernel == "flash-attn")
-    group = q.shape[2] // k.shape[2]
+        return _flash_attn(kernel, q, k, v, visibility.boundaries, dropout)
     shares_heads = group > 1 and bias is None and kernel == "sdpa-flash"
     if group > 1 and not shares_heads:  # The other GPU kernels want a key head for each query head.
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
@@ -92,16 +157,43 @@ def attend(
         ).transpose(1, 2)
 
 
-def _flash_attn(
-    q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, dropout: float, deterministic: bool
-) -> Tensor:
-    import flash_attn
+def heads_in_first_call(heads: int, pairs_per_head: int, processors: int) -> int:
+    """Where to cut the key heads in two calls of flash-attn 2; all of them, if one is as good.
 
-    options = {"dropout_p": dropout, "causal": True, "deterministic": deterministic}
+    Its deterministic backward pass gives each pair of sequence and query head just enough blocks
+    to cover the processors, and they run in waves: 64 pairs on 108 make 128 blocks, and the second
+    wave is nearly idle. 54 pairs and then 10 take two thirds of that time.
+    """
+    best, least = heads, 0.85 * _backward_time(heads * pairs_per_head, processors)
+    for first in range(heads - 1, 0, -1):
+        time = _backward_time(first * pairs_per_head, processors)
+        time += _backward_time((heads - first) * pairs_per_head, processors)
+        if time < least:
+            best, least = first, time
+    return best
+
+
+def _backward_time(pairs: int, processors: int) -> float:
+    """In units of what one processor takes for one pair."""
+    blocks_per_pair = -(-processors // pairs)
+    # The last term is an allowance for each call's own cost.
+    return -(-pairs * blocks_per_pair // processors) / blocks_per_pair + 0.02
+
+
+def _flash_attn(
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, dropout: float
+) -> Tensor:
+    options: dict[str, Any] = {"causal": True, "deterministic": not kernel.endswith(_RACING)}
+    if kernel.startswith(_FLASH_3):
+        import flash_attn_interface as library
+    else:
+        import flash_attn as library  # type: ignore[no-redef]
+
+        options["dropout_p"] = dropout
     if boundaries is None:
-        return flash_attn.flash_attn_func(q, k, v, **options)
+        return library.flash_attn_func(q, k, v, **options)
     longest = q.shape[1]  # A bound will do, and this one is the same for every microbatch.
     packed = (x.flatten(0, 1) for x in (q, k, v))
-    return flash_attn.flash_attn_varlen_func(
+    return library.flash_attn_varlen_func(
         *packed, boundaries, boundaries, longest, longest, **options
     ).unflatten(0, q.shape[:2])

@@ -32,14 +32,15 @@ RECOMPUTES_BLOCK: dict[str | None, Callable[[int], bool]] = {
 class Block(nn.Module):
     """OLMo's `sequential` block, or its `llama` block, which projects Q, K and V apart."""
 
-    def __init__(self, config: ModelConfig, index: int, kernel: str, strategy: str | None) -> None:
+    def __init__(self, config: ModelConfig, index: int, strategy: str | None) -> None:
         super().__init__()
         width, kv_width, bias = (
             config.d_model,
             config.kv_heads * config.head_size,
             config.include_bias,
         )
-        self.kernel, self.head_size, self.clip_qkv = kernel, config.head_size, config.clip_qkv
+        self.kernel = "sdpa"  # The model chooses one for all its blocks.
+        self.head_size, self.clip_qkv = config.head_size, config.clip_qkv
         self.widths = [width, kv_width, kv_width]
         self.llama = config.block_type == "llama"
         self.norm_after = config.norm_after and not self.llama

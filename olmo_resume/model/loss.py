@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from olmo_resume.kernels.loss import add_product, cross_entropy
+
 IGNORED = -100
 
 
@@ -89,19 +91,17 @@ class _HeadLoss(torch.autograd.Function):
                 torch.addmm(bias, hidden[rows], weight.t(), out=logits)
             if logit_scale != 1.0:
                 logits.mul_(logit_scale)
-            probabilities, ce[rows], lse[rows] = _softmax(logits, targets[rows])
+            share = counted[rows] * (settings.scale * logit_scale) if learning else None
+            cross_entropy(logits, ce[rows], lse[rows], targets[rows], share, settings.z_multiplier)
             if grad_hidden is not None:
-                share = counted[rows] * (settings.scale * logit_scale)
-                pull = share * (1 + 2 * settings.z_multiplier * lse[rows])
-                at_target = probabilities.gather(1, targets[rows]) * pull - share
-                grad = torch.mul(probabilities, pull, out=logits)
-                grad.scatter_(1, targets[rows], at_target.to(grad.dtype))
-                torch.mm(grad, weight, out=grad_hidden[rows])
-                grad_weight = _add_product(grad_weight, grad.t(), hidden[rows])
+                torch.mm(logits, weight, out=grad_hidden[rows])
+                if grad_weight is None:
+                    grad_weight = logits.t() @ hidden[rows]
+                else:  # A sum of several terms is kept in fp32.
+                    add_product(grad_weight := grad_weight.float(), logits.t(), hidden[rows])
                 if bias is not None:
-                    column_sums = grad.sum(0, dtype=torch.float32)
+                    column_sums = logits.sum(0, dtype=torch.float32)
                     grad_bias = column_sums if grad_bias is None else grad_bias.add_(column_sums)
-            del probabilities  # Or two chunks of them would exist while the next is made.
 
         ce, z = (torch.where(counted, x, 0).view(labels.shape).sum(1) for x in (ce, lse.square()))
         total = ce.sum() + settings.z_multiplier * z.sum() if settings.z_multiplier else ce.sum()
@@ -116,22 +116,3 @@ class _HeadLoss(torch.autograd.Function):
         if gradients is None:
             raise RuntimeError("The loss gives its gradients once. Run the forward pass again.")
         return *(x if x is None else x.mul_(grad) for x in gradients), None, None, None, None
-
-
-def _softmax(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's probabilities, cross-entropy and logsumexp, in fp32. May overwrite `logits`."""
-    highest, chosen = logits.amax(1, keepdim=True).float(), logits.gather(1, targets).float()
-    probabilities = logits.float()
-    torch.softmax(probabilities, 1, out=probabilities)
-    # The likeliest token has at least 1/V of the mass, so this logarithm is always accurate.
-    excess = -probabilities.amax(1, keepdim=True).log()
-    return probabilities, (highest - chosen) + excess, highest + excess
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add a matrix product to a sum that is kept in fp32 once it has two terms."""
-    if total is None:
-        return left @ right
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right)
-    return total.float().add_(left @ right)

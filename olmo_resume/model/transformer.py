@@ -27,7 +27,7 @@ class Head(nn.Linear):
 class Trunk(nn.Module):
     """Holds the parts, so that their names begin with `transformer.` as OLMo's do."""
 
-    def __init__(self, config: ModelConfig, kernel: str, strategy: str | None) -> None:
+    def __init__(self, config: ModelConfig, strategy: str | None) -> None:
         super().__init__()
         width, rows, affine = config.d_model, config.embedding_rows, config.layer_norm_with_affine
         self.wte = nn.Embedding(rows, width)
@@ -36,7 +36,7 @@ class Trunk(nn.Module):
         if learns_positions(config):
             self.wpe = nn.Embedding(config.max_sequence_length, width)
         self.blocks = nn.ModuleList(
-            Block(config, index, kernel, strategy) for index in range(config.n_layers)
+            Block(config, index, strategy) for index in range(config.n_layers)
         )
         self.ln_f = Norm(config, width, affine)
         if not config.weight_tying:
@@ -58,15 +58,20 @@ class Transformer(nn.Module):
         activation_checkpointing: str | None = None,
     ) -> None:
         super().__init__()
-        if attention not in KERNELS:
-            raise ConfigError(f"No attention kernel {attention!r}. Use one of {KERNELS}.")
         if activation_checkpointing not in RECOMPUTES_BLOCK:
             raise ConfigError(
                 f"No activation_checkpointing strategy {activation_checkpointing!r}. "
                 f"Use one of {tuple(RECOMPUTES_BLOCK)}."
             )
-        self.config, self.kernel = config, attention
-        self.transformer = Trunk(config, attention, activation_checkpointing)
+        self.config, self.transformer = config, Trunk(config, activation_checkpointing)
+        self.use_attention(attention)
+
+    def use_attention(self, kernel: str) -> None:
+        if kernel not in KERNELS:
+            raise ConfigError(f"No attention kernel {kernel!r}. Use one of {KERNELS}.")
+        self.kernel = kernel
+        for block in self.transformer.blocks:
+            block.kernel = kernel  # type: ignore[assignment]
 
     def forward(
         self,

@@ -5,16 +5,18 @@ depend on the rank count. torch's fused AdamW does not, and is kept for `determi
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from olmo_resume.config import OptimizerConfig
-from olmo_resume.distributed.shards import Shard, elements_per_pass
-from olmo_resume.optim.groups import parameter_groups
+from olmo_resume.distributed.digests import digest_key
+from olmo_resume.distributed.shards import Shard
+from olmo_resume.kernels.adamw import adamw_update, digest_state, torch_adamw, update_in_pieces
+from olmo_resume.optim.groups import Group, parameter_groups
 
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "lionw": ("exp_avg",)}
 
@@ -30,6 +32,8 @@ class Optimizer:
             for moment in MOMENTS[config.name]
             for name, shard in parameters.items()
         }
+        names = [*(f"model/{name}" for name in parameters), *self.moments]
+        self._digest_keys = {name: digest_key(name) for name in names}
         self.updates = 0  # Adam's count, which is not the step: OLMo's own is one ahead.
         self.grad_norm_averages: dict[str, float] = {}
 
@@ -63,22 +67,44 @@ class Optimizer:
 
     def step(
         self, gradients: Mapping[str, Shard], factors: Mapping[str, float], learning_rate: float
-    ) -> None:
-        """Scale the gradients by their factors, in place, and update."""
-        update = self._adamw if self.config.name == "adamw" else self._lionw
+    ) -> Tensor:
+        """Multiply the gradients by their factors, which spends them, and update.
+
+        Return this rank's parts of the digests of the new weights and of the new moments.
+        """
+        shard = next(iter(self.parameters.values()))
+        digests = torch.zeros(2, dtype=torch.int64, device=shard.local.device)
         for group in self.groups:
-            for batch in self._batches(group.names, gradients):
-                names, weights, grads, *moments = (list(part) for part in zip(*batch, strict=True))
-                if any(factors[name] != 1.0 for name in names):
-                    torch._foreach_mul_(grads, [factors[name] for name in names])
-                state = [weights, *moments]
-                selective = self.config.selective_updates
-                before = [[piece.clone() for piece in part] for part in state if selective]
-                update(grads, learning_rate, group.weight_decay, *state)
-                for part, old_part in zip(state, before, strict=False):
-                    for piece, old, grad in zip(part, old_part, grads, strict=True):
-                        torch.where(grad == 0, old, piece, out=piece)
+            self._update(group, digests, gradients, factors, learning_rate)
         self.updates += 1
+        return digests if shard.primary else digests.zero_()
+
+    def _update(
+        self,
+        group: Group,
+        digests: Tensor,
+        gradients: Mapping[str, Shard],
+        factors: Mapping[str, float],
+        rate: float,
+    ) -> None:
+        config, names = self.config, group.names
+        moments = [f"{moment}/{name}" for moment in MOMENTS[config.name] for name in names]
+        shards = [*map(self.parameters.__getitem__, names), *map(self.moments.__getitem__, moments)]
+        keys = [self._digest_keys[name] for name in (*(f"model/{n}" for n in names), *moments)]
+        state, first_rows = [s.local for s in shards], [s.first_row for s in shards[: len(names)]]
+        grads, scales = [gradients[name].local for name in names], [factors[name] for name in names]
+        settings = [rate, group.weight_decay, *config.betas, config.eps]
+        selective = config.selective_updates
+        if config.name == "lionw":
+            update = partial(_lionw, settings=settings)
+        elif self.fused and not adamw_update.is_fused:
+            update = partial(torch_adamw, settings=settings, updates=self.updates, fused=True)
+        else:
+            return adamw_update(
+                digests, grads, state, keys, first_rows, scales, settings, self.updates, selective
+            )
+        update_in_pieces(update, grads, state, scales, selective)
+        digest_state(digests, state, keys, first_rows)
 
     def direction(self, name: str, gradient: Tensor) -> Tensor:
         """The coming update of one shard, per unit of learning rate, before any sign or decay."""
@@ -91,55 +117,16 @@ class Optimizer:
         spread = square.sqrt_() / math.sqrt(1 - beta2**count) + self.config.eps
         return mean / (1 - beta1**count) / spread
 
-    def _batches(self, names: list[str], gradients: Mapping[str, Shard]) -> Iterator[list[Any]]:
-        """Matching pieces of weight, gradient and moments, few enough to bound the temporaries."""
-        batch, elements = [], 0
-        for name in names:
-            moments = [self.moments[f"{moment}/{name}"] for moment in MOMENTS[self.config.name]]
-            shards = [self.parameters[name], gradients[name], *moments]
-            if not shards[0].local.numel():
-                continue
-            limit = elements_per_pass(shards[0].local.device)
-            for pieces in zip(*(s.local.view(-1).split(limit) for s in shards), strict=True):
-                batch.append((name, *pieces))
-                elements += pieces[0].numel()
-                if elements >= limit:
-                    yield batch
-                    batch, elements = [], 0
-        if batch:
-            yield batch
 
-    def _adamw(self, grads: list[Tensor], rate: float, decay: float, *state: list[Tensor]) -> None:
-        weights, means, squares = state
-        device = weights[0].device if self.fused else "cpu"
-        counts = list(torch.full((len(weights),), float(self.updates), device=device).unbind())
-        beta1, beta2 = self.config.betas
-        adamw(
-            weights,
-            grads,
-            means,
-            squares,
-            [],
-            counts,
-            foreach=not self.fused,
-            fused=self.fused,
-            amsgrad=False,
-            beta1=beta1,
-            beta2=beta2,
-            lr=rate,
-            weight_decay=decay,
-            eps=self.config.eps,
-            maximize=False,
-        )
-
-    def _lionw(self, grads: list[Tensor], rate: float, decay: float, *state: list[Tensor]) -> None:
-        weights, means = state
-        beta1, beta2 = self.config.betas
-        # Products and sums are kept apart, so that no kernel can fuse them in its body alone.
-        signs = torch._foreach_mul(means, beta1)
-        torch._foreach_add_(signs, torch._foreach_mul(grads, 1 - beta1))
-        torch._foreach_sign_(signs)
-        torch._foreach_mul_(weights, 1 - rate * decay)
-        torch._foreach_add_(weights, signs, alpha=-rate)
-        torch._foreach_mul_(means, beta2)
-        torch._foreach_add_(means, torch._foreach_mul(grads, 1 - beta2))
+def _lionw(
+    grads: list[Tensor], weights: list[Tensor], means: list[Tensor], *, settings: list[float]
+) -> None:
+    rate, decay, beta1, beta2, _ = settings
+    # Products and sums are kept apart, so that no kernel can fuse them in its body alone.
+    signs = torch._foreach_mul(means, beta1)
+    torch._foreach_add_(signs, torch._foreach_mul(grads, 1 - beta1))
+    torch._foreach_sign_(signs)
+    torch._foreach_mul_(weights, 1 - rate * decay)
+    torch._foreach_add_(weights, signs, alpha=-rate)
+    torch._foreach_mul_(means, beta2)
+    torch._foreach_add_(means, torch._foreach_mul(grads, 1 - beta2))

@@ -10,22 +10,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
-from olmo_resume.distributed import sharding
 from olmo_resume.distributed.norms import square_sums
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
+from olmo_resume.kernels import selection
 from olmo_resume.model.sizes import parameter_count
 
 MOST_RANKS = 65_536
@@ -44,8 +44,8 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
     size = min(size, batch_size) if isinstance(size, int) else 1
     rounds = -(-batch_size // (size * ranks))
     nodes = tuple(rank // ranks_per_node for rank in range(ranks))
-    with _fake_world(nodes) as world, FakeTensorMode(allow_non_fake_inputs=True):
-        with (ledger := _Ledger(nodes)).counting():
+    with fake_rank(nodes, torch.device("cpu")) as world:
+        with _Ledger(nodes) as ledger:
             engine = TransformerEngine(config, world)
             _step(engine, size, rounds, ledger)
         weights, moments = (
@@ -68,18 +68,24 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
     }
 
 
+class _FakeWorld(World):
+    def mesh(self, replicas: int = 1) -> DeviceMesh:
+        with unset_fake_temporarily():  # A mesh is a tensor of ranks, whose values are needed.
+            return super().mesh(replicas)
+
+
 @contextmanager
-def _fake_world(nodes: tuple[int, ...]) -> Iterator[World]:
+def fake_rank(nodes: tuple[int, ...], device: torch.device) -> Iterator[World]:
+    """Inside, this process is rank 0 of a job, with fused kernels and tensors of no values."""
     store = FakeStore()
     dist.init_process_group("fake", store=store, rank=0, world_size=len(nodes))
+    selection.use(selection.NAMES)
     try:
         group: Any = dist.group.WORLD
-        hosts = tuple(map(str, nodes))
-        # A mesh is a tensor of rank numbers, whose values are needed.
-        real_mesh = unset_fake_temporarily()(sharding.init_device_mesh)
-        with patch.object(sharding, "init_device_mesh", real_mesh):
-            yield World(0, len(nodes), torch.device("cpu"), nodes, hosts, group, store)
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield _FakeWorld(0, len(nodes), device, nodes, tuple(map(str, nodes)), group, store)
     finally:
+        selection.use(())
         dist.destroy_process_group()
 
 
@@ -95,7 +101,6 @@ def _step(engine: TransformerEngine, size: int, rounds: int, ledger: "_Ledger") 
     gradients = engine.model.gradients()
     square_sums(list(gradients.values()))
     engine.optimizer.step(gradients, dict.fromkeys(gradients, 0.5), 1.0)
-    engine.local_digests()
 
 
 def _ring_shares(nodes: Sequence[int]) -> tuple[float, float]:
@@ -114,18 +119,7 @@ class _Ledger(TorchDispatchMode):
         self.repeats = 1
         self._nodes = nodes
         self._sizes: dict[int, int] = {}
-
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        resize = torch.UntypedStorage.resize_
-
-        # FSDP frees and regathers weights by resizing their storage, which no operator sees.
-        def counted_resize(storage: torch.UntypedStorage, size: int) -> None:
-            resize(storage, size)
-            self._hold(storage)
-
-        with patch.object(torch.UntypedStorage, "resize_", counted_resize), self:
-            yield
+        self._resized: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -140,6 +134,13 @@ class _Ledger(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self._hold(tensor.untyped_storage())
+        # FSDP frees and regathers weights by resizing their storage, which no operator sees.
+        if "split_with_sizes_copy" in operator.__name__:
+            self._resized.update(tensor.untyped_storage() for tensor in kwargs["out"])
+        if self._live_bytes > self.peak_bytes or operator.namespace == "fsdp":
+            for storage in self._resized:
+                self._hold(storage)
+            self.peak_bytes = max(self.peak_bytes, self._live_bytes)
         return result
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
@@ -148,7 +149,6 @@ class _Ledger(TorchDispatchMode):
             weakref.finalize(storage, self._release, key)
         self._live_bytes += size - self._sizes.get(key, 0)
         self._sizes[key] = size
-        self.peak_bytes = max(self.peak_bytes, self._live_bytes)
         self.largest_bytes = max(self.largest_bytes, size)
 
     def _release(self, key: int) -> None:
@@ -160,7 +160,9 @@ class _Ledger(TorchDispatchMode):
         size = self.repeats * max(t.nbytes for t in tree_leaves(args) if torch.is_tensor(t))
         sent, between = _ring_shares(nodes)
         if "alltoall" in name:
-            between = 1 - sum(count**2 for count in Counter(nodes).values()) / len(nodes) ** 2
+            rows = args[3]  # From each rank. Every rank receives alike, but not every one sends so.
+            sent = 1 - rows[0] / sum(rows)
+            between = sum(n for n, node in zip(rows, nodes, strict=True) if node) / sum(rows)
         elif "allreduce" in name:
             size *= 2  # A reduce-scatter, and then an all-gather.
         kind = "weights" if "allgather" in name else "sums"

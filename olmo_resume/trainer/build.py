@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.model.sizes import parameter_count
 from olmo_resume.trainer.callbacks.base import Callback
+from olmo_resume.trainer.callbacks.compile_cache import CompileCache
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
 from olmo_resume.trainer.callbacks.profiling import Profiler
@@ -39,7 +40,7 @@ from olmo_resume.trainer.step import Stepper
 
 log = logging.getLogger(__name__)
 
-_VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn")
+_VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn", "triton")
 # Each node may keep these in its own place, or label them in its own way. Any other setting that
 # differed would have the ranks enter different collectives.
 _PER_NODE = (
@@ -73,6 +74,10 @@ def build_trainer(
         if recorder.keeps_folder:
             cleanup.enter_context(locked(path))
     beat("building the model")
+    caches = []
+    if config.compile is not None or world.device.type == "cuda":
+        publishes = world.node == 0 or config.checkpoint.node_local
+        caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
     engine = _build_engine(config, world, environment)
 
     state, store, stopwatch = TrainState(), CheckpointStore(config, world), Stopwatch()
@@ -103,6 +108,7 @@ def build_trainer(
             config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
         ),
         EarlyStopping(config, state.steering),
+        *caches,
         GarbageCollector(config.gen1_gc_interval),
     ]
     return Trainer(
@@ -125,10 +131,10 @@ def _build_engine(
     config: TrainConfig, world: World, environment: dict[str, Any]
 ) -> TransformerEngine:
     engine = TransformerEngine(config, world)
-    environment |= {
+    engine.check_kernels()
+    environment |= engine.use_kernels({}) | {
         "ranks": world.size,
         "nodes": len(set(world.nodes)),
-        "attention": engine.plan.attention,
         "determinism": engine.plan.determinism,
     }
     log.info(

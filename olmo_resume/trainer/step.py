@@ -98,7 +98,6 @@ class Stepper:
             row["optim/loss_scale"] = steering.loss_scale
             steering.count_step_at_loss_scale()
         if update:
-            self.engine.take_digests()
             lowest = steering.lowest_loss
             steering.lowest_loss = measured.loss if lowest is None else min(lowest, measured.loss)
         steering.last_batch = start.next_batch
@@ -129,7 +128,7 @@ class Stepper:
                 details["optim/clipping_rate"] = sum(c < 1 for c in clips.values()) / len(clips)
                 for name, average in optimizer.grad_norm_averages.items():
                     details[f"optim/grad_norm_exp_avg/{name}"] = average
-        optimizer.step(gradients, factors, rate)
+        self.engine.update(gradients, factors, rate)
         return lambda: (statistics.metrics() if statistics else {}) | details
 
     def _row(

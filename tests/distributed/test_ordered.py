@@ -1,6 +1,7 @@
 """The order in which microbatches' gradients are added, and what that sends between nodes."""
 
 from functools import reduce
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -37,16 +38,16 @@ def microbatch(index):
     return torch.randn(SIZE, generator=generator) * 10 ** (index % 4)
 
 
-def in_the_promised_order(count, group):
-    values = [microbatch(index) for index in range(count)]
+def in_the_promised_order(count, group, dtype=None):
+    values = [microbatch(index).to(dtype).float() for index in range(count)]
     return reduce(
         torch.add, (reduce(torch.add, values[i : i + group]) for i in range(0, count, group))
     )
 
 
-def summed(world, count, group):
+def summed(world, count, group, dtype=None):
     module = Taps(Tap() for _ in range(UNITS))
-    model = ShardedModel(module, list(module), world, Layout(reduce_group_size=group))
+    model = ShardedModel(module, list(module), world, Layout(group, compute_dtype=dtype))
     for _ in range(2):  # A second step must not see the first one's totals.
         for index in model.rounds(count):
             junk = torch.full((SIZE,), torch.nan)  # An idle rank's gradient must never be added.
@@ -55,10 +56,46 @@ def summed(world, count, group):
 
 
 def check_every_case(world):
-    for count, group in CASES:
-        expected = in_the_promised_order(count, group)
-        for gradient in summed(world, count, group):
-            assert torch.equal(gradient, expected[: len(gradient)]), (count, group)
+    for (count, group), dtype in product(CASES, (None, torch.bfloat16)):
+        expected = in_the_promised_order(count, group, dtype)
+        with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as sent:
+            gradients = summed(world, count, group, dtype)
+        assert world.size == 1 or sent.call_args_list[0].args[1].dtype == (dtype or torch.float32)
+        for gradient in gradients:
+            assert torch.equal(gradient, expected[: len(gradient)]), (count, group, dtype)
+    check_unused_parameters(world)
+    check_checksums(world)
+
+
+class Either(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.even, self.odd = nn.Parameter(torch.ones(SIZE)), nn.Parameter(torch.ones(SIZE))
+
+    def forward(self, index):
+        return ((self.odd if index % 2 else self.even) * (index + 1)).sum()
+
+
+def check_unused_parameters(world):
+    """Ranks that use different parameters of one size would add them into each other."""
+    module = Either()
+    model = ShardedModel(module, [], world, Layout(reduce_group_size=2))
+    for index in model.rounds(5):
+        module(index or 0).backward()
+    assert module.even.grad.full_tensor().tolist() == [1 + 3 + 5] * SIZE
+    assert module.odd.grad.full_tensor().tolist() == [2 + 4] * SIZE
+
+
+def check_checksums(world):
+    """A change to one rank's gradient shows in its checksum, and in no other's."""
+    module, found = Taps([Tap()]), []
+    model = ShardedModel(module, list(module), world, Layout(reduce_group_size=2))
+    for faulty in (None, world.size - 1):
+        model.start_checksums()
+        for index in model.rounds(world.size):
+            module(microbatch(index) + (world.rank == faulty)).backward()
+        found += model.checksums()
+    assert (found[0] != found[1]) == (world.rank == world.size - 1)
 
 
 @pytest.mark.parametrize(("ranks", "per_node"), [(1, 1), (3, 3), (4, 2)])
@@ -70,11 +107,10 @@ def test_gradients_are_added_in_groups_from_left_to_right(ranks, per_node):
 def with_and_without_the_first_stage(world):
     exchange, results = dist.all_to_all_single, []
 
-    def counting(output, rows, group, **options):
-        peers = dist.get_process_group_ranks(group)
-        away = sum(world.nodes[peer] != world.node for peer in peers)
-        sent.append(away * rows.nbytes // len(peers))
-        return exchange(output, rows, group=group, **options)
+    def counting(output, rows, receives, sends, **options):
+        away = sum(n for n, node in zip(sends, world.nodes, strict=True) if node != world.node)
+        sent.append(away * rows[0].nbytes)
+        return exchange(output, rows, receives, sends, **options)
 
     for staged in (True, False):
         sent = []
@@ -117,8 +153,8 @@ def order_of_work(world):
     model = ShardedModel(module, list(module), world, Layout())
     transfer = model.exchange.transfer
 
-    def noting(rows, group, then):
-        transfer(rows, group, lambda received: (work.append("add"), then(received)))
+    def noting(rows, route, then):
+        transfer(rows, route, lambda received: (work.append("add"), then(received)))
         work.append("send")
 
     model.exchange.transfer = noting

@@ -1,11 +1,14 @@
 """The real trainer and its saves on a device. The same bodies run on the CPU."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from olmo_resume.checkpoint.snapshot import Snapshot
 from olmo_resume.distributed.shards import shard_of
+from olmo_resume.distributed.world import SHARE_GPUS
+from olmo_resume.kernels import selection
 from tests.model.build import DEVICES
 from tests.runs import Lab, assert_same_run, saved_bytes
 
@@ -14,7 +17,7 @@ SLOW_ON_CPU = [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]]
 
 def placement(device, ranks=1):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    return {"ranks": ranks, "environment": hidden if device == "cpu" else {}}
+    return {"ranks": ranks, "environment": hidden if device == "cpu" else {SHARE_GPUS: "1"}}
 
 
 def bf16_lab(folder, device, **changes):
@@ -34,17 +37,16 @@ def bf16_lab(folder, device, **changes):
     )
 
 
-@pytest.mark.parametrize("device", SLOW_ON_CPU)
-def test_a_compiled_bf16_run_with_dropout_resumes_exactly(tmp_path, device):
-    data = {"generate_doc_lengths": True, "num_workers": 1}
+@pytest.mark.gpu
+def test_a_compiled_bf16_run_with_dropout_resumes_exactly_on_1_2_and_3_ranks(tmp_path):
+    device, data = "cuda", {"generate_doc_lengths": True, "num_workers": 1}
     lab = bf16_lab(tmp_path, device, data=data, compile={})
     lab.train("straight", **placement(device))
-    lab.train("stopped", "--stop_at=3", **placement(device))
-    ranks = min(torch.cuda.device_count(), 2) if device == "cuda" else 2
-    lab.resume("stopped", **placement(device, ranks))
+    lab.train("stopped", "--stop_at=2", **placement(device, 2))
+    lab.resume("stopped", "--stop_at=4", **placement(device, 3))
+    lab.resume("stopped", **placement(device))
     assert_same_run(lab / "straight", lab / "stopped")
-    ran_on = lab.events("stopped", "start")[-1]["environment"]["device"]
-    assert ran_on.endswith("CPU") == (device == "cpu")
+    assert lab.events("stopped", "start")[-1]["environment"]["kernels"] == list(selection.ROUNDING)
 
 
 @pytest.mark.parametrize("device", SLOW_ON_CPU)
@@ -68,4 +70,18 @@ def test_a_snapshot_is_pinned_and_waits_for_queued_work_but_not_for_later_work(t
     snapshot.capture(tensors, b"")
     state.zero_()
     snapshot.write(tmp_path / "shard.safetensors", {})
-    assert (load_file(tmp_path / "shard.safetensors")["state"] == 200).all()
+    assert (
+        torch.full_like(state, 200).cpu().numpy().tobytes()
+        in (tmp_path / "shard.safetensors").read_bytes()
+    )
+
+
+def test_a_snapshot_that_cannot_be_pinned_still_saves_and_says_so(monkeypatch, caplog):
+    state = torch.arange(8.0)
+    snapshot = Snapshot({"state": shard_of(state)}, 0)
+    runtime = Mock(**{"cudaHostRegister.return_value": 2, "cudaGetErrorString.return_value": "no"})
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    snapshot._devices = {state.device}
+    assert len(snapshot._allocate(4096)) == 4096
+    del snapshot
+    assert "ulimit -l" in caplog.text and not runtime.cudaHostUnregister.called

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from olmo_resume.errors import DataError
+from olmo_resume.kernels.kernel import Mismatch
 from olmo_resume.model import attention
-from olmo_resume.model.attention import choose_kernel
+from olmo_resume.model.attention import candidates, heads_in_first_call
 from tests.model.build import (
     DOC_LENS,
     OLMO2,
@@ -67,43 +68,83 @@ def test_pinned_backends_agree_even_where_a_query_sees_only_padding(padded):
 
 
 def test_the_cpu_gets_a_pinned_backend_and_one_line_in_place_of_flash_attn():
-    assert choose_kernel(tiny_config(), CPU, torch.float32, True) == ("sdpa-flash", None)
-    assert choose_kernel(tiny_config(), CPU, torch.float32, False) == ("sdpa", None)
+    assert candidates(tiny_config(), CPU, torch.float32, True) == (["sdpa-flash"], None)
+    assert candidates(tiny_config(), CPU, torch.float32, False) == (["sdpa"], None)
     config = tiny_config(flash_attention=True, attention_dropout=0.1)
-    kernel, line = choose_kernel(config, CPU, torch.bfloat16, True)
-    assert kernel == "sdpa-math" and "needs a GPU" in line and kernel in line
+    kernels, line = candidates(config, CPU, torch.bfloat16, True)
+    assert kernels == ["sdpa-math"] and "needs a GPU" in line
 
 
 @pytest.mark.parametrize(
-    ("triton", "dtype", "deterministic", "expected", "reason"),
+    ("gpu", "installed", "options", "expected", "reason"),
     [
-        (False, torch.bfloat16, True, "flash-attn", None),
-        (True, torch.float16, False, "flash-attn-nondeterministic", None),
-        (True, torch.bfloat16, True, "sdpa-flash", "Triton"),
-        (False, torch.float32, True, "sdpa-flash", "amp_bf16"),
-        (None, torch.bfloat16, True, "sdpa-flash", "cannot be imported"),
+        ("H100", "2 3", {}, "flash-attn-3", None),
+        ("H100", "3", {}, "flash-attn-3", None),
+        ("H100", "2 3", {"deterministic": False}, "flash-attn-3-nondeterministic", None),
+        ("H100", "2 3", {"attention_dropout": 0.1}, "flash-attn-split", None),
+        ("H100", "2 3", {"d_model": 1024}, "flash-attn-split", None),  # Heads of 256.
+        ("H100", "2", {}, "flash-attn-split", None),
+        ("H100", "", {}, "sdpa-flash-split", "cannot be imported"),
+        ("A100", "2 3", {}, "flash-attn-split", None),
+        ("A100", "2", {"dtype": torch.float32}, "sdpa-flash-split", "amp_bf16"),
+        ("MI300X", "2 3", {}, "sdpa-flash", "clears gigabytes"),
+        ("MI300X", "2", {"documents": True}, "flash-attn", None),
+        ("MI300X", "triton", {"documents": True}, "sdpa-flash", "Triton"),
+        ("MI300X", "triton", {"deterministic": False}, "flash-attn-nondeterministic", None),
     ],
 )
-def test_a_gpu_gets_flash_attn_only_where_it_can_keep_the_promise(
-    monkeypatch, triton, dtype, deterministic, expected, reason
+def test_a_gpu_gets_the_cheapest_kernel_that_keeps_the_promise(
+    monkeypatch, gpu, installed, options, expected, reason
 ):
-    interface = None if triton is None else SimpleNamespace(USE_TRITON_ROCM=triton)
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", interface)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    monkeypatch.setattr(attention, "_best_backend", lambda *_: "sdpa-flash")
-    kernel, line = choose_kernel(tiny_config(flash_attention=True), GPU, dtype, deterministic)
-    assert kernel == expected
+    second = SimpleNamespace(USE_TRITON_ROCM=installed == "triton")
+    has_second = "2" in installed or installed == "triton"
+    monkeypatch.setitem(
+        sys.modules, "flash_attn.flash_attn_interface", second if has_second else None
+    )
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", object() if "3" in installed else None)
+    capability = {"A100": (8, 0), "H100": (9, 0), "MI300X": (9, 4)}[gpu]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.version, "hip", "7.2" if gpu == "MI300X" else None)
+    monkeypatch.setattr(attention, "_torch_backends", lambda *_: ["sdpa-flash"])
+    call = {"dtype": torch.bfloat16, "deterministic": True, "documents": False}
+    config = tiny_config(
+        flash_attention=True, **{k: v for k, v in options.items() if k not in call}
+    )
+    kernels, line = candidates(config, GPU, **{k: options.get(k, v) for k, v in call.items()})
+    assert kernels[0] == expected
     assert reason in line if reason else line is None
+
+
+def test_heads_are_cut_only_where_that_fills_the_processors():
+    assert heads_in_first_call(32, 2, 108) == 27  # 108 blocks, where 64 pairs would make 128.
+    assert heads_in_first_call(27, 2, 108) == 27
+    assert heads_in_first_call(1, 64, 108) == 1
+    assert heads_in_first_call(32, 32, 108) == 32  # Many waves, and the last matters little.
+
+
+def test_the_check_at_start_finds_a_wrong_kernel_and_one_that_does_not_repeat(monkeypatch):
+    library, config = FlashAttnOnCpu(), tiny_config(n_kv_heads=2)
+    monkeypatch.setitem(sys.modules, "flash_attn", library)
+    attention.check("flash-attn", config, CPU, torch.bfloat16)
+    right = library.flash_attn_func
+    library.flash_attn_func = lambda *x, **o: right(*x, **o) + 1e-4 * torch.rand(())
+    attention.check("flash-attn-nondeterministic", config, CPU, torch.float32)
+    with pytest.raises(Mismatch, match="other bits"):
+        attention.check("flash-attn", config, CPU, torch.float32)
+    library.flash_attn_func = lambda *x, **_: right(*x)
+    with pytest.raises(Mismatch, match="off by"):
+        attention.check("flash-attn", config, CPU, torch.float32)
 
 
 class FlashAttnOnCpu:
     """The two functions that we call, with the arguments and layouts of flash-attn 2.8."""
 
     def __init__(self):
-        self.deterministic, self.boundaries = set(), None
+        self.deterministic, self.boundaries, self.heads = set(), None, set()
 
     def flash_attn_func(self, q, k, v, dropout_p=0.0, *, causal=False, deterministic=False):
         self.deterministic.add(deterministic)
+        self.heads.add(q.shape[2])
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(
             *heads_first, dropout_p=dropout_p, is_causal=causal, enable_gqa=True
@@ -120,13 +161,23 @@ class FlashAttnOnCpu:
         return torch.cat(parts, dim=1)[0]
 
 
+class FlashAttn3OnCpu(FlashAttnOnCpu):
+    def flash_attn_func(self, q, k, v, *, causal=False, deterministic=False):
+        return super().flash_attn_func(q, k, v, causal=causal, deterministic=deterministic)
+
+
 @pytest.mark.parametrize("kernel", attention.FLASH_ATTN)
 @pytest.mark.parametrize("masks", [{}, {"doc_lens": DOC_LENS}])
 def test_flash_attn_is_given_its_layout_and_the_deterministic_flag(monkeypatch, kernel, masks):
-    library = FlashAttnOnCpu()
-    monkeypatch.setitem(sys.modules, "flash_attn", library)
-    config = tiny_config(**OLMO2, n_kv_heads=2)
+    library = FlashAttn3OnCpu() if "3" in kernel else FlashAttnOnCpu()
+    monkeypatch.setitem(
+        sys.modules, "flash_attn_interface" if "3" in kernel else "flash_attn", library
+    )
+    device = SimpleNamespace(multi_processor_count=16)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
+    config = tiny_config(**OLMO2, d_model=48, n_heads=6, n_kv_heads=3)
     found = train_once(tiny_model(config, attention=kernel), *tiny_batch(config), **masks)
     assert_near(found, train_once(tiny_model(config), *tiny_batch(config), **masks), 1e-4)
-    assert library.deterministic == {kernel == "flash-attn"}
+    assert library.deterministic == {"nondeterministic" not in kernel}
     assert library.boundaries == ([0, 5, 6, 16, 32, 35, 44, 48] if masks else None)
+    assert library.heads == ({2, 4} if "split" in kernel and not masks else {6})

@@ -32,7 +32,7 @@ def test_no_rank_of_the_7b_run_allocates_the_whole_model(ranks):
     found, parameters = rehearse(config, ranks), parameter_count(config.model)
     assert found["weight_bytes"] == 4 * parameters // ranks
     assert found["peak_bytes"] < 2 * parameters
-    assert found["largest_allocation_bytes"] == 4 * 100_352 * 4096  # The head's gradient.
+    assert found["largest_allocation_bytes"] == 4 * 100_352 * 4096  # The head's fp32 gradient.
     assert found["gradient_bytes_between_nodes"] <= found["the_same_bytes_by_a_ring"]
 
 
@@ -45,7 +45,7 @@ def test_the_count_tells_a_sharded_model_from_a_gathered_one(monkeypatch):
     assert found["largest_allocation_bytes"] < whole_bytes / 10
     monkeypatch.setattr(parallel, "_units", lambda *_: [])
     gathered = rehearse(config, 16)
-    assert gathered["peak_bytes"] > gathered["largest_allocation_bytes"] >= whole_bytes
+    assert gathered["peak_bytes"] > gathered["largest_allocation_bytes"] >= whole_bytes / 2  # bf16.
     assert not torch.distributed.is_initialized()
 
 
@@ -54,7 +54,7 @@ def test_the_count_tells_a_sharded_model_from_a_gathered_one(monkeypatch):
     [
         ("--determinism=portable", 3 / 32),  # Each node's sum, less the part that it owns.
         ("--determinism=fixed", 31 / 32 * 4 / 32),  # Four of the ring's 32 links.
-        ("--reduce_group_size=1", 24 / 32),  # Every rank's own gradient.
+        ("--reduce_group_size=1", 12 / 32),  # Every rank's own gradient, in bf16.
     ],
 )
 def test_gradient_traffic_equals_its_formula(setting, share_between_nodes):

@@ -16,9 +16,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from olmo_resume.data.loader import Loader
+from olmo_resume.distributed.world import SHARE_GPUS
 from olmo_resume.errors import OlmoResumeError, UserError
 from olmo_resume.launch.local import LocalJob, free_port
 from olmo_resume.progress import Progress
@@ -72,6 +74,8 @@ def _rank_main(work: Work, leg: Leg, node: int, address: str, port: int) -> int:
         MASTER_ADDR=address,
         MASTER_PORT=str(port),
     )
+    if leg.ranks_per_node > torch.cuda.device_count() > 0:
+        os.environ[SHARE_GPUS] = "1"
     if os.environ["RANK"] == "0":
         _interrupt_as_ordered(leg)
     return work(leg.argv)

@@ -203,22 +203,25 @@ class _Verification:
         )
         if self.single:
             yield "other ranks", "not run: distributed_strategy is single", []
-        elif (other := self._other_size()) is None:
-            yield "other ranks", "not run: it needs a second GPU", []
         else:
+            others = self._other_sizes(both=early < middle < late)
+            ends = [middle, late][-len(others) :]
+            stages = [_Stage(*stage) for stage in zip(others, ends, strict=True)]
+            words = " and then ".join(map(_in_words, others))
             yield (
                 "other ranks",
-                f"steps {early + 1} to {late} on {_in_words(other)}, the rest on {_in_words(size)}",
-                [_Stage(size, early), _Stage(other, late), end],
+                f"steps {early + 1} to {late} on {words}, the rest on {_in_words(size)}",
+                [_Stage(size, early), *stages, end],
             )
 
-    def _other_size(self) -> tuple[int, int] | None:
+    def _other_sizes(self, both: bool) -> list[tuple[int, int]]:
         nodes, per_node = self.size
         if nodes > 1:
-            return nodes - 1, per_node
+            return [(nodes - 1, per_node)]
         if per_node > 1:
-            return 1, per_node - 1
-        return None if self.gpus == 1 else (1, 2)
+            return [(1, per_node - 1)]
+        # Two terms have only one order, so it takes a third rank to show that the order is kept.
+        return [(1, 2), (1, 3)] if both else [(1, 3)]
 
     def _run_trial(
         self, name: str, plan: str, stages: list[_Stage], straight: Path

@@ -17,7 +17,18 @@ from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.resume import one_shots
 
 # A change to one of these changes the bits of later steps.
-_KERNELS = ("device", "instructions", "torch", "runtime", "flash_attn", "attention", "olmo_resume")
+_KERNELS = (
+    "device",
+    "instructions",
+    "torch",
+    "runtime",
+    "flash_attn",
+    "triton",
+    "attention",
+    "kernels",
+    "bits",
+)
+_IN_THE_FIRST_RELEASE = {"bits": 1, "kernels": []}  # Which did not record these.
 _FRESH_DATA = (
     "To train these weights on other data from its start, pass --restore_dataloader=false with "
     "a new --save_folder, and name the checkpoint as --load_path."
@@ -211,6 +222,7 @@ def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[st
         return [f"the checkpoint is in the {source.format} format, from other software"]
     if now["determinism"] == "off":
         return ["determinism is off"]
+    then = _IN_THE_FIRST_RELEASE | {"triton": now.get("triton")} | then
     keys = _KERNELS if now["determinism"] == "portable" else (*_KERNELS, "ranks", "nodes", "nccl")
     return [
         f"{key} was {then.get(key)} and is now {now.get(key)}"

@@ -43,8 +43,9 @@ class Restorer:
         engine.take_digests()
 
     def terms(self, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None) -> Terms:
+        environment = self.environment | self.engine.kernels.choose(source.description.environment)
         return reconcile(
-            source, self.engine, self.data, self.environment, self.warn, own=own, toward=toward
+            source, self.engine, self.data, environment, self.warn, own=own, toward=toward
         )
 
     def restore(self, source: Source, terms: Terms) -> dict[str, str]:
@@ -56,6 +57,7 @@ class Restorer:
             source.description,
         )
         self._use_threads(terms.threads)
+        self.environment |= engine.use_kernels({} if terms.reasons else saved.environment)
         self.beat("load")
         generators = self._load(source, terms)
         engine.take_digests()

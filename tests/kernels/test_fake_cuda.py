@@ -1,0 +1,46 @@
+"""A whole step takes every GPU branch, on fake tensors, and moves no more than it must."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from olmo_resume.config import load_config
+from olmo_resume.model.sizes import parameter_count
+from tests.conftest import ROOT
+
+CONFIG = ROOT / "configs/olmo2-7b-tuned.yaml"
+
+
+def counted(ranks, *overrides):
+    command = [sys.executable, "-m", "benchmarks.counts", CONFIG, f"--ranks={ranks}", "--json"]
+    done = subprocess.run([*command, *overrides], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout), parameter_count(load_config(CONFIG, overrides).model)
+
+
+def test_a_step_on_64_ranks_makes_each_pass_once_on_one_communicator():
+    found, parameters = counted(64, "--model.n_layers=2")
+    assert (found["attention"], found["communicators"]) == ("flash-attn-split", 1)
+    sums, update = found["parts"]["ordered sums"], found["parts"]["norm, update and digests"]
+    # Every gradient is read as bf16. Each node's fp32 sums are written, read and added.
+    assert sums["bytes"] == pytest.approx(parameters * (2 + 4 / 8 + 4 / 8 + 4 / 64), rel=0.01)
+    assert sums["launches"] == 2 * 5  # Two stages, for two blocks, both ends and the root.
+    # The gradient is read three times, and the weight and moments read and written once.
+    assert update["bytes"] == pytest.approx(parameters / 64 * 4 * 9, rel=0.01)
+    assert update["launches"] < 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "overrides"),
+    [
+        (1, ["--fused_loss=false", "--precision=amp_fp16"]),
+        (3, ["--optimizer.name=lionw", "--model.weight_tying=true"]),
+        (16, ["--determinism=off", "--activation_checkpointing=whole_layer"]),
+    ],
+)
+def test_other_settings_take_their_gpu_branches(ranks, overrides):
+    found, _ = counted(ranks, "--model.n_layers=1", *overrides)
+    assert ("ordered sums" in found["parts"]) == ("--determinism=off" not in overrides)
