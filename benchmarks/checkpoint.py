@@ -19,6 +19,7 @@ import time
 import warnings
 from collections import defaultdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -140,16 +141,20 @@ class Peer:
 
 
 def contenders() -> dict[str, object]:
-    from olmo_core.distributed import checkpoint as core
-
     def stock(function):
         return lambda folder, state, **options: function(state, checkpoint_id=folder, **options)
 
-    return {
+    found = {
         LIMIT: Limit,
         OURS: Ours,
         "DCP": partial(Peer, stock(dcp.save), stock(dcp.load), True),
         "DCP async": partial(Peer, stock(dcp.async_save), stock(dcp.load), True),
+    }
+    if not find_spec("olmo_core"):
+        return found
+    from olmo_core.distributed import checkpoint as core
+
+    return found | {
         "olmo-core": partial(Peer, core.save_state_dict, core.load_state_dict, False),
         "olmo-core async": partial(Peer, core.async_save_state_dict, core.load_state_dict, False),
     }
@@ -237,7 +242,7 @@ def targets(result: dict) -> list[tuple[str, float, float]]:
     ours, limit = found[OURS], found[LIMIT]
     loads = [
         (f"{cache} load / faster peer's", ours[key] / min(found[p][key] for p in peers), 1.0)
-        for peers in [("DCP", "olmo-core")]
+        for peers in [found.keys() & {"DCP", "olmo-core"}]
         for cache, key in (("cold", "load_cold"), ("warm", "load_warm"))
     ]
     return [
@@ -266,7 +271,7 @@ def show_targets(result: dict) -> None:
     for target in targets(result):
         show_target(*target)
     ratio = result["medians"][OURS]["stall"] / result["medians"][LIMIT]["stall_if_joined"]
-    print(f"  {'stall / memcpy of one joined block':<34} {ratio:5.2f}")
+    print(f"  {'stall / one copy of a joined block':<34} {ratio:5.2f}")
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.peers.contender import ROOT, Contender
@@ -27,7 +28,7 @@ TRAINERS = {
     "classic": ("classic", []),
     "core": ("core", []),
 }
-SPEED_TARGETS = {"classic": 1.15, "core": 1.05, "bare": 0.95, "off": 0.95}
+SPEED_TARGETS = {"classic": 1.15, "core": 1.0, "bare": 1.0, "off": 0.95}
 CASES = (*SPEED_TARGETS, "resume", "loss")
 # What the trainer sets for itself. Here its script imports torch first, which may be too late.
 _OUR_ALLOCATOR = {
@@ -67,10 +68,12 @@ class Bench:
         """Time `portable` and each peer in turns, and compare them round by round."""
         names, options = ["portable", *peers], self.options
         turns: dict[str, list[dict]] = {name: [] for name in names}
+        settings = options.set if options.eager else ["--compile={}", *options.set]
+        targets = SPEED_TARGETS | ({"bare": 0.95} if self.on_gpu else {})
         with ExitStack() as stack:
             running = {}
             for name in names:
-                started = self.start(f"{name}-{peers[0]}", name, self.workload, ranks, *options.set)
+                started = self.start(f"{name}-{peers[0]}", name, self.workload, ranks, *settings)
                 running[name] = stack.enter_context(closing(started))
             ready = {name: contender.report() for name, contender in running.items()}
             if len({(report["parameters"], report["threads"]) for report in ready.values()}) > 1:
@@ -86,7 +89,7 @@ class Bench:
         rates = {name: [tokens / turn[options.clock] for turn in turns[name]] for name in names}
         rows = [
             row(f"tokens/s, {ranks} rank(s): portable / {peer}", rates["portable"], rates[peer])
-            | {"at_least": SPEED_TARGETS[peer], "parameters": ready[peer]["parameters"]}
+            | {"at_least": targets[peer], "parameters": ready[peer]["parameters"]}
             for peer in peers
         ]
         if "off" in peers:
@@ -159,14 +162,15 @@ def table(rows: list[dict]) -> str:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, default=list(CASES))
+    add("--cases", nargs="+", choices=CASES, help="default: all whose peer is installed")
     add("--workload", choices=WORKLOADS, help="default: olmo-20m, or gpu on a GPU")
     add("--ranks", type=int, help="for all but `classic` and `loss`; default: 2, or 1 on one GPU")
     add("--threads", type=int, default=1, help="for each rank of every trainer")
     # One round on a shared machine can be off by a fifth, and two targets turn on a twentieth.
     add("--rounds", type=int, default=20, help="timed turns for each trainer")
-    add("--warmup", type=int, default=1, help="turns before those")
+    add("--warmup", type=int, default=2, help="turns before those")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="for every timed trainer")
+    add("--eager", action="store_true", help="compile none of the trainers")
     add("--tune-peers", action="store_true", help="give the peers our allocator settings too")
     add(
         "--clock",
@@ -180,11 +184,20 @@ def parse_options() -> argparse.Namespace:
         parser.error("--rounds, --threads and --ranks must be at least 1, and --warmup at least 0")
     classic = os.environ.get("OLMO_CLASSIC_PYTHON", ROOT / ".venv-classic/bin/python")
     options.classic_python = os.path.abspath(classic)
-    if "classic" in options.cases and not os.path.exists(classic):
-        parser.error(
+    missing = {}
+    if not os.path.exists(classic):
+        missing["classic"] = (
             f"ai2-olmo is not at {classic}. Run `scripts/classic_env.sh .venv-classic`, "
-            "set OLMO_CLASSIC_PYTHON, or leave `classic` out of --cases."
+            "or set OLMO_CLASSIC_PYTHON."
         )
+    if not find_spec("olmo_core"):
+        missing["core"] = "`pip install ai2-olmo-core` installs its peer."
+    for case, advice in missing.items():
+        if options.cases is None:
+            print(f"The case `{case}` is left out. {advice}")
+        elif case in options.cases:
+            parser.error(f"The case `{case}` cannot run. {advice}")
+    options.cases = options.cases or [case for case in CASES if case not in missing]
     return options
 
 

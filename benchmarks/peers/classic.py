@@ -6,7 +6,7 @@ from olmo.config import DDPConfig, DistributedStrategy, TrainConfig
 from olmo.data import build_train_dataloader
 from olmo.model import OLMo
 from olmo.optim import build_optimizer, build_scheduler
-from olmo.train import Trainer
+from olmo.train import Trainer, fused_loss_fn
 from olmo.util import clean_opt
 from torch.nn.parallel import DistributedDataParallel
 
@@ -26,6 +26,10 @@ def main() -> None:
     config.model.precision, config.model.init_device = config.precision, device.type
     config.device_train_batch_size = config.global_train_batch_size
     model = OLMo(config.model)
+    config.fused_loss = device.type == "cuda" and fused_loss_fn is not None  # It is flash-attn's.
+    if config.compile is not None:
+        for block in model.transformer.blocks:
+            block.compile()
     wrapped = DistributedDataParallel(model)
     trainer = TrainerInTurns(
         cfg=config,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 
 import torch
 from olmo_core.config import DType
@@ -13,7 +14,9 @@ from olmo_core.data import (
 )
 from olmo_core.distributed.parallel import DataParallelType
 from olmo_core.nn.attention import AttentionBackendName
+from olmo_core.nn.attention.flash_attn_api import has_flash_attn_2, has_flash_attn_3
 from olmo_core.nn.feed_forward import FeedForwardConfig
+from olmo_core.nn.lm_head import LMLossImplementation
 from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
 from olmo_core.optim import AdamWConfig, CosWithWarmup
 from olmo_core.train import Duration, TrainerConfig
@@ -36,7 +39,10 @@ class TakeTurns(Callback):
 
 
 def build_model(shape: ModelConfig) -> torch.nn.Module:
-    return TransformerConfig.llama_like(
+    backend = "torch"
+    if shape.flash_attention:
+        backend = "flash_3" if has_flash_attn_3() else "flash_2" if has_flash_attn_2() else backend
+    config = TransformerConfig.llama_like(
         d_model=shape.d_model,
         n_heads=shape.n_heads,
         n_layers=shape.n_layers,
@@ -46,8 +52,11 @@ def build_model(shape: ModelConfig) -> torch.nn.Module:
         qk_norm=True,
         layer_norm_eps=shape.layer_norm_eps,
         rope_theta=shape.rope_theta,
-        attn_backend=AttentionBackendName("flash_2" if shape.flash_attention else "torch"),
-    ).build(init_device="meta")
+        attn_backend=AttentionBackendName(backend),
+    )
+    if torch.cuda.is_available() and find_spec("liger_kernel"):
+        config.lm_head.loss_implementation = LMLossImplementation.fused_linear
+    return config.build(init_device="meta")
 
 
 def build_train_module(config: TrainConfig, model: torch.nn.Module):
@@ -79,6 +88,8 @@ def main() -> None:
     join_group()
     config = load_config(sys.argv[1], sys.argv[2:])
     shape, model = config.model, build_model(config.model)
+    if config.compile is not None and not torch.cuda.is_available():
+        model.apply_compile()  # Its trainer does so only on a GPU.
     module = build_train_module(config, model)
     dataset = NumpyFSLDatasetConfig(
         paths=config.data.paths,

@@ -37,6 +37,7 @@ class Workload:
             "max_sequence_length": self.length,
             "eos_token_id": 0,
             "pad_token_id": 1,
+            "flash_attention": on_gpu,
             "rope": True,
             "rope_theta": 500_000,
             "layer_norm_type": "rms",
