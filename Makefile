@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-slow lint install
+.PHONY: demo test test-cluster test-oldest test-slow lint install
 
 demo: install
 	$(BIN)/python scripts/demo.py
@@ -16,6 +16,13 @@ test-cluster: install
 
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow and not cluster"
+
+# Exact resume, the sums and the kernels, on the oldest torch and with no optional package.
+test-oldest:
+	scripts/oldest_env.sh .venv-oldest
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/trainer/test_exact_resume.py \
+		tests/test_tuned_path.py tests/distributed tests/kernels/test_fake_cuda.py \
+		tests/kernels/test_compiled.py
 
 lint: install
 	$(BIN)/ruff check .

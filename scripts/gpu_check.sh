@@ -1,58 +1,97 @@
 #!/usr/bin/env bash
-# Check the GPU path on one GPU within 10 minutes: the device tests, `verify` and the benchmarks.
+# Check the GPU path on one GPU within 10 minutes, the most telling parts first. It runs from a bare
+# checkout, and uses no network.
 #
-#   scripts/gpu_check.sh [DIR]      # logs and JSON go to DIR; default: runs/gpu-check
+#   scripts/gpu_check.sh [DIR]      # logs, JSON and a profile go to DIR; default: runs/gpu-check
 #
-# A part that fails or overruns its share of the time is reported, and the others still run.
-# PYTHON names the interpreter. DEVICE=cpu runs the same parts with no GPU, at toy sizes.
+# A part that fails or overruns its time is reported, and the others still run.
+#   PYTHON      names the interpreter.
+#   WHEELS      is a folder of wheels that the image lacks. They are unpacked under DIR.
+#   PARTS       picks some of: kernels verify throughput profile checkpoint tests.
+#   DEVICE=cpu  runs the same parts with no GPU, at toy sizes.
 set -euo pipefail
 
 out=$(realpath -m "${1:-runs/gpu-check}")
+wheels=${WHEELS:+$(realpath "$WHEELS")}
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)}
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+mkdir -p "$out"
+export PYTHONPATH=$PWD:$out/site${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
+export OLMO_RESUME_COMPILE_CACHE=$scratch/compiled
 
-tests=(-m gpu) workload=gpu gigabytes=1
-model=(--model.d_model=256 --model.mlp_hidden_size=1024 --model.max_sequence_length=1024)
+if [[ -n $wheels ]]; then
+    "$python" -m pip install --quiet --no-index --no-deps --upgrade --target "$out/site" "$wheels"/*.whl
+fi
+"$python" - <<'END' || exit 2
+import os, sys
+from importlib.util import find_spec
+
+needed = "torch numpy omegaconf yaml msgspec zstandard xxhash rich jinja2 requests tokenizers pytest"
+if missing := [name.replace("yaml", "pyyaml") for name in needed.split() if not find_spec(name)]:
+    sys.exit(f"Run `pip install {' '.join(missing)}`, or name a folder of those wheels in WHEELS.")
+import torch
+
+if os.environ.get("DEVICE") != "cpu" and not torch.cuda.is_available():
+    sys.exit(f"{sys.executable} sees no GPU. Install torch for CUDA or ROCm, or set PYTHON.")
+END
+
+tuned=(configs/tiny.yaml "--data.paths=\${path.glob:'$scratch/data/tiny/*.npy'}" --precision=amp_bf16
+    --fused_loss=true --compile={} --model.flash_attention=true --evaluators=[])
 if [[ ${DEVICE:-} == cpu ]]; then
     export CUDA_VISIBLE_DEVICES="" HIP_VISIBLE_DEVICES=""
-    tests=(-m "not gpu and not slow" tests/gpu) workload=tiny gigabytes=0.02 model=()
-elif ! "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then
-    echo "$python sees no GPU. Install torch for CUDA or ROCm, or name another in PYTHON." >&2
-    exit 2
-fi
-cases=(core bare off resume loss)
-if [[ -x ${OLMO_CLASSIC_PYTHON:-.venv-classic/bin/python} ]]; then
-    cases+=(classic)
+    kernels=(tests/kernels/test_interpreted.py -k twins) workload=(tiny --eager) gigabytes=0.02
+    tests=(-m "not gpu and not slow" tests/gpu) small=() large=()
 else
-    echo "ai2-olmo is left out of the benchmark. scripts/classic_env.sh installs it."
+    first=${CUDA_VISIBLE_DEVICES:-0}
+    export CUDA_VISIBLE_DEVICES=${first%%,*}
+    kernels=(tests/gpu/test_kernels.py) workload=(gpu) gigabytes=1
+    tests=(-m gpu --ignore tests/gpu/test_kernels.py)
+    small=(--model.d_model=256 --model.mlp_hidden_size=1024 --model.max_sequence_length=1024)
+    large=(--model.d_model=2048 --model.n_heads=16 --model.mlp_hidden_size=16384 --model.n_layers=4
+        --model.max_sequence_length=2048 --model.embedding_size=100352
+        --global_train_batch_size=8 --device_train_microbatch_size=4)
 fi
-mkdir -p "$out"
+cases=(bare off)
+if "$python" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('olmo_core'))"; then
+    cases+=(core)
+else
+    echo "ai2-olmo-core is not installed, and is left out of the benchmarks."
+fi
 failed=()
 
+# part NAME SECONDS MODULE ARGUMENTS...: it gets those seconds, or what is left of the ten minutes.
 part() {
-    local name=$1 limit_seconds=$2 code=0
+    local name=$1 limit=$2 left=$((590 - SECONDS)) began=$SECONDS code=0
     shift 2
+    [[ " ${PARTS:-$name} " == *" $name "* ]] || return 0
+    limit=$((limit < left ? limit : left > 1 ? left : 1))
     echo "== $name"
-    timeout --kill-after=5 "$limit_seconds" "$python" -m "$@" 2>&1 | tee "$out/$name.log" || code=$?
+    timeout --kill-after=5 "$limit" "$python" -m "$@" 2>&1 | tee "$out/$name.log" || code=$?
+    echo "== $name took $((SECONDS - began)) s"
     case $code in
         0) ;;
-        124 | 137) failed+=("$name (over its $limit_seconds s)") ;;
+        124 | 137) failed+=("$name (over its $limit s)") ;;
         *) failed+=("$name (exit $code)") ;;
     esac
 }
 
-part data 10 olmo_resume init --data-only "$out"
-part tests 210 pytest -q "${tests[@]}"
-part verify 90 olmo_resume verify configs/tiny.yaml --nproc 1 --output "$out/verify.json" \
-    "--data.paths=\${path.glob:'$out/data/tiny/*.npy'}" --precision=amp_bf16 --fused_loss=true \
-    --model.flash_attention=true "${model[@]}"
-part throughput 160 benchmarks.throughput --ranks 1 --workload "$workload" --cases "${cases[@]}" \
-    --rounds 5 --json "$out/throughput.json"
-part checkpoint 100 benchmarks.checkpoint --ranks 1 --rounds 2 --only save --gigabytes "$gigabytes" \
+"$python" -m olmo_resume init --data-only "$scratch" >"$out/data.log"
+part kernels 75 pytest -q -p no:cacheprovider "${kernels[@]}"
+part verify 300 olmo_resume verify "${tuned[@]}" "${small[@]}" --nproc 1 --steps 8 \
+    --output "$out/verify.json"
+part throughput 170 benchmarks.throughput --ranks 1 --workload "${workload[@]}" \
+    --cases "${cases[@]}" --rounds 5 --json "$out/throughput.json"
+part profile 75 olmo_resume.train "${tuned[@]}" "${large[@]}" --save_folder="$scratch/profiled" \
+    --torch_profiling --stop_at=8 --no_pre_train_checkpoint
+[[ ! -d $scratch/profiled/profiler ]] || cp -r "$scratch/profiled/profiler" "$out/"
+part checkpoint 75 benchmarks.checkpoint --ranks 1 --rounds 2 --only save --gigabytes "$gigabytes" \
     --json "$out/checkpoint.json"
+part tests 300 pytest -q -p no:cacheprovider "${tests[@]}"
 
 if ((${#failed[@]})); then
     printf 'FAILED: %s\n' "${failed[@]}"
     exit 1
 fi
-echo "Every part ran and passed its checks. The benchmarks' figures are in $out."
+echo "Every part ran and passed its checks. The figures and the profile are in $out."
