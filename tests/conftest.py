@@ -10,6 +10,7 @@ os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", OMP_NU
 launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them anew.
 
 ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
 
 
 def unavailable(reason):
@@ -19,11 +20,30 @@ def unavailable(reason):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of OLMo's configs and reference runs, beside the checkout."""
-    folder = ROOT.parent / "shared"
-    if not (folder / "olmo").is_dir():
-        unavailable(f"OLMo's reference files are not at {folder}")
-    return folder
+    """OLMo's own configs and the whole of its reference runs, which lie beside the checkout."""
+    if not (SHARED / "olmo").is_dir():
+        unavailable(f"OLMo's reference files are not at {SHARED}")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def golden(tmp_path_factory):
+    """The reference runs and checkpoints that every clone has."""
+    from tests.golden import completed
+
+    return completed(tmp_path_factory.mktemp("olmo") / "golden")
+
+
+@pytest.fixture
+def golden_run(golden, request):
+    """Give a reference run's folder that has the checkpoint of this step."""
+
+    def find(name, step):
+        if (golden / "runs" / name / f"step{step}-unsharded").exists():
+            return golden / "runs" / name
+        return request.getfixturevalue("shared") / "olmo/golden/runs" / name
+
+    return find
 
 
 def pytest_runtest_setup(item):

@@ -53,9 +53,7 @@ def test_what_is_no_checkpoint_is_a_mistake(tmp_path, capsys):
         assert str(location) in capsys.readouterr().err
 
 
-def test_classic_olmo_checkpoints_are_described_too(shared, capsys):
-    assert (
-        main(["inspect", "--json", "--check", str(shared / "olmo/golden/checkpoints/local")]) == 0
-    )
+def test_classic_olmo_checkpoints_are_described_too(golden, capsys):
+    assert main(["inspect", "--json", "--check", str(golden / "checkpoints/local")]) == 0
     found = json.loads(capsys.readouterr().out)
     assert (found["step"], found["checked"]) == (15, False)

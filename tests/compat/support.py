@@ -22,7 +22,7 @@ from olmo_resume.config import config_from_dict, config_to_dict
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.model.sizes import parameter_shapes
 from olmo_resume.progress import Progress
-from tests.conftest import ROOT, unavailable
+from tests.conftest import ROOT, SHARED, unavailable
 from tests.runs import Lab
 
 FORMATS = {
@@ -193,7 +193,7 @@ class GoldenLab(Lab):
         return super().start(name, *overrides, folder=self.run, **options)
 
     def assert_follows(self, name, first, last=None):
-        """The run's rows are OLMo's, within the tolerances of the golden files' README."""
+        """The run's rows are OLMo's, to rounding."""
         expected, indices = self.expected[first - 1 : last], self.indices(name)
         for theirs, ours in zip(expected, self.rows(name), strict=True):
             assert ours["step"] == theirs["step"]
@@ -209,8 +209,9 @@ class GoldenLab(Lab):
                 if theirs.get(their_key) is not None:
                     wanted = pytest.approx(theirs[their_key], rel=tolerance, abs=0)
                     assert ours[key] == wanted, (ours["step"], key)
-        if last is None:
-            source, final = open_checkpoint(self / name), self.run / "final_model.safetensors"
+        final = SHARED / "olmo/golden/runs" / self.run.name / "final_model.safetensors"
+        if last is None and (SHARED / "olmo").is_dir():  # The last weights are too large to commit.
+            source = open_checkpoint(self / name)
             gaps = [(source.read(f"model/{n}") - t).flatten() for n, t in load_file(final).items()]
             close = (torch.cat(gaps).abs() <= 2e-4).double().mean()
             lion = source.description.config["optimizer"]["name"] == "lionw"

@@ -4,7 +4,6 @@ import json
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from olmo_resume.compat.detect import latest_foreign, open_foreign
@@ -12,7 +11,6 @@ from olmo_resume.progress import Progress
 from olmo_resume.storage import remote
 from tests.compat.support import (
     FORMATS,
-    SHARDED,
     assert_same_bits,
     edit,
     rows_of,
@@ -26,32 +24,30 @@ STEP_15 = Progress(step=15, epoch=0, position=120, tokens=7680)
 
 @pytest.fixture(scope="module")
 def expected(golden):
-    found = load_file(golden / "checkpoints" / "expected.safetensors")
-    return {name: tensor for name, tensor in found.items() if not name.startswith("step/")}
+    """The unsharded checkpoint's tensors, as torch itself reads them."""
+    folder = golden / FORMATS["unsharded"]
+    found = {f"model/{name}": each for name, each in torch.load(folder / "model.pt").items()}
+    for name, state in torch.load(folder / "optim.pt")["state"].items():
+        found |= {f"{kind}/{name}": state[kind] for kind in ("exp_avg", "exp_avg_sq")}
+    return found
 
 
-@pytest.fixture(scope="module")
-def expected_sharded(golden, expected, tmp_path_factory):
-    """The same, but with `exp_avg` as torch's own reader finds it in the `torch_new` files.
-
-    In the golden unsharded checkpoints, and so in expected.safetensors, `exp_avg` is a second
-    view of `exp_avg_sq`. Only the sharded ones hold the run's true first moments.
-    """
-    first = {name: torch.empty_like(t) for name, t in expected.items() if "exp_avg/" in name}
-    wanted = {f"optim.state.{name.partition('/')[2]}.exp_avg": t for name, t in first.items()}
-    dcp.load(wanted, checkpoint_id=golden / FORMATS["torch_new"] / "model_and_optim", no_dist=True)
-    return expected | first
+def test_the_expected_tensors_and_the_safetensors_copy_are_olmos(shared, expected):
+    folder = shared / "olmo/golden"
+    stored = load_file(folder / "checkpoints/expected.safetensors")
+    assert_same_bits(expected, {n: t for n, t in stored.items() if not n.startswith("step/")})
+    assert_same_bits(tensors_of(open_foreign(folder / FORMATS["safetensors"])), expected)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("ranks", [1, 3, 40])
-def test_golden_formats_load_bit_for_bit(golden, expected, expected_sharded, format, ranks):
+def test_golden_formats_load_bit_for_bit(golden, expected, format, ranks):
     source = open_foreign(golden / FORMATS[format])
     parts = [rows_of(source, rank, ranks) for rank in range(ranks)]
     for part in parts:
         source.load(part)
     found = {name: torch.cat([part[name].local for part in parts]) for name in source.specs}
-    assert_same_bits(found, expected_sharded if format in SHARDED else expected)
+    assert_same_bits(found, expected)
     assert source.description.progress == STEP_15
     assert source.description.parts["optimizer"] == {"updates": 16, "grad_norm_averages": {}}
     assert source.description.config["model"]["rope_theta"] == 500_000
@@ -59,12 +55,15 @@ def test_golden_formats_load_bit_for_bit(golden, expected, expected_sharded, for
     assert any("cannot" in note for note in source.notes)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_first_moment_that_copies_the_second_is_pointed_out(golden, format):
-    source = open_foreign(golden / FORMATS[format])
-    name = "transformer.ln_f.weight"
-    lost = source.read(f"exp_avg/{name}").equal(source.read(f"exp_avg_sq/{name}"))
-    assert any("copy of exp_avg_sq" in note for note in source.notes) == lost
+def test_a_first_moment_that_copies_the_second_is_pointed_out(copy_of):
+    def lose(optimizer):
+        for state in optimizer["state"].values():
+            state["exp_avg"] = state["exp_avg_sq"]
+
+    folder = copy_of("unsharded")
+    assert not any("copy of exp_avg_sq" in note for note in open_foreign(folder).notes)
+    edit(folder / "optim.pt", lose)
+    assert any("copy of exp_avg_sq" in note for note in open_foreign(folder).notes)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -166,11 +165,15 @@ def test_an_optimizer_that_has_taken_no_step_has_zero_moments(copy_of, expected)
     assert source.description.parts["optimizer"]["updates"] == 0
 
 
-def test_adaptive_clipping_averages_are_read(golden):
-    folder = golden / "runs" / "learned_pos" / "step12-unsharded"
-    state = torch.load(folder / "optim.pt")["state"]
-    averages = open_foreign(folder).description.parts["optimizer"]["grad_norm_averages"]
-    assert averages == {name: each["grad_norm_exp_avg"].item() for name, each in state.items()}
+def test_adaptive_clipping_averages_are_read(copy_of):
+    def add_averages(optimizer):
+        for number, (name, state) in enumerate(optimizer["state"].items()):
+            averages[name] = number / 4
+            state["grad_norm_exp_avg"] = torch.tensor(number / 4)
+
+    averages = {}
+    edit((folder := copy_of("unsharded")) / "optim.pt", add_averages)
+    assert open_foreign(folder).description.parts["optimizer"]["grad_norm_averages"] == averages
 
 
 def test_views_parameters_and_other_dtypes(tmp_path):
@@ -190,7 +193,7 @@ def test_views_parameters_and_other_dtypes(tmp_path):
 
 
 @pytest.mark.parametrize("bare_pair", [False, True])
-def test_older_olmo_core_metadata(copy_of, expected_sharded, bare_pair):
+def test_older_olmo_core_metadata(copy_of, expected, bare_pair):
     for index in (folder := copy_of("olmo_core")).glob("*/metadata.json"):
         metadata = json.loads(index.read_text())
         for entry in metadata["tensors"].values():
@@ -199,12 +202,12 @@ def test_older_olmo_core_metadata(copy_of, expected_sharded, bare_pair):
                 for file, spec in entry.pop("shard_spec_per_file").items()
             }
         index.write_text(json.dumps(metadata))
-    assert_same_bits(tensors_of(open_foreign(folder)), expected_sharded)
+    assert_same_bits(tensors_of(open_foreign(folder)), expected)
 
 
-def test_olmo_core_shards_that_are_columns(copy_of, expected_sharded):
+def test_olmo_core_shards_that_are_columns(copy_of, expected):
     model, entries, files = copy_of("olmo_core") / "model", {}, [{}, {}]
-    for name, tensor in expected_sharded.items():
+    for name, tensor in expected.items():
         if name.startswith("model/"):
             name, specs = name.removeprefix("model/"), {}
             for rank, part in enumerate(tensor.split([5, tensor.shape[-1] - 5], dim=-1)):
@@ -216,7 +219,7 @@ def test_olmo_core_shards_that_are_columns(copy_of, expected_sharded):
     for rank, tensors in enumerate(files):
         save_file(tensors, model / f"rank_{rank}.safetensors")
     (model / "metadata.json").write_text(json.dumps({"tensors": entries}))
-    assert_same_bits(tensors_of(open_foreign(model.parent)), expected_sharded)
+    assert_same_bits(tensors_of(open_foreign(model.parent)), expected)
 
 
 def test_the_later_olmo_core_format_as_that_library_writes_it(golden, expected, tmp_path):
@@ -232,7 +235,7 @@ def test_the_later_olmo_core_format_as_that_library_writes_it(golden, expected, 
     assert source.description.parts["optimizer"]["updates"] == 16
 
 
-def test_local_as_torch_2_0_wrote_it(copy_of, expected_sharded):
+def test_local_as_torch_2_0_wrote_it(copy_of, expected):
     def age(content):
         for handle in (handle for module in content["modules"] for handle in module["handles"]):
             infos = handle.pop("flat_param._shard_param_infos")
@@ -242,10 +245,10 @@ def test_local_as_torch_2_0_wrote_it(copy_of, expected_sharded):
 
     for file in (folder := copy_of("local")).glob("model/*.pt"):
         edit(file, age)
-    assert_same_bits(tensors_of(open_foreign(folder)), expected_sharded)
+    assert_same_bits(tensors_of(open_foreign(folder)), expected)
 
 
-def test_local_with_hybrid_replicas(copy_of, expected_sharded):
+def test_local_with_hybrid_replicas(copy_of, expected):
     folder = copy_of("local")
     for file in folder.glob("train/*.pt"):
         edit(file, lambda state: state.update(world_size=4))
@@ -254,7 +257,7 @@ def test_local_with_hybrid_replicas(copy_of, expected_sharded):
     (folder / "metadata.yaml").write_text("world_size: 4\n")
     config = folder / "config.yaml"
     config.write_text(config.read_text().replace("FULL_SHARD", "HYBRID_SHARD"))
-    assert_same_bits(tensors_of(open_foreign(folder)), expected_sharded)
+    assert_same_bits(tensors_of(open_foreign(folder)), expected)
 
 
 @pytest.mark.parametrize(
@@ -292,7 +295,7 @@ def test_the_latest_is_the_highest_step_and_sharded_wins_a_tie(golden, tmp_path)
     assert open_foreign(f"file://{tmp_path}").format == "local"
 
 
-def test_in_a_bucket_an_unfinished_upload_is_passed_over(golden, expected_sharded, s3):
+def test_in_a_bucket_an_unfinished_upload_is_passed_over(golden, expected, s3):
     run, folder = s3.url(), golden / FORMATS["olmo_core"]
     assert open_foreign(run) is None
     for file in filter(lambda path: path.is_file(), folder.rglob("*")):
@@ -300,4 +303,4 @@ def test_in_a_bucket_an_unfinished_upload_is_passed_over(golden, expected_sharde
             remote.upload(file, remote.join(run, step, str(file.relative_to(folder))))
     source = open_foreign(run)
     assert source.location == f"{run}/step15"
-    assert_same_bits(tensors_of(source), expected_sharded)
+    assert_same_bits(tensors_of(source), expected)

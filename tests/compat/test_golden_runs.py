@@ -2,20 +2,19 @@
 
 import pytest
 
-from olmo_resume.compat.detect import open_foreign
 from tests.compat.support import FORMATS, SHARDED, GoldenLab, train_in_classic
 from tests.runs import assert_same_run
 
 MIDDLES = {"olmo2": 15, "olmo1": 15, "gqa_alibi": 12, "learned_pos": 12, "llama_lion": 15}
 
 
-def test_every_golden_run_is_covered(golden):
-    assert {path.name for path in (golden / "runs").iterdir()} == set(MIDDLES)
+def test_every_golden_run_is_covered(shared):
+    assert {path.name for path in (shared / "olmo/golden/runs").iterdir()} == set(MIDDLES)
 
 
 @pytest.mark.parametrize("run", MIDDLES)
-def test_from_step_0_on_one_rank_and_two(golden, tmp_path, run):
-    lab = GoldenLab(tmp_path, golden / "runs" / run)
+def test_from_step_0_on_one_rank_and_two(golden_run, tmp_path, run):
+    lab = GoldenLab(tmp_path, golden_run(run, 0))
     for ranks in (1, 2):
         lab.train(f"on{ranks}", "--load_path=step0-unsharded", ranks=ranks)
         lab.assert_follows(f"on{ranks}", 1)
@@ -24,23 +23,19 @@ def test_from_step_0_on_one_rank_and_two(golden, tmp_path, run):
 
 
 @pytest.mark.parametrize("run", MIDDLES)
-def test_from_the_middle_on_one_rank_and_two(golden, tmp_path, run):
-    lab, step = GoldenLab(tmp_path, golden / "runs" / run), MIDDLES[run]
-    middle = lab.run / f"step{step}-unsharded"
-    # A file that holds exp_avg_sq twice and exp_avg not at all can follow only until its first
-    # update. The next test makes whole ones.
-    lost = any("first moment was lost" in note for note in open_foreign(middle).notes)
+def test_from_the_middle_on_one_rank_and_two(golden_run, tmp_path, run):
+    step = MIDDLES[run]
+    lab = GoldenLab(tmp_path, golden_run(run, step))
     for ranks in (1, 2):
-        flags = ["--stop_after=1"] if lost else []
-        output = lab.train(f"on{ranks}", f"--load_path={middle}", *flags, ranks=ranks)
-        assert ("first moment was lost" in output) == lost
-        lab.assert_follows(f"on{ranks}", step + 1, step + 1 if lost else None)
+        output = lab.train(f"on{ranks}", f"--load_path=step{step}-unsharded", ranks=ranks)
+        assert "first moment was lost" not in output
+        lab.assert_follows(f"on{ranks}", step + 1)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("run", MIDDLES)
-def test_from_a_middle_checkpoint_that_olmo_has_just_written(golden, tmp_path, monkeypatch, run):
-    lab, step = GoldenLab(tmp_path, golden / "runs" / run), MIDDLES[run]
+def test_from_a_middle_checkpoint_that_olmo_has_just_written(shared, tmp_path, monkeypatch, run):
+    lab, step = GoldenLab(tmp_path, shared / "olmo/golden/runs" / run), MIDDLES[run]
     monkeypatch.setenv(
         "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1"
     )  # Or OLMo cannot read its own files.
@@ -60,5 +55,5 @@ def test_each_sharded_format_as_load_path(golden, tmp_path, format, ranks):
 
 def test_safetensors_as_load_path(golden, tmp_path):
     lab = GoldenLab(tmp_path, golden / "runs" / "olmo2")
-    lab.train("run", f"--load_path={golden / FORMATS['safetensors']}", "--stop_at=16", ranks=1)
-    lab.assert_follows("run", 16, 16)
+    lab.train("run", f"--load_path={golden / FORMATS['safetensors']}", ranks=1)
+    lab.assert_follows("run", 16)

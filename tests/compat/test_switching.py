@@ -19,7 +19,8 @@ def olmos(golden, tmp_path):
     folder = tmp_path / "run"
     writable_copy(golden / FORMATS["olmo_core"], folder / "step15")
     for step in ("step0-unsharded", "step15-unsharded"):
-        writable_copy(golden / "runs" / "olmo2" / step, folder / step)
+        writable_copy(golden / FORMATS["unsharded"], folder / step)
+    torch.save({"global_step": 0}, folder / "step0-unsharded/train.pt")
     for file in ("train_data/global_indices.npy", "data-indices/rank0.tsv.gz"):
         (folder / file).parent.mkdir()
         (folder / file).write_bytes(b"OLMo's")

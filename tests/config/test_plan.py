@@ -35,11 +35,16 @@ def test_every_official_config_gives_olmos_figures(shared, plan):
             assert found["lr"][step] == close, (name, step)
 
 
-def test_a_config_with_no_data_is_planned_and_told_so(shared, plan):
-    found = plan(shared / "olmo/user-7B.yaml")
-    assert (found["parameters"], found["data_paths"], found["max_steps"]) == (7298617344, 0, None)
+def test_a_config_with_no_data_is_planned_and_told_so(plan, tmp_path):
+    (config := tmp_path / "run.yaml").write_text("max_duration: 1ep\nprecision: fp32")
+    found = plan(config)
+    assert (found["data_paths"], found["max_steps"]) == (0, None)
     assert any("data.paths" in note for note in found["notes"])
-    assert plan(shared / "olmo/user-7B.yaml", "--instances", 10_250)["max_steps"] == 10
+    assert plan(config, "--instances", 5_200)["max_steps"] == 10
+
+
+def test_a_users_7b_config_is_planned(shared, plan):
+    assert plan(shared / "olmo/user-7B.yaml")["parameters"] == 7298617344
 
 
 @pytest.mark.parametrize("size", ["1B", "7B"])

@@ -26,18 +26,18 @@ def flattened(values, prefix=""):
             yield prefix + key, value
 
 
-def test_defaults_equal_those_that_olmo_resolved(shared):
+def test_defaults_equal_those_that_olmo_resolved(golden):
     set_by_olmo = {"device_train_batch_size", "device_train_grad_accum", "model.precision"}
-    runs = sorted((shared / "olmo/golden/runs").glob("*/config.yaml"))
-    assert len(runs) >= 5
+    runs = sorted(golden.glob("runs/*/step*/config.yaml"))
+    assert len(runs) == 4
     for path in runs:
-        theirs = dict(flattened(read_yaml(path.parent / "step0-unsharded/config.yaml")))
-        ours = dict(flattened(config_to_dict(load_config(path))))
+        theirs = dict(flattened(read_yaml(path)))
+        ours = dict(flattened(config_to_dict(load_config(path.parents[1] / "config.yaml"))))
         assert len(theirs) > 130
         assert {key for key in theirs if theirs[key] != ours[key]} <= {*set_by_olmo, "stop_at"}
 
 
-def test_s26_every_spelling_of_a_number_gives_the_same_config(load, refusal):
+def test_every_spelling_of_a_number_gives_the_same_config(load, refusal):
     configs = []
     for spelling in ("3e-4", "3.0e-4", "0.0003", "3E-04", ".0003", "'3e-4'"):
         configs.append(load(f"optimizer:\n  learning_rate: {spelling}"))

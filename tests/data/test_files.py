@@ -96,8 +96,8 @@ def test_the_digest_sees_the_index_each_token_and_each_mask(tmp_path):
     assert len({batch.digest for batch in batches}) == len(batches)
 
 
-def test_the_filter_equals_olmos(shared):
-    cases = json.loads((shared / "olmo/golden/instance_filter.json").read_text())["cases"]
+def test_the_filter_equals_olmos(golden):
+    cases = json.loads((golden / "instance_filter.json").read_text())["cases"]
     assert len(cases) == 165
     for case in cases:
         rule = [case[f"repetition_{key}"] for key in ("min_period", "max_period", "max_count")]

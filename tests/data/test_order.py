@@ -20,8 +20,8 @@ def sha256(indices):
     return hashlib.sha256(np.asarray(indices, "<u4").tobytes()).hexdigest()
 
 
-def test_order_equals_olmos(shared, tmp_path):
-    cases = json.loads((shared / "olmo/golden/data_order.json").read_text())["cases"]
+def test_order_equals_olmos(golden, tmp_path):
+    cases = json.loads((golden / "data_order.json").read_text())["cases"]
     assert len(cases) == 14
     for case in cases:
         count, size, epoch = case["n_instances"], case["global_batch_size"], case["epoch"]

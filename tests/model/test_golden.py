@@ -22,8 +22,8 @@ def instances(paths, dtype, length):
 
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize(("run", "step"), [*((run, 0) for run in MIDDLE), *MIDDLE.items()])
-def test_the_step_after_a_golden_checkpoint(shared, monkeypatch, run, step, fused):
-    monkeypatch.chdir(shared / "olmo/golden/runs" / run)
+def test_the_step_after_a_golden_checkpoint(golden_run, monkeypatch, run, step, fused):
+    monkeypatch.chdir(golden_run(run, step))
     config = load_config("config.yaml")
     with open("metrics.jsonl") as rows:
         row = json.loads(rows.readlines()[step])

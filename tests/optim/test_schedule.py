@@ -20,8 +20,8 @@ def config_of(case, **changes):
 
 
 @pytest.fixture
-def cases(shared):
-    return json.loads((shared / "olmo/golden/schedules.json").read_text())["cases"]
+def cases(golden):
+    return json.loads((golden / "schedules.json").read_text())["cases"]
 
 
 def test_rates_and_clip_thresholds_equal_olmos(cases):
