@@ -34,18 +34,6 @@ def golden(tmp_path_factory):
     return completed(tmp_path_factory.mktemp("olmo") / "golden")
 
 
-@pytest.fixture
-def golden_run(golden, request):
-    """Give a reference run's folder that has the checkpoint of this step."""
-
-    def find(name, step):
-        if (golden / "runs" / name / f"step{step}-unsharded").exists():
-            return golden / "runs" / name
-        return request.getfixturevalue("shared") / "olmo/golden/runs" / name
-
-    return find
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

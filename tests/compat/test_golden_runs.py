@@ -3,33 +3,33 @@
 import pytest
 
 from tests.compat.support import FORMATS, SHARDED, GoldenLab, train_in_classic
+from tests.golden import HERE, IN_SHARED
 from tests.runs import assert_same_run
 
 MIDDLES = {"olmo2": 15, "olmo1": 15, "gqa_alibi": 12, "learned_pos": 12, "llama_lion": 15}
 
 
-def test_every_golden_run_is_covered(shared):
-    assert {path.name for path in (shared / "olmo/golden/runs").iterdir()} == set(MIDDLES)
-
-
-@pytest.mark.parametrize("run", MIDDLES)
-def test_from_step_0_on_one_rank_and_two(golden_run, tmp_path, run):
-    lab = GoldenLab(tmp_path, golden_run(run, 0))
-    for ranks in (1, 2):
-        lab.train(f"on{ranks}", "--load_path=step0-unsharded", ranks=ranks)
-        lab.assert_follows(f"on{ranks}", 1)
-        assert not lab.events(f"on{ranks}", "change")
-    assert_same_run(lab / "on1", lab / "on2")
-
-
-@pytest.mark.parametrize("run", MIDDLES)
-def test_from_the_middle_on_one_rank_and_two(golden_run, tmp_path, run):
-    step = MIDDLES[run]
-    lab = GoldenLab(tmp_path, golden_run(run, step))
+def assert_follows_on_one_rank_and_two(folder, run, step):
+    folder.mkdir()
+    lab = GoldenLab(folder, run)
     for ranks in (1, 2):
         output = lab.train(f"on{ranks}", f"--load_path=step{step}-unsharded", ranks=ranks)
         assert "first moment was lost" not in output
+        assert not lab.events(f"on{ranks}", "change")
         lab.assert_follows(f"on{ranks}", step + 1)
+    assert_same_run(lab / "on1", lab / "on2")
+
+
+@pytest.mark.parametrize(("run", "step"), HERE)
+def test_from_a_checkpoint_on_one_rank_and_two(golden, tmp_path, run, step):
+    assert_follows_on_one_rank_and_two(tmp_path / run, golden / "runs" / run, step)
+
+
+def test_from_the_checkpoints_that_are_too_large_to_commit(shared, tmp_path):
+    runs = shared / "olmo/golden/runs"
+    assert len(list(runs.glob("*/step*-unsharded"))) == len(HERE + IN_SHARED)
+    for run, step in IN_SHARED:
+        assert_follows_on_one_rank_and_two(tmp_path / f"{run}-{step}", runs / run, step)
 
 
 @pytest.mark.slow

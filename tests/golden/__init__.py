@@ -18,12 +18,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-FROM_STEP_0 = ("gqa_alibi", "learned_pos", "llama_lion")
+# The runs and steps of the unsharded checkpoints that are here, and of the others.
+HERE = [("gqa_alibi", 0), ("learned_pos", 0), ("llama_lion", 0), ("olmo2", 15)]
+IN_SHARED = [("olmo1", 0), ("olmo1", 15), ("olmo2", 0)]
+IN_SHARED += [("gqa_alibi", 12), ("learned_pos", 12), ("llama_lion", 15)]
 
 
 def completed(folder):
     shutil.copytree(Path(__file__).parent, folder)
-    for run in FROM_STEP_0:
+    for run, _ in HERE[:3]:
         add_first_state(folder / "runs" / run / "step0-unsharded", adam=run != "llama_lion")
     unsharded = folder / "runs/olmo2/step15-unsharded"
     as_safetensors(unsharded, folder / "checkpoints/safetensors/step15-unsharded")

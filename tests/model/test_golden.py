@@ -10,8 +10,7 @@ from olmo_resume.config import load_config
 from olmo_resume.model.loss import IGNORED, LossSettings
 from olmo_resume.model.sizes import parameter_count, parameter_shapes
 from olmo_resume.model.transformer import Transformer
-
-MIDDLE = {"olmo2": 15, "olmo1": 15, "gqa_alibi": 12, "learned_pos": 12, "llama_lion": 15}
+from tests.golden import HERE, IN_SHARED
 
 
 def instances(paths, dtype, length):
@@ -21,9 +20,20 @@ def instances(paths, dtype, length):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-@pytest.mark.parametrize(("run", "step"), [*((run, 0) for run in MIDDLE), *MIDDLE.items()])
-def test_the_step_after_a_golden_checkpoint(golden_run, monkeypatch, run, step, fused):
-    monkeypatch.chdir(golden_run(run, step))
+@pytest.mark.parametrize(("run", "step"), HERE)
+def test_the_step_after_a_golden_checkpoint(golden, monkeypatch, run, step, fused):
+    monkeypatch.chdir(golden / "runs" / run)
+    assert_next_step_is_olmos(step, fused)
+
+
+def test_the_step_after_each_checkpoint_that_is_too_large_to_commit(shared, monkeypatch):
+    for run, step in IN_SHARED:
+        monkeypatch.chdir(shared / "olmo/golden/runs" / run)
+        assert_next_step_is_olmos(step, fused=False)
+        assert_next_step_is_olmos(step, fused=True)
+
+
+def assert_next_step_is_olmos(step, fused):
     config = load_config("config.yaml")
     with open("metrics.jsonl") as rows:
         row = json.loads(rows.readlines()[step])
