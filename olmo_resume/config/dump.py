@@ -4,11 +4,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-import yaml
-
 from olmo_resume.config.fields import section_of, settings_of
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.yaml_reader import EXPONENT
+from olmo_resume.config.yaml_reader import to_yaml
 from olmo_resume.storage.files import environment_secrets, redact
 
 # Outside a user's own `args`, only what no word, choice or path looks like counts as a secret.
@@ -37,13 +35,7 @@ def map_text(value: Any, change: Any) -> Any:
 
 def escape(text: str) -> str:
     """Keep OmegaConf from reading `${` as an interpolation."""
-    if "${" not in text:
-        return text
-    return re.sub(r"(\\+)(\$\{)?|\$\{", _escaped, text)
-
-
-def _escaped(match: re.Match[str]) -> str:
-    return (match[1] or "") * 2 + "\\${" if match[0].endswith("${") else match[0]
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _stored(config: TrainConfig, quote: Callable[[str], str]) -> dict[str, Any]:
@@ -75,14 +67,6 @@ def config_to_dict(config: TrainConfig) -> dict[str, Any]:
     return _stored(config, str)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e5`, which YAML 1.1 calls text and our reader a number."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+0123456789"))
-
-
 def config_to_yaml(config: TrainConfig) -> str:
     """YAML that loads back as the same config, but for credentials in URLs."""
-    values = _stored(config, escape)
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=1_000_000)
+    return to_yaml(_stored(config, escape))

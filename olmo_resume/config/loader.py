@@ -9,8 +9,8 @@ from olmo_resume.config.fields import Rules
 from olmo_resume.config.overrides import apply_overrides
 from olmo_resume.config.ranges import parse_range
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.tree import DEFAULT, Budget, Node, from_plain
-from olmo_resume.config.typed import BOOLEANS, convert, with_defaults
+from olmo_resume.config.tree import DEFAULT, Node, SizeLimit, from_plain
+from olmo_resume.config.typed import BOOLEANS, add_defaults, convert
 from olmo_resume.config.validate import conflicts
 from olmo_resume.config.yaml_reader import read_tree
 from olmo_resume.errors import ConfigError
@@ -26,19 +26,21 @@ def load_config(
     # OmegaConf takes a tenth of a second to import, which commands that read a run need not pay.
     from olmo_resume.config.interpolation import resolve
 
-    tree = with_defaults(read_tree(path), TrainConfig)
-    tree = with_defaults(apply_overrides(tree, overrides), TrainConfig)
-    return _build(resolve(tree, unneeded))
+    add_defaults(tree := read_tree(path), TrainConfig)
+    apply_overrides(tree, overrides)
+    add_defaults(tree, TrainConfig)  # For the sections that overrides made.
+    resolve(tree, unneeded)
+    return _build(tree)
 
 
 def config_from_dict(mapping: Mapping[str, Any], source: str = "config") -> TrainConfig:
     """Check values that are already resolved, such as a checkpoint's. Errors name `source`."""
-    return _build(from_plain(mapping, source, Budget()))
+    return _build(from_plain(mapping, source, SizeLimit()))
 
 
 def _build(tree: Node) -> TrainConfig:
-    tree = with_defaults(tree, TrainConfig)
-    _modernise(tree)
+    add_defaults(tree, TrainConfig)
+    _update_old_spellings(tree)
     config: TrainConfig = convert(tree, TrainConfig, Rules("training"))
 
     optimizer = config.optimizer
@@ -66,18 +68,15 @@ def _find(tree: Node, key: str) -> Node:
     return tree
 
 
-def _modernise(tree: Node) -> None:
-    """Rewrite the spellings of older OLMo configs."""
+def _update_old_spellings(tree: Node) -> None:
     if not isinstance(tree.value, dict):
         return
     node = tree.value["activation_checkpointing"]
     if (enabled := BOOLEANS.get(str(node.value).lower())) is not None:
-        tree.value["activation_checkpointing"] = Node(
-            "whole_layer" if enabled else None, node.origin
-        )
+        node.value = "whole_layer" if enabled else None
     optimizer = tree.value["optimizer"].value
     if isinstance(optimizer, dict) and optimizer["name"].value == "decoupled_lionw":
-        optimizer["name"] = Node("lionw", optimizer["name"].origin)
+        optimizer["name"].value = "lionw"
         optimizer["eps"] = Node(TrainConfig().optimizer.eps, DEFAULT)
 
 

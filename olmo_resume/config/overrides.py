@@ -17,7 +17,7 @@ _KEY = re.compile(r"\w[\w-]*(\.[\w-]+|\[[0-9]+\])*")
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def apply_overrides(tree: Node, arguments: Sequence[str]) -> Node:
+def apply_overrides(tree: Node, arguments: Sequence[str]) -> None:
     """Mappings merge; everything else is replaced. Later overrides win."""
     waiting = deque(argument for argument in arguments if argument != "--")
     while waiting:
@@ -29,8 +29,7 @@ def apply_overrides(tree: Node, arguments: Sequence[str]) -> Node:
         keys, annotation = _locate(re.findall(r"[\w-]+", name), origin)
         if not equals:
             text = _value_after(name, annotation, waiting)
-        tree = _put(tree, keys, _read(text, annotation, origin), TrainConfig, "")
-    return tree
+        _merge(_find_or_make(tree, keys, origin), _read(text, annotation, origin))
 
 
 def _locate(names: list[str], origin: str) -> tuple[list[str], Any]:
@@ -70,26 +69,27 @@ def _read(text: str, annotation: Any, origin: str) -> Node:
     return parse(text, origin, numbered=False)
 
 
-def _put(node: Node | None, keys: list[str], new: Node, annotation: Any, key: str) -> Node:
-    if not keys:
-        return _merge(node, new)
-    name, inner = keys[0], child_type(annotation, keys[0])
-    if node is None or node.value is None:
-        node = Node({}, new.origin)
-    if isinstance(node.value, dict):
-        child = _put(node.value.get(name), keys[1:], new, inner, join(key, name))
-        return Node(node.value | {name: child}, node.origin)
-    if not isinstance(node.value, list):
-        raise new.error(key, f"is {node.shown()}, which has no parts. Override the whole of it.")
-    if not re.fullmatch("[0-9]{1,9}", name) or int(name) >= len(node.value):
-        raise new.error(key, f"is {node.shown()}, counted from 0, with no item {quoted(name)}.")
-    items, index = list(node.value), int(name)
-    items[index] = _put(items[index], keys[1:], new, inner, join(key, index))
-    return Node(items, node.origin)
+def _find_or_make(node: Node, keys: list[str], origin: str) -> Node:
+    key = ""
+    for name in keys:
+        if node.value is None:
+            node.value, node.origin, node.spelling = {}, origin, None
+        if isinstance(node.value, dict):
+            node, key = node.value.setdefault(name, Node(None, origin)), join(key, name)
+        elif isinstance(node.value, list):
+            if not re.fullmatch("[0-9]{1,9}", name) or int(name) >= len(node.value):
+                problem = f"is {node.shown()}, counted from 0, with no item {quoted(name)}."
+                raise ConfigError(f"{origin}: {key} {problem}")
+            node, key = node.value[int(name)], join(key, int(name))
+        else:
+            problem = f"is {node.shown()}, which has no parts. Override the whole of it."
+            raise ConfigError(f"{origin}: {key} {problem}")
+    return node
 
 
-def _merge(old: Node | None, new: Node) -> Node:
-    if old is None or not (isinstance(old.value, dict) and isinstance(new.value, dict)):
-        return new
-    merged = {name: _merge(old.value.get(name), child) for name, child in new.children()}
-    return Node(old.value | merged, old.origin)
+def _merge(old: Node, new: Node) -> None:
+    if isinstance(old.value, dict) and isinstance(new.value, dict):
+        for name, child in new.children():
+            _merge(old.value.setdefault(name, Node(None, child.origin)), child)
+    else:
+        old.value, old.origin, old.spelling = new.value, new.origin, new.spelling

@@ -16,10 +16,10 @@ MAX_DEPTH = 32
 DEFAULT = "the default"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Node:
     value: Any  # A scalar, a list of nodes, or a dict of them.
-    origin: str  # "run.yaml, line 7", "--seed" or DEFAULT.
+    origin: str  # "run.yaml, line 7", "override --seed" or DEFAULT.
     spelling: str | None = None  # As typed, if unquoted: YAML reads `off` as false, `10:12` as 612.
 
     def children(self) -> Iterator[tuple[Any, "Node"]]:
@@ -57,33 +57,32 @@ def join(key: str, child: object) -> str:
     return f"{key}.{name}" if key else name
 
 
-class Budget:
-    """Counts a config's size as it will be once aliases and interpolations are expanded."""
+class SizeLimit:
+    """Counts a config's values as aliases and interpolations expand, and refuses too many."""
 
     def __init__(self) -> None:
-        self.values = 0
-        self.characters = 0
+        self._values = self._characters = 0
 
-    def spend(self, origin: str, depth: int, values: int = 1, characters: int = 0) -> None:
-        self.values += values
-        self.characters += characters
+    def count(self, value: object, origin: str, depth: int, weight: int = 1) -> None:
+        self._values += weight
+        self._characters += len(value) if isinstance(value, str) else 0
+        advice = "Look for aliases or interpolations that multiply."
         if depth > MAX_DEPTH:
-            raise ConfigError(f"{origin}: the config is nested over {MAX_DEPTH} levels deep.")
-        if self.values > MAX_VALUES or self.characters > MAX_BYTES:
-            raise ConfigError(
-                f"{origin}: the config expands to over {MAX_VALUES:,} values or "
-                f"{MAX_BYTES >> 20} MiB. Look for aliases or interpolations that multiply."
-            )
+            raise ConfigError(f"{origin}: the config is nested over {MAX_DEPTH} deep. {advice}")
+        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            size = f"{MAX_VALUES:,} values or {MAX_BYTES >> 20} MiB"
+            raise ConfigError(f"{origin}: the config expands to over {size}. {advice}")
 
 
-def from_plain(value: Any, origin: str, budget: Budget, depth: int = 0) -> Node:
+def from_plain(value: Any, origin: str, limit: SizeLimit, depth: int = 0, weight: int = 1) -> Node:
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
-    budget.spend(origin, depth, characters=len(value) if isinstance(value, str) else 0)
+    limit.count(value, origin, depth, weight)
+    inside = (origin, limit, depth + 1, weight)
     if isinstance(value, Mapping):
-        value = {str(k): from_plain(item, origin, budget, depth + 1) for k, item in value.items()}
+        value = {str(key): from_plain(item, *inside) for key, item in value.items()}
     elif isinstance(value, list | tuple):
-        value = [from_plain(item, origin, budget, depth + 1) for item in value]
+        value = [from_plain(item, *inside) for item in value]
     elif not isinstance(value, str | int | float | None):
         raise ConfigError(f"{origin}: a config cannot hold a {type(value).__name__}.")
     return Node(value, origin)

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.compat.huggingface.reader import model_of
@@ -16,9 +15,8 @@ from olmo_resume.compat.olmo.state import MOMENTS
 from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.torch_file import Pending, write_torch_file
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml
-from olmo_resume.config.dump import _Dumper
 from olmo_resume.config.fields import settings_of
-from olmo_resume.config.yaml_reader import parse
+from olmo_resume.config.yaml_reader import parse, to_yaml
 from olmo_resume.errors import CheckpointError
 from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.schedule import Schedule
@@ -127,7 +125,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     if config.distributed_strategy in ("ddp", "single"):  # OLMo's script insists on all three.
         values["distributed_strategy"], values["ddp"] = "ddp", values["ddp"] or {}
         values["model"]["init_device"] = "cuda"
-    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, width=1_000_000)
+    return to_yaml(values)
 
 
 def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
