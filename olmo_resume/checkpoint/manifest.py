@@ -14,6 +14,7 @@ from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import redact, spell_out_floats
+from olmo_resume.storage.safetensors import DTYPES
 
 FORMAT, VERSION = "olmo-resume", 1
 MANIFEST = "manifest.json"
@@ -21,19 +22,6 @@ SHARD_NAME = re.compile(r"shard-\d{5,9}\.safetensors")
 MAX_BYTES, MAX_HEAD_BYTES, MAX_DEPTH = 64 << 20, 1024, 32
 
 # torch's name: safetensors' name and the bytes in an element.
-DTYPES = {
-    "float64": ("F64", 8),
-    "float32": ("F32", 4),
-    "float16": ("F16", 2),
-    "bfloat16": ("BF16", 2),
-    "int64": ("I64", 8),
-    "int32": ("I32", 4),
-    "int16": ("I16", 2),
-    "int8": ("I8", 1),
-    "uint8": ("U8", 1),
-    "bool": ("BOOL", 1),
-}
-
 # Fixed by the format, whatever fields Progress may gain.
 _PROGRESS = ("step", "epoch", "position", "tokens", "fast_forwarded")
 _FLOAT = "$float"  # JSON has no NaN or infinity, so they are written as {"$float": "nan"}.

@@ -5,25 +5,24 @@ than the range. Imports no torch.
 """
 
 import json
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
 from olmo_resume.checkpoint import blobs
-from olmo_resume.checkpoint.manifest import DTYPES, Manifest, Piece, checksum
+from olmo_resume.checkpoint.manifest import Manifest, Piece, checksum
 from olmo_resume.errors import DamagedCheckpointError
 from olmo_resume.storage.files import is_url
+from olmo_resume.storage.safetensors import TensorRange, read_header
 from olmo_resume.storage.threads import in_threads
 
 BLOCK_BYTES = 128 << 10  # Up to 64 KiB xxhash keeps the GIL, and so would hold up training.
 RANK_STATE, CHECKSUMS = "__rank_state__", "__checksums__"
-_MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 _DISK_WINDOW_BYTES, _URL_WINDOW_BYTES = 4 << 20, 16 << 20
 _WINDOWS_IN_FLIGHT = 4
 
@@ -142,39 +141,31 @@ class ShardFile:
         self.read([Extent(0, self._body_bytes, lambda at, part: None)])
 
     @cached_property
-    def _header(self) -> tuple[int, Any]:
-        first = self.read_bytes(0, min(self._block, self._body_bytes))
-        end = 8 + int.from_bytes(first[:8], "little")
-        try:
-            if end > min(self._body_bytes, _MAX_HEADER_BYTES):
-                raise ValueError
-            return end, json.loads((first + self.read_bytes(len(first), end))[8:end])
-        except (ValueError, RecursionError):
-            raise blobs.damaged(self.location, "has no valid safetensors header") from None
+    def _tensors(self) -> dict[str, TensorRange]:
+        first = self.read_bytes(0, min(self._block, self._body_bytes))  # Mostly the whole header.
 
-    def _span(self, name: str, dtype: str, shape: list[int] | None) -> tuple[int, int]:
-        data_start, header = self._header
+        def read(start: int, stop: int) -> bytes:
+            return (first + self.read_bytes(len(first), min(stop, self._body_bytes)))[start:stop]
+
         try:
-            entry, (code, width) = header[name], DTYPES[dtype]
-            start, stop = entry["data_offsets"]
-            if (
-                type(start) is type(stop) is int
-                and 0 <= start <= stop <= self._body_bytes - data_start
-                and entry["dtype"] == code
-                and (shape is None or entry["shape"] == shape)
-                and (shape is None or stop - start == math.prod(shape) * width)
-            ):
-                return data_start + start, data_start + stop
-        except (KeyError, TypeError, ValueError):
-            pass
+            return read_header(read, self._entry.size)
+        except ValueError as error:
+            raise blobs.damaged(self.location, str(error)) from None
+
+    def _find(self, name: str, dtype: str, shape: tuple[int, ...] | None) -> TensorRange:
+        found = self._tensors.get(name)
+        fits = found and found.dtype == dtype and shape in (None, found.shape)
+        if found and fits and found.stop <= self._body_bytes:
+            return found
         raise blobs.damaged(self.location, f"does not hold {name!r} as the manifest describes it")
 
     def offset_of(self, name: str, piece: Piece) -> int:
         spec = self._manifest.specs[name]
-        return self._span(name, spec.dtype, [piece.rows, *spec.shape[1:]] if spec.shape else [])[0]
+        return self._find(name, spec.dtype, spec.shape and (piece.rows, *spec.shape[1:])).start
 
     def rank_state(self) -> bytes:
-        return self.read_bytes(*self._span(RANK_STATE, "uint8", None))
+        found = self._find(RANK_STATE, "uint8", None)
+        return self.read_bytes(found.start, found.stop)
 
     def copy_to(self, path: Path) -> None:
         """Make a durable copy, checking every byte on the way."""

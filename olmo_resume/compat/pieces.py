@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
-from olmo_resume.compat.stored import Span, Stored, concurrently, damaged
+from olmo_resume.compat.stored import Span, Stored, damaged
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.threads import in_threads
 
 
 @dataclass(frozen=True)
@@ -178,8 +179,4 @@ class ForeignSource(Source):
                 if shard.primary and start <= picked < stop and checker.get(span, name) == name:
                     span.verify()
 
-        if is_url(self.location):
-            concurrently(fill, targets)
-        else:
-            for name in targets:
-                fill(name)
+        in_threads(fill, targets, 16 if is_url(self.location) else 1)

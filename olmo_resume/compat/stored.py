@@ -4,8 +4,7 @@ import functools
 import math
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,8 +18,7 @@ from olmo_resume.storage.files import redact
 
 CHUNK_BYTES = 16 << 20
 
-A = TypeVar("A")
-B = TypeVar("B")
+T = TypeVar("T")
 
 
 def damaged(location: str, fault: str) -> DamagedCheckpointError:
@@ -47,17 +45,11 @@ def reading(location: str) -> Iterator[None]:
         raise damaged(location, fault) from error
 
 
-def concurrently(function: Callable[[A], B], items: Iterable[A]) -> list[B]:
-    """Map over files: a checkpoint may have thousands, each a round trip away."""
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(function, items))
-
-
-def once_per_file(read: Callable[[str], B]) -> Callable[[str], B]:
+def once_per_file(read: Callable[[str], T]) -> Callable[[str], T]:
     """Like `functools.cache`, but threads that want the same file wait for one to read it."""
     cached, locks = functools.cache(read), dict[str, threading.Lock]()
 
-    def locked(location: str) -> B:
+    def locked(location: str) -> T:
         with locks.setdefault(location, threading.Lock()):
             return cached(location)
 

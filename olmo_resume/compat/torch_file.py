@@ -18,8 +18,9 @@ from typing import Any
 import torch
 
 from olmo_resume.compat.pickles import STORAGE_DTYPES, Inert, unpickle
-from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, reading
+from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.storage.files import is_url
+from olmo_resume.storage.threads import in_threads
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ALIGNMENT_BYTES = 64
@@ -70,7 +71,7 @@ class TorchFile:
         file = cls(Span.of_file(location))
         if is_url(location):  # Each record's place costs a round trip.
             with reading(location):
-                concurrently(file._record, file._entries)
+                in_threads(file._record, file._entries)
         return file
 
     def _record(self, name: str) -> Span:

@@ -4,15 +4,15 @@ import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from olmo_resume.config import DataConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, open_array
-from olmo_resume.data.workers import Workers
 from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.storage.threads import in_threads
 
 CONCURRENT_READS = 32
 
@@ -116,7 +116,5 @@ class Corpus:
 
 def open_parts(data: DataConfig, sequence_length: int) -> list[Part]:
     """Measure the config's files, concurrently."""
-    with closing(Workers(CONCURRENT_READS)) as workers:
-        return workers.map(
-            lambda entry: open_part(entry, data.memmap_dtype, sequence_length), list_entries(data)
-        )
+    measure = partial(open_part, dtype=data.memmap_dtype, sequence_length=sequence_length)
+    return in_threads(measure, list_entries(data), CONCURRENT_READS)

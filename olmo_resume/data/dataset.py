@@ -14,9 +14,9 @@ from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, list_entries
 from olmo_resume.data.custom import CustomRows
 from olmo_resume.data.identity import Survey, survey_files
 from olmo_resume.data.repetition import is_repetitive
-from olmo_resume.data.workers import Workers
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
+from olmo_resume.storage.threads import ThreadPool
 
 _CUSTOM_SAMPLES = 32
 
@@ -71,17 +71,17 @@ class FileDataset(Dataset):
     def __init__(self, data: DataConfig, model: ModelConfig, parts: Sequence[Part]) -> None:
         super().__init__(data, model)
         self._corpus = Corpus(parts, model.max_sequence_length, model.vocab_size)
-        self._workers = None
+        self._pool = None
         arrays = [array for part in parts for array in (part.tokens, part.mask) if array]
         if any(remote.local_path(array.location) is None for array in arrays):
-            self._workers = Workers(CONCURRENT_READS)
-            weakref.finalize(self, self._workers.close, 0)
+            self._pool = ThreadPool(CONCURRENT_READS)
+            weakref.finalize(self, self._pool.close, 0)
 
     def __len__(self) -> int:
         return len(self._corpus)
 
     def _rows(self, indices: list[int]) -> Rows:
-        each = self._workers.map if self._workers else map
+        each = self._pool.map if self._pool else map
         ids, masks = zip(*each(self._corpus.read, indices), strict=True)
         return Rows(np.array(ids, np.int64), None if masks[0] is None else np.array(masks))
 

@@ -1,6 +1,5 @@
 """Reads documents from text and JSON Lines files, in whatever way they were saved."""
 
-import codecs
 import gzip
 import io
 import json
@@ -20,13 +19,6 @@ PIECE = 1 << 16  # A longer text is tokenized in pieces of about this many chara
 SEPARATORS = {"file": None, "paragraph": re.compile(r"\n[^\S\n]*\n"), "line": re.compile(r"\n")}
 _JSON_NAME = re.compile(r"\.(jsonl?|ndjson)(\.(gz|zstd?))?$", re.IGNORECASE)
 _UNDECODED = re.compile("[\ud800-\udfff]")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's, with which it begins.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 class Piece(NamedTuple):
@@ -117,12 +109,12 @@ def _decompressed(stream: io.BufferedReader) -> io.BufferedReader:
 
 
 def _encoding(head: bytes, chosen: str | None) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
     if chosen:
         return chosen
-    # UTF-16 with no mark, in a mostly Latin script: every second byte is zero.
+    # UTF-16 with no mark, in a mostly Latin script: every second byte is zero. The libraries that
+    # guess encodings also take token files or cp1252 for UTF-16, and garbage would be trained on.
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 4 > 10 * min(even, odd):
         as_text = head.decode("utf-16-be" if even > odd else "utf-16-le", "replace")

@@ -8,7 +8,6 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -18,9 +17,9 @@ import xxhash
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, check_mask, open_parts
-from olmo_resume.data.workers import Workers
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
+from olmo_resume.storage.threads import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +58,8 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
 
 def survey_parts(corpus: Corpus, whole: set[ArrayFile]) -> Survey:
     """Sample every file, and read those in `whole` to their end."""
-    with closing(Workers(CONCURRENT_READS)) as workers:
-        files = workers.map(partial(_describe_part, whole, corpus.vocab_size), corpus.parts)
+    describe = partial(_describe_part, whole, corpus.vocab_size)
+    files = in_threads(describe, corpus.parts, CONCURRENT_READS)
     keys = json.dumps([corpus.sequence_length, [_key(file) for file in files]])
     return {
         "fingerprint": xxhash.xxh3_64_hexdigest(keys.encode()),

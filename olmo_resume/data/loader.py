@@ -10,9 +10,9 @@ import torch
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.order import EpochOrder, locate
-from olmo_resume.data.workers import Workers
 from olmo_resume.errors import StorageError
 from olmo_resume.progress import Progress
+from olmo_resume.storage.threads import ThreadPool
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ class Loader:
         if self._pin:
             # A new thread starts on GPU 0, where pinning would open a context for every rank.
             device = torch.cuda.current_device()
-            self._workers = Workers(threads, lambda: torch.cuda.set_device(device))
+            self._pool = ThreadPool(threads, lambda: torch.cuda.set_device(device))
         else:
-            self._workers = Workers(threads)
+            self._pool = ThreadPool(threads)
 
     def load(self, progress: Progress, skip: Sequence[tuple[int, int]] = ()) -> StepData:
         starts = [locate(progress, self._batch_size, len(self._dataset), skip)]
@@ -85,7 +85,7 @@ class Loader:
 
     def close(self) -> None:
         self._keep_only([])
-        self._workers.close()
+        self._pool.close()
 
     def _keep_only(self, places: list[tuple[int, int]]) -> None:
         for place in self._pending.keys() - places:
@@ -94,9 +94,9 @@ class Loader:
 
     def _request(self, epoch: int, position: int) -> _Pending:
         # Jobs start in order, so a microbatch never waits for indices that have no thread.
-        indices = self._workers.submit(self._order.batch, epoch, position, self._batch_size)
+        indices = self._pool.submit(self._order.batch, epoch, position, self._batch_size)
         return _Pending(
-            indices, {n: self._workers.submit(self._read, indices, n) for n in self._numbers}
+            indices, {n: self._pool.submit(self._read, indices, n) for n in self._numbers}
         )
 
     def _read(self, indices: Future[np.ndarray], number: int) -> Batch:

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from olmo_resume.errors import OlmoResumeError, StorageError, UserError
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.threads import ThreadPool
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -54,10 +55,10 @@ def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) 
     allowed_seconds = timeout_seconds() + size_bytes / _SLOWEST_BYTES_PER_SECOND
     deadline, cause = time.monotonic() + allowed_seconds, "no good answer"
     writes = verb in ("write", "delete")
-    outcome: Future[T] = Future()
 
     def repeat() -> T:
         nonlocal cause
+        _current.deadline = deadline
         if writes:  # A write that was given up may still land, and must not undo this one.
             wait(list(_late_writes), allowed_seconds)
         pause_seconds, jitter = 0.1, random.SystemRandom()  # Not training's generator.
@@ -71,14 +72,8 @@ def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) 
             time.sleep(pause_seconds * jitter.uniform(0.5, 1))
             pause_seconds = min(2 * pause_seconds, 5)
 
-    def run() -> None:
-        _current.deadline = deadline
-        try:
-            outcome.set_result(repeat())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="remote", daemon=True).start()
+    outcome = (pool := ThreadPool(1)).submit(repeat)
+    pool.close(wait_seconds=0)
     if wait([outcome], allowed_seconds).done:
         error = outcome.exception()
         if error is None:

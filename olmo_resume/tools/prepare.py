@@ -6,7 +6,7 @@ import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from olmo_resume.data.documents import SEPARATORS, Piece, Reading, read_pieces
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage.files import Lock, locking, sync_folder
+from olmo_resume.storage.threads import ThreadPool
 
 _GROUP_CHARACTERS = 2 << 20
 _PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"
@@ -162,13 +163,15 @@ def _tokenized(
         return np.array(ids, dtype), sum(piece.ends_document for piece in group)
 
     # The tokenizer spreads a group over every core. These threads keep it fed meanwhile.
-    with ThreadPoolExecutor(2) as pool:
-        waiting: deque[Future[tuple[np.ndarray, int]]] = deque()
+    pool, waiting = ThreadPool(2), deque[Future[tuple[np.ndarray, int]]]()
+    try:
         for group in _groups(pieces):
             waiting.append(pool.submit(encode, group))
             if len(waiting) > 2:
                 yield waiting.popleft().result()
         yield from (future.result() for future in waiting)
+    finally:
+        pool.close(wait_seconds=60)  # Python must not exit while the tokenizer runs.
 
 
 def _append(stage: Path, ids: np.ndarray, written: int, part_tokens: int) -> None:

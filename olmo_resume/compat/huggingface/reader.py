@@ -7,13 +7,14 @@ from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.olmo.state import Findings, assemble
 from olmo_resume.compat.pieces import ForeignSource, Pieced
 from olmo_resume.compat.safetensors_file import read_safetensors
-from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, inside, reading
+from olmo_resume.compat.stored import Span, Stored, damaged, inside, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.config import ModelConfig, config_from_dict
 from olmo_resume.config.fields import settings_of
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.threads import in_threads
 
 FORMAT = "hf"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -67,7 +68,7 @@ def _read_weights(folder: str) -> dict[str, Stored]:
         if remote.exists(single := remote.join(folder, name)):
             return _read_file(single)
         if remote.exists(index := remote.join(folder, f"{name}.index.json")):
-            files = concurrently(_read_file, [inside(folder, n) for n in weight_files(index)])
+            files = in_threads(_read_file, [inside(folder, n) for n in weight_files(index)])
             tensors = {name: tensor for file in files for name, tensor in file.items()}
             if len(tensors) != sum(map(len, files)):
                 raise damaged(index, "two of the files that it names hold the same tensor")

@@ -9,17 +9,11 @@ import torch
 
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
 from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
-from olmo_resume.compat.safetensors_file import DTYPES, read_safetensors
-from olmo_resume.compat.stored import (
-    Span,
-    Stored,
-    concurrently,
-    damaged,
-    inside,
-    once_per_file,
-    reading,
-)
+from olmo_resume.compat.safetensors_file import read_safetensors
+from olmo_resume.compat.stored import Span, Stored, damaged, inside, once_per_file, reading
 from olmo_resume.storage import remote
+from olmo_resume.storage.safetensors import DTYPE_NAMES
+from olmo_resume.storage.threads import in_threads
 
 
 def open_olmo_core(location: str) -> ForeignSource:
@@ -41,7 +35,7 @@ def open_olmo_core(location: str) -> ForeignSource:
                 tensor.settle(entry, index, replicated=True)
                 scalars.append((key, name, tensor))
         with reading(index):
-            values = concurrently(lambda scalar: scalar[2].elements(0, 1).item(), scalars)
+            values = in_threads(lambda scalar: scalar[2].elements(0, 1).item(), scalars)
             for (key, name, tensor), value in zip(scalars, values, strict=True):
                 found.add_scalar(key, name, value, tensor.overlapping(0, 1)[0].file)
     found.notes.append(
@@ -74,9 +68,9 @@ def _read_folder(folder: str) -> dict[str, Pieced]:
             for file, spec in specs.items():
                 opener = functools.partial(shard, locate(file), name)
                 pieces += _pieces(shape, spec, locate(file), opener)
-            tensors[name] = Pieced(shape, getattr(torch, DTYPES[entry["dtype"]]), pieces)
+            tensors[name] = Pieced(shape, getattr(torch, DTYPE_NAMES[entry["dtype"]]), pieces)
     files = {piece.file for tensor in tensors.values() for piece in tensor.pieces or ()}
-    concurrently(Span.of_file, sorted(files))
+    in_threads(Span.of_file, sorted(files))
     return tensors
 
 

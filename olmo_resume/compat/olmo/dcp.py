@@ -7,9 +7,10 @@ import torch
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
 from olmo_resume.compat.pickles import Inert, unpickle
 from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
-from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, inside, reading
+from olmo_resume.compat.stored import Span, Stored, damaged, inside, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage import remote
+from olmo_resume.storage.threads import in_threads
 
 
 def open_torch_new(location: str) -> ForeignSource:
@@ -37,7 +38,7 @@ def _open(location: str, folder: str, format: str) -> ForeignSource:
                 found.add(key, name, _tensor(entry, about, items))
             elif entry.startswith("optim.state.") and key in SCALARS:
                 scalars.append((key, name, items[entry, ()]))
-        files = concurrently(lambda scalar: TorchFile(scalar[2]), scalars)
+        files = in_threads(lambda scalar: TorchFile(scalar[2]), scalars)
         for (key, name, _), file in zip(scalars, files, strict=True):
             found.add_scalar(key, name, file.number(file.content), file.location)
     found.notes.append(
@@ -53,7 +54,7 @@ Items = dict[tuple[str, tuple[int, ...]], Span]
 def _locate_items(storage: dict[Inert, Inert], folder: str) -> Items:
     """Where each shard lies, by its tensor and corner. Each is a small `torch.save` file."""
     names = sorted({place["relative_path"] for place in storage.values()})
-    spans = concurrently(lambda name: Span.of_file(inside(folder, name)), names)
+    spans = in_threads(lambda name: Span.of_file(inside(folder, name)), names)
     files, ends = dict(zip(names, spans, strict=True)), dict.fromkeys(names, 0)
     items = {}
     for item, place in storage.items():

@@ -9,9 +9,10 @@ import yaml
 from olmo_resume.compat.olmo.names import bare, state_by_name
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
 from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced
-from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, reading
+from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage import remote
+from olmo_resume.storage.threads import in_threads
 
 
 @dataclass
@@ -34,9 +35,9 @@ def open_local(location: str) -> ForeignSource:
             raise damaged(index, f"it says {ranks} ranks, and train/rank0.pt says {saved}")
         numbers = range(ranks)
     found.has_optimizer = any(
-        concurrently(lambda rank: remote.exists(found.path("optim", f"rank{rank}.pt")), numbers)
+        in_threads(lambda rank: remote.exists(found.path("optim", f"rank{rank}.pt")), numbers)
     )
-    for rank in concurrently(lambda rank: _read_rank(found, rank), numbers):
+    for rank in in_threads(lambda rank: _read_rank(found, rank), numbers):
         for kind, name, shape, piece in rank.shards:
             tensor = found.tensors.setdefault((kind, name), Pieced(shape, piece.stored().dtype))
             if shape != tensor.shape:

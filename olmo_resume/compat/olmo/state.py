@@ -8,12 +8,13 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.compat.olmo import config as olmo_config
 from olmo_resume.compat.olmo.names import bare, current_names
 from olmo_resume.compat.pieces import ForeignSource, Pieced
-from olmo_resume.compat.stored import concurrently, damaged, reading
+from olmo_resume.compat.stored import damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.errors import CheckpointError
 from olmo_resume.progress import Progress
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.threads import in_threads
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SCALARS = ("step", "grad_norm_exp_avg")
@@ -92,7 +93,7 @@ class Findings:
         first = self.counters = read(0)
         assert first is not None
         ranks = range(1, min(first.values.get("world_size", 1), 1 << 16))
-        others = [other for other in concurrently(read, ranks) if other]
+        others = [other for other in in_threads(read, ranks) if other]
         for other in others:
             other.must_equal(first)
         if absent := len(ranks) - len(others):

@@ -10,8 +10,9 @@ from olmo_resume.compat.olmo.names import bare, state_by_name
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Counters, Findings, described_by_config
 from olmo_resume.compat.pickles import Inert
 from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
-from olmo_resume.compat.stored import Span, Stored, concurrently, damaged, once_per_file, reading
+from olmo_resume.compat.stored import Span, Stored, damaged, once_per_file, reading
 from olmo_resume.compat.torch_file import TorchFile
+from olmo_resume.storage.threads import in_threads
 
 
 def _entries(file: TorchFile) -> Iterator[tuple[str, str, Any]]:
@@ -76,7 +77,7 @@ def open_torch_legacy(location: str) -> ForeignSource:
                 found.add(kind, name, Pieced(shape, dtype, pieces))
             else:
                 found.add(kind, name, Pieced.whole(first.tensor(value)))
-    concurrently(Span.of_file, sorted(paths))
+    in_threads(Span.of_file, sorted(paths))
     found.notes.append(
         "Its files carry no run id, so one from the same step of another run cannot be found."
     )

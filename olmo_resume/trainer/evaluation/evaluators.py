@@ -17,9 +17,9 @@ from olmo_resume.config import EvaluatorConfig, TrainConfig
 from olmo_resume.data.batch import IGNORED, Batch
 from olmo_resume.data.dataset import open_dataset, survey
 from olmo_resume.data.identity import Survey
-from olmo_resume.data.workers import Workers
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.storage.threads import ThreadPool
 from olmo_resume.trainer.evaluation import downstream
 
 
@@ -144,7 +144,7 @@ def _score_own_batches(
     world: World,
     on_batch: Callable[[], object],
 ) -> tuple[dict[int, Any], OlmoResumeError | None]:
-    scores, error, reader = {}, None, Workers(1)
+    scores, error, reader = {}, None, ThreadPool(1)
 
     def read(number: int) -> Batch | None:
         return evaluator.read(number) if number < evaluator.batches and not error else None
