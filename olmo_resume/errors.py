@@ -3,6 +3,8 @@
 A message names the cause, the file or setting, and the next step.
 """
 
+from importlib.util import find_spec
+
 
 class OlmoResumeError(Exception):
     """The base of every expected failure."""
@@ -40,3 +42,10 @@ class TrainingError(OlmoResumeError):
     """A run that must not go on, and would fail in the same way if started again."""
 
     exit_code = 3
+
+
+def require(feature: str, install: str, *modules: str) -> None:
+    """Refuse a feature whose optional modules are missing. `install` is what pip calls them."""
+    for module in modules:
+        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+            raise UserError(f"{feature} needs the package {module}. Run `pip install {install}`.")

@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,10 @@ launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them 
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
+
+# Training and the GPU tests do without these.
+OPTIONAL_PACKAGES = ("boto3", "botocore", "google", "huggingface_hub", "obstore", "olmo_core")
+OPTIONAL_PACKAGES += ("playwright", "plotly", "psutil", "pyarrow", "transformers", "wandb")
 
 
 def unavailable(reason):
@@ -32,6 +37,17 @@ def golden(tmp_path_factory):
     from tests.golden import completed
 
     return completed(tmp_path_factory.mktemp("olmo") / "golden")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """Skip a test file that imports an optional package which is missing."""
+    report = yield
+    missing = report.failed and re.search(r"No module named '(\w+)", str(report.longrepr))
+    if missing and missing[1] in OPTIONAL_PACKAGES and not os.environ.get("REQUIRE_ALL_TESTS"):
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 1, f"needs the package {missing[1]}")
+    return report
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from olmo_resume.cli.output import as_json, as_size
+from olmo_resume.errors import require
 from olmo_resume.tracking.text import printable
 
 HELP = "draw curves, resumes, spikes and variance on one HTML page that works offline"
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require("`report`", "plotly", "plotly")
     from olmo_resume.analysis.report.page import write_report
 
     output = args.output.expanduser()

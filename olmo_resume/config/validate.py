@@ -1,6 +1,7 @@
 """Checks that span settings, and notes on settings that will do nothing."""
 
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from olmo_resume.config.fields import Setting, settings_of
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
 from olmo_resume.config.tree import quoted
-from olmo_resume.errors import ConfigError
+from olmo_resume.errors import ConfigError, require
 from olmo_resume.storage.files import is_url
 
 Conflict = tuple[list[str], str]  # The keys involved, and what to say.
@@ -105,6 +106,8 @@ def check_trainable(config: TrainConfig) -> None:
         raise ConfigError(problem)
     for problem in obstacles(config):
         raise ConfigError(problem)
+    if config.wandb and os.environ.get("WANDB_MODE") != "disabled":
+        require("Logging to W&B, which --wandb=null turns off,", "wandb", "wandb")
 
 
 def obstacles(config: TrainConfig) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tokenizers
 
-from olmo_resume.errors import ConfigError
+from olmo_resume.errors import ConfigError, require
 from olmo_resume.storage.files import redact
 
 # The files that classic OLMo packages, and the same tokenizers on the Hugging Face hub.
@@ -99,13 +99,15 @@ def _from_hub(identifier: str) -> Path:
     advice = "Give a tokenizer.json, a Hugging Face name or `bytes`."
     if name.endswith(".json") or name.startswith((".", "/", "~")) or "://" in name:
         raise ConfigError(f"There is no tokenizer file at {redact(identifier)}. {advice}")
+    feature = f"The tokenizer {identifier} is not a file, and fetching it from Hugging Face"
+    require(feature, "huggingface-hub", "huggingface_hub")
     import huggingface_hub
 
     try:
         path = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
     except Exception as error:  # Its errors share no base class.
         raise ConfigError(
-            f"The tokenizer {identifier} is no file here, and the Hugging Face hub did not give "
+            f"The tokenizer {identifier} is not a file, and the Hugging Face hub did not give "
             f"{name} ({type(error).__name__}). {advice}"
         ) from None
     with suppress(Exception):  # It only names the EOS token, which is usually known anyway.

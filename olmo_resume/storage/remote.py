@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from olmo_resume.errors import StorageError, UserError
+from olmo_resume.errors import StorageError, UserError, require
 from olmo_resume.storage.files import is_url, redact, sync_folder
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def _transport(location: Location) -> "Web | Buckets":
 
         return Web(str(location))
     if scheme in ("s3", "r2", "weka", "gs"):
+        modules = ("olmo_core", "boto3", "google.auth")
+        require(redact(str(location)), "ai2-olmo-core boto3 google-auth", *modules)
         from olmo_resume.storage.buckets import Buckets
 
         return Buckets(str(location))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from olmo_resume.compat.huggingface import reader as hf_reader
-from olmo_resume.errors import CheckpointError, OlmoResumeError, StorageError
+from olmo_resume.errors import CheckpointError, OlmoResumeError, StorageError, require
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ def is_hub_name(location: str) -> bool:
 
 def fetch(location: str) -> str:
     """Download the config and the weights, and return their folder. Ranks share the cache."""
+    feature = f"{location!a} is not a folder, and looking for it on the Hugging Face Hub"
+    require(feature, "huggingface-hub", "huggingface_hub")
     import huggingface_hub as hub
     from huggingface_hub.errors import EntryNotFoundError
 
