@@ -38,7 +38,7 @@ WORKING = [
     TRAIN,
     "inspect runs/tiny --check",
     "export runs/tiny exported --format hf",
-    "verify tiny.yaml --steps 6 --nproc 1 --wandb={} --model.n_layers=1 --evaluators=[]",
+    "verify tiny.yaml --steps 4 --nproc 1 --wandb={} --model.n_layers=1 --evaluators=[]",
 ]
 BUCKETS = "ai2-olmo-core boto3 google-auth"
 REFUSED = {

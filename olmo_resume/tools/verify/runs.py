@@ -66,7 +66,7 @@ def verify(
             f"verify needs --steps of {FEWEST_STEPS} or more, and --nproc of 1 or more."
         )
     settings = load_config(config, overrides)
-    check_trainable(settings)
+    check_trainable(replace(settings, wandb=None))
     crew = Crew(work or _train)
     if crew.node:
         crew.follow()
