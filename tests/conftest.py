@@ -39,15 +39,22 @@ def golden(tmp_path_factory):
     return completed(tmp_path_factory.mktemp("olmo") / "golden")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    """Skip a test file that imports an optional package which is missing."""
-    report = yield
-    missing = report.failed and re.search(r"No module named '(\w+)", str(report.longrepr))
-    if missing and missing[1] in OPTIONAL_PACKAGES and not os.environ.get("REQUIRE_ALL_TESTS"):
-        report.outcome = "skipped"
-        report.longrepr = (str(collector.path), 1, f"needs the package {missing[1]}")
-    return report
+class SkipMissingPackages:
+    """Skips the test files that import an optional package which is missing."""
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self, collector):
+        report = yield
+        missing = report.failed and re.search(r"No module named '(\w+)", str(report.longrepr))
+        if missing and missing[1] in OPTIONAL_PACKAGES:
+            report.outcome = "skipped"
+            report.longrepr = (str(collector.path), 1, f"needs the package {missing[1]}")
+        return report
+
+
+def pytest_configure(config):
+    if not os.environ.get("REQUIRE_ALL_TESTS"):
+        config.pluginmanager.register(SkipMissingPackages())  # So that it sees conftests fail too.
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,8 @@ import tokenizers
 from olmo_resume.cli.main import COMMANDS
 from tests.conftest import OPTIONAL_PACKAGES, ROOT
 
+pytestmark = pytest.mark.slow
+
 # Runs each line as a command or as a training job, on two ranks, in one launch.
 DRIVER = """
 import contextlib, sys
@@ -46,7 +48,7 @@ REFUSED = {
     f"{TRAIN} --save_folder=refused --remote_save_folder=s3://bucket/run": BUCKETS,
     f"{TRAIN} --save_folder=refused --load_path=gs://bucket/run": BUCKETS,
     f"{TRAIN} --save_folder=refused --data.paths=s3://bucket/a.npy": BUCKETS,
-    f"{TRAIN} --save_folder=refused --load_path=hf://owner/model": "huggingface-hub",
+    f"{TRAIN} --save_folder=refused --load_path=owner/model": "huggingface-hub",
     "inspect s3://bucket/run": BUCKETS,
     "prepare tiny.yaml --tokenizer owner/tokenizer --output hub": "huggingface-hub",
     "report runs/tiny": "plotly",
