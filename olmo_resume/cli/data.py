@@ -3,12 +3,12 @@
 import argparse
 import re
 import textwrap
-from pathlib import Path
 from typing import Any
 
-from olmo_resume.cli.output import as_json
+from olmo_resume.cli.common import as_json, local_path
+from olmo_resume.tracking.text import printable
 
-HELP = "Show the instances that a run's steps trained on"
+HELP = "show the instances that a run's steps trained on"
 EXAMPLE = "olmo-resume data runs/tiny --step 10:12 --text"
 TAKES_OVERRIDES = True
 
@@ -22,7 +22,7 @@ def _step_range(text: str) -> tuple[int, int]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="the run's save_folder")
+    add("run", type=local_path, metavar="RUN", help="the run's save_folder")
     add("--step", required=True, type=_step_range, metavar="N[:M]", help="steps N to M, inclusive")
     add("--text", action="store_true", help="decode each instance with the run's tokenizer")
     add("--json", action="store_true", help="print one JSON object a step")
@@ -41,10 +41,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _in_words(record: dict[str, Any]) -> str:
-    from olmo_resume.tracking.text import printable
-
     lines = [f"step {record['step']}: {' '.join(map(str, record['indices']))}"]
     for each in record.get("instances", ()):
         lines.append(f"  instance {each['index']}: {each['source']}, from token {each['start']:,}")
-        lines.append(textwrap.indent(printable(each["text"]), "    | ", lambda line: True))
+        lines.append(textwrap.indent(each["text"], "    | ", lambda line: True))
     return printable("\n".join(lines))

@@ -1,13 +1,10 @@
 """`olmo-resume diff`."""
 
 import argparse
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from olmo_resume.cli.output import as_json
-from olmo_resume.tracking.text import printable
+from olmo_resume.cli.common import local_path, show_result
 
 HELP = "find the first step at which two runs differ, and why; exits 1 if they do"
 EXAMPLE = "olmo-resume diff runs/straight runs/resumed"
@@ -17,23 +14,22 @@ _QUIET_RESUMES_SHOWN = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("a", metavar="RUN_A", type=Path, help="a run's save_folder")
-    parser.add_argument(
-        "b", metavar="RUN_B", type=Path, help="another, or the same to look only at its resumes"
+    add = parser.add_argument
+    add("a", metavar="RUN_A", type=local_path, help="a run's save_folder")
+    add(
+        "b",
+        metavar="RUN_B",
+        type=local_path,
+        help="another run, or the same one",
     )
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.analysis.diff import diff_runs
 
-    result = diff_runs(args.a.expanduser(), args.b.expanduser())
-    if args.json:
-        print(as_json(result))
-    else:
-        text = "\n".join(printable(line).replace("\n", " ") for line in _describe(result))
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    result = diff_runs(args.a, args.b)
+    show_result(result, _describe(result), json=args.json)
     return 0 if result["identical"] else 1
 
 

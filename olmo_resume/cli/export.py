@@ -2,31 +2,30 @@
 
 import argparse
 
+from olmo_resume.cli.common import show
 from olmo_resume.storage.files import redact
-from olmo_resume.tracking.text import printable
 
 HELP = "write a checkpoint as one safetensors file, for classic OLMo, or for Hugging Face"
 EXAMPLE = "olmo-resume export runs/tiny/latest exports/tiny --format hf"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "checkpoint",
         metavar="CHECKPOINT",
         help="a checkpoint or run folder, ours or OLMo's, or a Hugging Face model",
     )
-    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument(
+    add("out", metavar="OUT", help="a new or empty folder")
+    add(
         "--format",
         choices=("safetensors", "olmo", "hf"),
         default="safetensors",
         help="safetensors (default): the weights under OLMo's names; olmo: all that classic OLMo "
         "needs to resume; hf: a model and tokenizer for transformers",
     )
-    parser.add_argument(
-        "--tokenizer", help="for hf: a tokenizer.json, a hub name or `bytes` (default: the run's)"
-    )
-    parser.add_argument(
+    add("--tokenizer", help="for hf: a tokenizer.json, a hub name or `bytes` (default: the run's)")
+    add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
         help="for safetensors and hf: the weights' type (default: as saved)",
@@ -41,5 +40,5 @@ def run(args: argparse.Namespace) -> int:
     )
     progress = source.description.progress
     what = f"step {progress.step:,}" if progress else "the weights"
-    print(printable(f"Wrote {what} of {redact(source.location)} to {args.out} as {args.format}."))
+    show(f"Wrote {what} of {redact(source.location)} to {args.out} as {args.format}.")
     return 0

@@ -4,23 +4,22 @@ import argparse
 import shlex
 from pathlib import Path
 
+from olmo_resume.cli.common import local_path
+
 HELP = "write a small config and sample token files, ready to train; overwrites nothing"
 EXAMPLE = "olmo-resume init first-run"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", metavar="DIR", type=Path, nargs="?", default=Path(), help="default: here"
-    )
-    parser.add_argument(
-        "--data-only", action="store_true", help="write only data/tiny/, for configs/tiny.yaml"
-    )
+    add = parser.add_argument
+    add("folder", metavar="DIR", type=local_path, nargs="?", default=Path(), help="default: here")
+    add("--data-only", action="store_true", help="write only data/tiny/, for configs/tiny.yaml")
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.starter import DATA_FOLDER, write_sample_data, write_starter
 
-    folder = args.folder.expanduser()
+    folder = args.folder
     if args.data_only:
         print(f"The token files are in {write_sample_data(folder)}.")
         return 0

@@ -1,13 +1,12 @@
 """`olmo-resume inspect`."""
 
 import argparse
-import sys
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
-from olmo_resume.cli.output import as_json, as_size
-from olmo_resume.tracking.text import printable
+from olmo_resume.cli.common import as_size, show_result
 
 HELP = "show what a checkpoint or a run holds; exits 1 if it finds damage"
 EXAMPLE = """olmo-resume inspect runs/tiny
@@ -17,24 +16,18 @@ _MODEL_KEYS = ("d_model", "n_layers", "n_heads", "max_sequence_length", "vocab_s
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "location", metavar="CHECKPOINT_OR_RUN", help="a stepN folder, `latest`, a run, or a URL"
-    )
-    parser.add_argument("--check", action="store_true", help="read and check every byte")
-    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+    add = parser.add_argument
+    add("location", metavar="CHECKPOINT_OR_RUN", help="a stepN folder, `latest`, a run, or a URL")
+    add("--check", action="store_true", help="read and check every byte")
+    add("--json", action="store_true", help="print everything, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.inspect import inspect
 
     result = inspect(args.location, check=args.check)
-    if args.json:
-        print(as_json(result))
-    else:
-        lines = [*(_run if result["kind"] == "run" else _checkpoint)(result), *_verdict(result)]
-        text = "\n".join(printable(line).replace("\n", " ") for line in lines)
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    describe = _run if result["kind"] == "run" else _checkpoint
+    show_result(result, chain(describe(result), _verdict(result)), json=args.json)
     return 1 if result["damage"] else 0
 
 
@@ -83,11 +76,8 @@ def _run(found: dict[str, Any]) -> Iterator[str]:
     for row in found["checkpoints"]:
         parts = [f"  step {row['step']:>9,}"]
         if "saved" in row:
-            parts += [
-                row["saved"],
-                f"{as_size(row['total_bytes']):>10}",
-                f"{row['ranks']:,} rank(s)",
-            ]
+            size = as_size(row["total_bytes"])
+            parts += [row["saved"], f"{size:>10}", f"{row['ranks']:,} rank(s)"]
         parts += ["ephemeral"] * row.get("ephemeral", False) + ["DAMAGED"] * bool(row["damage"])
         yield "  ".join([*parts, row.get("note", "")]).rstrip()
     if found["unsharded"]:

@@ -12,6 +12,7 @@ from types import ModuleType
 from olmo_resume import __version__
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.storage.files import redact
+from olmo_resume.tracking.text import printable
 
 COMMANDS = (
     *("init", "prepare", "plan"),
@@ -101,7 +102,5 @@ def _example(module: ModuleType) -> str:
 
 
 def _fail(message: str, exit_code: int) -> int:
-    # A file's name or content must not reach the terminal as an escape sequence.
-    text = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in redact(message))
-    print(f"error: {text}", file=sys.stderr)
+    print(f"error: {printable(redact(message))}", file=sys.stderr)
     return exit_code

@@ -2,10 +2,9 @@
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from olmo_resume.cli.output import as_json, as_size
+from olmo_resume.cli.common import as_size, local_path, positive, show_result
 
 HELP = "check a config, and show its parameters, steps, learning rates and sizes"
 EXAMPLE = "olmo-resume plan configs/olmo2-7b.yaml --ranks 64 --max_duration=2e12T"
@@ -15,42 +14,32 @@ _UNKNOWN = "depends on the size of the data (see --instances)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", type=Path, help="a YAML config")
-    parser.add_argument(
+    add = parser.add_argument
+    add("config", metavar="CONFIG", type=local_path, help="a YAML config")
+    add(
         "--ranks",
         metavar="N",
-        type=_count,
+        type=positive,
         help="also run a step on fake tensors as one of N ranks, and count its memory and traffic",
     )
-    parser.add_argument(
-        "--instances",
-        metavar="N",
-        type=_count,
-        help="sequences in the data, for when its files are not on this machine",
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def _count(text: str) -> int:
-    if not (text.isascii() and text.replace("_", "").isdigit() and 0 < int(text) < 2**63):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+    add("--instances", metavar="N", type=positive, help="the data's size, if it is not local")
+    add("--json", action="store_true", help="print the result as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.plan import plan_file
 
     result = plan_file(args.config, args.overrides, args.ranks, args.instances)
-    if args.json:
-        print(as_json(result))
-        return 0
+    show_result(result, _table(result), json=args.json)
+    return 0
+
+
+def _table(result: dict[str, Any]) -> Iterator[str]:
     rows = list(_rows(result))
     width = max(len(name) for name, _ in rows)
-    for name, value in rows:
-        print(f"{name:{width}}  {value}".rstrip())
+    yield from (f"{name:{width}}  {value}".rstrip() for name, value in rows)
     for note in result["notes"]:
-        print(f"\n{note}")
-    return 0
+        yield from ("", note)
 
 
 def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -2,19 +2,24 @@
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 
-from olmo_resume.cli.output import as_json
+from olmo_resume.cli.common import as_json, local_path
 
-HELP = "Tokenize text or JSONL files (also gz and zst) into token files"
+HELP = "tokenize text or JSONL files (also gz and zst) into token files"
 EXAMPLE = "olmo-resume prepare corpus/*.jsonl.gz --tokenizer allenai/dolma2-tokenizer --output data"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", type=Path, metavar="INPUT", help="a file, or a folder of them")
+    add("inputs", nargs="+", type=local_path, metavar="INPUT", help="a file, or a folder of them")
     add("--tokenizer", required=True, help="a tokenizer.json, a Hugging Face name, or `bytes`")
-    add("--output", required=True, type=Path, metavar="DIR", help="the folder for the token files")
+    add(
+        "--output",
+        required=True,
+        type=local_path,
+        metavar="DIR",
+        help="where the token files go",
+    )
     add("--text-field", default="text", metavar="KEY", help="the JSON key of the text (text)")
     add(
         "--split",

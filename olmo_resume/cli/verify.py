@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.cli.output import as_json
+from olmo_resume.cli.common import as_json, local_path, show_result
 from olmo_resume.errors import UserError
 from olmo_resume.storage.files import write_atomically
-from olmo_resume.tracking.text import printable
 
 HELP = "prove that a config resumes exactly on this hardware; exits 1 if it does not"
 EXAMPLE = "olmo-resume verify configs/tiny.yaml --nproc 2 --output verify.json"
@@ -27,13 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the report as JSON, not as a table")
     add(
         "--output",
-        type=Path,
+        type=local_path,
         metavar="FILE",
         help="where the JSON report goes (default, unless --json: olmo-verify-TIME.json)",
     )
     add(
         "--scratch",
-        type=Path,
+        type=local_path,
         metavar="DIR",
         help="where to work, with room for five checkpoints (default: the temporary folder; "
         "across nodes, the working directory)",
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.verify.runs import verify
 
-    output = args.output and args.output.expanduser()
+    output = args.output
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise UserError(f"Cannot write {output}. Give --output a file in a folder that exists.")
     # However we are told to end, the ranks and the scratch folder must go too.
@@ -56,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
             args.overrides,
             steps=args.steps,
             nproc=args.nproc,
-            scratch=args.scratch and args.scratch.expanduser(),
+            scratch=args.scratch,
             keep=args.keep,
         )
     finally:
@@ -64,13 +63,12 @@ def run(args: argparse.Namespace) -> int:
             signal.signal(number, handler)
     if not report:
         return 0  # The first node reports.
-    text = as_json(report)
-    print(text if args.json else printable("\n".join(describe(report))))
+    show_result(report, describe(report), json=args.json)
     if not output and not args.json and os.access(".", os.W_OK):
         output = Path(time.strftime("olmo-verify-%Y%m%dT%H%M%S.json"))
         print(f"The report is also in {output}.")
     if output:
-        write_atomically(output, text + "\n")
+        write_atomically(output, as_json(report) + "\n")
     return 0 if report["passed"] else 1
 
 

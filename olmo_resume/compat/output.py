@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.compat.torch_file import Pending
+from olmo_resume.compat.torch_file import LazyTensor
 
 
 def weight_names(source: Source) -> list[str]:
@@ -14,7 +14,7 @@ def weight_names(source: Source) -> list[str]:
 
 def pending(
     source: Source, name: str, dtype: str | None = None, rows: range | None = None
-) -> Pending:
+) -> LazyTensor:
     """Some rows of a tensor, by default all, to be read when they are written."""
     spec = source.specs[name]
     span, kind = rows or range(spec.shape[0]), dtype or spec.dtype
@@ -23,4 +23,4 @@ def pending(
         tensor = source.read_rows(name, span.start, span.stop).to(getattr(torch, kind))
         yield tensor.reshape(-1).view(torch.uint8).numpy().data
 
-    return Pending(kind, (len(span), *spec.shape[1:]), chunks)
+    return LazyTensor(kind, (len(span), *spec.shape[1:]), chunks)

@@ -59,14 +59,14 @@ _ALLOWED = {
 }
 
 
-class Inert:
+class StandIn:
     """What a pickle would have built: `kind` is the name of the class or function."""
 
     kind = ""
     args: tuple[Any, ...] = ()
     state: Any = None
 
-    def __new__(cls, *args: Any) -> "Inert":
+    def __new__(cls, *args: Any) -> "StandIn":
         self = super().__new__(cls)
         self.args = args
         return self
@@ -102,22 +102,22 @@ class _AllowList:
                 f"{f'{module}.{name}'[:200]!a}, which is not on the allow-list. If you trust the "
                 "file, load it with OLMo and save it again as an unsharded checkpoint."
             )
-        return type(name, (Inert,), {"kind": name})
+        return type(name, (StandIn,), {"kind": name})
 
     def persistent_load(self, reference: Any) -> Any:
         return reference
 
 
-class _Quick(_AllowList, pickle.Unpickler):
+class _CUnpickler(_AllowList, pickle.Unpickler):
     pass
 
 
-class _Careful(_AllowList, pickle._Unpickler):
+class _PythonUnpickler(_AllowList, pickle._Unpickler):
     """The C unpickler allocates gigabytes if one damaged byte reads as a large memo index."""
 
 
 def unpickle(content: bytes, location: str, *, checksummed: bool = False) -> Any:
-    unpickler = (_Quick if checksummed else _Careful)(io.BytesIO(content))
+    unpickler = (_CUnpickler if checksummed else _PythonUnpickler)(io.BytesIO(content))
     unpickler.location = location
     with reading(location):
         return unpickler.load()

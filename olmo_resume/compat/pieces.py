@@ -1,4 +1,4 @@
-"""What every foreign format comes down to: tensors made of pieces that lie in files."""
+"""Every foreign format is read as tensors made of pieces, each a range of some file."""
 
 import bisect
 import itertools
@@ -54,7 +54,7 @@ def box_pieces(
 
 
 @dataclass
-class Pieced:
+class PiecedTensor:
     """A whole tensor. With `pieces` None it is all zeros."""
 
     shape: tuple[int, ...]
@@ -62,7 +62,7 @@ class Pieced:
     pieces: list[Piece] | None = field(default_factory=list)
 
     @classmethod
-    def whole(cls, *parts: Stored) -> "Pieced":
+    def whole(cls, *parts: Stored) -> "PiecedTensor":
         """The tensor that has the rows of these, in order."""
         first = parts[0]
         shape = (sum(part.shape[0] for part in parts), *first.shape[1:]) if first.shape else ()
@@ -73,7 +73,7 @@ class Pieced:
             pieces.append(Piece(end, end := end + part.numel, part.span.location, part))
         return cls(shape, first.dtype, pieces)
 
-    def settle(self, name: str, location: str, *, replicated: bool = False) -> None:
+    def check_pieces(self, name: str, location: str, *, replicated: bool = False) -> None:
         """Put the pieces in order, and see that they hold each element exactly once."""
         if not all(type(size) is int and size >= 0 for size in self.shape):
             raise damaged(location, f"{name} has the shape {self.shape}")
@@ -123,14 +123,14 @@ class Pieced:
 
 
 class ForeignSource(Source):
-    """A checkpoint of settled tensors."""
+    """A checkpoint in another trainer's format. Its tensors' pieces have been checked."""
 
     def __init__(
         self,
         location: str,
         format: str,
         description: Description,
-        tensors: Mapping[str, Pieced],
+        tensors: Mapping[str, PiecedTensor],
         notes: Sequence[str],
     ) -> None:
         self.location, self.format, self.description = redact(location), format, description

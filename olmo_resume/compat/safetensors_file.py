@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from olmo_resume.compat.stored import Span, Stored, damaged
-from olmo_resume.compat.torch_file import Pending
+from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.storage.safetensors import DTYPES, read_header
 
 
@@ -24,7 +24,7 @@ def read_safetensors(location: str) -> dict[str, Stored]:
     }
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Pending]) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, tensor in tensors.items():

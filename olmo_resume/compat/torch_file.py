@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from olmo_resume.compat.pickles import STORAGE_DTYPES, Inert, unpickle
+from olmo_resume.compat.pickles import STORAGE_DTYPES, StandIn, unpickle
 from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.storage.files import is_url
 from olmo_resume.storage.threads import in_threads
@@ -86,7 +86,7 @@ class TorchFile:
             self._records[name] = self._stream.span.part(start, entry.file_size, entry.CRC or None)
         return self._records[name]
 
-    def tensor(self, value: Inert) -> Stored:
+    def tensor(self, value: StandIn) -> Stored:
         with reading(self.location):
             if value.kind.startswith("_rebuild_parameter"):
                 value = value.args[0]
@@ -101,7 +101,7 @@ class TorchFile:
 
     def number(self, value: Any) -> float:
         """The value of a Python number, or of a tensor with one element."""
-        return self.tensor(value).read().item() if isinstance(value, Inert) else value
+        return self.tensor(value).read().item() if isinstance(value, StandIn) else value
 
 
 def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -109,7 +109,7 @@ def _row_major(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Pending:
+class LazyTensor:
     """A tensor to be written, whose bytes are fetched only when their turn comes."""
 
     dtype: str
@@ -123,17 +123,17 @@ class Pending:
 
 @dataclass(frozen=True)
 class _StorageOf:
-    tensor: Pending
+    tensor: LazyTensor
 
 
 def write_torch_file(path: Path, content: Any) -> None:
-    """Write what `torch.load` reads as `content`, with a tensor in place of each `Pending`."""
+    """Write what `torch.load` reads as `content`, with a tensor in place of each `LazyTensor`."""
     storages = {dtype: getattr(torch, name) for name, dtype in STORAGE_DTYPES.items()}
-    queue: list[Pending] = []
+    queue: list[LazyTensor] = []
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
-            if not isinstance(value, Pending):
+            if not isinstance(value, LazyTensor):
                 return NotImplemented
             layout: tuple = (0, value.shape, _row_major(value.shape), False, OrderedDict())
             return torch._utils._rebuild_tensor_v2, (_StorageOf(value), *layout)

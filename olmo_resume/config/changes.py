@@ -35,7 +35,7 @@ def compare(old: Values, new: Values) -> list[Change]:
             after = new.get("seed", _UNSTATED) if after is None else after
         if _UNSTATED not in (before, after) and not _same(key, before, after):
             found.append(Change(key, before, after, kind))
-    return _without_echoes(found, old, new)
+    return _by_the_setting_changed(found, old, new)
 
 
 def _pairs(section: type, old: Values, new: Values, prefix: str) -> Iterator[tuple]:
@@ -93,7 +93,7 @@ def _same(key: str, before: Any, after: Any) -> bool:
     return keeps or before == after
 
 
-def _without_echoes(found: list[Change], old: Values, new: Values) -> list[Change]:
+def _by_the_setting_changed(found: list[Change], old: Values, new: Values) -> list[Change]:
     """Report a null that follows another setting under the name that the user changed."""
     sources = {
         "model.n_kv_heads": ("multi_query_attention", "n_heads"),

@@ -20,8 +20,12 @@ BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "1"), True)
 BOOLEANS |= dict.fromkeys(("false", "no", "off", "n", "0"), False)
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 _TYPES_IN_WORDS = {
-    **{bool: "true or false", int: "a whole number", float: "a number", str: "text"},
-    **{tuple: "a pair such as [0.9, 0.95]", list: "a list, as [a, b] or `- a`", type(None): "null"},
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a single value",
+    tuple: "a pair such as [0.9, 0.95]",
+    list: "a list such as [a, b]",
 }
 
 
@@ -122,9 +126,11 @@ def _mistake(node: Node, value: Any, allowed: tuple[Any, ...], rules: Rules) -> 
     options = ", ".join(rules.choices)
     if reason := rules.refused.get(str(value)):
         return f"cannot be {value}: {reason}. Use one of {options}."
-    kinds = [typing.get_origin(each) or each for each in allowed]
-    words = _TYPES_IN_WORDS | ({str: options.replace(", ", " or ")} if options else {})
-    wanted = " or ".join(words.get(kind, "`key: value` lines") for kind in kinds)
+    kind = float if float in allowed else typing.get_origin(allowed[0]) or allowed[0]
+    wanted = _TYPES_IN_WORDS.get(kind, "lines of `key: value`")
+    if options:
+        wanted = f"one of {options}" if kind is str else f"{wanted} or {options}"
+    wanted += " or null" * (type(None) in allowed)
     if type(value) in {int, float} & {*allowed}:
         bounds = {"at least": rules.least, "above": rules.above}
         bounds |= {"at most": rules.most, "below": rules.below}

@@ -36,6 +36,8 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(event, yaml.ScalarEvent) and event.tag == "!":  # PyYAML would guess a type.
+            node.tag, node.style = _TAG + "str", "'"
         return node
 
     def tree(self, node: Any, depth: int = 0, origin: str | None = None) -> Node:
@@ -67,7 +69,9 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
                     if not isinstance(base.value, dict):
                         raise ConfigError(f"{origin}: `<<` takes a mapping or a list of them.")
                     merged = base.value | merged
-            elif (first := own.setdefault(key.value, child)) is not child:
+            elif (
+                first := own.setdefault(key.value or str(self.tree(key).value), child)
+            ) is not child:
                 problem = f"is set twice; the first is at {first.origin}. Remove one."
                 raise child.error(quoted(key.value), problem)
         return merged | own
@@ -129,7 +133,8 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
         if numbered and error.context_mark and error.context_mark.line != line:
             problem += f" from line {error.context_mark.line + 1}"
         # The parser often stumbles one line after the mistake.
-        advice = _advice("\n".join(text.split("\n", line + 1)[max(line - 1, 0) : line + 1]))
+        lines = text.split("\n", line + 1)[max(line - 1, 0) : line + 1]
+        advice = _advice(problem, "\n".join(lines))
         raise ConfigError(f"{loader.origin(line)}: not valid YAML ({problem}). {advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{source}: not valid YAML ({quoted(error)}).") from None
@@ -138,7 +143,7 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
     return found[0] if found else Node(None, source)
 
 
-def _advice(lines: str) -> str:
+def _advice(problem: str, lines: str) -> str:
     """Name the mistakes that are hard to see."""
     if "\t" in lines:
         return "There is a tab here: use spaces."
@@ -146,6 +151,6 @@ def _advice(lines: str) -> str:
         return f"There is a {odd[0]!a} here, which only looks like a space: retype it."
     if "```" in lines:
         return "Remove the Markdown fence."
-    if re.search(r"(^|[\s\[{,])\*", lines):
+    if "alias" in problem:
         return "Put text that starts with * in quotes."
     return "Check the indentation, brackets and quotes, and the space after each colon."

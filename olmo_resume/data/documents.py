@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 import zstandard
 
@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read the inputs."""
 
     text_field: str = "text"
@@ -36,12 +36,12 @@ class Reading:
 
 
 def read_pieces(
-    path: Path, reading: Reading, on_bytes: Callable[[int], None] = lambda count: None
+    path: Path, reading: ReadOptions, wrap: Callable[[BinaryIO], Any] = lambda file: file
 ) -> Iterator[Piece]:
     """The file's documents, stripped, with the empty ones left out."""
     try:
         with path.open("rb") as raw:
-            stream = _decompressed(io.BufferedReader(_Counted(raw, on_bytes), PIECE))
+            stream = _decompressed(io.BufferedReader(wrap(raw), PIECE))
             head = stream.peek(PIECE)
             encoding = _encoding(head, reading.encoding)
             text = io.TextIOWrapper(stream, encoding, "surrogateescape")
@@ -55,19 +55,6 @@ def read_pieces(
         raise DataError(f"{path} cannot be decoded ({error}). Save it as UTF-8.") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
-
-
-class _Counted(io.RawIOBase):
-    def __init__(self, source: io.BufferedReader, on_bytes: Callable[[int], None]) -> None:
-        self._source, self._on_bytes = source, on_bytes
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._source.readinto(buffer)
-        self._on_bytes(count)
-        return count
 
 
 class _Zstandard(io.RawIOBase):

@@ -36,7 +36,7 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
     """Measure, check and fingerprint the config's token files."""
     length = model.max_sequence_length
     parts = open_parts(data, length)
-    found = survey_parts(Corpus(parts, length, model.vocab_size), _affordable(parts))
+    found = survey_parts(Corpus(parts, length, model.vocab_size), _small_enough_to_hash(parts))
     short = [part.tokens for part in parts if part.tokens.count < length]
     if found["instances"] == 0:
         raise DataError(
@@ -69,7 +69,7 @@ def survey_parts(corpus: Corpus, whole: set[ArrayFile]) -> Survey:
     }
 
 
-def _affordable(parts: list[Part]) -> set[ArrayFile]:
+def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
     """The files that can be read whole at every start."""
     chosen, left_bytes = set(), WHOLE_TOTAL_BYTES
     for array in (array for part in parts for array in (part.tokens, part.mask) if array):
@@ -145,7 +145,10 @@ def differences(old: Survey, new: Survey) -> list[str]:
 def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
     old_keys, new_keys = Counter(map(_key, old)), Counter(map(_key, new))
     if len(old) != len(new):
-        added, removed = _surplus(new, new_keys - old_keys), _surplus(old, old_keys - new_keys)
+        added, removed = (
+            _extra_paths(new, new_keys - old_keys),
+            _extra_paths(old, old_keys - new_keys),
+        )
         return [
             f"there were {len(old):,} token files and there are {len(new):,}",
             *(f"{path} was added" for path in added),
@@ -165,7 +168,7 @@ def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
     return found
 
 
-def _surplus(files: list[dict], counts: Counter) -> list[str]:
+def _extra_paths(files: list[dict], counts: Counter) -> list[str]:
     paths = []
     for file in reversed(files):
         if counts[_key(file)] > 0:

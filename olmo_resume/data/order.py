@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import threading
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -17,12 +16,13 @@ import xxhash
 
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
+from olmo_resume.storage.files import replacing
 
 log = logging.getLogger(__name__)
 
 BLOCK = 1 << 16  # Indices under one checksum.
 # Classic OLMo's file in the same folder is `global_indices.npy`.
-_NAME = re.compile(r"global_indices-epoch(\d+)-(seed\d+-of\d+)\.npy(\.\w+\.tmp)?")
+_NAME = re.compile(r"\.?global_indices-epoch(\d+)-(seed\d+-of\d+)\.npy(\.\w+\.tmp)?")
 
 
 def locate(
@@ -111,7 +111,7 @@ class EpochOrder:
     def _name(self, epoch: int) -> str:
         return f"global_indices-epoch{epoch}-seed{self.seed}-of{self.instances}.npy"
 
-    def _seal(self, epoch: int, sums: bytes) -> bytes:
+    def _last_checksum(self, epoch: int, sums: bytes) -> bytes:
         # With the name in it, another epoch's file cannot pass for this one.
         return xxhash.xxh3_64_digest(self._name(epoch).encode() + sums)
 
@@ -125,11 +125,11 @@ class EpochOrder:
                 file.seek(len(self._header) + 4 * BLOCK * number)
                 block = file.read(4 * min(BLOCK, self.instances - BLOCK * number))
                 file.seek(len(self._header) + 4 * self.instances)
-                sums, seal = file.read(8 * self._blocks), file.read(8)
+                sums, last = file.read(8 * self._blocks), file.read(8)
         except OSError:
             return None
         expected = sums[8 * number : 8 * number + 8]
-        if seal != self._seal(epoch, sums) or xxhash.xxh3_64_digest(block) != expected:
+        if last != self._last_checksum(epoch, sums) or xxhash.xxh3_64_digest(block) != expected:
             return None
         return np.frombuffer(block, "<u4"), xxhash.xxh3_64_hexdigest(sums)
 
@@ -142,14 +142,9 @@ class EpochOrder:
                 (folder / name).unlink(missing_ok=True)  # A killed draft, or of other data.
         order = shuffled(self.instances, self.seed, epoch)
         sums = _block_sums(order)
-        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-        try:
-            # No fsync: what a power cut loses fails its checksum and is built again.
-            with draft.open("wb") as file:
-                file.writelines([self._header, order.data, sums, self._seal(epoch, sums)])
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        # What a power cut loses fails its checksum and is built again.
+        with replacing(path, durable=False) as file:
+            file.writelines([self._header, order.data, sums, self._last_checksum(epoch, sums)])
 
 
 def _block_sums(order: np.ndarray) -> bytes:

@@ -16,7 +16,13 @@ from olmo_core.exceptions import OLMoEnvironmentError, OLMoInvalidRangeRequestEr
 
 from olmo_resume.errors import UserError
 from olmo_resume.storage.files import redact
-from olmo_resume.storage.retry import Transient, persist, refusal, scrub, stop_if_expired
+from olmo_resume.storage.retry import (
+    TransientError,
+    error_for_status,
+    scrub,
+    stop_if_expired,
+    with_retries,
+)
 
 T = TypeVar("T")
 
@@ -57,7 +63,7 @@ class Buckets:
                 return content
             if inspect.unwrap(io.get_file_size)(self._url) < start + length:
                 raise OLMoInvalidRangeRequestError
-            raise Transient(f"{len(content):,} bytes arrived instead of {length:,}")
+            raise TransientError(f"{len(content):,} bytes arrived instead of {length:,}")
 
         return self._call("read", attempt, length)
 
@@ -94,12 +100,12 @@ class Buckets:
                 if self._scheme != "gs":
                     self._s3()
                 return work()
-            except (Transient, FileNotFoundError):
+            except (TransientError, FileNotFoundError):
                 raise
             except Exception as error:
                 raise self._explain(verb, error) from None
 
-        return persist(verb, self._url, attempt, size_bytes)
+        return with_retries(verb, self._url, attempt, size_bytes)
 
     def _explain(self, verb: str, error: BaseException) -> Exception:
         """Find the first cause, under the layers that the libraries wrap it in."""
@@ -108,13 +114,13 @@ class Buckets:
             if isinstance(cause, _SETUP_ERRORS):
                 return UserError(f"Cannot {verb} {redact(self._url)}: {scrub(str(cause))}")
             if isinstance(cause, OLMoInvalidRangeRequestError):
-                return refusal(verb, self._url, 416)
+                return error_for_status(verb, self._url, 416)
             status = getattr(cause, "code", None)
             if isinstance(cause, boto_errors.ClientError):
                 status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
             if status == 404 and verb == "write":
                 return UserError(f"The bucket of {redact(self._url)} does not exist. Create it.")
             if isinstance(status, int) and status > 400:
-                return refusal(verb, self._url, int(status))
+                return error_for_status(verb, self._url, int(status))
             cause = cause.__cause__ or cause.__context__
-        return Transient(scrub(str(error)))
+        return TransientError(scrub(str(error)))

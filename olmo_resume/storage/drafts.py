@@ -9,9 +9,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from olmo_resume.errors import StorageError, UserError
-from olmo_resume.storage.files import Lock, locking, sync_folder
+from olmo_resume.storage.files import Lock, locking, sync_files, sync_folder
 
-_READ_FIRST = ("config", "manifest")  # A reader takes the folder for whole once it has these.
+_MOVED_LAST = ("config", "manifest")  # A reader takes the folder for whole once it has these.
 
 
 def refuse_if_taken(out: Path) -> None:
@@ -42,13 +42,10 @@ def new_folder(out: Path) -> Iterator[Path]:
     try:
         with locking(draft):
             yield draft
-            for file in draft.iterdir():
-                with file.open("rb") as handle:
-                    os.fsync(handle.fileno())
-            sync_folder(draft)
+            sync_files(draft)
             refuse_if_taken(out)
             if parent == out:
-                for file in sorted(draft.iterdir(), key=lambda file: file.stem in _READ_FIRST):
+                for file in sorted(draft.iterdir(), key=lambda file: file.stem in _MOVED_LAST):
                     file.rename(out / file.name)
             else:
                 draft.rename(out)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 _URL = re.compile(r"\b([a-z][a-z0-9+.-]{0,15}://)([^\s'\"<>]+)", re.IGNORECASE)
 # A password may hold quotes and slashes. Only on the web may a colon begin a port instead.
@@ -56,6 +56,14 @@ def spell_out_floats(value: Any, wrap: Callable[[str], Any] = str) -> Any:
     return wrap(str(value)) if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def sync_files(folder: Path) -> None:
+    """Make the folder's files durable, and their names."""
+    for path in folder.iterdir():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+    sync_folder(folder)
+
+
 def sync_folder(folder: Path) -> None:
     """Make the folder's entries durable: a rename is not, until this is done."""
     descriptor = os.open(folder, os.O_RDONLY)
@@ -65,12 +73,13 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
-    """Replace the file, so that a reader or a crash sees the old content or the new."""
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Give a draft that then replaces the file. A reader or a crash sees the old or the new."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -79,6 +88,11 @@ def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) 
         draft.unlink(missing_ok=True)
     if durable:
         sync_folder(path.parent)
+
+
+def write_atomically(path: Path, content: bytes | str, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
 
 
 class Lock(Enum):

@@ -7,13 +7,12 @@ then raises StorageError. No message holds a URL's login or query.
 import os
 import shutil
 import stat
-import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from olmo_resume.errors import StorageError, UserError, require
-from olmo_resume.storage.files import is_url, redact, sync_folder
+from olmo_resume.storage.files import is_url, redact, replacing
 
 if TYPE_CHECKING:
     from olmo_resume.storage.buckets import Buckets
@@ -111,17 +110,9 @@ def upload(source: Location, location: Location) -> None:
     """Copy a file there, replacing any other. A reader sees all of it or none."""
     if (path := local_path(location)) is None:
         return _transport(location).upload(Path(source))
-    target = Path(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        shutil.copyfile(source, draft)
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(target.parent)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with replacing(Path(path)) as draft:
+        shutil.copyfile(source, draft.name)
 
 
 def delete(location: Location) -> None:

@@ -24,11 +24,11 @@ _current = threading.local()
 _late_writes: list[Future] = []
 
 
-class Transient(Exception):
+class TransientError(Exception):
     """A fault that may pass. Its text is safe to show."""
 
 
-class Expired(BaseException):
+class DeadlinePassed(BaseException):
     """Ends a call that was given up. Not an Exception, which libraries would try again."""
 
 
@@ -44,11 +44,11 @@ def timeout_seconds() -> float:
 
 def stop_if_expired(**_: object) -> None:
     if time.monotonic() > getattr(_current, "deadline", math.inf):
-        raise Expired
+        raise DeadlinePassed
 
 
-def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) -> T:
-    """Repeat the attempt while it raises Transient, for a time that grows with the transfer.
+def with_retries(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) -> T:
+    """Repeat the attempt while it raises TransientError, for a time that grows with the transfer.
 
     It runs on a thread of its own, since no library's timeout covers a server that trickles.
     """
@@ -66,7 +66,7 @@ def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) 
             stop_if_expired()
             try:
                 return attempt()
-            except Transient as fault:
+            except TransientError as fault:
                 cause = str(fault)
                 log.debug(f"Trying again to {verb} {redact(url)}: {cause}")
             time.sleep(pause_seconds * jitter.uniform(0.5, 1))
@@ -80,7 +80,7 @@ def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) 
             return outcome.result()
         if isinstance(error, (OlmoResumeError, FileNotFoundError)):
             raise error from None
-        if not isinstance(error, Expired):
+        if not isinstance(error, DeadlinePassed):
             raise error
     elif writes:
         _late_writes.append(outcome)
@@ -91,12 +91,12 @@ def persist(verb: str, url: str, attempt: Callable[[], T], size_bytes: int = 0) 
     )
 
 
-def refusal(verb: str, url: str, status: int) -> Exception:
+def error_for_status(verb: str, url: str, status: int) -> Exception:
     """What an HTTP status calls for."""
     if status in (404, 410):
         return FileNotFoundError(f"{redact(url)} does not exist")
     if status in (408, 429) or status >= 500:
-        return Transient(f"HTTP status {status}")
+        return TransientError(f"HTTP status {status}")
     advice = {
         401: "Check the credentials",
         403: "Check the credentials, and what they may access",

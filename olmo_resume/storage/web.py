@@ -17,11 +17,11 @@ from requests.adapters import HTTPAdapter
 from olmo_resume.errors import UserError
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import (
-    Transient,
-    persist,
-    refusal,
+    TransientError,
+    error_for_status,
     stop_if_expired,
     timeout_seconds,
+    with_retries,
 )
 
 # A server that ignores ranges still serves small files, such as a manifest.
@@ -52,10 +52,10 @@ class Web:
                 else:
                     total = response.headers.get("Content-Length", "")
             if not total.isdecimal():
-                raise Transient("the server does not give the file's size")
+                raise TransientError("the server does not give the file's size")
             return int(total)
 
-        return persist("read", self._url, attempt)
+        return with_retries("read", self._url, attempt)
 
     def read_range(self, start: int, length: int) -> bytes:
         def attempt() -> bytes:
@@ -69,15 +69,15 @@ class Web:
                     if len(content) > length:
                         break
             if len(content) < length:
-                raise Transient(f"{len(content):,} of {length:,} bytes arrived")
+                raise TransientError(f"{len(content):,} of {length:,} bytes arrived")
             return bytes(memoryview(content)[:length])
 
-        return persist("read", self._url, attempt, length)
+        return with_retries("read", self._url, attempt, length)
 
     def _bytes_before(self, response: requests.Response, start: int) -> int:
         if response.status_code == 206:
             if not re.match(rf"bytes {start}-", response.headers.get("Content-Range", "")):
-                raise Transient("the server sent another range than was asked for")
+                raise TransientError("the server sent another range than was asked for")
             return 0
         if start > _MOST_SKIPPED_BYTES:
             raise UserError(
@@ -93,13 +93,15 @@ class Web:
         try:
             with _session().get(self._url, headers=headers, timeout=timeout, stream=True) as answer:
                 if answer.status_code not in (200, 206, allow):
-                    raise refusal("read", self._url, answer.status_code)
+                    raise error_for_status("read", self._url, answer.status_code)
                 yield answer
         # The library's own messages quote the query, so only their kind is passed on.
         except ValueError:
             raise UserError(f"{self._name} is not a valid URL. Check its spelling.") from None
         except requests.RequestException as error:
-            raise Transient(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(error).__name__)) from None
+            raise TransientError(
+                re.sub(r"(?<=[a-z])(?=[A-Z])", " ", type(error).__name__)
+            ) from None
 
     def list_names(self) -> NoReturn:
         raise UserError(

@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,15 +9,16 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from rich import progress
 from rich.console import Console
 
-from olmo_resume.data.documents import SEPARATORS, Piece, Reading, read_pieces
+from olmo_resume.data.documents import SEPARATORS, Piece, ReadOptions, read_pieces
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import DataError, StorageError, UserError
-from olmo_resume.storage.files import Lock, locking, sync_folder
+from olmo_resume.storage.files import Lock, locking, sync_files, sync_folder
 from olmo_resume.storage.threads import ThreadPool
 
 _GROUP_CHARACTERS = 2 << 20
@@ -75,7 +75,7 @@ def prepare(
 
     The bytes depend on the arguments alone. No part appears until all are complete.
     """
-    output, reading = Path(output).expanduser(), Reading(text_field, split, encoding)
+    output, reading = Path(output).expanduser(), ReadOptions(text_field, split, encoding)
     _check_options(reading, part_tokens, output, overwrite)
     files = _list_files(inputs, output)
     encoder = load_tokenizer(tokenizer)
@@ -87,8 +87,8 @@ def prepare(
         )
     dtype = "uint16" if encoder.vocab_size <= 1 << 16 else "uint32"
     documents = tokens = 0
-    with _staged(output) as stage, _progress_bar(files) as advance:
-        pieces = (piece for file in files for piece in read_pieces(file, reading, advance))
+    with _staged(output) as stage, _progress_bar(files) as counted:
+        pieces = (piece for file in files for piece in read_pieces(file, reading, counted))
         for ids, ended in _tokenized(pieces, encoder, eos_id, dtype):
             _append(stage, ids, tokens, part_tokens)
             documents, tokens = documents + ended, tokens + len(ids)
@@ -99,7 +99,7 @@ def prepare(
     return Prepared(paths, documents, tokens, dtype, tokenizer, encoder.vocab_size, eos_id, pad_id)
 
 
-def _check_options(reading: Reading, part_tokens: int, output: Path, overwrite: bool) -> None:
+def _check_options(reading: ReadOptions, part_tokens: int, output: Path, overwrite: bool) -> None:
     if reading.split not in SEPARATORS:
         raise UserError(f"--split must be one of {', '.join(SEPARATORS)}.")
     if part_tokens < 1:
@@ -154,9 +154,8 @@ def _tokenized(
 
     def encode(group: list[Piece]) -> tuple[np.ndarray, int]:
         ids: list[int] = []
-        for piece, encoded in zip(
-            group, encoder.encode_batch([p.text for p in group]), strict=True
-        ):
+        texts = [piece.text for piece in group]
+        for piece, encoded in zip(group, encoder.encode_batch(texts), strict=True):
             ids += encoded
             if piece.ends_document:
                 ids.append(eos_id)
@@ -209,24 +208,21 @@ def _staged(output: Path) -> Iterator[Path]:
 
 
 def _publish(stage: Path, output: Path, fresh: bool) -> None:
-    parts = sorted(stage.glob(_PARTS))
-    for part in parts:
-        with part.open("rb") as file:
-            os.fsync(file.fileno())
+    sync_files(stage)
     if fresh:
-        sync_folder(stage)
         stage.rename(output)
         return sync_folder(output.parent)
     # The first part goes first and comes back last, so a kill leaves no set that looks whole.
     for old in sorted(output.glob(_PARTS)):
         old.unlink()
-    for part in reversed(parts):
+    for part in sorted(stage.glob(_PARTS), reverse=True):
         part.rename(output / part.name)
     sync_folder(output)
 
 
 @contextmanager
-def _progress_bar(files: list[Path]) -> Iterator[Callable[[int], None]]:
+def _progress_bar(files: list[Path]) -> Iterator[Callable[[BinaryIO], BinaryIO]]:
+    """Give a function that wraps a file, so that reading it moves the bar."""
     console, total_bytes = Console(stderr=True), 0
     for file in files:
         with suppress(OSError):  # Reading it gives the better message.
@@ -235,4 +231,4 @@ def _progress_bar(files: list[Path]) -> Iterator[Callable[[int], None]]:
     bar = progress.Progress(*columns, console=console, transient=True)
     task = bar.add_task("Tokenizing", total=total_bytes or None)
     with bar if console.is_terminal else nullcontext():
-        yield lambda count: bar.advance(task, count)
+        yield lambda file: bar.wrap_file(file, total_bytes or 1, task_id=task)

@@ -182,6 +182,16 @@ def test_mistakes_name_the_next_step(golden, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_exported_config_has_only_keys_that_olmo_knows(golden, tmp_path):
+    write_unsharded(InMemory(OLMO2), tmp_path / "out")
+    ours = yaml.safe_load((tmp_path / "out/config.yaml").read_text())
+    theirs = yaml.safe_load((golden / FORMATS["unsharded"] / "config.yaml").read_text())
+    assert ours.keys() <= theirs.keys()
+    for key, section in theirs.items():
+        if isinstance(section, dict) and ours.get(key):
+            assert ours[key].keys() <= section.keys()
+
+
 @pytest.mark.parametrize("strategy", ["ddp", "single"])
 def test_an_unsharded_strategy_is_exported_as_olmos_script_wants_it(tmp_path, strategy):
     write_unsharded(InMemory(OLMO2, distributed_strategy=strategy), tmp_path / "out")

@@ -50,7 +50,7 @@ def test_each_sharded_format_as_load_path(golden, tmp_path, format, ranks):
     lab = GoldenLab(tmp_path, golden / "runs" / "olmo2")
     output = lab.train("run", f"--load_path={golden / FORMATS[format]}", ranks=ranks)
     lab.assert_follows("run", 16)
-    assert "be found" in output  # What could not be checked.
+    assert "be detected" in output  # What could not be checked.
 
 
 def test_safetensors_as_load_path(golden, tmp_path):

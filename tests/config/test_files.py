@@ -38,10 +38,12 @@ evaluators:
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "  # note\n\n"),
         CLEAN.rstrip(),
+        CLEAN.replace("model:", "model: &data").replace("true", "\ttrue"),
+        CLEAN + "    <<: {paths: [later.npy]}\n",
         f"---\n{CLEAN}...\n---\n",
         CLEAN + "optimizer:\n  # learning_rate: 1\n",
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_saved_another_way_it_is_the_same_config(load, content):
     config = load(content)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from olmo_resume.config import CollateConfig, CustomDatasetConfig, DataConfig
+from olmo_resume.config.sections import CollateConfig, CustomDatasetConfig, DataConfig
 from olmo_resume.data.dataset import survey
 from olmo_resume.data.identity import differences
 from olmo_resume.errors import DataError, UserError

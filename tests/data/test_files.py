@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from olmo_resume.config import InstanceFilterConfig
+from olmo_resume.config.sections import InstanceFilterConfig
 from olmo_resume.data import identity
 from olmo_resume.data.batch import Makeup
 from olmo_resume.data.identity import differences
@@ -141,7 +141,7 @@ def test_a_folder_or_a_pipe_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("count", [800, 801, 200_000])
-def test_s08_16_bit_files_declared_as_32_bit(tmp_path, count):
+def test_16_bit_files_declared_as_32_bit_are_refused(tmp_path, count):
     with pytest.raises(DataError, match=r"a\.npy.*uint32.*memmap_dtype.*uint16"):
         surveyed([write(tmp_path / "a.npy", tokens(count))], memmap_dtype="uint32")
 
@@ -210,7 +210,7 @@ def test_thousands_of_files_need_few_descriptors(tmp_path):
     assert first_ids.tolist() == [n % 1000 for n in range(3000)]
 
 
-def test_s06_each_change_of_the_data_is_named(tmp_path):
+def test_each_change_of_the_data_is_named(tmp_path):
     a, b, c = (write(tmp_path / name, tokens(80, seed)) for seed, name in enumerate("abc"))
     before = json.loads(json.dumps(surveyed([a, b])))
 

@@ -18,7 +18,7 @@ def loader(data, folder=None, **settings):
     return closing(Loader(data, EpochOrder(folder, len(data), 1), **shape | settings))
 
 
-def test_s07_a_late_start_reads_nothing_that_was_consumed(tmp_path, monkeypatch):
+def test_a_late_start_reads_nothing_that_was_consumed(tmp_path, monkeypatch):
     path = tmp_path / "a.npy"
     with path.open("wb") as file:
         file.truncate(16_000_000)

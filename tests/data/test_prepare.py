@@ -152,7 +152,7 @@ def test_damaged_input_gives_clear_errors(tmp_path, form):
     for name, text in [("a.jsonl", JSONL), ("a.txt", PLAIN)] * 150:
         (tmp_path / name).write_bytes(damage(SAVED_AS[form](text), draw))
         try:
-            for piece in documents.read_pieces(tmp_path / name, documents.Reading()):
+            for piece in documents.read_pieces(tmp_path / name, documents.ReadOptions()):
                 piece.text.encode()
         except DataError:
             refused += 1

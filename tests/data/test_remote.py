@@ -95,12 +95,12 @@ def test_a_write_never_overtakes_one_that_was_given_up(monkeypatch):
     monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.1")
     release, done = threading.Event(), []
     with pytest.raises(StorageError):
-        retry.persist("write", "a", lambda: release.wait(60) and done.append("write"))
+        retry.with_retries("write", "a", lambda: release.wait(60) and done.append("write"))
     with pytest.raises(StorageError):
-        retry.persist("delete", "a", lambda: done.append("too early"))
+        retry.with_retries("delete", "a", lambda: done.append("too early"))
     release.set()
     monkeypatch.delenv(retry.TIMEOUT_VARIABLE)
-    retry.persist("delete", "a", lambda: done.append("delete"))
+    retry.with_retries("delete", "a", lambda: done.append("delete"))
     assert done == ["write", "delete"]
 
 

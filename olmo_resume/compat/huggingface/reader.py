@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from olmo_resume.compat.huggingface import mapping as hf_mapping
-from olmo_resume.compat.olmo.state import Findings, assemble
-from olmo_resume.compat.pieces import ForeignSource, Pieced
+from olmo_resume.compat.olmo.state import Contents, assemble
+from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, reading
 from olmo_resume.compat.torch_file import TorchFile
@@ -78,18 +78,18 @@ def _read_weights(folder: str) -> dict[str, Stored]:
 
 def open_hf(location: str) -> ForeignSource:
     family, stated, model = read_settings(remote.join(location, "config.json"))
-    stored, found = _read_weights(location), Findings(location)
+    stored, found = _read_weights(location), Contents(location)
     if any(tensor.span.crc32 is None for tensor in stored.values()):
-        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be found.")
+        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be detected.")
     if family == "hf_olmo":
         for name, tensor in stored.items():
-            found.add("model", name, Pieced.whole(tensor))
+            found.add("model", name, PiecedTensor.whole(tensor))
         return assemble(found, FORMAT, {"model": stated})
     for ours, parts in hf_mapping.tensor_parts(model, family).items():
         for name, shape in parts.items():
             if name not in stored or stored[name].shape != shape:
                 raise damaged(location, f"it lacks the {name} of {shape} that config.json implies")
-        found.add("model", ours, Pieced.whole(*(stored.pop(name) for name in parts)))
+        found.add("model", ours, PiecedTensor.whole(*(stored.pop(name) for name in parts)))
     # Some files repeat a tied head, or keep rotary tables that follow from the settings.
     if extra := [n for n in stored if n != "lm_head.weight" and not n.endswith(".inv_freq")]:
         raise damaged(location, f"it holds {extra[0]}, which its config.json does not explain")

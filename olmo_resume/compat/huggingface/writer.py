@@ -12,7 +12,7 @@ from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.stored import damaged
-from olmo_resume.compat.torch_file import Pending
+from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config import ModelConfig
 from olmo_resume.errors import ConfigError
 from olmo_resume.storage.drafts import new_folder
@@ -65,7 +65,7 @@ def _special_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, int | No
     return {key: number if number < model.embedding_rows else None for key, number in ids.items()}
 
 
-def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dict[str, Pending]:
+def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dict[str, LazyTensor]:
     parts, tensors = hf_mapping.tensor_parts(model, family), {}
     if odd := sorted(set(parts) ^ set(weight_names(source))):
         raise damaged(source.location, f"its tensors and its config disagree about {odd[0]}")
@@ -79,8 +79,8 @@ def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dic
     return tensors
 
 
-def _write_weights(folder: Path, tensors: dict[str, Pending]) -> None:
-    files: list[dict[str, Pending]] = []
+def _write_weights(folder: Path, tensors: dict[str, LazyTensor]) -> None:
+    files: list[dict[str, LazyTensor]] = []
     room = 0
     for name, tensor in tensors.items():
         if tensor.size_bytes > room:

@@ -1,4 +1,4 @@
-"""The `config.yaml` in a classic checkpoint, read as what that run really did."""
+"""The `config.yaml` in a classic checkpoint, corrected where OLMo did not follow it."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ UPSTREAM_Z_MULTIPLIER = 1e-4
 def read_config(folder: str, notes: list[str]) -> dict[str, Any]:
     location = remote.join(folder, "config.yaml")
     if not remote.exists(location):
-        notes.append("It has no config.yaml, so changed settings cannot be found.")
+        notes.append("It has no config.yaml, so changed settings cannot be detected.")
         return {}
     try:
         with reading(location):

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
-from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
+from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
+from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor, box_pieces
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, once_per_file, reading
 from olmo_resume.storage import remote
@@ -17,7 +17,7 @@ from olmo_resume.storage.threads import in_threads
 
 
 def open_olmo_core(location: str) -> ForeignSource:
-    found = Findings(location)
+    found = Contents(location)
     found.read_rank_counters()
     for name, tensor in _read_folder(found.path("model")).items():
         found.add("model", name, tensor)
@@ -32,7 +32,7 @@ def open_olmo_core(location: str) -> ForeignSource:
             if key in MOMENTS:
                 found.add(key, name, tensor)
             elif key in SCALARS:
-                tensor.settle(entry, index, replicated=True)
+                tensor.check_pieces(entry, index, replicated=True)
                 scalars.append((key, name, tensor))
         with reading(index):
             values = in_threads(lambda scalar: scalar[2].elements(0, 1).item(), scalars)
@@ -40,12 +40,12 @@ def open_olmo_core(location: str) -> ForeignSource:
                 found.add_scalar(key, name, value, tensor.overlapping(0, 1)[0].file)
     found.notes.append(
         "Its rank_N.safetensors files carry no checksum or step, so damaged bytes, or a file "
-        "from another save of the same model, cannot be found."
+        "from another save of the same model, cannot be detected."
     )
     return described_by_config(found, "olmo_core")
 
 
-def _read_folder(folder: str) -> dict[str, Pieced]:
+def _read_folder(folder: str) -> dict[str, PiecedTensor]:
     index = remote.join(folder, "metadata.json")
     header = once_per_file(read_safetensors)  # A rank opens only the files that hold its rows.
     locate = functools.cache(functools.partial(inside, folder))
@@ -68,7 +68,7 @@ def _read_folder(folder: str) -> dict[str, Pieced]:
             for file, spec in specs.items():
                 opener = functools.partial(shard, locate(file), name)
                 pieces += _pieces(shape, spec, locate(file), opener)
-            tensors[name] = Pieced(shape, getattr(torch, DTYPE_NAMES[entry["dtype"]]), pieces)
+            tensors[name] = PiecedTensor(shape, getattr(torch, DTYPE_NAMES[entry["dtype"]]), pieces)
     files = {piece.file for tensor in tensors.values() for piece in tensor.pieces or ()}
     in_threads(Span.of_file, sorted(files))
     return tensors

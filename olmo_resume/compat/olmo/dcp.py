@@ -4,9 +4,9 @@ import functools
 
 import torch
 
-from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
-from olmo_resume.compat.pickles import Inert, unpickle
-from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
+from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
+from olmo_resume.compat.pickles import StandIn, unpickle
+from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor, box_pieces
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage import remote
@@ -22,7 +22,7 @@ def open_olmo_core_dcp(location: str) -> ForeignSource:
 
 
 def _open(location: str, folder: str, format: str) -> ForeignSource:
-    found = Findings(location)
+    found = Contents(location)
     found.read_rank_counters()
     index = remote.join(folder, ".metadata")
     with reading(index):
@@ -43,7 +43,7 @@ def _open(location: str, folder: str, format: str) -> ForeignSource:
             found.add_scalar(key, name, file.number(file.content), file.location)
     found.notes.append(
         "Its .distcp files carry no step of their own, so one from another save of the same "
-        "model cannot always be found."
+        "model cannot always be detected."
     )
     return described_by_config(found, format)
 
@@ -51,7 +51,7 @@ def _open(location: str, folder: str, format: str) -> ForeignSource:
 Items = dict[tuple[str, tuple[int, ...]], Span]
 
 
-def _locate_items(storage: dict[Inert, Inert], folder: str) -> Items:
+def _locate_items(storage: dict[StandIn, StandIn], folder: str) -> Items:
     """Where each shard lies, by its tensor and corner. Each is a small `torch.save` file."""
     names = sorted({place["relative_path"] for place in storage.values()})
     spans = in_threads(lambda name: Span.of_file(inside(folder, name)), names)
@@ -68,7 +68,7 @@ def _locate_items(storage: dict[Inert, Inert], folder: str) -> Items:
     return items
 
 
-def _tensor(entry: str, about: Inert, items: Items) -> Pieced:
+def _tensor(entry: str, about: StandIn, items: Items) -> PiecedTensor:
     properties = about["properties"].state
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     shape, pieces = about["size"], list[Piece]()
@@ -77,7 +77,7 @@ def _tensor(entry: str, about: Inert, items: Items) -> Pieced:
             span = items[entry, chunk["offsets"]]
             data = functools.cache(functools.partial(_shard, span, entry, chunk["sizes"]))
             pieces += box_pieces(shape, chunk["offsets"], chunk["sizes"], span.location, data)
-    return Pieced(shape, getattr(torch, dtype.kind), pieces)
+    return PiecedTensor(shape, getattr(torch, dtype.kind), pieces)
 
 
 def _shard(span: Span, entry: str, sizes: tuple[int, ...]) -> Stored:

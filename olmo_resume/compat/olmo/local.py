@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from olmo_resume.compat.olmo.names import bare, state_by_name
-from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Findings, described_by_config
-from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced
+from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
+from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor
 from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage import remote
@@ -24,7 +24,7 @@ class _Rank:
 
 
 def open_local(location: str) -> ForeignSource:
-    found = Findings(location)
+    found = Contents(location)
     found.read_rank_counters()
     index = found.path("metadata.yaml")
     with reading(index):
@@ -39,7 +39,9 @@ def open_local(location: str) -> ForeignSource:
     )
     for rank in in_threads(lambda rank: _read_rank(found, rank), numbers):
         for kind, name, shape, piece in rank.shards:
-            tensor = found.tensors.setdefault((kind, name), Pieced(shape, piece.stored().dtype))
+            tensor = found.tensors.setdefault(
+                (kind, name), PiecedTensor(shape, piece.stored().dtype)
+            )
             if shape != tensor.shape:
                 raise damaged(piece.file, f"its {name} is {shape}, and another rank's is not")
             assert tensor.pieces is not None
@@ -48,12 +50,12 @@ def open_local(location: str) -> ForeignSource:
             found.add_scalar(*scalar)
     found.notes.append(
         "Its model/rankN.pt files carry no step, so one from another save of the same model "
-        "cannot be found."
+        "cannot be detected."
     )
     return described_by_config(found, "local")
 
 
-def _read_rank(found: Findings, rank: int) -> _Rank:
+def _read_rank(found: Contents, rank: int) -> _Rank:
     result, weights = _Rank([], []), {}
     model = TorchFile.open(found.path("model", f"rank{rank}.pt"))
     with reading(model.location):

@@ -1,4 +1,4 @@
-"""What the readers of OLMo's formats find, checked and put together as one checkpoint."""
+"""Checks the contents of an OLMo checkpoint, in any format, and makes one source of them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.compat.olmo import config as olmo_config
 from olmo_resume.compat.olmo.names import bare, current_names
-from olmo_resume.compat.pieces import ForeignSource, Pieced
+from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.stored import damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.errors import CheckpointError
@@ -53,11 +53,11 @@ class Counters:
 
 
 @dataclass
-class Findings:
+class Contents:
     """Filled in by a format's reader, under the names that the checkpoint uses."""
 
     location: str
-    tensors: dict[tuple[str, str], Pieced] = field(default_factory=dict)  # By kind and name.
+    tensors: dict[tuple[str, str], PiecedTensor] = field(default_factory=dict)  # By kind and name.
     counters: Counters | None = None
     has_optimizer: bool = False
     counts: dict[str, tuple[int, str]] = field(default_factory=dict)  # With the file of each.
@@ -67,7 +67,7 @@ class Findings:
     def path(self, *parts: str) -> str:
         return remote.join(self.location, *parts)
 
-    def add(self, kind: str, name: str, tensor: Pieced) -> None:
+    def add(self, kind: str, name: str, tensor: PiecedTensor) -> None:
         if self.tensors.setdefault((kind, bare(name)), tensor) is not tensor:
             raise damaged(self.location, f"it holds the {kind} of {bare(name)} twice")
 
@@ -103,7 +103,7 @@ class Findings:
             )
 
 
-def assemble(found: Findings, format: str, config: dict[str, Any]) -> ForeignSource:
+def assemble(found: Contents, format: str, config: dict[str, Any]) -> ForeignSource:
     weights = [name for kind, name in found.tensors if kind == "model"]
     if "transformer.wte.weight" not in weights:
         raise CheckpointError(
@@ -114,7 +114,7 @@ def assemble(found: Findings, format: str, config: dict[str, Any]) -> ForeignSou
     strategy = (config.get("fsdp") or {}).get("sharding_strategy") or ""
     replicated = "HYBRID" in strategy or strategy == "NO_SHARD"
     for (kind, name), tensor in found.tensors.items():
-        tensor.settle(f"{kind}/{name}", found.location, replicated=replicated)
+        tensor.check_pieces(f"{kind}/{name}", found.location, replicated=replicated)
         if name not in weights or not tensor.dtype.is_floating_point:
             raise damaged(found.location, f"its {kind}/{name} does not belong to the model")
     progress = _progress(found.counters, config) if found.counters else None
@@ -136,7 +136,7 @@ def assemble(found: Findings, format: str, config: dict[str, Any]) -> ForeignSou
 
 
 def _check_optimizer(
-    found: Findings, weights: list[str], config: dict[str, Any], progress: Progress | None
+    found: Contents, weights: list[str], config: dict[str, Any], progress: Progress | None
 ) -> int:
     """See that every weight has all of its state, and return the count of updates."""
     kinds = {kind for kind, _ in found.tensors}
@@ -145,7 +145,7 @@ def _check_optimizer(
         for kind in MOMENTS[:1] if lion else MOMENTS:
             for name in weights:
                 weight = found.tensors["model", name]
-                found.add(kind, name, Pieced(weight.shape, weight.dtype, None))
+                found.add(kind, name, PiecedTensor(weight.shape, weight.dtype, None))
         found.notes.append("Its optimizer has taken no step, so the moments start at zero.")
         return 0
     adam = "exp_avg_sq" in kinds or bool(found.counts)
@@ -184,7 +184,7 @@ def _progress(counters: Counters, config: dict[str, Any]) -> Progress:
     return Progress(values["global_step"], values.get("epoch", 0), position, tokens)
 
 
-def described_by_config(found: Findings, format: str) -> ForeignSource:
+def described_by_config(found: Contents, format: str) -> ForeignSource:
     """Assemble a checkpoint that OLMo itself wrote."""
     config = olmo_config.read_config(found.location, found.notes)
     if found.counters:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from olmo_resume.compat.olmo.names import bare, state_by_name
-from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Counters, Findings, described_by_config
-from olmo_resume.compat.pickles import Inert
-from olmo_resume.compat.pieces import ForeignSource, Piece, Pieced, box_pieces
+from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, Counters, described_by_config
+from olmo_resume.compat.pickles import StandIn
+from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor, box_pieces
 from olmo_resume.compat.stored import Span, Stored, damaged, once_per_file, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage.threads import in_threads
@@ -23,14 +23,14 @@ def _entries(file: TorchFile) -> Iterator[tuple[str, str, Any]]:
             yield key, name, value
 
 
-def _sharding(value: Any) -> tuple[list[Inert], Inert] | None:
+def _sharding(value: Any) -> tuple[list[StandIn], StandIn] | None:
     """A ShardedTensor's local shards, and its description of all ranks' shards."""
-    wrapped = isinstance(value, Inert) and value.kind == "_rebuild_from_type_v2"
+    wrapped = isinstance(value, StandIn) and value.kind == "_rebuild_from_type_v2"
     return value.args[3][:2] if wrapped and value.args[1].kind == "ShardedTensor" else None
 
 
 def open_torch_legacy(location: str) -> ForeignSource:
-    found = Findings(location)
+    found = Contents(location)
     first = TorchFile.open(found.path("rank0.pt"))
     counters = found.counters = Counters.of(first.location, first.content)
 
@@ -74,11 +74,11 @@ def open_torch_legacy(location: str) -> ForeignSource:
                     pieces += box_pieces(shape, corner, sizes, path, data)
                     paths.add(path)
                 dtype = getattr(torch, sharding[1]["tensor_properties"].state[0].kind)
-                found.add(kind, name, Pieced(shape, dtype, pieces))
+                found.add(kind, name, PiecedTensor(shape, dtype, pieces))
             else:
-                found.add(kind, name, Pieced.whole(first.tensor(value)))
+                found.add(kind, name, PiecedTensor.whole(first.tensor(value)))
     in_threads(Span.of_file, sorted(paths))
     found.notes.append(
-        "Its files carry no run id, so one from the same step of another run cannot be found."
+        "Its files carry no run id, so one from the same step of another run cannot be detected."
     )
     return described_by_config(found, "torch_legacy")

@@ -11,13 +11,13 @@ from olmo_resume.compat.olmo.own_saves import SIDECAR
 from olmo_resume.compat.olmo.state import (
     MOMENTS,
     SCALARS,
+    Contents,
     Counters,
-    Findings,
     assemble,
     described_by_config,
 )
 from olmo_resume.compat.pickles import unpickle
-from olmo_resume.compat.pieces import ForeignSource, Pieced
+from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Stored, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
@@ -52,7 +52,7 @@ class _NestedSafetensors:
         return value.read().item() if isinstance(value, Stored) else value
 
 
-def _open(found: Findings, stem: str) -> TorchFile | _NestedSafetensors | None:
+def _open(found: Contents, stem: str) -> TorchFile | _NestedSafetensors | None:
     if remote.exists(location := found.path(f"{stem}.safetensors")):
         return _NestedSafetensors(location)
     if remote.exists(location := found.path(f"{stem}.pt")):
@@ -61,20 +61,20 @@ def _open(found: Findings, stem: str) -> TorchFile | _NestedSafetensors | None:
 
 
 def open_unsharded(location: str) -> ForeignSource:
-    found = Findings(location)
+    found = Contents(location)
     model, optimizer = _open(found, "model"), _open(found, "optim")
     if model is None:
         raise damaged(location, "it has neither model.pt nor model.safetensors")
     with reading(model.location):
         for name, value in model.content.items():
-            found.add("model", name, Pieced.whole(model.tensor(value)))
+            found.add("model", name, PiecedTensor.whole(model.tensor(value)))
     if optimizer:
         found.has_optimizer = True
         with reading(optimizer.location):
             for name, state in state_by_name(optimizer.content).items():
                 for key, value in state.items():
                     if key in MOMENTS:
-                        found.add(key, name, Pieced.whole(optimizer.tensor(value)))
+                        found.add(key, name, PiecedTensor.whole(optimizer.tensor(value)))
                     elif key in SCALARS:
                         found.add_scalar(key, name, optimizer.number(value), optimizer.location)
     if trainer := _open(found, "train") or _open(found, "other"):
@@ -82,11 +82,11 @@ def open_unsharded(location: str) -> ForeignSource:
     elif optimizer:
         raise damaged(location, "it has optimizer state, but train.pt is missing")
     if not all(file.checksummed for file in (model, optimizer) if file):
-        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be found.")
+        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be detected.")
     if remote.exists(found.path(SIDECAR)):
         return _ours(found)
     if optimizer:
-        found.notes.append("Its weights carry no step, so those of another save cannot be found.")
+        found.notes.append("Its weights carry no step, so another save's cannot be detected.")
     if _first_moment_is_lost(found):
         found.notes.append(
             "Its exp_avg is a copy of exp_avg_sq: Adam's first moment was lost when it was saved, "
@@ -96,7 +96,7 @@ def open_unsharded(location: str) -> ForeignSource:
     return described_by_config(found, FORMAT)
 
 
-def _first_moment_is_lost(found: Findings) -> bool:
+def _first_moment_is_lost(found: Contents) -> bool:
     """Seen in checkpoints that FSDP gathered on CPUs, where both moments share one buffer."""
     for (kind, name), second in found.tensors.items():
         if kind == "exp_avg_sq" and (first := found.tensors.get(("exp_avg", name))):
@@ -106,7 +106,7 @@ def _first_moment_is_lost(found: Findings) -> bool:
     return False
 
 
-def _ours(found: Findings) -> ForeignSource:
+def _ours(found: Contents) -> ForeignSource:
     description, rank_states = sidecar.read_sidecar(found.path(SIDECAR))
     source = assemble(found, FORMAT, description.config)
     saved = description.progress

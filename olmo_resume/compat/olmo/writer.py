@@ -13,7 +13,7 @@ from olmo_resume.compat.olmo.names import grouped
 from olmo_resume.compat.olmo.sidecar import write_sidecar
 from olmo_resume.compat.olmo.state import MOMENTS
 from olmo_resume.compat.output import pending, weight_names
-from olmo_resume.compat.torch_file import Pending, write_torch_file
+from olmo_resume.compat.torch_file import LazyTensor, write_torch_file
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml
 from olmo_resume.config.fields import settings_of
 from olmo_resume.config.yaml_reader import parse, to_yaml
@@ -27,8 +27,8 @@ from olmo_resume.storage.files import redact
 # OLMo fails on a key that it does not know. Its release 0.6.0 lacks `single`.
 _OURS = ("determinism", "reduce_group_size", "threads", "hang_timeout", "spikes", "checkpoint")
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
-# These have done their work, and OLMo would act on them again.
-_SPENT = (
+# These have already been applied, and OLMo would apply them again.
+_RESET_TO_DEFAULT = (
     *(key for key, each in settings_of(TrainConfig).items() if each.rules.kind == "one_shot"),
     *("load_path", "stop_at", "stop_after"),
 )
@@ -61,13 +61,15 @@ def write_unsharded(source: Source, out: Path) -> None:
         (draft / "config.yaml").write_text(text, encoding="utf-8")
 
 
-def _scalar(value: float) -> Pending:
-    return Pending("float32", (), lambda: [torch.tensor([value], dtype=torch.float32).numpy().data])
+def _scalar(value: float) -> LazyTensor:
+    return LazyTensor(
+        "float32", (), lambda: [torch.tensor([value], dtype=torch.float32).numpy().data]
+    )
 
 
 def _optimizer_state(source: Source, config: TrainConfig, names: dict[str, str]) -> dict[str, Any]:
     saved, settings = source.description.parts["optimizer"], config.optimizer
-    state: dict[str, dict[str, Pending]] = {}
+    state: dict[str, dict[str, LazyTensor]] = {}
     for ours, theirs in names.items():
         kinds = [kind for kind in MOMENTS if f"{kind}/{ours}" in source.specs]
         state[theirs] = {kind: pending(source, f"{kind}/{ours}") for kind in kinds}
@@ -111,7 +113,9 @@ def _trainer_state(progress: Progress) -> dict[str, Any]:
 
 def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     defaults = TrainConfig()
-    config = dataclasses.replace(config, **{key: getattr(defaults, key) for key in _SPENT})
+    config = dataclasses.replace(
+        config, **{key: getattr(defaults, key) for key in _RESET_TO_DEFAULT}
+    )
     values = parse(config_to_yaml(config), "config").plain()
     for key in _UNKNOWN_TO_OLMO:
         del values[key]
@@ -129,7 +133,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
 
 
 def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
-    """What OLMo will do otherwise than this trainer, if it goes on from this checkpoint."""
+    """What OLMo will do differently from this trainer, if it goes on from this checkpoint."""
     progress, limits = description.progress or Progress(), []
     if "optimizer" not in description.parts:
         limits.append("It has no optimizer state, so OLMo needs --reset_optimizer_state.")
