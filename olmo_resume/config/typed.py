@@ -80,8 +80,8 @@ def convert(node: Node, annotation: Any, rules: Rules, key: str = "") -> Any:
 
 def _limited(kind: Any, rules: Rules) -> Any:
     if kind in (int, float):
-        limits = msgspec.Meta(ge=rules.least, gt=rules.above, le=rules.most, lt=rules.below)
-        return Annotated[kind, limits]
+        limits: Any = {"ge": rules.least, "gt": rules.above, "le": rules.most, "lt": rules.below}
+        return Annotated[kind, msgspec.Meta(**limits)]
     return Literal[rules.choices] if kind is str and rules.choices else kind
 
 

@@ -29,12 +29,12 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
         return f"{self._source}, line {line_index + 1}" if self._numbered else self._source
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
+        event: Any = self.peek_event()
         self._written.count(None, self.origin(event.start_mark.line), self._depth)
         if not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor's name be used again.
         self._depth += 1
-        node = super().compose_node(parent, index)
+        node: Any = super().compose_node(parent, index)
         self._depth -= 1
         if isinstance(event, yaml.ScalarEvent) and event.tag == "!":  # PyYAML would guess a type.
             node.tag, node.style = _TAG + "str", "'"
@@ -122,11 +122,14 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         source += numbered * ", line {}".format(text.count("\n", 0, bad.start()) + 1)
         raise ConfigError(f"{source}: YAML cannot hold the character {bad[0]!a}. Remove it.")
-    loader, found = _Loader(text, source, numbered), []
+    loader, found = _Loader(text, source, numbered), Node(None, source)
     try:
         while loader.check_node():
-            if (document := loader.tree(loader.get_node())).value is not None:
-                found.append(document)
+            document = loader.tree(loader.get_node())
+            if found.value is None:
+                found = document
+            elif document.value is not None:
+                raise ConfigError(f"{document.origin}: a second YAML document. Remove the `---`.")
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = " ".join(filter(None, [error.problem, error.context]))[:200]
@@ -138,9 +141,7 @@ def parse(text: str, source: str, *, numbered: bool = True) -> Node:
         raise ConfigError(f"{loader.origin(line)}: not valid YAML ({problem}). {advice}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{source}: not valid YAML ({quoted(error)}).") from None
-    if found[1:]:
-        raise ConfigError(f"{found[1].origin}: a second YAML document. Remove the `---`.")
-    return found[0] if found else Node(None, source)
+    return found
 
 
 def _advice(problem: str, lines: str) -> str:
