@@ -8,9 +8,18 @@ from typing import TYPE_CHECKING, Any
 from olmo_resume.errors import OlmoResumeError, TrainingError, UserError
 
 if TYPE_CHECKING:
-    from olmo_resume.api import ExactRun, StepResult
+    from olmo_resume.api import Callback, ExactRun, Sink, Step, StepResult
 
-__all__ = ["ExactRun", "OlmoResumeError", "StepResult", "TrainingError", "UserError"]
+__all__ = [
+    "Callback",
+    "ExactRun",
+    "OlmoResumeError",
+    "Sink",
+    "Step",
+    "StepResult",
+    "TrainingError",
+    "UserError",
+]
 __version__ = "0.1.0"
 
 

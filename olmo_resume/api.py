@@ -31,7 +31,11 @@ from olmo_resume.kernels import selection
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.optim.stock import StockOptimizer
 from olmo_resume.progress import Progress
+from olmo_resume.tracking.sink import Sink
+from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.resume.folder import locked
+
+__all__ = ["Callback", "ExactRun", "Sink", "Step", "StepResult"]
 
 _SECONDS_FOR_A_LAST_SAVE = 300.0
 
@@ -165,6 +169,7 @@ class ExactRun:
             return total * (0.0 if index is None else 1 / size), total.detach()
 
         def vote() -> list[int]:
+            self._watcher.note_step()
             return [self._watcher.request() is not None]
 
         engine.model.reshard()  # In case the caller has evaluated since.

@@ -58,8 +58,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OlmoResumeError as error:
         _report(error)
         return error.exit_code
-    except Crash:
-        return 1
+    except Crash as crash:
+        return crash.exit_code
 
 
 def _report(error: OlmoResumeError) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import pkgutil
+import re
 import signal
 import time
 from functools import partial
@@ -70,7 +71,21 @@ def test_slurms_end_time_leaves_the_margin_and_one_step(
     watcher = watch()
     while watcher.request() is None and watch.now < 9000:
         watch.now += 10
+        watcher.note_step()
     assert watch.now - 1000 == stop_after
+    assert watcher.request() is not None  # The ranks ask again at once, to agree on it.
+
+
+def test_the_checks_of_an_evaluation_do_not_pass_for_short_steps(watch, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", "1350")
+    monkeypatch.setenv("OLMO_RESUME_END_MARGIN_SECONDS", "100")
+    watcher = watch()
+    watcher.request()
+    watch.now += 100
+    watcher.note_step()
+    while watcher.request() is None:
+        watch.now += 1
+    assert watch.now == 1150  # One more step would end at the margin.
 
 
 @pytest.mark.parametrize("text", ["soon", "-1", "nan"])
@@ -146,7 +161,9 @@ def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopping")
     held_out = {"paths": [write_tokens(folder / "held-out.npy", 8, seed=9)]}
     evaluators = [{"label": "held-out", "data": held_out}]
-    lab = Lab(folder, max_duration=16, eval_interval=7, evaluators=evaluators)
+    lab = Lab(
+        folder, max_duration=16, eval_interval=7, evaluators=evaluators, device_eval_batch_size=2
+    )
     lab.train("straight")
     return lab
 
@@ -157,7 +174,7 @@ def ending(lab, name):
     return status["state"], status["step"]
 
 
-def test_s23_signals_to_one_rank_at_any_moment_lose_no_step(lab):
+def test_signals_to_one_rank_at_any_moment_lose_no_step(lab):
     # The first start gets a second signal, in the save that its first one asked for.
     for places, expected in [
         ([(STEP, 3, sending("SIGTERM")), (SAVE, 2, sending("SIGTERM"))], ("preempted", 3)),
@@ -179,15 +196,25 @@ def _impatient(nth, name, argv):
     return _meddle([(EVALUATION, nth, sending(name))], argv)
 
 
-def test_an_evaluation_that_a_stop_cuts_short_is_made_at_the_resume(lab):
-    # At step 7; again as that is made up for; and at the last step, after those of 7 and 14.
-    for nth, step in [(1, 7), (1, 7), (3, 16)]:
-        assert "cut short" in lab.resume("cut", work=partial(_impatient, nth, "SIGTERM"))
+def test_jobs_shorter_than_an_evaluation_make_progress_and_lose_no_score(lab):
+    # Each job has time for one round of an evaluation's four batches.
+    work, score = partial(_impatient, 1, "SIGTERM"), "eval/held-out/CrossEntropyLoss"
+    for ranks, step, scored in [(2, 7, False), (2, 7, True), (3, 14, False), (2, 14, True)]:
+        assert ("cut short" in lab.resume("cut", work=work, ranks=ranks)) != scored
         assert ending(lab, "cut") == ("preempted", step)
-        assert "eval/held-out/CrossEntropyLoss" not in lab.rows("cut")[-1]
+        assert (score in lab.rows("cut")[-1]) == scored
+    lab.resume("cut", work=work)
+    assert ending(lab, "cut") == ("preempted", 16)  # The last step, but not yet its scores.
     lab.resume("cut", ranks=1)
     assert ending(lab, "cut") == ("finished", 16)
     assert_same_run(lab / "straight", lab / "cut")
+
+
+def test_eval_on_load_does_not_take_all_of_every_job(lab):
+    flags = f"--load_path={lab / 'straight/step5'}", "--eval_on_load", "--stop_at=7"
+    for step in (5, 7):
+        lab.resume("on-load", *flags, work=partial(_impatient, 1, "SIGTERM"))
+        assert ending(lab, "on-load") == ("preempted", step)
 
 
 def test_a_run_at_its_stop_at_has_not_ended_while_it_owes_an_evaluation(lab):
@@ -240,6 +267,27 @@ def test_nodes_that_differ_are_caught_at_start(lab, what):
     }[what]
     output = lab.train(what, work=partial(_differ, change), ranks_per_node=1, exit_code=2)
     assert named in output and not (lab / what / "metrics.jsonl").exists()
+
+
+def _unreadable():
+    raise UserError("This node cannot read its disk.")
+
+
+def _failing_alone(place, call, argv):
+    from olmo_resume.launch import watchdog
+
+    watchdog._SECONDS_TO_MEET_AN_ERROR = 1.0
+    return _meddle([(place, call, _unreadable)], argv)
+
+
+@pytest.mark.parametrize(
+    ("place", "call"), [("trainer.resume.restore.Restorer.begin_afresh", 1), (STEP, 7)]
+)
+def test_an_error_on_one_node_alone_ends_all_ranks_with_it(lab, tmp_path, place, call):
+    work = partial(_failing_alone, place, call)
+    output = lab.train(tmp_path, work=work, ranks_per_node=1, exit_code=2, timeout=100)
+    assert len(re.findall("Rank 1 on .+: This node cannot read its disk.", output)) == 2
+    assert "Stack of" not in output
 
 
 @pytest.mark.slow

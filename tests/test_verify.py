@@ -121,9 +121,16 @@ def test_a_lost_generator_and_a_crash_fail_with_their_causes(lab, monkeypatch, c
     assert "DIFFERS" in table and "RuntimeError: planted" in table and "FAILED" in table
 
 
-@pytest.mark.slow
-def test_fixed_is_exact_on_the_same_ranks_and_close_on_others(lab):
-    report = verify(lab.config, ["--determinism=fixed"], steps=6, nproc=2)
+@pytest.mark.parametrize(
+    "setting",
+    [
+        pytest.param("--determinism=fixed", marks=pytest.mark.slow),
+        "--fsdp.sharding_strategy=HYBRID_SHARD",  # It lowers the default, portable.
+    ],
+)
+def test_a_run_is_judged_by_the_promise_in_force(lab, setting):
+    report = verify(lab.config, [setting], steps=4, nproc=1)
+    assert report["determinism"] == "fixed"
     assert report["passed"], report
     assert [trial["promise"] for trial in report["trials"]] == ["exact", "exact", "rounding"]
     assert report["trials"][2]["quantities"]["weights"] == "not promised"

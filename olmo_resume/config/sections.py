@@ -174,6 +174,14 @@ class DataConfig:
 
 
 @dataclass
+class CustomConfig:
+    """The user's own class, made as `name(**args)`."""
+
+    name: str = operational()
+    args: dict[str, Any] | None = operational(None)
+
+
+@dataclass
 class EvaluatorConfig:
     label: str = operational()
     type: str = operational("lm", "lm", "downstream")

@@ -1,9 +1,6 @@
 """`data.custom_dataset`: the user's own indexable class, and optionally their collator."""
 
 import dataclasses
-import importlib
-import os
-import sys
 import threading
 import traceback
 from collections.abc import Iterator, Mapping
@@ -14,6 +11,7 @@ import numpy as np
 import torch
 
 from olmo_resume.config import DataConfig, ModelConfig
+from olmo_resume.config.imports import import_name
 from olmo_resume.data.batch import Rows
 from olmo_resume.errors import ConfigError, DataError, OlmoResumeError, StorageError
 from olmo_resume.storage.files import redact
@@ -27,22 +25,6 @@ _FIELDS = {
     "instance_mask": "instance_mask_field",
     "doc_lens": "doc_lens_field",
 }
-
-
-def _import(dotted: str, module: str | None, setting: str) -> Any:
-    owner, _, name = dotted.rpartition(".")
-    if not (owner := owner or module or ""):
-        raise ConfigError(f"data.custom_dataset.{setting} needs a module: write MODULE.{name}.")
-    # `python -m` searches the working directory and `python scripts/train.py` does not.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return getattr(importlib.import_module(owner), name)
-    except (ImportError, AttributeError) as error:
-        raise ConfigError(
-            f"data.custom_dataset.{setting}: cannot import {name} from {owner} ({error}). "
-            "Check the name, and that the module is installed or on PYTHONPATH."
-        ) from None
 
 
 class CustomRows:
@@ -59,10 +41,12 @@ class CustomRows:
         self._keys["input_ids"] = self._keys["input_ids"] or "input_ids"
         self._lock = threading.Lock()  # The user's class need not be safe for threads.
         with self._users_code("being built"):
-            self._items = _import(self.name, None, "name")(**(custom.args or {}))
+            self._items = import_name(self.name, "data.custom_dataset.name")(**(custom.args or {}))
             self.length = len(self._items)
             module = self.name.rpartition(".")[0]
-            self._collate = custom.collate_fn and _import(custom.collate_fn, module, "collate_fn")
+            self._collate = custom.collate_fn and import_name(
+                custom.collate_fn, "data.custom_dataset.collate_fn", module
+            )
         if self.length == 0:
             raise DataError(f"{self.name} is empty. Check data.custom_dataset.args.")
 

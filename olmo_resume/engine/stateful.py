@@ -13,7 +13,8 @@ class Stateful(Protocol):
     """State that is saved as plain JSON.
 
     A part whose state changes shape sets `version`, which is otherwise 1, and gives
-    `migrate(state, version)` to bring an older state up to date.
+    `migrate(state, version)` to bring an older state up to date. A checkpoint must hold every
+    part, but for one that sets `optional`: where that is missing, its `reset()` is called.
     """
 
     def state_dict(self) -> dict[str, Any]: ...
@@ -45,6 +46,9 @@ def save_parts(parts: Mapping[str, Stateful]) -> dict[str, Any]:
 def load_parts(parts: Mapping[str, Stateful], source: Source) -> None:
     saved = source.description.parts
     for name, part in parts.items():
+        if name not in saved and getattr(part, "optional", False):
+            part.reset()  # type: ignore[attr-defined]
+            continue
         then, now = saved.get("versions", {}).get(name, 1), _version(part)
         migrate: Any = getattr(part, "migrate", None)
         if then > now or (then < now and migrate is None):

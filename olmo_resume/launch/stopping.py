@@ -74,6 +74,7 @@ class StopWatcher:
         self._folder: Path | None = None
         self._time_limit_at = self._slurm_deadline = math.inf
         self._polled_at: float | None = None
+        self._step_seconds = 0.0
         self._answered: dict[str, int] = {}  # Modification times of files that we cannot remove.
         if threading.current_thread() is threading.main_thread():
             for number in SIGNALS:
@@ -99,18 +100,21 @@ class StopWatcher:
         if config.time_limit is not None:
             self._time_limit_at = now + config.time_limit
 
+    def note_step(self) -> None:
+        """A step has run since the last `request`. The next is taken to need as long."""
+        if self._polled_at is not None:
+            self._step_seconds = self._clock() - self._polled_at
+
     def request(self) -> Request | None:
-        """The weightiest reason so far. Call it once a step."""
-        now = self._clock()
-        step_seconds = 0.0 if self._polled_at is None else now - self._polled_at
-        self._polled_at = now
+        """The strongest reason so far."""
+        now = self._polled_at = self._clock()
         if self._is_present("STOP"):
             return _FILES["STOP"]
         if self._signalled is not None:
             return self._signalled
         if now >= self._time_limit_at:
             return Request(False, "preempted", "time_limit was reached")
-        if now + step_seconds >= self._slurm_deadline:
+        if now + self._step_seconds >= self._slurm_deadline:
             return Request(False, "preempted", "the Slurm job's time limit is near")
         return _FILES["SAVE"] if self._is_present("SAVE") else None
 

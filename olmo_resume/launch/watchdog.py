@@ -23,10 +23,12 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from olmo_resume.distributed.world import World
+from olmo_resume.errors import OlmoResumeError
 from olmo_resume.storage.files import redact
 
 _SECONDS_TO_ANSWER = 4.0
 _SECONDS_TO_EXIT = 30.0
+_SECONDS_TO_MEET_AN_ERROR = 10.0
 _QUERIES_PER_SECOND = 500  # From all ranks together.
 _FRAMES_SHOWN, _STACKS_SHOWN, _HOSTS_SHOWN = 60, 6, 8
 
@@ -91,7 +93,7 @@ def verdict(cause: str, answers: list[Answer], hosts: Sequence[str]) -> str:
 
 
 class Watchdog:
-    """Within its block, ends the process with status 1 if the job stops making progress.
+    """Within its block, ends the process with `exit_code` if the job stops making progress.
 
     Just before that, `on_failure` gets the report, on another thread. The report's first line
     stands alone. The stacks follow on rank 0 and on the rank that called the roll.
@@ -107,6 +109,7 @@ class Watchdog:
         self._cause: str | None = None
         self._error: BaseException | None = None
         self._report: str | None = None
+        self.exit_code = 1  # That of the error which the report is about.
         self._wake, self._reported, self._closed = (threading.Event() for _ in range(3))
         # Two threads, because a call to a store whose host is frozen may never return.
         self._threads = [
@@ -134,9 +137,25 @@ class Watchdog:
         """Note that this rank has got somewhere, and what it does next."""
         self._last = (self._last[0] + 1, phase, time.monotonic())
 
+    def all_ranks_failed(self) -> bool:
+        """After an expected error: whether all ranks have one, and so can still act together."""
+        self.beat("failing")
+        deadline = time.monotonic() + _SECONDS_TO_MEET_AN_ERROR
+        with suppress(RuntimeError):
+            self._store.add("failed", 1)
+            while time.monotonic() < deadline:
+                if self._store.add("failed", 0) == self._world.size:
+                    self._world.any(False)  # Rank 0 may hold the store, which others still ask.
+                    return True
+                time.sleep(self._poll_seconds / 20)
+        return False
+
     def explain(self, error: BaseException) -> str:
-        """Call the roll after an unexpected error. That also ends the ranks that wait for us."""
+        """Call the roll after an error that not all ranks met. That ends those who wait for us."""
         self._error = error
+        if isinstance(error, OlmoResumeError):
+            self.exit_code = error.exit_code
+            return self._call_roll(f"{self._name}: {error}")
         cause = f"{self._name} failed in phase '{self._last[1]}' ({_summary(error)})."
         return self._call_roll(cause)
 
@@ -167,7 +186,7 @@ class Watchdog:
             sys.stdout.flush()
             sys.stderr.flush()
         finally:
-            os._exit(1)  # The watched thread is in a call that nothing can interrupt.
+            os._exit(self.exit_code)  # The watched thread is in a call that nothing can interrupt.
 
     def _call_roll(self, cause: str) -> str:
         self._cause = cause
@@ -201,9 +220,11 @@ class Watchdog:
             while store.add("answered", 0) < len(hosts) and time.monotonic() < deadline:
                 time.sleep(0.05)
             answers = [Answer(*json.loads(line)) for line in store.get("answers").splitlines()]
-            store.set("verdict", redact(verdict(str(self._cause), answers, hosts)))
+            expected = isinstance(self._error, OlmoResumeError)  # Its message needs no stacks.
+            report = str(self._cause) if expected else verdict(str(self._cause), answers, hosts)
+            store.set("verdict", json.dumps([redact(report), self.exit_code]))
         store.wait(["verdict"], timedelta(seconds=2 * self._roll_call_seconds))
-        report = store.get("verdict").decode()
+        report, self.exit_code = json.loads(store.get("verdict"))
         if self._world.rank == 0 and len(hosts) > 1:
             time.sleep(0.5)  # As in `_fail`.
         return report if calling or self._world.rank == 0 else report.partition("\n")[0]

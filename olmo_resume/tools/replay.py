@@ -97,6 +97,7 @@ def _config_of(
             elif change.kind != "one_shot" and launch.step >= step:
                 _assign(settings, change.key, change.old)
     settings |= {"save_folder": scratch, "stop_at": step, "evaluators": [], "dry_run": False}
+    settings |= {"callbacks": [], "sinks": []}  # A run folder alone may not have code imported.
     settings |= {"python_profiling": False, "torch_profiling": False}
     settings["checkpoint"] |= {"node_local": False, "replicas": 1}
     path = Path(scratch, "replayed.yaml")
@@ -124,7 +125,6 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
     prepare_process(config)
     with join_world(config.hang_timeout) as world, ExitStack() as cleanup:
         recorder = Recorder(config, world)
-        recorder.console = None
         try:
             start, loop = build_trainer(
                 config, world, recorder, StopWatcher(), lambda _: None, cleanup

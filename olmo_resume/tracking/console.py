@@ -12,6 +12,7 @@ import rich.console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
+from olmo_resume.tracking.sink import Sink
 from olmo_resume.tracking.text import printable, scrub
 
 log = logging.getLogger(__name__)
@@ -70,21 +71,21 @@ def setup_logging(rank: int) -> None:
     logging.captureWarnings(True)
 
 
-class Console:
+class Console(Sink):
     """Shows each step. For rank 0."""
 
     def __init__(self, log_interval: int) -> None:
         self._log_interval = log_interval
-        self._max_steps = 0
+        self._last_step = 0
         self._first_step = 0
         self._pace: deque[tuple[int, float]] = deque(maxlen=_PACE_STEPS)
         self._bar: Progress | None = None
         self._drawn_at = 0.0
 
-    def start(self, step: int, max_steps: int) -> None:
+    def start(self, step: int, last_step: int) -> None:
         """Begin after `step`. Call it again after a rollback."""
         self.close()
-        self._first_step, self._max_steps = step + 1, max_steps
+        self._first_step, self._last_step = step + 1, last_step
         self._pace.clear()
         if not sys.stdout.isatty() or (terminal := rich.console.Console()).is_dumb_terminal:
             return
@@ -98,15 +99,21 @@ class Console:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        self._task = self._bar.add_task("starting", completed=step, total=max_steps)
+        self._task = self._bar.add_task("starting", completed=step, total=last_step)
         self._bar.start()
         terminal.show_cursor()  # A killed process could not bring it back.
 
     def row(self, row: dict[str, Any]) -> None:
-        if "train/CrossEntropyLoss" in row:  # An evaluation on load comes with no step.
-            self._show_step(row)
+        self._show_step(row)
+        self._show_scores(row["step"], row)
+
+    def event(self, name: str, step: int, /, **fields: Any) -> None:
+        if name == "evaluation":  # One made at a start, which comes with no step.
+            self._show_scores(step, fields)
+
+    def _show_scores(self, step: int, row: dict[str, Any]) -> None:
         if scores := [f"{key} {value:.4f}" for key, value in row.items() if key[:5] == "eval/"]:
-            log.info("Evaluation at step %d:\n%s", row["step"], "\n".join(scores))
+            log.info("Evaluation at step %d:\n%s", step, "\n".join(scores))
 
     def _show_step(self, row: dict[str, Any]) -> None:
         step, now = row["step"], time.monotonic()
@@ -119,13 +126,13 @@ class Console:
                 self._drawn_at = now
                 with suppress(OSError):
                     self._bar.refresh()
-        elif step % self._log_interval == 0 or step in (self._first_step, self._max_steps):
+        elif step % self._log_interval == 0 or step in (self._first_step, self._last_step):
             fields = [
                 f"{label} {row[key]:{form}}"
                 for label, key, form in _LINE_FIELDS
                 if row.get(key) is not None
             ]
-            log.info("  ".join([f"step {step}/{self._max_steps}", *fields, *self._time_left()]))
+            log.info("  ".join([f"step {step}/{self._last_step}", *fields, *self._time_left()]))
 
     def close(self) -> None:
         if self._bar is not None:
@@ -143,5 +150,5 @@ class Console:
         (first, began), (last, now) = self._pace[0], self._pace[-1]
         if first == last:
             return []
-        seconds = max(self._max_steps - last, 0) * (now - began) / (last - first)
+        seconds = max(self._last_step - last, 0) * (now - began) / (last - first)
         return [f"{timedelta(seconds=round(seconds))} left"]

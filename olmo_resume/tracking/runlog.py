@@ -15,16 +15,20 @@ from olmo_resume.errors import StorageError
 from olmo_resume.storage.files import sync_folder, write_atomically
 from olmo_resume.tracking import jsonl
 from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, STATUS
+from olmo_resume.tracking.sink import Row, Sink
 from olmo_resume.tracking.text import scrub
 
 
-class RunLog:
+class RunLog(Sink):
     """The logs of one run folder, for one rank to write. Creating it writes nothing."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
         self._files: dict[str, BinaryIO] = {}
         self._lock = threading.Lock()  # The watchdog's thread logs failures.
+
+    def row(self, row: Row) -> None:
+        self.append(row, row.indices)
 
     def append(self, row: dict[str, Any], indices: Sequence[int] | None = None) -> None:
         """Record one step. Its indices go first, so that no row is without them."""

@@ -18,6 +18,7 @@ from typing import IO, Any
 
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.tracking import jsonl
+from olmo_resume.tracking.sink import Sink
 from olmo_resume.tracking.text import scrub
 from olmo_resume.tracking.wandb_worker import is_wanted
 
@@ -27,7 +28,7 @@ MAX_QUEUED_BYTES = 32 << 20
 CLOSE_SECONDS = 30.0
 
 
-class WandbSink:
+class WandbSink(Sink):
     """Does nothing where W&B is not configured for this rank. No method blocks but `close`."""
 
     def __init__(self, config: TrainConfig, run_id: str, folder: Path, rank: int) -> None:
@@ -67,6 +68,7 @@ class WandbSink:
     def row(self, row: dict[str, Any]) -> None:
         if self._worker is None:
             return
+        row = {**row, **getattr(row, "details", {})}
         if is_wanted(row, self._log_interval):
             self._left_out = None if self._offer({"row": row}) else row
         if row["step"] % self._check_interval == 0:
@@ -76,6 +78,8 @@ class WandbSink:
         """Only an event's name and step are sent, and why a run stopped: never training data."""
         if self._worker is None:
             return
+        if name == "evaluation":  # One made at a start, which comes with no row.
+            self.row({"step": step, **fields})
         summary: dict[str, Any] = {f"events/{name}_step": step}
         if name == "stop":
             summary |= {f"status/{key}": fields.get(key) for key in ("state", "reason")}

@@ -18,6 +18,7 @@ from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.model.sizes import parameter_count
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
+from olmo_resume.trainer.callbacks.custom import AgreeOnRequests, build_custom
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
 from olmo_resume.trainer.callbacks.profiling import Profiler
@@ -68,6 +69,9 @@ def build_trainer(
     _check_ranks_agree(config, world, recorder, environment)
     for line in notices(config):
         log.info("%s", line)
+    custom = build_custom(config, world)
+    with world.together():
+        recorder.build_sinks()
     beat("sizing the data")
     data, path = open_data(config, world, cleanup), Path(config.save_folder)
     with world.together():
@@ -80,7 +84,8 @@ def build_trainer(
         caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
     engine = _build_engine(config, world, environment)
 
-    state, store, stopwatch = TrainState(), CheckpointStore(config, world), Stopwatch()
+    state = TrainState(callbacks=custom)
+    store, stopwatch = CheckpointStore(config, world), Stopwatch()
     timetable = Timetable(config, len(data.dataset), state)
     folder = RunFolder(config, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
@@ -104,6 +109,8 @@ def build_trainer(
         ),
         Speedometer(config, world, environment["device"], stopwatch),
         *([Profiler(config, engine.model.module)] if world.rank == 0 else []),
+        *(part.callback for part in custom.values()),
+        *([AgreeOnRequests(world)] if custom else []),
         Evaluation(
             config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
         ),

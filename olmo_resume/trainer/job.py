@@ -18,7 +18,7 @@ from olmo_resume.launch.launcher import is_restartable
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
 from olmo_resume.trainer.build import build_trainer
-from olmo_resume.trainer.loop import Loop
+from olmo_resume.trainer.loop import Ending, Loop
 from olmo_resume.trainer.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Crash(Exception):
-    """An unexpected error that has been reported. The process group cannot be trusted to close."""
+    """A failure that has been reported. The process group cannot be trusted to close."""
+
+    def __init__(self, exit_code: int) -> None:
+        self.exit_code = exit_code
 
 
 def run_job(config: TrainConfig, watcher: StopWatcher) -> int:
@@ -68,6 +71,7 @@ class _Job:
         self._recorder = Recorder(config, world)
         self._watchdog = Watchdog(world, config.hang_timeout, self._report_failure)
         self._loop: Loop | None = None
+        self._together = True  # False once this rank has met an error that others have not.
 
     @property
     def _step(self) -> int:
@@ -76,42 +80,30 @@ class _Job:
     def run(self) -> int:
         with ExitStack() as cleanup:
             try:
-                return self._train(cleanup)
-            except OlmoResumeError as error:
-                self._keep_last_save()
-                self._report_failure(str(error), error.exit_code)
-                return error.exit_code
+                return self._run(cleanup)
             except Exception as error:
+                if isinstance(error, OlmoResumeError) and self._together:
+                    self._report_failure(str(error), error.exit_code)
+                    return error.exit_code
                 report = self._watchdog.explain(error)
                 if isinstance(error, torch.OutOfMemoryError):
                     report += "\nLower device_train_microbatch_size, or set fused_loss."
                 self._report_failure(report)
-                raise Crash from error
+                raise Crash(self._watchdog.exit_code) from error
             finally:
                 self._recorder.close()
 
-    def _train(self, cleanup: ExitStack) -> int:
-        config, world, ending = self._config, self._world, None
+    def _run(self, cleanup: ExitStack) -> int:
+        world = self._world
         with self._watchdog:
             world.raise_first(None)  # Meets `share_error`.
-            with world.together():
-                self._watcher.configure(config, Path(config.save_folder), world.rank)
-            start, loop = build_trainer(
-                config, world, self._recorder, self._watcher, self._watchdog.beat, cleanup
-            )
-            self._loop = loop
-            goes_on = start.resume_or_begin()
-            if goes_on and config.force_save_unsharded:
-                loop.checkpointer.save_unsharded()
-            if config.dry_run:
-                log.info("The dry run is complete.")
-            elif goes_on:
-                with closing(loop):
-                    ending = loop.train()
-                    loop.finish(ending)
-            else:
-                state = "finished" if self._step >= loop.timetable.last_step else "stopped"
-                self._recorder.status(state, self._step, "it had already ended")
+            try:
+                ending = self._train(cleanup)
+            except OlmoResumeError:
+                self._together = self._watchdog.all_ranks_failed()
+                if self._together:
+                    self._keep_last_save()
+                raise
         if ending is not None:
             self._report(ending.state, ending.reason)
             log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
@@ -121,10 +113,35 @@ class _Job:
             """A job that is to be requeued must end before Slurm ends it."""
             return world.broadcast(self._watcher.seconds_to_spare()) if preempted else None
 
-        loop.checkpointer.close(seconds_for_uploads)
+        assert self._loop is not None
+        self._loop.checkpointer.close(seconds_for_uploads)
         signalled = preempted and ending and ending.reason.startswith("received")
         # To an elastic job's other nodes, 0 would mean that the work is done.
         return os.EX_TEMPFAIL if signalled and is_restartable() else 0
+
+    def _train(self, cleanup: ExitStack) -> Ending | None:
+        """Build, resume or begin, and loop. None means that there was nothing to train."""
+        config, world = self._config, self._world
+        with world.together():
+            self._watcher.configure(config, Path(config.save_folder), world.rank)
+        start, loop = build_trainer(
+            config, world, self._recorder, self._watcher, self._watchdog.beat, cleanup
+        )
+        self._loop = loop
+        goes_on = start.resume_or_begin()
+        if goes_on and config.force_save_unsharded:
+            loop.checkpointer.save_unsharded()
+        if config.dry_run:
+            log.info("The dry run is complete.")
+        elif goes_on:
+            with closing(loop):
+                ending = loop.train()
+                loop.finish(ending)
+            return ending
+        else:
+            state = "finished" if self._step >= loop.timetable.last_step else "stopped"
+            self._recorder.status(state, self._step, "it had already ended")
+        return None
 
     def _keep_last_save(self) -> None:
         """Every rank has met the same error, so they can still finish what they had begun."""
@@ -134,9 +151,9 @@ class _Job:
                 self._loop.checkpointer.wait()
             self._loop.checkpointer.record_notices()
 
-    def _report_failure(self, report: str, exit_code: int = 1) -> None:
-        if self._recorder.console:
-            self._recorder.console.close()
+    def _report_failure(self, report: str, exit_code: int | None = None) -> None:
+        exit_code = exit_code or self._watchdog.exit_code
+        self._recorder.console.close()
         log.error("%s", report)
         self._report("failed", report.partition("\n")[0], exit_code=exit_code)
 

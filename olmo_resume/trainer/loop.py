@@ -72,6 +72,8 @@ class Loop:
 
     def _start(self) -> None:
         self._first_step = self.state.progress.step
+        if self.state.owes_evaluation:
+            self.checkpointer.saved = None  # It says how far the evaluation had come.
         self.recorder.start(self._first_step, self.timetable.last_step)
         for callback in self.callbacks:
             callback.on_start(self._first_step)
@@ -102,10 +104,10 @@ class Loop:
         return Verdict.UPDATE, measured
 
     def _step(self, data: StepData, measured: Measurement, *, update: bool) -> None:
-        row = self.recorder.open_row = self.stepper.complete(data, measured, update=update)
+        opened = self.recorder.open_row = self.stepper.complete(data, measured, update=update)
         now = self.state.progress = self.timetable.after(data.start)
         values = measured.loss, measured.total_norm, now.tokens, measured.peak_bytes
-        step = Step(now.step, *values, row.logged)
+        step = Step(now.step, *values, opened.row, opened.logged)
         for callback in self.callbacks:
             callback.after_step(step)
         self.requests.add(step.requests)

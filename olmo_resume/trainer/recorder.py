@@ -1,4 +1,4 @@
-"""Sends rows, events and status to the run folder, the console and W&B."""
+"""Sends rows and events to the sinks, and the status to the run folder and the launcher."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from olmo_resume.config import TrainConfig
+from olmo_resume.config.imports import instantiate
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import Digests
@@ -14,6 +15,8 @@ from olmo_resume.errors import OlmoResumeError
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.tracking.console import Console
 from olmo_resume.tracking.runlog import RunLog
+from olmo_resume.tracking.sink import Row, Sink
+from olmo_resume.tracking.text import scrub
 from olmo_resume.tracking.wandb_sink import WandbSink
 
 log = logging.getLogger(__name__)
@@ -37,21 +40,29 @@ class Recorder:
         # On private disks every node keeps the logs, since any of them may lead the next job.
         self.keeps_folder = world.leads_node if config.checkpoint.node_local else world.rank == 0
         self.log: RunLog | None = None
-        self.console = Console(config.console_log_interval) if world.rank == 0 else None
+        self.console = Console(config.console_log_interval)
         self.error: OlmoResumeError | None = None  # A failed write, for all ranks to learn of.
         self.open_row: OpenRow | None = None
         self._wandb: WandbSink | None = None
+        self._sinks: list[Sink] = []
+        self._custom: list[Sink] = []
         self.status_fields: dict[str, Any] = {}  # Fields that every status repeats.
+
+    def build_sinks(self) -> None:
+        """Make the user's sinks early, so that a mistake in them costs no time."""
+        for number, entry in enumerate(self._config.sinks if self._rank == 0 else []):
+            self._custom.append(instantiate(entry, Sink, f"sinks.{number}"))
 
     def open(self, run_id: str, **status_fields: str) -> None:
         folder, self.status_fields = Path(self._config.save_folder), status_fields
         self.log = RunLog(folder) if self.keeps_folder else None
         self._wandb = WandbSink(self._config, run_id, folder, self._rank)
+        console = self.console if self._rank == 0 else None
+        self._sinks = [s for s in (self.log, console, self._wandb, *self._custom) if s is not None]
 
     def start(self, step: int, last_step: int) -> None:
         """Rows will follow from `step`: at a job's start, and after a rollback."""
-        if self.console:
-            self.console.start(step, last_step)
+        self._send(lambda sink: sink.start(step, last_step))
 
     @property
     def cancel_requested(self) -> bool:
@@ -61,15 +72,14 @@ class Recorder:
         """Complete and write the open row. After the next step's one wait, that costs no other."""
         if self.open_row is None:
             return None
-        (row, indices, pending, details, logged), self.open_row = self.open_row, None
-        digests = pending.get()
+        opened, self.open_row = self.open_row, None
+        row, digests = Row(opened.row), opened.digests.get()
         row["state/digest"] = as_hex(digests)
         row |= {f"state/{name}_digest": digest for name, digest in digests.items()}
-        row |= logged
-        with self._writing():
-            if self.log:
-                self.log.append(row, indices if self._config.save_data_indices else None)
-        self._show(row, details())
+        row |= opened.logged
+        row.indices = opened.indices if self._config.save_data_indices else None
+        row.details = opened.details()
+        self._send(lambda sink: sink.row(row))
         return row
 
     def amend_row(self, step: int, scores: Mapping[str, float]) -> None:
@@ -85,20 +95,9 @@ class Recorder:
         """Report an evaluation that was made at a start."""
         if scores:
             self.event("evaluation", step, **scores)
-            self._show({"step": step, **scores}, {})
-
-    def _show(self, row: dict[str, Any], details: dict[str, float]) -> None:
-        if self.console:
-            self.console.row(row)
-        if self._wandb:
-            self._wandb.row(row | details)
 
     def event(self, name: str, step: int, /, **fields: Any) -> None:
-        with self._writing():
-            if self.log:
-                self.log.event(name, step, **fields)
-        if self._wandb:
-            self._wandb.event(name, step, **fields)
+        self._send(lambda sink: sink.event(name, step, **scrub(fields)))
 
     def warn(self, message: str, *arguments: object) -> None:
         """For what every rank knows, and one should say."""
@@ -118,10 +117,21 @@ class Recorder:
                 self.log.sync()
 
     def close(self) -> None:
-        for sink in (self.console, self.log, self._wandb):
-            with self._writing():
-                if sink:
-                    sink.close()
+        self._sinks = self._sinks or self._custom
+        self._send(lambda sink: sink.close())
+
+    def _send(self, call: Callable[[Sink], None]) -> None:
+        """The run's own log must be written. No other sink's failure is worth ending the run."""
+        for sink in self._sinks:
+            if sink is self.log:
+                with self._writing():
+                    call(sink)
+                continue
+            try:
+                call(sink)
+            except Exception:
+                self._sinks = [other for other in self._sinks if other is not sink]
+                log.exception("Training goes on without the sink %s.", type(sink).__name__)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

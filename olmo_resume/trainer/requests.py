@@ -25,6 +25,7 @@ class Requests:
 
     def vote(self) -> bool:
         """Whether this rank has anything to share. It travels with the step's sums, at no cost."""
+        self._watcher.note_step()
         return any(self._errors()) or self.own() is not None
 
     def share(self, seen: Request | None = None) -> None:

@@ -111,7 +111,7 @@ class Checkpointer:
         if probe and (found := self.take_probe()):
             parts["probe"] = found
         if state.owes_evaluation:
-            parts["owes_evaluation"] = True
+            parts |= {"owes_evaluation": True, "partial_evaluation": state.partial_evaluation}
         config, environment = config_to_dict(self.config), dict(self.environment)
         return Description(
             state.progress, state.run_id, config, self.data.survey, environment, parts

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
+from olmo_resume.data.identity import Survey
 from olmo_resume.data.order import locate
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
+from olmo_resume.trainer.callbacks.custom import CallbackState
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector
 from olmo_resume.trainer.steering import Steering
@@ -19,12 +22,30 @@ class TrainState:
     steering: Steering = field(default_factory=Steering)
     detector: Detector = field(default_factory=Detector)
     batch_stats: BatchStats = field(default_factory=BatchStats)
-    owes_evaluation: bool = False  # A stop cut this step's evaluation short.
+    callbacks: dict[str, CallbackState] = field(default_factory=dict)  # The user's.
+    owes_evaluation: bool = False  # A stop cut this step's evaluation short,
+    partial_evaluation: str | None = None  # and this is how far it had come.
 
     @property
     def parts(self) -> dict[str, Stateful]:
         """By their names in a checkpoint."""
-        return {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
+        built_in = {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
+        return {**built_in, **self.callbacks}
+
+    def after_load(self, saved: Description, survey: Survey) -> None:
+        """Take the rest from a checkpoint whose parts are loaded. `survey` is this node's."""
+        self.progress = saved.progress or Progress()
+        self.partial_evaluation = saved.parts.get("partial_evaluation")
+        files = zip(saved.data.get("files", []), survey.get("files", []), strict=False)
+        self.batch_stats.rename_sources({old["path"]: new["path"] for old, new in files})
+
+    def reset(self) -> None:
+        """Count from step 0 again, as a new stage of training does."""
+        self.progress = Progress()
+        for part in (self.steering, self.detector, self.batch_stats):
+            part.reset()
+        for callback in self.callbacks.values():
+            callback.reset()
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def test_all_of_olmos_keys_are_there(shared):
     olmos = [
         key
         for key in documented_settings()
-        if key not in NEW and key.partition(".")[0] not in ("checkpoint", "spikes")
+        if key not in NEW and not re.match(r"(checkpoint|spikes|callbacks|sinks)\b", key)
     ]
     assert len(olmos) == 189
     assert [key for key in olmos if key.rpartition(".")[2] not in words] == []

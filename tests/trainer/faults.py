@@ -169,6 +169,11 @@ def resident_bit_flipped(step, rank, argv):
 
 
 def poisoned(batch, factor, argv):
+    poison(batch, factor)
+    return main(argv)
+
+
+def poison(batch, factor):
     """That batch's embeddings are multiplied by the factor, however often it is run."""
     from olmo_resume.engine.transformer import TransformerEngine
 
@@ -181,4 +186,3 @@ def poisoned(batch, factor, argv):
             return measure(engine, data, *arguments)
 
     TransformerEngine.measure = measure_poisoned
-    return main(argv)

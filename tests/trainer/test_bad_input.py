@@ -39,7 +39,7 @@ def test_token_files(lab, tmp_path, content, phrase):
     refused(lab, "unused", f"--data.paths=[{tmp_path / 'bad.npy'}]", saying=[phrase])
 
 
-def test_s08_the_wrong_dtype_is_named(lab):
+def test_the_wrong_dtype_is_named(lab):
     refused(lab, "unused", "--data.memmap_dtype=uint32", saying=["part-0.npy", "memmap_dtype"])
 
 
@@ -63,7 +63,7 @@ def test_a_bad_token_that_one_rank_meets_later_stops_all_before_the_update(lab, 
     assert saved_bytes(other / "run/step5")
 
 
-def test_s24_a_mistyped_load_path_is_never_a_fresh_start(lab):
+def test_a_mistyped_load_path_is_never_a_fresh_start(lab):
     for path in (lab / "refrence/step5", lab / "reference/train_data", lab.config):
         refused(lab, "unused", f"--load_path={path}", "--try_load_latest_save", saying=[path.name])
     assert not list((lab / "unused").glob("step*"))
@@ -105,7 +105,7 @@ def test_settings_that_cannot_continue_the_checkpoint(lab, override, saying):
     refused(lab, "reference", "--try_load_latest_save", override, saying=saying)
 
 
-def test_s06_changed_data_is_refused(lab, tmp_path):
+def test_changed_data_is_refused(lab, tmp_path):
     first, second = lab.paths
     longer = write_tokens(tmp_path / Path(second).name, 33, seed=1)
     for paths, phrase in (

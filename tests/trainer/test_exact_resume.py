@@ -22,7 +22,7 @@ def kill(lab, name, step, *overrides, ranks=2):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp_bf16"])
-def test_s01_s02_s03_s09_s12_six_stops_leave_no_trace(tmp_path, precision):
+def test_six_stops_leave_no_trace(tmp_path, precision):
     lab = Lab(tmp_path, precision=precision)
     lab.train("straight")
     lab.train("stopped", "--stop_at=3")  # In warm-up, and the first of three in one epoch.
@@ -43,7 +43,7 @@ def test_s01_s02_s03_s09_s12_six_stops_leave_no_trace(tmp_path, precision):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp_bf16"])
-def test_s05_s15_any_rank_count_gives_the_same_bits(tmp_path, precision):
+def test_any_rank_count_gives_the_same_bits(tmp_path, precision):
     # Four microbatches, the last one short, in groups of three.
     sizes = {"global_train_batch_size": 7, "reduce_group_size": 3, "max_duration": 8}
     lab = Lab(tmp_path, precision=precision, **sizes)
@@ -62,7 +62,7 @@ def test_two_nodes_that_add_their_own_groups_first_give_the_same_bits(tmp_path):
     assert_same_run(lab / "alone", lab / "nodes")
 
 
-def test_s15_fixed_is_exact_on_the_same_ranks_and_says_so_on_others(tmp_path):
+def test_fixed_is_exact_on_the_same_ranks_and_says_so_on_others(tmp_path):
     lab = Lab(tmp_path, determinism="fixed", max_duration=6, device_train_microbatch_size=3)
     lab.train("straight")
     lab.train("stopped", "--stop_at=3")
@@ -75,7 +75,7 @@ def test_s15_fixed_is_exact_on_the_same_ranks_and_says_so_on_others(tmp_path):
         assert lab.rows("moved")[-1][key] == pytest.approx(lab.rows("straight")[-1][key], rel=1e-4)
 
 
-def test_s11_saving_never_changes_training(lab):
+def test_saving_never_changes_training(lab):
     lab.train("never", "--save_interval=null", "--no_pre_train_checkpoint", ranks=1)
     assert [path.name for path in (lab / "never").glob("step*")] == ["step30"]
     lab.train("always", "--save_interval=1", ranks=1)
@@ -125,7 +125,7 @@ def test_each_ranks_own_generators_go_on_where_they_were(lab):
     assert exact_rows(lab / "drew") == exact_rows(lab / "reference")[:4]
 
 
-def test_s12_microbatches_draw_different_dropout_masks(tmp_path):
+def test_microbatches_draw_different_dropout_masks(tmp_path):
     def losses(dropout):
         names = ("attention_dropout", "residual_dropout", "embedding_dropout")
         lab = Lab(tmp_path / str(dropout), [8], model=dict.fromkeys(names, dropout), max_duration=1)

@@ -9,7 +9,7 @@ from tests.trainer import faults
 
 
 @pytest.mark.slow
-def test_s16_a_resume_needs_no_more_memory_than_a_fresh_run(tmp_path):
+def test_a_resume_needs_no_more_memory_than_a_fresh_run(tmp_path):
     sizes = {"d_model": 512, "n_heads": 8, "n_layers": 5, "mlp_hidden_size": 4096}
     lab = Lab(tmp_path, model=sizes, global_train_batch_size=4, no_pre_train_checkpoint=True)
     assert (

@@ -46,7 +46,7 @@ MIXES = {
 
 
 @pytest.mark.parametrize("name", MIXES)
-def test_s13_a_stop_and_another_rank_count_leave_no_trace(tmp_path, name):
+def test_a_stop_and_another_rank_count_leave_no_trace(tmp_path, name):
     changes = MIXES[name]
     if "label masks" in name:
         masks = [str(tmp_path / f"mask-{number}.npy") for number in (0, 1)]
@@ -128,7 +128,7 @@ def test_stock_collectives_train_the_same_model_and_resume(lab, tmp_path, ranks,
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_s14_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, backend):
+def test_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, backend):
     if backend == "inductor" and not shutil.which("g++"):
         unavailable("compiling for the CPU needs g++")
     flags = f"--compile.backend={backend}", "--activation_checkpointing=one_in_two"

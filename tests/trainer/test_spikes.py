@@ -300,6 +300,20 @@ def test_a_switch_to_another_source_is_blamed_on_it():
     assert found == "code.npy gave 100% of the instances, not its usual 13%"
 
 
+def with_its_own_paths(paths, argv):
+    return faults.poisoned(83, 1e3, [*argv, f"--data.paths=[{paths[int(os.environ['RANK'])]}]"])
+
+
+def test_files_that_lie_elsewhere_on_each_node_are_not_blamed_for_a_spike(clean):
+    original = clean / "text-0.npy"
+    paths = original, shutil.copy(original, clean / "elsewhere.npy")
+    for name, order in (("per-node", paths), ("all-moved", paths[1:] * 2)):
+        options = {"ranks": 2, "ranks_per_node": 1, "work": partial(with_its_own_paths, order)}
+        from_step_80(clean, name, "--stop_at=83", source="run", timeout=100, **options)
+        (onset,) = clean.events(name, "spike")
+        assert onset["step"] == 83 and "of the instances" not in onset["detail"]
+
+
 @pytest.mark.parametrize("fault", [faults.gradient_bit_flipped, faults.resident_bit_flipped])
 def test_a_flipped_bit_is_blamed_on_its_rank_and_leaves_no_trace(clean, fault):
     name, work = fault.__name__, partial(fault, 84, 1)

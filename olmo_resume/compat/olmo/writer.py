@@ -25,7 +25,16 @@ from olmo_resume.storage.drafts import new_folder
 from olmo_resume.storage.files import redact
 
 # OLMo fails on a key that it does not know. Its release 0.6.0 lacks `single`.
-_OURS = ("determinism", "reduce_group_size", "threads", "hang_timeout", "spikes", "checkpoint")
+_OURS = (
+    "determinism",
+    "reduce_group_size",
+    "threads",
+    "hang_timeout",
+    "spikes",
+    "checkpoint",
+    "callbacks",
+    "sinks",
+)
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
 # These have already been applied, and OLMo would apply them again.
 _RESET_TO_DEFAULT = (

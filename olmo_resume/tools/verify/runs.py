@@ -17,11 +17,12 @@ import torch
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.config.dump import escape, map_text, plain
+from olmo_resume.config.sections import CustomConfig
 from olmo_resume.config.validate import check_trainable
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
 from olmo_resume.storage.files import is_url
 from olmo_resume.tools.verify.judge import difference, judge, measure
-from olmo_resume.tools.verify.legs import Crew, Leg, Work
+from olmo_resume.tools.verify.launcher import Interrupter, Job, Launcher, Work
 from olmo_resume.tracking.history import last_row, read_events, read_rows, read_status
 from olmo_resume.tracking.text import scrub
 
@@ -42,7 +43,7 @@ class _Stage:
     killed_at: int | None = None
 
 
-class _LegFailed(OlmoResumeError):
+class _JobFailed(OlmoResumeError):
     pass
 
 
@@ -67,15 +68,16 @@ def verify(
         )
     settings = load_config(config, overrides)
     check_trainable(replace(settings, wandb=None))
-    crew = Crew(work or _train)
-    if crew.node:
-        crew.follow()
+    launcher = Launcher(work or _train)
+    if launcher.node:
+        launcher.follow()
         return {}
+    parent = scratch or (Path.cwd() if launcher.nodes > 1 else None)
     try:
-        with _scratch_folder(scratch or (Path.cwd() if crew.nodes > 1 else None), keep) as folder:
-            return scrub(_Verification(crew, settings, folder, steps, nproc).run())
+        with _scratch_folder(parent, keep) as folder:
+            return scrub(_Verification(launcher, settings, folder, steps, nproc).run())
     finally:
-        crew.dismiss()
+        launcher.close()
 
 
 def _train(argv: Sequence[str]) -> int:
@@ -102,10 +104,16 @@ def _scratch_folder(parent: Path | None, keep: bool) -> Iterator[Path]:
 
 def _confined(config: TrainConfig, steps: int) -> TrainConfig:
     """The same training, with no reach outside its folder and no end or save of its own."""
+    interrupter = f"{Interrupter.__module__}.{Interrupter.__name__}"
     return replace(
         config,
         remote_save_folder=None,
         wandb=None,
+        sinks=[],
+        callbacks=[
+            CustomConfig(interrupter, {"terminate_at": None, "hold_at": None}),
+            *config.callbacks,
+        ],
         dry_run=False,
         stop_at=None,
         stop_after=None,
@@ -131,27 +139,28 @@ def _confined(config: TrainConfig, steps: int) -> TrainConfig:
 
 class _Verification:
     def __init__(
-        self, crew: Crew, config: TrainConfig, folder: Path, steps: int, nproc: int | None
+        self, launcher: Launcher, config: TrainConfig, folder: Path, steps: int, nproc: int | None
     ) -> None:
-        self.crew, self.folder, self.steps = crew, folder, steps
+        self.launcher, self.folder, self.steps = launcher, folder, steps
         self.config, self.gpus = _confined(config, steps), torch.cuda.device_count()
         self.single = config.distributed_strategy == "single"
-        usual = 1 if self.single else self.gpus or (2 if crew.nodes == 1 else 1)
-        self.size = (crew.nodes, nproc or usual)
+        usual = 1 if self.single else self.gpus or (2 if launcher.nodes == 1 else 1)
+        self.size = (launcher.nodes, nproc or usual)
 
     def run(self) -> dict[str, Any]:
         straight = self.folder / "straight"
         first, last, events = self._run_straight(straight)
-        trials = [self._run_trial(*plan, straight) for plan in self._plan(first - 1, last)]
+        start = next(event for event in events if event["event"] == "start")
+        promise = start["environment"]["determinism"]  # Other settings may lower the config's.
+        trials = [self._run_trial(*plan, straight, promise) for plan in self._plan(first - 1, last)]
         failed = next((trial for trial in trials if trial["passed"] is False), {})
         found = failed.get("difference") or {}
-        start = next(event for event in events if event["event"] == "start")
         return {
             "passed": not failed,
             "first_difference": found.get("step"),
             "cause": found.get("cause"),
             "detail": found.get("detail"),
-            "determinism": self.config.determinism,
+            "determinism": promise,
             "precision": self.config.precision,
             "steps": {"first": first, "last": last},
             "ranks": start["ranks"],
@@ -224,10 +233,10 @@ class _Verification:
         return [(1, 2), (1, 3)] if both else [(1, 3)]
 
     def _run_trial(
-        self, name: str, plan: str, stages: list[_Stage], straight: Path
+        self, name: str, plan: str, stages: list[_Stage], straight: Path, promise: str
     ) -> dict[str, Any]:
         same_ranks = all(stage.size == self.size for stage in stages)
-        exact = {"portable": True, "fixed": same_ranks, "off": False}[self.config.determinism]
+        exact = {"portable": True, "fixed": same_ranks, "off": False}[promise]
         trial = {"name": name, "plan": plan, "promise": "exact" if exact else "rounding"}
         if not stages:
             return trial | {"passed": None, "quantities": {}, "difference": None}
@@ -258,29 +267,31 @@ class _Verification:
             self._start(run, options, stage)
             resumed = [e["step"] for e in read_events(run)[earlier:] if e["event"] == "resume"]
             if saved and resumed[:1] != saved[-1:]:
-                raise _LegFailed(f"The trainer did not resume from its save of step {saved[-1]}.")
+                raise _JobFailed(f"The trainer did not resume from its save of step {saved[-1]}.")
             if stage.terminated and (read_status(run) or {}).get("state") != "preempted":
-                raise _LegFailed("The trainer did not stop on SIGTERM.")
+                raise _JobFailed("The trainer did not stop on SIGTERM.")
             saved.append(max(local_steps(run), default=-1))
         return saved
 
     def _start(self, run: Path, options: list[str], stage: _Stage) -> None:
         argv = [str(self.folder / "config.yaml"), f"--save_folder={escape(str(run))}", *options]
         terminate_at = stage.until if stage.terminated else None
-        leg = Leg(argv, f"{run}.log", *stage.size, terminate_at, stage.killed_at)
+        for key, step in (("terminate_at", terminate_at), ("hold_at", stage.killed_at)):
+            argv.append(f"--callbacks.0.args.{key}={json.dumps(step)}")
+        job = Job(argv, f"{run}.log", *stage.size)
 
         def is_due() -> bool:
             if stage.killed_at is None or stage.until not in local_steps(run):
                 return False
             return (last_row(run) or {}).get("step") == stage.killed_at
 
-        codes = self.crew.run(leg, is_due)
+        codes = self.launcher.run(job, is_due)
         if (codes[0] == -signal.SIGKILL and is_due()) if stage.killed_at else not any(codes):
             return
-        node = max(range(len(codes)), key=lambda rank: codes[rank]) // leg.ranks_per_node
-        lines = Path(f"{leg.log}.{node}").read_text(errors="replace").splitlines()
+        node = max(range(len(codes)), key=lambda rank: codes[rank]) // job.ranks_per_node
+        lines = Path(f"{job.log}.{node}").read_text(errors="replace").splitlines()
         output = "\n".join(f"  {line}" for line in lines[-_LOG_LINES_SHOWN:])
-        kind = UserError if UserError.exit_code in codes else _LegFailed
+        kind = UserError if UserError.exit_code in codes else _JobFailed
         raise kind(f"The trainer ended with exit codes {sorted(set(codes))}:\n{output}")
 
 

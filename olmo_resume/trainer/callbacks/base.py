@@ -7,6 +7,7 @@ from typing import Any
 
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import Measurement
+from olmo_resume.errors import UserError
 from olmo_resume.launch.stopping import Request
 
 
@@ -19,12 +20,15 @@ class Step:
     grad_norm: float  # Before clipping.
     tokens: int  # Seen so far, this step's included.
     peak_bytes: int
-    logged: dict[str, Any] = field(default_factory=dict)
+    row: Mapping[str, Any]  # What the trainer logs of it.
+    logged: dict[str, Any]
     requests: list[Request] = field(default_factory=list)
 
     def log(self, name: str, value: float) -> None:
         """Add a number to this step's row."""
-        self.logged[name] = value
+        if name in self.row or name.startswith("state/"):
+            raise UserError(f"A callback logs {name}, as the trainer does. Choose another name.")
+        self.logged[name] = value if isinstance(value, int) else float(value)
 
     def request_save(self) -> None:
         """Have a checkpoint of this step saved."""
@@ -48,13 +52,13 @@ class Verdict(Enum):
 class Callback:
     """Watches training. Every rank has one, and calls its hooks in the same order."""
 
-    version = 1  # Of `state_dict`'s shape.
+    version = 1  # Of the state's shape. To raise it, define `migrate(state, version)`.
 
     def on_start(self, number: int) -> None:
         """The job is about to train on from step `number`, with its state loaded."""
 
     def before_step(self, number: int) -> None:
-        """Step `number` is about to read its batch."""
+        """Step `number` is about to read its batch. If that is skipped, this is called again."""
 
     def after_step(self, step: Step) -> None:
         """The update is made, and the step is not yet logged or saved."""

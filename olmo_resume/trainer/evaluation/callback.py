@@ -1,15 +1,19 @@
-"""Runs the evaluators when they are due, and gives way to a stop."""
+"""Runs the evaluators when they are due. If a stop cuts that short, the next job goes on."""
 
+import json
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.tracking.history import read_events
 from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.callbacks.speed import Stopwatch
-from olmo_resume.trainer.evaluation.evaluators import Evaluator, evaluate
+from olmo_resume.trainer.evaluation.evaluators import Evaluator, Tally, evaluate
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.state import Timetable, TrainState
@@ -17,10 +21,7 @@ from olmo_resume.trainer.state import Timetable, TrainState
 log = logging.getLogger(__name__)
 
 _SECONDS_IT_MAY_DELAY_A_STOP = 10.0
-
-
-class _StopRequested(Exception):
-    pass
+_MOST_BYTES_SAVED = 16 << 20  # Of a tally. A manifest may hold 64 MiB.
 
 
 @dataclass
@@ -37,41 +38,73 @@ class Evaluation(Callback):
 
     def on_start(self, number: int) -> None:
         if self.state.owes_evaluation:
-            self.recorder.amend_row(number, self._score_step())
+            self.recorder.amend_row(number, self._score_step(self._saved_tally()))
         elif self.config.eval_on_load and number > 0:
-            self.recorder.show_scores(number, self._score() or {})
+            self._score_on_load(number)
 
     def after_step(self, step: Step) -> None:
         if step.number % self.config.eval_interval == 0 or step.number >= self.timetable.last_step:
             with self.stopwatch.timing("evaluation"):
-                for name, score in self._score_step().items():
+                for name, score in self._score_step(Tally()).items():
                     step.log(name, score)
 
-    def _score_step(self) -> dict[str, float]:
-        scores = self._score()
-        self.state.owes_evaluation = scores is None
+    def _score_on_load(self, step: int) -> None:
+        """One try at each step, or jobs shorter than an evaluation would never train."""
+
+        def was_cut_short() -> bool:
+            events = read_events(Path(self.config.save_folder))
+            return any((e["event"], e["step"]) == ("eval_on_load_stopped", step) for e in events)
+
+        if self.config.stop_after != 0 and self.engine.world.on_rank_zero(was_cut_short):
+            log.info("eval_on_load is left out: it took all of an earlier job's time.")
+        elif (scores := self._score(Tally())) is None:
+            self.recorder.event("eval_on_load_stopped", step)
+        else:
+            self.recorder.show_scores(step, scores)
+
+    @property
+    def _key(self) -> str:
+        """A tally holds only under the settings that it was begun with."""
+        settings = config_to_dict(self.config)
+        keys = "evaluators", "eval_subset_num_batches", "device_eval_batch_size", "tokenizer"
+        batches = [evaluator.batches for evaluator in self.evaluators]
+        return as_hex([settings[key] for key in keys], batches, self.state.steering.branch)
+
+    def _saved_tally(self) -> Tally:
+        return Tally(**json.loads(self.state.partial_evaluation or "{}").get(self._key, {}))
+
+    def _score_step(self, tally: Tally) -> dict[str, float]:
+        state, scores = self.state, self._score(tally)
+        state.owes_evaluation, state.partial_evaluation = scores is None, None
+        if scores is None:
+            state.partial_evaluation = json.dumps({self._key: asdict(tally)})
+            if len(state.partial_evaluation) > _MOST_BYTES_SAVED:
+                state.owes_evaluation, state.partial_evaluation = False, None
+                self.recorder.warn(
+                    "Its scores so far are too many to save, so step %d will have none. "
+                    "Set eval_subset_num_batches, or split the evaluator into smaller ones.",
+                    state.progress.step,
+                )
         return scores or {}
 
-    def _score(self) -> dict[str, float] | None:
+    def _score(self, tally: Tally) -> dict[str, float] | None:
         """None means that a stop cut it short."""
         if not self.evaluators:
             return {}
-        world, began = self.engine.world, time.monotonic()
+        world, began, stop = self.engine.world, time.monotonic(), None
 
-        def on_batch() -> None:
+        def should_stop() -> bool:
+            nonlocal stop
             self.beat("evaluation")
+            if (request := self.requests.own()) and not request.save_only:
+                stop = request
             late = time.monotonic() - began > _SECONDS_IT_MAY_DELAY_A_STOP
-            request = self.requests.own()
-            if world.any(late and request is not None and not request.save_only):
-                raise _StopRequested(request)
+            return world.any(late and stop is not None)
 
-        try:
-            with self.engine.evaluating():
-                scores = evaluate(self.evaluators, self.engine.forward, world, on_batch)
-        except _StopRequested as stop:
+        with self.engine.evaluating():
+            scores = evaluate(self.evaluators, self.engine.forward, world, should_stop, tally)
+        if scores is None:
             step = self.state.progress.step
             log.info("The evaluation of step %d is cut short, to save in time.", step)
-            self.requests.share(*stop.args)  # As it was seen: a STOP file may be gone by now.
-            return None
-        self.requests.share()
+        self.requests.share(stop)  # As it was seen: a STOP file may be gone by now.
         return scores

@@ -7,6 +7,7 @@ in the list's order, so no instance is counted twice and no sum changes its orde
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -31,7 +32,7 @@ class Evaluator(Protocol):
     def blank(self) -> Batch: ...
 
     def score(self, number: int, batch: Batch, logits: Tensor) -> Any:
-        """What `metrics` needs from this batch, as plain values."""
+        """What `metrics` needs from this batch, as JSON values."""
 
     def metrics(self, scores: list[Any]) -> dict[str, float]: ...
 
@@ -69,7 +70,7 @@ class LanguageModelEvaluator:
             for index, total in zip(batch.indices.tolist(), torch.stack(sums).tolist(), strict=True)
         ]
 
-    def metrics(self, scores: list[list[tuple[str, float]]]) -> dict[str, float]:
+    def metrics(self, scores: list[Any]) -> dict[str, float]:
         losses = defaultdict(list)
         for label, loss in (pair for score in scores for pair in score):
             losses[label].append(loss)
@@ -121,28 +122,48 @@ def _survey(config: TrainConfig, own: EvaluatorConfig) -> Survey:
         raise type(error)(f"Evaluator {own.label}: {error}") from None
 
 
+@dataclass
+class Tally:
+    """How far an evaluation has come. Any number of ranks can go on from it."""
+
+    finished: int = 0  # Evaluators,
+    metrics: dict[str, float] = field(default_factory=dict)  # and what they found.
+    scores: list[Any] = field(default_factory=list)  # Of the next one's first batches.
+
+
 def evaluate(
     evaluators: Sequence[Evaluator],
     forward: Callable[[Batch], Tensor],
     world: World,
-    on_batch: Callable[[], object] = lambda: None,
-) -> dict[str, float]:
-    """Collective. Every rank calls `forward` equally often, and gets the same metrics."""
-    metrics: dict[str, float] = {}
-    for evaluator in evaluators:
-        scores, error = _score_own_batches(evaluator, forward, world, on_batch)
+    should_stop: Callable[[], bool | None] = lambda: False,
+    tally: Tally | None = None,
+) -> dict[str, float] | None:
+    """Collective. Every rank calls `forward` equally often, and gets the same metrics.
+
+    None means that `should_stop`, which is asked after each round, cut it short at `tally`.
+    """
+    tally = tally or Tally()
+    for evaluator in evaluators[tally.finished :]:
+        scores, error = _score_own_batches(
+            evaluator, len(tally.scores), forward, world, should_stop
+        )
         world.raise_first(error)
         for others in world.gather(scores):
             scores |= others
-        metrics |= evaluator.metrics([scores[number] for number in range(evaluator.batches)])
-    return metrics
+        tally.scores += [scores[number] for number in sorted(scores)]
+        if len(tally.scores) < evaluator.batches:
+            return None
+        tally.metrics |= evaluator.metrics(tally.scores)
+        tally.finished, tally.scores = tally.finished + 1, []
+    return tally.metrics
 
 
 def _score_own_batches(
     evaluator: Evaluator,
+    start: int,
     forward: Callable[[Batch], Tensor],
     world: World,
-    on_batch: Callable[[], object],
+    should_stop: Callable[[], bool | None],
 ) -> tuple[dict[int, Any], OlmoResumeError | None]:
     scores, error, reader = {}, None, ThreadPool(1)
 
@@ -150,8 +171,8 @@ def _score_own_batches(
         return evaluator.read(number) if number < evaluator.batches and not error else None
 
     try:
-        coming = reader.submit(read, world.rank)
-        for first in range(0, evaluator.batches, world.size):
+        coming = reader.submit(read, start + world.rank)
+        for first in range(start, evaluator.batches, world.size):
             number = first + world.rank
             try:
                 batch = coming.result()
@@ -163,7 +184,8 @@ def _score_own_batches(
             else:
                 batch = batch.to(world.device)
                 scores[number] = evaluator.score(number, batch, forward(batch))
-            on_batch()
+            if should_stop():
+                break
     finally:
         reader.close()
     return scores, error

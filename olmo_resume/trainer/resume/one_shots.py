@@ -6,7 +6,6 @@ from typing import Any
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.optim.optimizer import Optimizer
-from olmo_resume.progress import Progress
 from olmo_resume.trainer.state import Timetable, TrainState
 
 RESETS = ("reset_trainer_state", "restore_dataloader", "reset_optimizer_state")
@@ -35,9 +34,8 @@ def apply(
 ) -> None:
     """Act on a state that has just been loaded or made."""
     if restarts_the_count(acting):
-        state.progress, size = Progress(), state.steering.microbatch_size
-        for part in (state.steering, state.detector, state.batch_stats):
-            part.reset()
+        size = state.steering.microbatch_size
+        state.reset()
         state.steering.microbatch_size = size
     if "reset_optimizer_state" in acting:
         optimizer.reset()

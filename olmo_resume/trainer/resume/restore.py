@@ -10,7 +10,6 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import DataError
-from olmo_resume.progress import Progress
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
@@ -91,7 +90,7 @@ class Restorer:
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
         generators = engine.load(source, parts, moments=terms.loads_optimizer)
-        self.state.progress = saved.progress or Progress()
+        self.state.after_load(saved, self.data.survey)
         with engine.world.together():
             if not one_shots.restarts_the_count(terms.acting) and "order" in saved.parts:
                 self._check_order(source, saved.parts["order"])

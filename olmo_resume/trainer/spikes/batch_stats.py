@@ -50,6 +50,13 @@ class BatchStats(StatefulFields):
         for source, count in sources.items():
             self.sources[source] = self.sources.get(source, 0) + count
 
+    def rename_sources(self, names: Mapping[str, str]) -> None:
+        """The same files may lie elsewhere on this node, or since the save."""
+        counts, self.sources = self.sources, {}
+        for old, count in counts.items():
+            new = names.get(old, old)
+            self.sources[new] = self.sources.get(new, 0) + count
+
     def departures(self, batch: Mapping[str, Any], sources: Mapping[str, int]) -> list[str]:
         """In words, each way in which the batch is unlike those before it."""
         found = []

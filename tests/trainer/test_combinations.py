@@ -1,0 +1,70 @@
+"""Random features, stops, kills, rollbacks and rank counts, against the run that never stopped.
+
+A new feature joins by a line in FEATURES. The seeds deal them all out between them.
+"""
+
+import math
+import random
+import signal
+from functools import partial, reduce
+
+import pytest
+
+from tests.runs import Lab, assert_same_run, merged, write_tokens
+from tests.trainer import faults
+
+STEPS = 16
+# Each is merged into the config. Any of them must work beside any other.
+FEATURES = {
+    "bf16": {"precision": "amp_bf16"},
+    "lion": {"optimizer": {"name": "lionw"}},
+    "adaptive clipping": {"max_grad_norm_ratio": 1.1},
+    "recomputation": {"activation_checkpointing": "whole_layer"},
+    "a short microbatch": {"global_train_batch_size": 7, "reduce_group_size": 3},
+    "document masks": {"data": {"generate_doc_lengths": True}},
+    "skipped batches": {"data": {"skip": [[3, 4]]}},
+    "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
+    "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},
+    "unsharded saves": {"save_interval_unsharded": 4},
+    "evaluation": {
+        "eval_interval": 3,
+        "device_eval_batch_size": 3,
+        "evaluators": [{"label": "held", "data": {"paths": ["held.npy"]}}],
+    },
+    "a callback with state": {"callbacks": [{"name": "examples.my_fork.SmoothedLoss"}]},
+}
+
+
+def train(bad_batch, killed_after, argv):
+    faults.poison(bad_batch, math.nan)
+    return faults.killed_after(killed_after, argv)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+)
+def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
+    names = random.Random(seed // 2).sample(list(FEATURES), len(FEATURES))[seed % 2 :: 2]
+    choose = random.Random(seed)
+    base = {"max_duration": STEPS, "spikes": {"action": "rollback", "rollback_steps": 3}}
+    base["checkpoint"] = {"on_mismatch": "stop"}
+    lab = Lab(tmp_path, **reduce(merged, (FEATURES[name] for name in names), base))
+    write_tokens(lab / "held.npy", 8, seed=9)
+    bad_batch = choose.randint(7, 12)
+    print(f"{names}; batch {bad_batch} is bad")
+
+    def job(name, *flags, killed_after=None, ranks=1):
+        work, code = partial(train, bad_batch, killed_after), -signal.SIGKILL if killed_after else 0
+        lab.resume(name, *flags, work=work, exit_code=code, ranks=ranks, folder=tmp_path)
+
+    job("straight")
+    assert lab.events("straight", "rollback")
+    for step in sorted(choose.sample(range(1, STEPS), 3)):
+        ranks, killed = choose.randint(1, 3), choose.random() < 0.5
+        print(f"{'killed' if killed else 'stopped'} at step {step}, on {ranks} ranks")
+        if killed:
+            job("stopped", killed_after=step, ranks=ranks)
+        else:
+            job("stopped", f"--stop_at={step}", ranks=ranks)
+    job("stopped")
+    assert_same_run(lab / "straight", lab / "stopped")
