@@ -1,5 +1,6 @@
 """All that differs between the versions of torch that the trainer runs on."""
 
+import importlib
 import platform
 import re
 from pathlib import Path
@@ -36,6 +37,11 @@ def processor_name() -> str:
         return torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     found = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return found[1] if found else platform.machine()
+
+
+def allow_fake_collectives() -> None:
+    """Older versions know what a collective does to fake tensors only once this is imported."""
+    importlib.import_module("torch.distributed._tools.fake_collectives")
 
 
 def send_zeros_for_unused_parameters(unit: Any) -> None:

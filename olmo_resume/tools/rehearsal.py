@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.distributed.norms import square_sums
+from olmo_resume.distributed.torch_versions import allow_fake_collectives
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
@@ -78,6 +79,7 @@ class _FakeWorld(World):
 def fake_rank(nodes: tuple[int, ...], device: torch.device) -> Iterator[World]:
     """Inside, this process is rank 0 of a job, with fused kernels and tensors of no values."""
     store = FakeStore()
+    allow_fake_collectives()
     dist.init_process_group("fake", store=store, rank=0, world_size=len(nodes))
     selection.use(selection.NAMES)
     try:

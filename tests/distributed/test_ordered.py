@@ -28,7 +28,7 @@ class Tap(nn.Module):
         return total + (self.weight * values).sum() + self.tiny.sum() * values[0]
 
 
-class Taps(nn.ModuleList):
+class Taps(nn.Sequential):
     def forward(self, values):
         return reduce(lambda total, tap: tap(total, values), self, torch.zeros(()))
 
@@ -46,7 +46,7 @@ def in_the_promised_order(count, group, dtype=None):
 
 
 def summed(world, count, group, dtype=None):
-    module = Taps(Tap() for _ in range(UNITS))
+    module = Taps(*(Tap() for _ in range(UNITS)))
     model = ShardedModel(module, list(module), world, Layout(group, compute_dtype=dtype))
     for _ in range(2):  # A second step must not see the first one's totals.
         for index in model.rounds(count):
@@ -88,7 +88,7 @@ def check_unused_parameters(world):
 
 def check_checksums(world):
     """A change to one rank's gradient shows in its checksum, and in no other's."""
-    module, found = Taps([Tap()]), []
+    module, found = Taps(Tap()), []
     model = ShardedModel(module, list(module), world, Layout(reduce_group_size=2))
     for faulty in (None, world.size - 1):
         model.start_checksums()
@@ -149,7 +149,7 @@ def test_when_the_node_local_stage_applies(nodes, size, expected):
 
 
 def order_of_work(world):
-    module, work = Taps(Tap() for _ in range(UNITS)), []
+    module, work = Taps(*(Tap() for _ in range(UNITS))), []
     model = ShardedModel(module, list(module), world, Layout())
     transfer = model.exchange.transfer
 
