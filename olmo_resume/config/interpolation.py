@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from olmo_resume.config.dump import escape, map_text
-from olmo_resume.config.resolvers import RESOLVERS, quote_arguments
+from olmo_resume.config.resolvers import quote_arguments, resolvers
 from olmo_resume.config.tree import Node, SizeLimit, from_plain, join, quoted
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.storage.files import redact
@@ -26,8 +26,8 @@ MAX_CHAIN = 16  # Values that each name the next.
 _CALL = "${olmo_resume.value:%d}"
 
 
-def resolve(tree: Node, unneeded: Collection[str] = ()) -> None:
-    """Replace each interpolation by its value. Top-level keys in `unneeded` are left as text."""
+def resolve(tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | None) -> None:
+    """Replace each interpolation by its value. `load_config` explains the arguments."""
     pending: list[tuple[tuple, Node]] = []
     chain: list[int] = []
     failures: list[OlmoResumeError] = []  # OmegaConf wraps what a resolver raises.
@@ -75,7 +75,7 @@ def resolve(tree: Node, unneeded: Collection[str] = ()) -> None:
             raise
         return OmegaConf.create(map_text(value, escape)) if is_container else value
 
-    for name, function in {**RESOLVERS, "olmo_resume.value": use}.items():
+    for name, function in {**resolvers(unmatched_globs), "olmo_resume.value": use}.items():
         OmegaConf.register_resolver(name, function, replace=True)
     values = with_calls(tree, ())
     root = OmegaConf.create(values if pending else {})

@@ -17,11 +17,16 @@ from olmo_resume.errors import ConfigError
 
 
 def load_config(
-    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, unneeded: Collection[str] = ()
+    path: str | os.PathLike[str],
+    overrides: Sequence[str] = (),
+    *,
+    unneeded: Collection[str] = (),
+    unmatched_globs: list[str] | None = None,
 ) -> TrainConfig:
     """Read and check a config, or raise `ConfigError`.
 
-    Resolvers under the top-level keys in `unneeded` do not run, and stay as text.
+    Interpolations under the top-level keys in `unneeded` stay as text. Given the list
+    `unmatched_globs`, a pattern that matches no file adds a message to it, and is no error.
     """
     # OmegaConf takes a tenth of a second to import, which commands that read a run need not pay.
     from olmo_resume.config.interpolation import resolve
@@ -29,7 +34,7 @@ def load_config(
     add_defaults(tree := read_tree(path), TrainConfig)
     apply_overrides(tree, overrides)
     add_defaults(tree, TrainConfig)  # For the sections that overrides made.
-    resolve(tree, unneeded)
+    resolve(tree, unneeded, unmatched_globs)
     return _build(tree)
 
 

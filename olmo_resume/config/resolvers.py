@@ -3,27 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
+from functools import partial
 
 from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError
 from olmo_resume.storage.files import is_url
 
 _BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
-_unmatched: ContextVar[list[str]] = ContextVar("unmatched")
-
-
-@contextmanager
-def noting_unmatched_globs() -> Iterator[list[str]]:
-    """Inside, a pattern that matches nothing is no error: what it would say goes into the list."""
-    problems: list[str] = []
-    token = _unmatched.set(problems)
-    try:
-        yield problems
-    finally:
-        _unmatched.reset(token)
 
 
 def quote_arguments(text: str) -> str:
@@ -35,7 +22,7 @@ def quote_arguments(text: str) -> str:
     return _BARE_CALL.sub(quote, text)
 
 
-def path_glob(*patterns: object) -> list[str]:
+def path_glob(unmatched: list[str] | None, *patterns: object) -> list[str]:
     """Each pattern's matches, sorted, one pattern after another."""
     found = []
     for pattern in patterns:
@@ -45,9 +32,9 @@ def path_glob(*patterns: object) -> list[str]:
                 "`olmo-resume prepare` makes token files of your text, and "
                 "`olmo-resume init --data-only .` makes the sample ones in data/tiny"
             )
-            if (problems := _unmatched.get(None)) is None:
+            if unmatched is None:
                 raise ConfigError(problem)
-            problems.append(problem)
+            unmatched.append(problem)
         found += matches
     return found
 
@@ -80,8 +67,9 @@ def path_last_checkpoint(folder: object) -> str:
     raise ConfigError(f"{quoted(folder)} holds no checkpoint")
 
 
-RESOLVERS: dict[str, Callable[..., object]] = {
-    "path.glob": path_glob,
-    "path.choose": path_choose,
-    "path.last_checkpoint": path_last_checkpoint,
-}
+def resolvers(unmatched_globs: list[str] | None) -> dict[str, Callable[..., object]]:
+    return {
+        "path.glob": partial(path_glob, unmatched_globs),
+        "path.choose": path_choose,
+        "path.last_checkpoint": path_last_checkpoint,
+    }

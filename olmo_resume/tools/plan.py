@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from olmo_resume.config import DataConfig, TrainConfig, load_config
-from olmo_resume.config.resolvers import noting_unmatched_globs
 from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.model.sizes import flops_per_token, parameter_count
 from olmo_resume.optim.schedule import Schedule, last_step
@@ -23,8 +22,8 @@ _FP32_BYTES = 4
 def plan_file(
     path: Path, overrides: Sequence[str], ranks: int | None, instances: int | None
 ) -> dict[str, Any]:
-    with noting_unmatched_globs() as problems:
-        config = load_config(path, overrides, unneeded=_PLACES)
+    problems: list[str] = []
+    config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=problems)
     figures = plan(config, ranks, instances)
     figures["notes"] += [f"Before training: {problem}." for problem in problems]
     return figures

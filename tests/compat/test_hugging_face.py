@@ -191,7 +191,7 @@ def local_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "revision"), [("a/olmo", "main"), ("hf://a/olmo@v1", "v1")])
-def test_a_hub_name(local_hub, tmp_path, monkeypatch, name, revision):
+def test_a_model_is_loaded_by_its_hub_name(local_hub, tmp_path, monkeypatch, name, revision):
     from huggingface_hub import constants
 
     monkeypatch.setattr(hf_writer, "MAX_FILE_BYTES", 50_000)

@@ -91,7 +91,7 @@ def test_an_interpolation_reaches_into_another(load, refusal):
     assert "Recursive" in refusal("run_name: a${load_path}\nload_path: b${run_name}")
 
 
-def test_path_resolvers(load):
+def test_path_resolvers_find_files(load):
     for name in ("b.npy", "a.npy", "0.bin"):
         Path(name).touch()
     config = load(

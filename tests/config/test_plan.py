@@ -75,7 +75,7 @@ def test_more_ranks_each_hold_less(plan):
     assert not two["notes"][1:] and "2 of 3 ranks idle" in three["notes"][-1]
 
 
-def test_the_table(capsys):
+def test_the_table_shows_parameters_sizes_and_steps(capsys):
     assert main(["plan", str(ROOT / "configs/olmo2-7b.yaml")]) == 0
     table = capsys.readouterr().out
     assert "7,298,617,344" in table and "81.6 GiB" in table and "953,675" in table

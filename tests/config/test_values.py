@@ -152,7 +152,7 @@ def test_skipped_ranges_in_every_form(load):
         assert load("{}", f"--data.skip={override}").data.skip == [[10, 12]]
 
 
-def test_older_spellings(load):
+def test_older_olmo_spellings_are_read(load):
     config = load(
         "optimizer: {name: decoupled_lionw, eps: null, no_decay_norm_and_bias: false}\n"
         "fsdp: {sharding_strategy: ShardingStrategy.SHARD_GRAD_OP}\n"
@@ -164,7 +164,7 @@ def test_older_spellings(load):
     assert config.model.kv_heads == 1
 
 
-def test_durations():
+def test_durations_are_read_as_steps_tokens_or_epochs():
     assert parse_duration("2e12T") == (2 * 10**12, "tokens")
     assert parse_duration("1.1e17T") == (11 * 10**16, "tokens")
     assert parse_duration("3ep") == (3, "epochs")

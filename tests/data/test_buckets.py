@@ -119,7 +119,7 @@ def check_store(base, tmp_path, many):
         remote.read_range(url, 0, 1)
 
 
-def test_google_cloud_storage(gcs, tmp_path):
+def test_files_are_read_from_google_cloud_storage(gcs, tmp_path):
     check_store(gcs, tmp_path, 5)
 
 
@@ -159,7 +159,7 @@ def test_mistakes_in_the_setup_are_not_retried(faulty_s3, monkeypatch):
     assert faulty_s3.requests == []
 
 
-def test_a_real_s3_server(s3, fresh_clients, tmp_path, monkeypatch):  # noqa: F811
+def test_files_are_read_and_written_on_a_real_s3_server(s3, fresh_clients, tmp_path, monkeypatch):  # noqa: F811
     use_environment(monkeypatch, s3.environment)
     check_store(s3.url(), tmp_path, 55)  # The library lists 50 names a page.
     use_environment(monkeypatch, s3.environment | {"AWS_SECRET_ACCESS_KEY": "wrong"})

@@ -165,7 +165,7 @@ def test_an_id_between_the_samples_is_caught_at_start_or_when_read(tmp_path, mon
         data.read([50_003 // 8])
 
 
-def test_bad_label_masks(tmp_path):
+def test_bad_label_masks_are_refused(tmp_path):
     path = write(tmp_path / "a", tokens(80))
     with pytest.raises(DataError, match=r"72 entries, but .* has 80"):
         surveyed([path], label_mask_paths=[write(tmp_path / "m", [1] * 72, bool)])

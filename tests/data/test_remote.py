@@ -22,7 +22,7 @@ def server():
 
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
-def test_local_locations(tmp_path, scheme):
+def test_paths_and_file_urls_are_read_and_written(tmp_path, scheme):
     (tmp_path / "source").write_bytes(CONTENT)
     target = remote.join(f"{scheme}{tmp_path}", "new folder", "a")
     remote.upload(tmp_path / "source", target)
@@ -40,7 +40,7 @@ def test_join_keeps_a_query_at_the_end():
     assert remote.join("s3://bucket/run/", "a b") == "s3://bucket/run/a b"
 
 
-def test_web_files(server):
+def test_files_are_read_from_a_web_server(server):
     assert [remote.size(f"{server.url}/{name}") for name in ("a", "empty")] == [200, 0]
     assert remote.read_range(f"{server.url}/a", 190, 10) == CONTENT[190:]
     assert remote.exists(f"{server.url}/a") and not remote.exists(f"{server.url}/b")
