@@ -28,6 +28,7 @@ from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.storage.files import write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.tracking.compare import first_mismatch
+from olmo_resume.tracking.sink import Sink
 from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.recorder import Recorder
@@ -125,6 +126,7 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
     prepare_process(config)
     with join_world(config.hang_timeout) as world, ExitStack() as cleanup:
         recorder = Recorder(config, world)
+        recorder.console = Sink()  # Under torchrun, the output is the command's own.
         try:
             start, loop = build_trainer(
                 config, world, recorder, StopWatcher(), lambda _: None, cleanup

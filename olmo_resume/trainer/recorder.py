@@ -40,7 +40,7 @@ class Recorder:
         # On private disks every node keeps the logs, since any of them may lead the next job.
         self.keeps_folder = world.leads_node if config.checkpoint.node_local else world.rank == 0
         self.log: RunLog | None = None
-        self.console = Console(config.console_log_interval)
+        self.console: Sink = Console(config.console_log_interval)
         self.error: OlmoResumeError | None = None  # A failed write, for all ranks to learn of.
         self.open_row: OpenRow | None = None
         self._wandb: WandbSink | None = None
