@@ -45,7 +45,7 @@ _VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn", "
 # Each node may keep these in its own place, or label them in its own way. Any other setting that
 # differed would have the ranks enter different collectives.
 _PER_NODE = (
-    *("save_folder", "load_path", "run_name", "tokenizer."),
+    *("save_folder", "load_path", "run_name", "tokenizer.", "sinks"),
     *("wandb.name", "wandb.group", "wandb.tags"),
     *("data.paths", "data.label_mask_paths", "data.datasets", "data.num_workers"),
 )

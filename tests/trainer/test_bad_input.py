@@ -44,10 +44,10 @@ def test_the_wrong_dtype_is_named(lab):
 
 
 def overwriting_tokens(path, instance, argv):
-    def damage(run):
-        if run.world.rank == 0:
+    def damage(stepper):
+        if stepper.engine.world.rank == 0:
             np.memmap(path, np.uint16, "r+")[instance * 16] = 5000
-        run.world.gather(None)
+        stepper.engine.world.gather(None)
 
     faults.at_step(1, damage)
     return faults.main(argv)
