@@ -12,7 +12,7 @@ IGNORED = -100
 _DEVICE_FIELDS = ("input_ids", "labels", "attention_mask", "attention_bias")
 
 
-class Makeup(NamedTuple):
+class BatchTotals(NamedTuple):
     """Counts that add over microbatches."""
 
     instances: int = 0
@@ -32,7 +32,7 @@ class Batch:
     attention_bias: Tensor | None  # [b, 1, T, T]
     doc_lens: Tensor | None  # int32 [b, n], padded with zeros. Stays on the CPU.
     indices: np.ndarray
-    makeup: Makeup
+    totals: BatchTotals
     # The sum of the instances' hashes modulo 2**64, so a step's sum ignores the microbatch size.
     digest: int
 
@@ -66,7 +66,7 @@ class Batch:
             attention_bias=bias,
             doc_lens=torch.full((size, 1), length, dtype=torch.int32) if doc_lens else None,
             indices=np.empty(0, np.int64),
-            makeup=Makeup(),
+            totals=BatchTotals(),
             digest=0,
         )
 
@@ -116,19 +116,19 @@ def assemble(rows: Rows, indices: np.ndarray, *, pad_id: int, eos_id: int) -> Ba
         attention_bias=tensor(rows.attention_bias),
         doc_lens=tensor(rows.doc_lens),
         indices=indices,
-        makeup=_makeup(rows, labels, pad_id, eos_id),
+        totals=_totals(rows, labels, pad_id, eos_id),
         digest=_digest(rows, labels, indices),
     )
 
 
-def _makeup(rows: Rows, labels: np.ndarray, pad_id: int, eos_id: int) -> Makeup:
+def _totals(rows: Rows, labels: np.ndarray, pad_id: int, eos_id: int) -> BatchTotals:
     ids, real = rows.input_ids, rows.attention_mask
     if real is None:
         real = ids != pad_id if pad_id != eos_id else np.ones(ids.shape, bool)
     last_real = ids[np.arange(len(ids)), -1 - real[:, ::-1].argmax(axis=1)]
     unfinished = real.any(axis=1) & (last_real != eos_id)
     kept = len(ids) if rows.instance_mask is None else np.count_nonzero(rows.instance_mask)
-    return Makeup(
+    return BatchTotals(
         instances=len(ids),
         masked_instances=len(ids) - int(kept),
         real_tokens=int(np.count_nonzero(real)),

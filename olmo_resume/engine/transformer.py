@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.batch import Batch, Makeup
+from olmo_resume.data.batch import Batch, BatchTotals
 from olmo_resume.data.loader import StepData
 from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.shards import Shard
@@ -39,7 +39,7 @@ class Measurement:
     instance_losses: np.ndarray  # Each instance's mean, in the order of the global batch.
     norms: dict[str, float]
     total_norm: float
-    makeup: Makeup
+    totals: BatchTotals
     data_digest: str
     flagged: bool  # Some rank has a request or an error to share.
     peak_bytes: int
@@ -166,20 +166,20 @@ class TransformerEngine(Engine[Optimizer]):
 
         def counts() -> list[int]:
             batches = data.microbatches.values()
-            makeup = [sum(batch.makeup[i] for batch in batches) for i in range(len(Makeup._fields))]
-            return [flag(), sum(batch.digest for batch in batches), *makeup]
+            totals = map(sum, zip(BatchTotals(), *(batch.totals for batch in batches), strict=True))
+            return [flag(), sum(batch.digest for batch in batches), *totals]
 
         if self.config.spikes.recheck:
             self.model.start_checksums()
         sums = self.backward(data.start, loss, (2, size), microbatch_size, counts, loss_scale)
-        (ce, z), (flags, digest, *makeup) = sums.losses, sums.counts
+        (ce, z), (flags, digest, *totals) = sums.losses, sums.counts
         return Measurement(
             loss=_exact_sum(ce) / (size * length),
             z_loss=self._z_multiplier and self._z_multiplier * _exact_sum(z) / (size * length),
             instance_losses=ce / length,
             norms=sums.norms,
             total_norm=sums.total_norm,
-            makeup=Makeup(*makeup),
+            totals=BatchTotals(*totals),
             data_digest=as_hex(digest, data.indices.tolist()),
             flagged=flags > 0,
             peak_bytes=sums.peak_bytes,

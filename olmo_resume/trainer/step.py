@@ -143,7 +143,7 @@ class Stepper:
         if config.softmax_auxiliary_loss:
             row["train/ZLoss"] = measured.z_loss
         if config.data.instance_filter is not None:  # OLMo's name; the count is the whole batch's.
-            row["train/masked_instances_local_rank"] = measured.makeup.masked_instances
+            row["train/masked_instances_local_rank"] = measured.totals.masked_instances
         row["optim/total_grad_norm"] = measured.total_norm
         for number in range(len(self.engine.optimizer.groups)):
             row[f"optim/learning_rate_group{number}"] = rate
@@ -155,5 +155,5 @@ class Stepper:
             "data/epoch": start.epoch,
             "data/position": start.position,
             "data/batch": start.next_batch,
-            **describe_batch(measured.makeup, sources, config.model.max_sequence_length),
+            **describe_batch(measured.totals, sources, config.model.max_sequence_length),
         }

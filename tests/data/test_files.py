@@ -12,7 +12,7 @@ import torch
 
 from olmo_resume.config.sections import InstanceFilterConfig
 from olmo_resume.data import identity
-from olmo_resume.data.batch import Makeup
+from olmo_resume.data.batch import BatchTotals
 from olmo_resume.data.identity import differences
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.errors import ConfigError, DataError, OlmoResumeError, StorageError
@@ -56,7 +56,7 @@ def test_a_numpy_header_is_not_trained_on(tmp_path, dtype, shape):
     assert differences(surveyed([raw]), surveyed([tmp_path / "header.npy"])) == []
 
 
-def test_masks_documents_and_makeup(tmp_path):
+def test_masks_documents_and_totals(tmp_path):
     ids = [[5, 6, EOS, 7, 8, 9, PAD, PAD], [EOS, 2, 3, 4, 5, 6, 7, EOS], [4] * 8]
     mask = [[1, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 0, 0, 1, 1], [1] * 8]
     data = dataset(
@@ -74,10 +74,12 @@ def test_masks_documents_and_makeup(tmp_path):
     ]
     assert batch.attention_mask.tolist() == [[True] * 6 + [False] * 2, [True] * 8, [True] * 8]
     assert batch.doc_lens.tolist() == [[3, 5], [1, 7], [8, 0]]
-    assert batch.makeup == Makeup(3, 1, real_tokens=22, target_tokens=9, documents=5)
+    assert batch.totals == BatchTotals(3, 1, real_tokens=22, target_tokens=9, documents=5)
     assert sum(data.read([index]).digest for index in range(3)) % 2**64 == batch.digest
     blank = data.blank(2)
-    assert blank.labels.eq(no).all() and blank.attention_mask.all() and blank.makeup == Makeup()
+    assert (
+        blank.labels.eq(no).all() and blank.attention_mask.all() and blank.totals == BatchTotals()
+    )
     assert blank.doc_lens.tolist() == [[8], [8]] and blank.doc_lens.dtype == batch.doc_lens.dtype
 
 

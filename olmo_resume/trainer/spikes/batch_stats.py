@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from olmo_resume.data.batch import Makeup
+from olmo_resume.data.batch import BatchTotals
 from olmo_resume.engine.stateful import StatefulFields
 from olmo_resume.trainer.spikes.detector import noise_of
 
@@ -21,13 +21,13 @@ _FEATURES = {
 }
 
 
-def describe_batch(makeup: Makeup, sources: Mapping[str, int], length: int) -> dict[str, Any]:
+def describe_batch(totals: BatchTotals, sources: Mapping[str, int], length: int) -> dict[str, Any]:
     largest = sorted(sources.items(), key=lambda source: -source[1])[:_SOURCES_SHOWN]
     return {
-        "data/batch_size": makeup.instances,
-        "data/masked_instances": makeup.masked_instances,
-        "data/real_token_fraction": makeup.real_tokens / (makeup.instances * length),
-        "data/mean_document_length": makeup.real_tokens / max(makeup.documents, 1),
+        "data/batch_size": totals.instances,
+        "data/masked_instances": totals.masked_instances,
+        "data/real_token_fraction": totals.real_tokens / (totals.instances * length),
+        "data/mean_document_length": totals.real_tokens / max(totals.documents, 1),
         "data/sources": dict(largest),
     }
 

@@ -65,7 +65,7 @@ class SpikeGuard(Callback):
                 )
 
         sources, stats = self.dataset.sources(data.indices), state.batch_stats
-        batch = describe_batch(measured.makeup, sources, engine.config.model.max_sequence_length)
+        batch = describe_batch(measured.totals, sources, engine.config.model.max_sequence_length)
         episode = detector.episode
         findings = detector.observe(settings, step, number, *_signals(measured))
         episode = episode or detector.episode
