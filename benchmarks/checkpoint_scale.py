@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from olmo_resume.checkpoint import layout
-from olmo_resume.checkpoint.commit import build_manifest, report_of
+from olmo_resume.checkpoint.background.commit import build_manifest, report_of
 from olmo_resume.checkpoint.folder import publish
 from olmo_resume.checkpoint.manifest import FileEntry, Head, decode, read_manifest
 from olmo_resume.checkpoint.source import Description, TensorSpec

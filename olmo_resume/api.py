@@ -94,13 +94,13 @@ class ExactRun:
         with ExitStack() as stack:
             world = self._world = stack.enter_context(join_world())
             selection.use(check_fused(world))  # Those that it calls all equal their twins.
+            self._store = CheckpointStore(self._config, world)
             with world.together():
                 if world.rank == 0:
-                    stack.enter_context(locked(self._folder))
+                    self._store.check_folder = stack.enter_context(locked(self._folder))
             self._watcher.configure(self._config, self._folder, rank=1)  # Signals, and no files.
             order = EpochOrder(self._folder / "train_data", **self._data)
             self._order = stack.enter_context(closing(order))
-            self._store = CheckpointStore(self._config, world)
             randomness.seed_rank(world.device, self._data["seed"])  # All ranks build one model.
             self._cleanup = stack.pop_all()
         return self

@@ -36,7 +36,7 @@ def test_the_example_resumes_exactly_on_other_rank_counts(tmp_path):
 
 
 def exiting_during_a_slow_save(folder):
-    from olmo_resume.checkpoint.commit import Committer
+    from olmo_resume.checkpoint.background.commit import Committer
 
     commit = Committer.commit
     Committer.commit = lambda *arguments: time.sleep(1.5) or commit(*arguments)

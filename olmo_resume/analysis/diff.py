@@ -1,6 +1,7 @@
 """Find the first step at which two runs differ, and why."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,8 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
             {
                 "folder": str(run.folder),
                 **_extent(own["step"]),
+                "missing": _gaps(own["step"]),
+                "not_compared": _spans(np.setdiff1d(own["step"], steps[compared])),
                 "resumes": noise.across_resumes(run, own, other),
             }
             for run, own, other in zip(runs, rows, reversed(rows), strict=True)
@@ -71,6 +74,11 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
         result |= _explain(runs, first, mismatch, tails)
     elif result["identical"] and (step := _finished_early(result["runs"])):
         result |= {"identical": False, "first_difference": step + 1, "cause": "length"}
+    elif result["identical"]:
+        result["detail"] = f"Identical in {history.in_words(_spans(steps[compared]))}."
+        for name, run in zip("AB", result["runs"], strict=True):
+            if run["not_compared"]:
+                result["detail"] += f" Only {name} holds {history.in_words(run['not_compared'])}."
     return scrub(result)
 
 
@@ -104,6 +112,15 @@ def _first_mismatch(
 def _extent(steps: np.ndarray) -> dict[str, int | None]:
     first, last = map(int, steps[[0, -1]]) if len(steps) else (None, None)
     return {"steps": len(steps), "first": first, "last": last}
+
+
+def _spans(steps: np.ndarray) -> list[history.Span]:
+    runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
+    return [(int(run[0]), int(run[-1])) for run in runs if len(run)]
+
+
+def _gaps(steps: np.ndarray) -> list[history.Span]:
+    return [(a[1] + 1, b[0] - 1) for a, b in pairwise(_spans(steps))]
 
 
 def _explain(

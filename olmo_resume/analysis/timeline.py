@@ -43,6 +43,7 @@ class Event(Struct):
     environment: dict[str, Any] = field(default_factory=dict)
     data: Any = None
     checkpoint: str | None = None
+    save_id: str | None = None
     exact: bool = True
     reasons: list[str] = field(default_factory=list)
     changes: list[SettingChange] = field(default_factory=list)
@@ -114,12 +115,19 @@ class Timeline:
 
 
 def _current_history(launches: list[Launch]) -> list[Launch]:
-    """The launches whose work a later one did not undo, by going back to an earlier step."""
+    """The launches whose steps lead to the last one's.
+
+    Each goes on from the launch that saved its checkpoint, or if that is unknown, from the one
+    before it. It undoes the work that came after the step at which it resumed.
+    """
     current: list[Launch] = []
+    saved_by: dict[str | None, list[Launch]] = {}
     for launch in launches:
+        current = list(saved_by.get(launch.resume.save_id if launch.resume else None, current))
         while current and not _lives_on(current[-1], launch.step):
             current.pop()
         current.append(launch)
+        saved_by |= {save.save_id: current for save in launch.named("save") if save.save_id}
     return current
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 # Neighbouring second differences share values: about this many make one degree of freedom.
 _VALUES_PER_DEGREE = 1.94
+FEWEST_STEPS = 12  # Five degrees of freedom. A variance from fewer says nothing.
 
 
 def _squared_noise(values: np.ndarray) -> np.ndarray:
@@ -38,16 +39,19 @@ def rolling_variance(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def compare_variance(a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
-    """Both variances, the ratio of b's to a's, and whether it is beyond three standard errors."""
+    """Both variances, the ratio of b's to a's, and whether it is beyond three standard errors.
+
+    There is no ratio unless each has FEWEST_STEPS values.
+    """
     first, second = detrended_variance(a), detrended_variance(b)
-    ratio = 1.0 if first == second else second / first if first else math.nan
-    significant = False
+    counts = [int(np.isfinite(values).sum()) for values in (a, b)]
+    ratio, significant = math.nan, False
+    if min(counts) >= FEWEST_STEPS:
+        ratio = 1.0 if first == second else second / first if first else math.nan
     if 0 < ratio < math.inf:
-        degrees = [(np.isfinite(values).sum() - 2) / _VALUES_PER_DEGREE for values in (a, b)]
-        # The log of a variance from few values has a heavy tail, and from a handful says nothing.
-        significant = min(degrees) >= 5 and abs(math.log(ratio)) > 3 * math.sqrt(
-            sum(2 / (count - 2) for count in degrees)
-        )
+        degrees = [(count - 2) / _VALUES_PER_DEGREE for count in counts]
+        # The log of a variance from few values has a heavy tail.
+        significant = abs(math.log(ratio)) > 3 * math.sqrt(sum(2 / (n - 2) for n in degrees))
     numbers = {"a": first, "b": second, "ratio": ratio}
     return {
         **{name: number if math.isfinite(number) else None for name, number in numbers.items()},

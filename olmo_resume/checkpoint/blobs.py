@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import remote
@@ -114,3 +115,10 @@ def read(location: str, start: int, length: int) -> bytes:
     if length:
         read_into(location, start, memoryview(buffer))
     return bytes(buffer)
+
+
+def download(location: str, target: Path) -> None:
+    chunk_bytes, total = 32 << 20, size(location)
+    with target.open("wb") as file:
+        for start in range(0, total, chunk_bytes):
+            file.write(read(location, start, min(chunk_bytes, total - start)))

@@ -11,7 +11,8 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from olmo_resume.checkpoint import layout
-from olmo_resume.checkpoint.layout import Cut, Entry
+from olmo_resume.checkpoint.branches import Branch
+from olmo_resume.checkpoint.catalog import UNSHARDED, Entry
 from olmo_resume.checkpoint.manifest import MANIFEST, Head, read_head
 from olmo_resume.storage.files import sync_folder, write_atomically
 
@@ -43,8 +44,8 @@ def discard(checkpoint: Path) -> None:
     delete(doomed)
 
 
-def move_aside(checkpoint: Path, into: Path) -> Path:
-    """Move a checkpoint out of the run's history, on top of nothing."""
+def move(checkpoint: Path, into: Path) -> Path:
+    """Move a checkpoint into another folder, on top of nothing."""
     make_folder(into)
     target = into / checkpoint.name
     if os.path.lexists(target):
@@ -76,40 +77,54 @@ def publish(folder: Path, head: Head, manifest: bytes) -> Path:
 
 
 def point_latest(folder: Path) -> None:
-    """Aim the link at the newest checkpoint. Nothing relies on it: some disks have no links."""
+    """Aim the links at the newest checkpoints. Nothing relies on them: some disks have none."""
     link = folder / layout.LATEST
     try:
-        if link.is_dir() and not link.is_symlink():  # The run was copied with links followed.
-            head = read_head(str(link))
-            if head is None:
-                return
+        if link.is_dir() and not link.is_symlink() and (head := read_head(str(link))):
+            # The run was copied with links followed.
             if any(entry.head == head for entry in layout.scan(str(folder))):
                 discard(link)
             else:
                 link.rename(folder / layout.suffixed_name(head.step, head.save_id))
-        current = layout.list_run(str(folder)).current
-        if current:
-            draft = folder / (layout.REMOVING + _token())
-            draft.symlink_to(Path(current[-1].location).name)
-            draft.replace(link)
-        elif link.is_symlink() and not link.exists():
-            link.unlink()
+        listing = layout.list_run(str(folder))
+        for name in (layout.LATEST, layout.LATEST + UNSHARDED):
+            link = folder / name
+            current = listing.on_history(unsharded=name != layout.LATEST)
+            if current and (link.is_symlink() or not link.exists()):
+                draft = folder / (layout.REMOVING + _token())
+                draft.symlink_to(Path(current[-1].location).relative_to(folder))
+                draft.replace(link)
+            elif link.is_symlink() and not link.exists():
+                link.unlink()
     except OSError as error:
         log.warning("Could not update %s: %s. Resuming does not need it.", link, error)
 
 
-def apply_cuts(folder: Path, cuts: Collection[Cut]) -> None:
-    """Record the cuts, and only then move what they abandon."""
-    if not cuts:
+def arrange(
+    folder: Path, branches: Collection[Branch], run_id: str | None, branch: str, new: Branch | None
+) -> None:
+    """Record the branches. Only then move what is not on `branch` to `abandoned/`, and what is
+    on it back from there. `new` is the branch's record, if it begins now."""
+    if not branches:
         return
-    if unknown := set(cuts) - layout.read_cuts(str(folder)):
-        make_folder(folder / layout.CUTS)
-        for cut in unknown:
-            (folder / layout.CUTS / cut.file_name).touch()
-        sync_folder(folder / layout.CUTS)
-    for entry in reversed(layout.list_run(str(folder)).entries):
-        if found := layout.abandoning_cut(entry, cuts):
-            move_aside(Path(entry.location), folder / layout.ABANDONED / found.name)
+    if unknown := set(branches) - layout.read_branches(str(folder)):
+        make_folder(folder / layout.BRANCHES)
+        for each in sorted(unknown, key=lambda each: each.time_ns):
+            (folder / layout.BRANCHES / each.file_name).touch()
+        sync_folder(folder / layout.BRANCHES)
+    listing = layout.list_run(str(folder))
+    tree = listing.tree()
+    for entry in sorted(listing.entries, key=lambda entry: (entry.aside, -entry.step)):
+        path = Path(entry.location)
+        if head := entry.head:
+            left_by = tree.left_by(head, branch if head.run_id == run_id else tree.tip(head.run_id))
+        else:  # Only its step can be judged.
+            left_by = new if new and entry.step > new.step else None
+        if left_by and not entry.aside:
+            move(path, folder / layout.ABANDONED / left_by.name)
+        elif entry.aside and not left_by and not os.path.lexists(folder / path.name):
+            move(path, folder)
+    point_latest(folder)
 
 
 def expendable(
@@ -119,7 +134,8 @@ def expendable(
     ours = [
         (entry, entry.head)
         for entry in entries
-        if entry.head and entry.head.run_id == newest.run_id and entry.step <= newest.step
+        if entry.head and not entry.aside and entry.step <= newest.step
+        if (entry.head.run_id, entry.unsharded) == (newest.run_id, newest.unsharded)
     ]
     by_step = {entry.step: head for entry, head in ours} | {newest.step: newest}
     lasting = sorted(step for step, head in by_step.items() if not head.ephemeral)

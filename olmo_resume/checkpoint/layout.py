@@ -1,84 +1,71 @@
 """Finds the checkpoints in a run folder, on a disk or at a URL. Writes nothing; no torch."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from olmo_resume.checkpoint import blobs
+from olmo_resume.checkpoint.branches import Branch, parse_branch
+from olmo_resume.checkpoint.catalog import UNSHARDED, Entry, Listing
 from olmo_resume.checkpoint.manifest import (
     FORMAT,
+    MALFORMED,
     MANIFEST,
     MAX_HEAD_BYTES,
     SHARD_NAME,
     Head,
-    checksum,
+    head_from,
     read_content,
     read_head,
 )
-from olmo_resume.errors import CheckpointError, StorageError
+from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.storage.threads import in_threads
 
-LATEST, CUTS, ABANDONED, DAMAGED = "latest", "cuts", "abandoned", "damaged"
+LATEST, BRANCHES, ABANDONED, DAMAGED = "latest", "cuts", "abandoned", "damaged"
 SAVING, REMOVING, FETCHING = ".saving-", ".removing-", ".fetching-"
 # The suffix is used while one save replaces another, and where classic OLMo has the plain name.
 STEP_NAME = re.compile(r"step(0|[1-9][0-9]{0,17})(\.[0-9a-f]{8})?")
-EVERY_RUN = "all"
-_CUT_NAME = re.compile(r"([0-9]{1,19})_after_(-1|[0-9]{1,18})_of_([0-9a-f]{16}|all)_(\w[\w.+-]*)")
+_UNSHARDED_NAME = re.compile(rf"step([0-9]{{1,18}}){UNSHARDED}")
+SIDECAR = "olmo_resume.json"  # In our unsharded saves. Classic OLMo's own have none.
+UNSHARDED_LAST = "config.yaml"  # OLMo takes an upload for whole once it has this file.
 
 
-@dataclass(frozen=True)
-class Entry:
-    """A checkpoint's folder. It has no head if its manifest is damaged or of a later version."""
-
-    step: int
-    location: str
-    head: Head | None
-    unreadable: bool = False  # It has no head because the disk failed, which is not damage.
-
-    @property
-    def order(self) -> tuple[int, int]:
-        return self.step, self.head.saved_ns if self.head else 0
+def read_branches(folder: str) -> set[Branch]:
+    return set(filter(None, map(parse_branch, blobs.names_in(blobs.join(folder, BRANCHES)))))
 
 
-class Cut(NamedTuple):
-    """At this time a run went back to `step`: its later checkpoints until then are abandoned.
-
-    A cut is all in the name of an empty file, so it appears whole, and the cuts known to
-    several disks are merged by listing them.
-    """
-
-    time_ns: int
-    step: int
-    run: str  # A `run_tag`, or EVERY_RUN.
-    name: str
-
-    @property
-    def file_name(self) -> str:
-        return f"{self.time_ns}_after_{self.step}_of_{self.run}_{self.name}"
+def require_mounted(remote_folder: str, *, used: bool) -> None:
+    """A path that is missing is new only if its parent is there, and the run has never used it."""
+    if is_url(remote_folder) or os.path.isdir(remote_folder):
+        return
+    if used or not os.path.isdir(os.path.dirname(os.path.abspath(remote_folder))):
+        sign = "this run has used it" if used else "so is its parent"
+        raise StorageError(
+            f"remote_save_folder {remote_folder} is missing, and {sign}. "
+            "Mount its disk, or create the folder if it is meant to be empty."
+        )
 
 
-def run_tag(run_id: str | None) -> str:
-    """Any run id, in a form that fits in a file's name."""
-    return checksum((run_id or "").encode(errors="replace"))
-
-
-def read_cuts(folder: str) -> set[Cut]:
-    matches = map(_CUT_NAME.fullmatch, blobs.names_in(blobs.join(folder, CUTS)))
-    return {Cut(int(match[1]), int(match[2]), match[3], match[4]) for match in matches if match}
-
-
-def abandoning_cut(entry: Entry, cuts: Iterable[Cut]) -> Cut | None:
-    if entry.head is None:
+def read_unsharded_head(location: str) -> Head | None:
+    """The head of an unsharded save of ours, from the start of its sidecar."""
+    sidecar = blobs.join(location, SIDECAR)
+    try:
+        if not remote.exists(sidecar):
+            return None
+        text = blobs.read(sidecar, 0, min(blobs.size(sidecar), MAX_HEAD_BYTES)).decode("ascii")
+        if found := re.search(r'"head": (\{[^}]*\})', text):
+            return head_from(json.loads(found[1]))
+        # The first release wrote no head, and an export has none. The file's date stands in.
+        step, run_id = (re.findall(f'"{key}": (.*),', text)[0] for key in ("step", "run_id"))
+        saved_ns = 0 if is_url(location) else os.stat(sidecar).st_mtime_ns
+        return Head("0" * 32, json.loads(run_id), int(step), saved_ns, False, False, 0, 0)
+    except (DamagedCheckpointError, IndexError, *MALFORMED):
         return None
-    saved_ns = entry.head.saved_ns
-    runs = (run_tag(entry.head.run_id), EVERY_RUN)
-    later = (cut for cut in cuts if cut.run in runs and cut.time_ns > saved_ns)
-    return min((cut for cut in later if cut.step < entry.step), default=None)
 
 
 def is_checkpoint(location: str) -> bool:
@@ -96,24 +83,43 @@ def is_checkpoint(location: str) -> bool:
 
 
 def scan(folder: str, *, uploaded: bool = False) -> list[Entry]:
-    """Our checkpoints in the folder, oldest first, with any that a cut has abandoned."""
+    """Our checkpoints in the folder, of either format and any branch, oldest first."""
 
-    def look(match: re.Match[str]) -> Entry | None:
-        location = blobs.join(folder, match[0])
-        ours = (
-            remote.exists(blobs.join(location, MANIFEST)) if uploaded else is_checkpoint(location)
-        )
+    def look(name: str) -> Entry | None:
+        location = blobs.join(folder, name)
+        if not (match := STEP_NAME.fullmatch(name) or _UNSHARDED_NAME.fullmatch(name)):
+            return None
+        if name.endswith(UNSHARDED):
+            needed = (SIDECAR, UNSHARDED_LAST) if uploaded else (SIDECAR,)
+            ours = all(remote.exists(blobs.join(location, file)) for file in needed)
+        elif uploaded:
+            ours = remote.exists(blobs.join(location, MANIFEST))
+        else:
+            ours = is_checkpoint(location)
+        read = read_unsharded_head if name.endswith(UNSHARDED) else read_head
         try:
-            return Entry(int(match[1]), location, read_head(location)) if ours else None
+            entry = Entry(int(match[1]), location, read(location)) if ours else None
         except StorageError:
             if uploaded or is_url(folder):
                 raise
             # A bad sector under an old checkpoint matters only to whoever needs that one.
             return Entry(int(match[1]), location, None, unreadable=True)
+        # The first release left abandoned unsharded uploads in place, with nothing to tell by.
+        unplaced = uploaded and entry and entry.unsharded and not (entry.head and entry.head.branch)
+        return None if unplaced else entry
 
-    matches = [match for match in map(STEP_NAME.fullmatch, blobs.names_in(folder)) if match]
-    entries = in_threads(look, matches, 10 if is_url(folder) else 1)
+    entries = in_threads(look, blobs.names_in(folder), 10 if is_url(folder) else 1)
     return sorted(filter(None, entries), key=lambda entry: entry.order)
+
+
+def _scan_abandoned(folder: str, branches: Iterable[Branch], uploaded: bool) -> Iterable[Entry]:
+    times = {branch.name: branch.time_ns for branch in branches}
+    for name in times.keys() & blobs.names_in(blobs.join(folder, ABANDONED)) if times else ():
+        for entry in scan(blobs.join(folder, ABANDONED, name), uploaded=uploaded):
+            if head := entry.head:
+                if head.unsharded and not head.branch:  # Copying a file may have changed its date.
+                    head = replace(head, saved_ns=min(head.saved_ns, times[name] - 1))
+                yield replace(entry, head=head, aside=True)
 
 
 def unpublished(folder: str, head: Head) -> str:
@@ -125,23 +131,12 @@ def suffixed_name(step: int, save_id: str) -> str:
     return f"step{step}.{save_id[:8]}"
 
 
-@dataclass
-class Listing:
-    entries: list[Entry] = field(default_factory=list)
-    cuts: set[Cut] = field(default_factory=set)
-    named: bool = False  # The user chose one checkpoint, so no other may stand in for it.
-
-    @property
-    def current(self) -> list[Entry]:
-        """The checkpoints on the run's current history, oldest first."""
-        return [entry for entry in self.entries if not abandoning_cut(entry, self.cuts)]
-
-
 def list_run(folder: str, *, uploaded: bool = False) -> Listing:
-    listing = Listing(scan(folder, uploaded=uploaded), read_cuts(folder))
+    listing = Listing(scan(folder, uploaded=uploaded), read_branches(folder))
     latest = blobs.join(folder, LATEST)
     if not listing.entries and not is_url(folder) and not os.path.islink(latest):
         listing.entries = _alone(latest).entries if is_checkpoint(latest) else []
+    listing.entries += _scan_abandoned(folder, listing.branches, uploaded)
     return listing
 
 
@@ -156,12 +151,11 @@ def _follow_latest(link: str, folder: str, trust_link: bool) -> Listing:
     if os.path.islink(link) and os.path.isdir(link) and trust_link:
         target = os.path.normpath(os.path.join(folder, os.readlink(link)))
         found = _alone(target) if is_checkpoint(target) else Listing()
-        if not any(abandoning_cut(entry, listing.cuts) for entry in found.entries):
+        if all(listing.tree().is_current(entry.head) for entry in found.entries):
             return found
     elif os.path.isdir(link) and not is_checkpoint(link):
         return Listing()  # Classic OLMo's.
-    listing.named = True
-    return listing
+    return Listing([e for e in listing.entries if not e.unsharded], listing.branches, named=True)
 
 
 def find(location: str, *, trust_link: bool = True) -> Listing:
@@ -200,5 +194,5 @@ def is_native(location: str | os.PathLike[str]) -> bool:
 
 
 def local_steps(folder: str | os.PathLike[str]) -> dict[int, Path]:
-    """The checkpoints of the run's current history, by rising step."""
+    """The sharded checkpoints of the run's current branch, by rising step."""
     return {entry.step: Path(entry.location) for entry in list_run(blobs.plain(folder)).current}

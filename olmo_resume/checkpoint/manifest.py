@@ -27,7 +27,7 @@ _PROGRESS = ("step", "epoch", "position", "tokens", "fast_forwarded")
 _FLOAT = "$float"  # JSON has no NaN or infinity, so they are written as {"$float": "nan"}.
 _FIRST_LINE = re.compile(rb'\{"checksum": "([0-9a-f]{16})", "head_checksum": "([0-9a-f]{16})",')
 _VERSION = re.compile(rb'"format_version":\s*(\d{1,9})\b')
-_MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
+MALFORMED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 
 
 def checksum(content: bytes | memoryview) -> str:
@@ -50,6 +50,11 @@ class Head:
     node_local: bool
     ranks: int
     total_bytes: int
+    branch: str | None = None  # The first release recorded none.
+
+    @property
+    def unsharded(self) -> bool:
+        return not self.ranks
 
 
 class FileEntry(NamedTuple):
@@ -107,6 +112,8 @@ class Manifest:
         }
         body = spell_out_floats(body, lambda text: {_FLOAT: text})
         head = {"format": FORMAT, "format_version": VERSION, **asdict(self.head)}
+        if self.head.branch is None:
+            del head["branch"]
         lines = [json.dumps(head)[1:-1], *(json.dumps({k: v})[1:-1] for k, v in body.items())]
         return seal((",\n".join(lines) + "}\n").encode())
 
@@ -131,6 +138,12 @@ def _parse_head(content: bytes) -> Head:
     found = json.loads(b"{" + line[:-1] + b"}")
     if (found["format"], found["format_version"]) != (FORMAT, VERSION):
         raise ValueError("it names another format")
+    if not (head := head_from(found)).ranks:
+        raise ValueError("it has no shards")
+    return head
+
+
+def head_from(found: dict[str, Any]) -> Head:
     if not re.fullmatch(r"[0-9a-f]{32}", found["save_id"]):
         raise ValueError("its save id is malformed")
     return Head(
@@ -138,6 +151,7 @@ def _parse_head(content: bytes) -> Head:
         run_id=_typed(found["run_id"], str, type(None)),
         **{key: _typed(found[key], int) for key in ("step", "saved_ns", "ranks", "total_bytes")},
         **{key: _typed(found[key], bool) for key in ("ephemeral", "node_local")},
+        branch=_typed(found.get("branch"), str, type(None)),
     )
 
 
@@ -218,7 +232,7 @@ def decode(content: bytes, location: str) -> Manifest:
         raise blobs.damaged(location, "fails its checksum")
     try:
         return _parse(content, location)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         problem = error if isinstance(error, ValueError) else repr(error)
         raise blobs.damaged(location, f"is not a valid manifest: {problem}") from None
 
@@ -236,5 +250,5 @@ def read_head(folder: str) -> Head | None:
     """The head alone, or None if it is missing, damaged or of a later version."""
     try:
         return _parse_head(read_content(folder, MAX_HEAD_BYTES))
-    except (DamagedCheckpointError, *_MALFORMED):
+    except (DamagedCheckpointError, *MALFORMED):
         return None

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.catalog import Entry
 from olmo_resume.checkpoint.manifest import (
     FORMAT,
     Manifest,
@@ -136,8 +137,8 @@ def check_whole(folder: str, manifest: Manifest) -> None:
         ShardFile(path, manifest, rank).check_size()
 
 
-def check_step(entry: layout.Entry, manifest: Manifest) -> None:
-    if entry.unreadable:  # It was listed with no date, so it may be one that a cut abandoned.
+def check_step(entry: Entry, manifest: Manifest) -> None:
+    if entry.unreadable:  # It was listed with no date, so it may be of an abandoned branch.
         raise StorageError(f"{entry.location} can be read only at times. Check the storage.")
     if manifest.head.step != entry.step:
         raise blobs.damaged(entry.location, f"holds step {manifest.head.step}, not {entry.step}")

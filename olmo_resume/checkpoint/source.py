@@ -12,6 +12,7 @@ from olmo_resume.progress import Progress
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from olmo_resume.checkpoint.manifest import Head
     from olmo_resume.distributed.shards import Shard
 
 
@@ -44,6 +45,7 @@ class Source(ABC):
     format: str
     description: Description
     specs: Mapping[str, TensorSpec]
+    head: Head | None = None  # Its entry in a catalog, if it was found through one.
     notes: tuple[str, ...] = ()  # What the user should know, such as what could not be checked.
 
     @abstractmethod

@@ -1,29 +1,28 @@
 """A run's checkpoints, as the trainer sees them. Methods are collective unless they say not."""
 
 import logging
-import math
-import re
+import os
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+import xxhash
 
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint import folder as folders
-from olmo_resume.checkpoint.layout import Cut, Listing
+from olmo_resume.checkpoint.background.saver import Saver
+from olmo_resume.checkpoint.background.uploads import Remote
+from olmo_resume.checkpoint.branches import MAIN, Branch, Tree
+from olmo_resume.checkpoint.catalog import UNSHARDED, Catalog, Checkpoint, Listing
+from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.nodes import Disks, find_disks
-from olmo_resume.checkpoint.restore import (
-    Candidate,
-    Catalog,
-    Restored,
-    catalog_of,
-    restore_first_good,
-    survey,
-)
-from olmo_resume.checkpoint.saver import Saver
+from olmo_resume.checkpoint.reader import NativeSource
+from olmo_resume.checkpoint.restore import Restored, restore_first_good
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import Shard
@@ -34,7 +33,7 @@ from olmo_resume.storage.files import is_url, redact
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SECONDS_TO_SEND_A_CUT = 10.0
+_SECONDS_TO_SEND_A_BRANCH = 10.0
 
 
 class Notice(NamedTuple):
@@ -48,16 +47,20 @@ class CheckpointStore:
 
     def __init__(self, config: TrainConfig, world: World) -> None:
         self._config, self._world = config, world
-        self._folder = Path(blobs.plain(config.save_folder))
-        self._url = blobs.plain(config.remote_save_folder) if config.remote_save_folder else None
+        # Raises if save_folder is no longer the one that this job locked.
+        self.check_folder: Callable[[], None] = lambda: None
+        self.folder, url = Path(blobs.plain(config.save_folder)), config.remote_save_folder
+        self.remote = Remote(blobs.plain(url)) if url else None
+        self.branch = MAIN  # The one that saves are on,
+        self.tree = Tree([])  # among these.
         self._pooled = config.checkpoint.node_local
         self._token = world.broadcast(uuid.uuid4().hex)
-        self._clock_ns = 0
+        self._clock_ns = self._saves = 0
         self._notices: deque[Notice] = deque()
         self._uploaded: Listing | StorageError | None = None  # The remote's, or why it has none.
         self._saver: Saver | None = None
-        self._resumed_here = False
-        self._remote_is_foreign = False
+        self._run_id: str | None = None
+        self._following = self._resumed_here = self._warned_of_remote = False
 
     @property
     def error(self) -> OlmoResumeError | None:
@@ -71,208 +74,218 @@ class CheckpointStore:
     def _notify(self, event: str, step: int, **fields: Any) -> None:
         self._notices.append(Notice(event, step, fields))
 
-    def _now_ns(self) -> int:
-        """A time that follows every save and cut seen so far, whatever the nodes' clocks say."""
+    def now_ns(self) -> int:
+        """A time after every save and branch seen so far, whatever the clocks say. Local."""
         self._clock_ns = max(time.time_ns(), self._clock_ns + 1)
         return self._clock_ns
 
-    def _catalog(self, *, remote_too: bool = True) -> Catalog:
-        world, url = self._world, self._url
-        listings = survey(world, self._pooled, lambda: layout.list_run(str(self._folder)))
-        if url and remote_too and self._uploaded is None:
-            try:
-                self._uploaded = world.on_rank_zero(lambda: layout.list_run(url, uploaded=True))
-            except StorageError as error:
-                self._uploaded = error
-                if world.rank == 0:
-                    log.warning("Cannot list the checkpoints in remote_save_folder. %s", error)
-        uploaded = self._uploaded if isinstance(self._uploaded, Listing) else None
-        catalog = catalog_of(listings, self._pooled, uploaded)
-        self._drop_other_runs(catalog)
-        times = [c.head.saved_ns for c in catalog.candidates if c.head]
-        self._clock_ns = max([self._clock_ns, *times, *(cut.time_ns for cut in catalog.cuts)])
-        return catalog
+    def _list(self, pooled: bool, look: Callable[[], Listing]) -> list[Listing | None]:
+        """List a folder once for each disk, so that all ranks go by the same view."""
+        world = self._world
+        with world.together():
+            listing = look() if world.rank == 0 or (pooled and world.leads_node) else None
+        return world.gather(listing) if pooled else [world.broadcast(listing)]
 
-    def _drop_other_runs(self, catalog: Catalog) -> None:
-        """The local checkpoints say which run this is. Another run's uploads never stand in."""
-        ours = {c.head.run_id for c in catalog.candidates if c.head and not c.uploaded}
-        theirs = {c.head.run_id for c in catalog.candidates if c.head and c.uploaded} - ours
-        if not ours or not theirs:
-            return
-        catalog.candidates = [
-            c for c in catalog.candidates if not c.uploaded or (c.head and c.head.run_id in ours)
-        ]
-        if self._world.rank == 0 and not self._remote_is_foreign:
-            log.warning(
+    def _list_remote(self, remote: Remote) -> Listing | StorageError:
+        def look() -> Listing:
+            layout.require_mounted(remote.url, used=remote.used)
+            return layout.list_run(remote.url, uploaded=True)
+
+        try:
+            return self._world.on_rank_zero(look)
+        except StorageError as error:
+            self._warn("Cannot list the checkpoints in remote_save_folder. %s", error)
+            return error
+
+    def _warn(self, message: str, *arguments: object) -> None:
+        if self._world.rank == 0:
+            log.warning(message, *arguments)
+
+    def catalog(self, *, remote_too: bool = True) -> Catalog:
+        """Every checkpoint in save_folder, on each disk, and in remote_save_folder."""
+        listings = self._list(self._pooled, lambda: layout.list_run(str(self.folder)))
+        if self.remote and remote_too and self._uploaded is None:
+            self._uploaded = self._list_remote(self.remote)
+        if isinstance(self._uploaded, StorageError):
+            catalog = Catalog(listings, pooled=self._pooled, outage=str(self._uploaded))
+        else:
+            catalog = Catalog(listings, self._uploaded, pooled=self._pooled)
+        if self.remote and catalog.remote_is_foreign and not self._warned_of_remote:
+            self._warned_of_remote = True
+            self._warn(
                 "%s holds another run's checkpoints, which are ignored. "
                 "Give this run a remote_save_folder of its own.",
-                redact(str(self._url)),
+                redact(self.remote.url),
             )
-        self._remote_is_foreign = True
+        times = [c.head.saved_ns for c in catalog.checkpoints if c.head]
+        self._clock_ns = max([self._clock_ns, *times, *(b.time_ns for b in catalog.tree.branches)])
+        return catalog
 
-    def _refuse_to_guess(self) -> None:
-        if isinstance(self._uploaded, StorageError):
-            raise StorageError(
-                f"{self._folder} has no usable checkpoint, and {redact(str(self._url))} may have "
-                f"one but cannot be reached. {self._uploaded}"
-            )
+    def catalog_at(self, location: str, *, whole_run: bool = False) -> Catalog:
+        """What a checkpoint, a `latest` link or a run folder offers, or the run around it."""
+        location = blobs.plain(location)
+        pooled = self._pooled and not is_url(location)
+
+        def look() -> Listing:
+            if whole_run:
+                return layout.find_run(location)
+            return layout.find(location, trust_link=not pooled)
+
+        return Catalog(self._list(pooled, look), pooled=pooled)
+
+    def _own_sharded(self, catalog: Catalog) -> list[Checkpoint]:
+        own = catalog.leading_to(self._run_id, self.branch) if self._following else catalog.current
+        return [checkpoint for checkpoint in own if not checkpoint.unsharded]
 
     def steps(self) -> list[int]:
-        """The steps of this run's checkpoints, local and remote, damaged ones included."""
-        steps = sorted({candidate.step for candidate in self._catalog().candidates})
-        if not steps and self._config.try_load_latest_save:
-            self._refuse_to_guess()
-        return steps
+        """The steps of this run's sharded checkpoints, local and remote, damaged ones included."""
+        return sorted({checkpoint.step for checkpoint in self._own_sharded(self.catalog())})
 
     def run_id(self) -> str | None:
-        return next((c.head.run_id for c in self._catalog().candidates if c.head), None)
+        return self.catalog().run_id
 
     def restore_newest(
         self, load: Callable[[Source], T], *, at_most: int | None = None
     ) -> T | None:
-        """Load the newest good checkpoint. None means that there is none, good or bad."""
+        """Load the newest good sharded checkpoint. None means that there is none, good or bad."""
         self.wait()
-        limit = math.inf if at_most is None else at_most
-        candidates = [c for c in self._catalog().candidates if c.step <= limit]
-        if not candidates:
-            self._refuse_to_guess()
-            return None
-        try:
-            return self._restore(candidates, load, own=True)
-        except DamagedCheckpointError:
-            self._refuse_to_guess()
-            raise
+        catalog = self.catalog()
+        found = [c for c in self._own_sharded(catalog) if at_most is None or c.step <= at_most]
+        return self.restore_first(found, load, own=True, outage=catalog.outage)
 
     def restore(self, location: str, load: Callable[[Source], T]) -> T:
         """Load a checkpoint or `latest` link, or the newest good checkpoint of a run folder."""
         self.wait()
-        location = blobs.plain(location)
-        pooled = self._pooled and not is_url(location)
-        own = Path(location).resolve() == self._folder.resolve()
-        if all(self._world.gather(own)):
-            catalog, own = self._catalog(), True
-        else:
-            listings = survey(
-                self._world, pooled, lambda: layout.find(location, trust_link=not pooled)
-            )
-            catalog, own = catalog_of(listings, pooled), False
-        if not catalog.candidates:
-            if own:
-                self._refuse_to_guess()
+        catalog = self.catalog_at(location)
+        found = [checkpoint for checkpoint in catalog.current if not checkpoint.unsharded]
+        if not found:
             raise layout.nothing_at(location)
-        return self._restore(catalog.candidates[: 1 if catalog.named else None], load, own=own)
+        return cast(T, self.restore_first(found[: 1 if catalog.named else None], load, own=False))
 
-    def restore_beside(self, location: str, load: Callable[[Source], T], steps: range) -> T | None:
-        """Load the newest good one of these steps, from the run folder at or around `location`."""
-        self.wait()
-        pooled = self._pooled and not is_url(location)
-        listings = survey(self._world, pooled, lambda: layout.find_run(location))
-        candidates = [c for c in catalog_of(listings, pooled).candidates if c.step in steps]
-        return self._restore(candidates, load, own=False) if candidates else None
+    def restore_first(
+        self,
+        checkpoints: Sequence[Checkpoint],
+        load: Callable[[Source], T],
+        *,
+        own: bool,
+        outage: str | None = None,
+        open_unsharded: Callable[[str], Source] | None = None,
+    ) -> T | None:
+        """Load the first that is good. If they are this run's `own`, set damaged ones aside.
 
-    def _restore(
-        self, candidates: Sequence[Candidate], load: Callable[[Source], T], own: bool
-    ) -> T:
-        restored = restore_first_good(self._world, candidates, load, self._folder)
-        step = restored.candidate.step
+        During an `outage` of the remote folder, finding no good one is that outage's fault.
+        """
+        unreachable = StorageError(
+            f"{self.folder} has no usable checkpoint, and remote_save_folder may have one but "
+            f"cannot be reached. {outage}"
+        )
+        if not checkpoints:
+            if outage:
+                raise unreachable
+            return None
+        try:
+            restored = restore_first_good(
+                self._world, checkpoints, load, self.folder, open_unsharded
+            )
+        except DamagedCheckpointError as error:
+            raise (unreachable if outage else error) from None
+        step, head = restored.checkpoint.step, restored.checkpoint.head
         for problem in restored.repaired:
-            if self._world.rank == 0:
-                log.warning("Another node's copy stands in for a damaged file. %s", problem)
+            self._warn("Another node's copy stands in for a damaged file. %s", problem)
             self._notify("damage", step, detail=problem, action="used a replica")
-        moved = self._settle(restored) if own else {}
-        for candidate, problem in restored.failed:
-            place = moved.get(candidate.places[0].entry.location)
+        moved = self._repair(restored) if own else {}
+        for failed, problem in restored.failed:
+            place = moved.get(failed.location)
             action = f"moved to {place}" if place else "left in place"
-            if self._world.rank == 0:
-                log.warning("Fell back to step %d. Step %d is %s.", step, candidate.step, action)
-            self._notify("damage", candidate.step, detail=problem, action=action, fell_back_to=step)
-        self._resumed_here |= own
+            self._warn("Fell back to step %d. Step %d is %s.", step, failed.step, action)
+            self._notify("damage", failed.step, detail=problem, action=action, fell_back_to=step)
+        if own and head and not self._following:
+            self._resumed_here, self._run_id = True, head.run_id
         return restored.value
 
-    def _settle(self, restored: Restored[Any]) -> dict[str, str]:
+    def _repair(self, restored: Restored[Any]) -> dict[str, str]:
         """Set damaged checkpoints aside, and finish a commit that only some nodes made.
 
         Only once a good one has loaded: a folder of damaged checkpoints must never look new.
         """
-        head, moved = restored.manifest.head, {}
-        draft = Path(layout.unpublished(str(self._folder), head))
-        unfinished = self._pooled and any(self._world.gather(draft.is_dir()))
-        if not restored.failed and not unfinished:
+        moved, source = {}, restored.source
+        manifest = source.manifest if isinstance(source, NativeSource) else None
+        has_draft = manifest and os.path.isdir(layout.unpublished(str(self.folder), manifest.head))
+        if not restored.failed and not (self._pooled and self._world.any(bool(has_draft))):
             return {}
-        in_use = restored.candidate.places
+        in_use = restored.checkpoint.places
         places = [p for c, _ in restored.failed if not c.uploaded for p in c.places]
-        keeps_disk = self._world.rank in self._disks.keepers
+        keeps_disk = self._world.rank in self.disks.keepers
         with self._world.together():
-            if keeps_disk and self._folder.is_dir():
+            if keeps_disk and self.folder.is_dir():
                 for place in dict.fromkeys(places):
                     if place.rank == self._world.rank and place not in in_use:
                         path = Path(place.entry.location)
-                        moved[str(path)] = str(
-                            folders.move_aside(path, self._folder / layout.DAMAGED)
-                        )
-                if unfinished and draft.is_dir():
-                    folders.publish(self._folder, head, restored.manifest.encode())
-                folders.point_latest(self._folder)
+                        moved[str(path)] = str(folders.move(path, self.folder / layout.DAMAGED))
+                if self._pooled and manifest and has_draft:
+                    folders.publish(self.folder, manifest.head, manifest.encode())
+                folders.point_latest(self.folder)
         return moved
 
-    def set_aside_after(self, step: int, name: str, run_id: str | None = None) -> None:
-        """Abandon the checkpoints after `step`, wherever they are, to `abandoned/NAME`.
+    def follow(self, run_id: str | None, branch: str, new: Sequence[Branch] = ()) -> None:
+        """Make `branch` the one that the folders hold and that saves go on.
 
-        `run_id` names the run that goes on from `step`, in case none of its checkpoints is in view.
+        `new` are the records that begin it. Every disk gets them and all others, so that a node
+        that was away catches up. Whatever an earlier job left unsent is queued for upload.
         """
-        if not re.fullmatch(r"\w[\w.+-]*", name):
-            raise ValueError(f"{name!r} cannot name a folder")
         self.wait()
-        catalog = self._catalog()
-        later = [candidate for candidate in catalog.candidates if candidate.step > step]
-        cuts, no_answer = set(catalog.cuts), isinstance(self._uploaded, StorageError)
-        # An absent node, or a remote that did not answer, may hold checkpoints that we do not see.
-        # Only save_overwrite gives leave to abandon those of a run that we do not know.
-        unseen = self._pooled or no_answer or self._remote_is_foreign
-        runs = {layout.run_tag(c.head.run_id) for c in catalog.candidates if c.head}
-        if step >= 0 and run_id:
-            runs.add(layout.run_tag(run_id))
-        if step < 0 and unseen and self._config.save_overwrite:
-            runs = {layout.EVERY_RUN}
-        if later or unseen:
-            now_ns = self._world.broadcast(self._now_ns())
-            cuts.update(Cut(now_ns, step, run, name) for run in runs)
-        if not cuts and not later:
-            return
-        self._clock_ns = max([self._clock_ns, *(cut.time_ns for cut in cuts)])
-        if self._saver:
-            self._saver.note_cuts(cuts)
-        keeps_disk = self._world.rank in self._disks.keepers
+        branches = {*self.catalog(remote_too=False).tree.branches, *new}
+        self._clock_ns = max([self._clock_ns, *(each.time_ns for each in new)])
+        self._run_id, self.branch, self.tree, self._following = run_id, branch, Tree(branches), True
+        keeps_disk = self._world.rank in self.disks.keepers
         with self._world.together():
+            self.check_folder()
             if keeps_disk:
-                folders.apply_cuts(self._folder, cuts)
-                for entry in layout.scan(str(self._folder)):
-                    if entry.step > step:  # It has no readable date, so no cut can judge it.
-                        aside = self._folder / layout.ABANDONED / name
-                        folders.move_aside(Path(entry.location), aside)
-                folders.point_latest(self._folder)
-        if (uploader := self._start_saver().uploader) and later:
-            uploader.wait(_SECONDS_TO_SEND_A_CUT, cuts_only=True)
+                folders.arrange(self.folder, branches, run_id, branch, new[-1] if new else None)
+        saver, heads = self._start_saver(), []
+        if self.remote:
+            own = self.catalog(remote_too=False).leading_to(run_id, branch)
+            heads = [c.head for c in own if c.head and not c.uploaded]
+        # The first release's unsharded saves have no head by which to know them once uploaded.
+        saver.follow(branches, [head for head in heads if head.branch or not head.unsharded])
+        if saver.uploader and new and not isinstance(self._uploaded, StorageError):
+            saver.uploader.wait(_SECONDS_TO_SEND_A_BRANCH, branches_only=True)
+
+    def _follow_tip(self, run_id: str | None) -> None:
+        """For a caller that never branches."""
+        if not self._following:
+            self.follow(run_id, self.catalog(remote_too=False).tree.tip(run_id))
 
     @cached_property
-    def _disks(self) -> Disks:
+    def disks(self) -> Disks:
         if self._pooled and len(set(self._world.nodes)) > 1:
-            return find_disks(self._world, self._folder, self._token)
+            return find_disks(self._world, self.folder, self._token)
         return Disks([list(range(self._world.size))])
 
     def _start_saver(self) -> Saver:
-        if self._saver is None:
-            world, disks, catalog = self._world, self._disks, self._catalog(remote_too=False)
-            with world.together():
-                if world.rank in disks.keepers:  # Tells a node that was away what was abandoned.
-                    folders.apply_cuts(self._folder, catalog.cuts)
-            self._saver = Saver(
-                self._config, world, self._folder, self._url, disks, self._token, self._notify
-            )
-            if uploader := self._saver.uploader:  # An earlier job may have left uploads undone.
-                here = [c.head for c in catalog.candidates if c.head and not c.uploaded]
-                uploader.add(here, catalog.cuts, 0 if self._config.spikes.goes_back else None)
+        self._saver = self._saver or Saver(
+            *(self._config, self._world, self.folder, self.remote, self.disks, self._token),
+            *(self._notify, self.check_folder),
+        )
         return self._saver
+
+    def _next_head(self, description: Description, *, ephemeral: bool) -> Head:
+        if description.progress is None:
+            raise ValueError("A checkpoint needs its progress")
+        if isinstance(self._uploaded, Listing):
+            self._uploaded = None  # Uploads will change it.
+        self._saves += 1
+        return Head(
+            save_id=xxhash.xxh3_128_hexdigest(f"{self._token}/{self._saves}".encode()),
+            run_id=description.run_id,
+            step=description.progress.step,
+            saved_ns=self.now_ns(),
+            ephemeral=ephemeral,
+            node_local=len(self.disks.ranks) > 1,
+            ranks=self._world.size,
+            total_bytes=0,
+            branch=self.branch,
+        )
 
     def save(
         self,
@@ -287,18 +300,20 @@ class CheckpointStore:
 
         Retention spares the newest checkpoint at or before `protect_from`, and all later ones.
         """
-        self._start_saver().save(
-            description,
-            tensors,
-            rank_state,
-            ephemeral=ephemeral,
-            protect_from=protect_from,
-            saved_ns=self._now_ns(),
-        )
-        if isinstance(self._uploaded, Listing):
-            self._uploaded = None  # Uploads will change it.
+        self._follow_tip(description.run_id)
+        head = self._next_head(description, ephemeral=ephemeral)
+        self._start_saver().save(head, description, tensors, rank_state, protect_from)
         if not self._config.checkpoint.background:
             self.wait()
+
+    def save_unsharded(self, description: Description, write: Callable[[Path, Head], bool]) -> Path:
+        """Have every rank call `write`, which says on rank 0 whether it made the folder."""
+        head = replace(self._next_head(description, ephemeral=False), ranks=0, node_local=False)
+        path, saver = self.folder / f"step{head.step}{UNSHARDED}", self._start_saver()
+        with self._world.together():
+            if write(path, head):
+                saver.add_unsharded(head)
+        return path
 
     def wait(self) -> None:
         """Wait for the last commit, and raise its failure, once, on every rank."""
@@ -317,8 +332,10 @@ class CheckpointStore:
         """
         try:
             self.wait()
-            if self._url and (self._saver or self._resumed_here):
-                self._start_saver().finish_uploads(seconds)
+            if self.remote and self._resumed_here:
+                self._follow_tip(self._run_id)
+            if self.remote and self._saver:
+                self._saver.finish_uploads(seconds)
         finally:
             if self._saver:
                 self._saver.stop()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_resume.cli.common import local_path, show_result
+from olmo_resume.tracking.history import in_words
 
 HELP = "find the first step at which two runs differ, and why; exits 1 if they do"
 EXAMPLE = "olmo-resume diff runs/straight runs/resumed"
@@ -37,6 +38,8 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
     runs = dict(zip("AB", result["runs"], strict=True))
     for name, run in runs.items():
         yield f"{name}: {run['folder']} ({_steps(run)})"
+        if run["missing"]:
+            yield f"   The rows of {in_words(run['missing'])} are missing, and cannot be compared."
     yield ""
     compared = result["compared"]
     if not compared["steps"]:

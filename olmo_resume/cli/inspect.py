@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from olmo_resume.cli.common import as_size, show_result
+from olmo_resume.tracking.history import in_words
 
 HELP = "show what a checkpoint or a run holds; exits 1 if it finds damage"
 EXAMPLE = """olmo-resume inspect runs/tiny
@@ -82,6 +83,8 @@ def _run(found: dict[str, Any]) -> Iterator[str]:
         yield "  ".join([*parts, row.get("note", "")]).rstrip()
     if found["unsharded"]:
         yield "Unsharded saves: " + ", ".join(f"step {row['step']:,}" for row in found["unsharded"])
+    if found["missing_steps"]:
+        yield f"The rows of {in_words(found['missing_steps'])} are missing from the log."
     if found["set_aside"]:
         yield f"Set aside: {', '.join(found['set_aside'])}"
 

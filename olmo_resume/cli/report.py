@@ -4,6 +4,7 @@ import argparse
 
 from olmo_resume.cli.common import as_size, local_path, show_result
 from olmo_resume.errors import require
+from olmo_resume.tracking.history import in_words
 
 HELP = "draw curves, resumes, spikes and variance on one HTML page that works offline"
 EXAMPLE = "olmo-resume report runs/first runs/second --output report.html"
@@ -31,6 +32,8 @@ def run(args: argparse.Namespace) -> int:
     from olmo_resume.analysis.report.page import write_report
 
     runs = write_report(args.runs, args.output, args.tokenizer)
-    line = f"Wrote {args.output} ({as_size(args.output.stat().st_size)})."
-    show_result({"output": args.output, "runs": runs}, [line], json=args.json)
+    lines = [f"Wrote {args.output} ({as_size(args.output.stat().st_size)})."]
+    for each in (each for each in runs if each["missing_steps"]):
+        lines.append(f"{each['name']}: the rows of {in_words(each['missing_steps'])} are missing.")
+    show_result({"output": args.output, "runs": runs}, lines, json=args.json)
     return 0

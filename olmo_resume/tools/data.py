@@ -28,7 +28,16 @@ class RunData:
         self._check_range(first, last)
         recorded = history.read_indices(self._folder, first, last)
         coming = next(recorded, None)
-        for row in history.read_rows(self._folder, first, last):
+        expected = first
+        for row in history.read_rows(self._folder, first):
+            if row["step"] > expected <= last:
+                raise DataError(
+                    f"The rows of {history.in_words([(expected, row['step'] - 1)])} are missing "
+                    f"from {self._folder / history.METRICS}. Try another node's folder."
+                )
+            if row["step"] > last:
+                return
+            expected = row["step"] + 1
             while coming and coming[0] < row["step"]:
                 coming = next(recorded, None)
             yield coming if coming and coming[0] == row["step"] else self._recompute(row)

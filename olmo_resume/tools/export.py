@@ -4,12 +4,13 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
-from olmo_resume.compat.olmo.own_saves import newer_unsharded
 from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.config import config_to_yaml
@@ -24,13 +25,12 @@ log = logging.getLogger(__name__)
 
 
 def open_any(location: str) -> Source:
-    from olmo_resume.checkpoint.layout import is_native
     from olmo_resume.checkpoint.reader import open_checkpoint
 
-    if not location.startswith("hf://") and is_native(location):
-        if (newer := newer_unsharded(location)) is None:
+    if not location.startswith("hf://") and (found := Catalog([layout.find(location)]).current):
+        if not found[0].unsharded:
             return open_checkpoint(location)
-        location = newer
+        location = found[0].location
     if (source := open_foreign(location)) is None:
         raise CheckpointError(
             f"There is no checkpoint at {redact(location)}. Name a checkpoint's folder, a run's "

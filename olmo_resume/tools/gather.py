@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint import blobs, layout
-from olmo_resume.checkpoint.layout import Entry
+from olmo_resume.checkpoint.catalog import Catalog, Entry
 from olmo_resume.checkpoint.manifest import MANIFEST, Manifest, read_manifest, shard_name
 from olmo_resume.checkpoint.shardfile import ShardFile
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, UserError
@@ -47,7 +47,7 @@ def gather(sources: Sequence[str], output: Path, step: int | None = None) -> dic
 
 def _pieces(sources: Sequence[str], step: int | None) -> list[Entry]:
     listings = [layout.find(source) for source in sources]
-    cuts = {cut for listing in listings for cut in listing.cuts}
+    tree = Catalog(listings).tree
     named: list[Entry] = []
     offered: list[Entry] = []
     for source, listing in zip(sources, listings, strict=True):
@@ -56,8 +56,8 @@ def _pieces(sources: Sequence[str], step: int | None) -> list[Entry]:
         if listing.named:
             named += listing.current[-1:]
         else:
-            listing.cuts = cuts
-            offered += {entry.step: entry for entry in listing.current}.values()
+            current = (e for e in listing.entries if tree.is_current(e.head) and not e.unsharded)
+            offered += {entry.step: entry for entry in current}.values()
     if step is None:
         known = [entry for entry in named if entry.head] or offered
         step = max((entry.step for entry in known), default=None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint import blobs, layout
-from olmo_resume.checkpoint.layout import Entry, Listing
+from olmo_resume.checkpoint.catalog import UNSHARDED, Catalog, Entry, Listing
 from olmo_resume.checkpoint.manifest import (
     FORMAT,
     VERSION,
@@ -20,11 +20,10 @@ from olmo_resume.checkpoint.manifest import (
 )
 from olmo_resume.checkpoint.shardfile import ShardFile
 from olmo_resume.checkpoint.source import Description, TensorSpec
-from olmo_resume.compat.olmo.own_saves import unsharded_saves
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.storage.threads import in_threads
-from olmo_resume.tracking.history import read_status
+from olmo_resume.tracking.history import missing_steps, read_status
 
 _FILES_AT_ONCE = 4
 
@@ -93,9 +92,15 @@ def _checkpoint(entry: Entry, check: bool) -> dict[str, Any]:
 
 
 def _run(folder: str, listing: Listing, status: Any, check: bool) -> dict[str, Any]:
-    checkpoints = []
+    catalog, checkpoints = Catalog([listing]), []
+
+    def lineage(head: Head | None) -> dict[str, Any]:
+        parent = catalog.parent_of(head) if head else None
+        branch = head and catalog.tree.branch_of(head)
+        return {"branch": branch, "parent": parent and redact(parent.location)}
+
     for entry in listing.current:
-        row: dict[str, Any] = _summary(entry) | {"damage": []}
+        row: dict[str, Any] = _summary(entry) | lineage(entry.head) | {"damage": []}
         try:
             if check or entry.head is None:  # Otherwise heads are enough, however many there are.
                 row["damage"] = _file_problems(entry, read_manifest(entry.location), check)
@@ -108,11 +113,12 @@ def _run(folder: str, listing: Listing, status: Any, check: bool) -> dict[str, A
         checkpoints.append(row)
     unsharded: list[dict[str, Any]] = [
         {
-            "location": str(path),
-            "step": step,
-            "damage": _foreign(str(path), check)["damage"] if check else [],
+            "location": redact(entry.location),
+            "step": entry.step,
+            **lineage(entry.head),
+            "damage": _foreign(entry.location, check)["damage"] if check else [],
         }
-        for step, path in unsharded_saves(folder).items()
+        for entry in listing.on_history(unsharded=True)
     ]
     return {
         "kind": "run",
@@ -121,6 +127,7 @@ def _run(folder: str, listing: Listing, status: Any, check: bool) -> dict[str, A
         "checkpoints": checkpoints,
         "unsharded": unsharded,
         "set_aside": _set_aside(folder),
+        "missing_steps": [] if is_url(folder) else missing_steps(Path(folder)),
         "checked": check,
         "damage": [problem for row in checkpoints + unsharded for problem in row["damage"]],
     }
@@ -132,7 +139,7 @@ def _set_aside(folder: str) -> list[str]:
         f"{parent}/{name}"
         for parent in (layout.DAMAGED, *(f"{layout.ABANDONED}/{name}" for name in sorted(branches)))
         for name in sorted(blobs.names_in(blobs.join(folder, *parent.split("/"))))
-        if layout.STEP_NAME.fullmatch(name)
+        if layout.STEP_NAME.fullmatch(name.removesuffix(UNSHARDED))
     ]
 
 

@@ -55,6 +55,8 @@ def replay(
     if next(history.read_rows(folder, step, step), None) is None:
         last = history.last_row(folder)
         known = f"Its log ends at step {last['step']}." if last else "Pass a run's save_folder."
+        if missing := history.missing_steps(folder):
+            known += f" The rows of {history.in_words(missing)} are missing."
         raise UserError(f"{folder} has no record of step {step}. {known}")
     earlier = {saved: path for saved, path in local_steps(folder).items() if saved < step}
     if not earlier:
@@ -134,9 +136,9 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
             steering = world.on_rank_zero(lambda: _last_steering(folder))
 
             def load(source: Source) -> list[str]:
-                terms = start.restorer.terms(source, own=True, toward=steering)
-                start.restorer.restore(source, terms)
-                return terms.drift
+                continuation = start.restorer.reconcile(source, own=True, toward=steering)
+                start.restorer.restore(source, continuation)
+                return continuation.drift
 
             drift = start.folder.store.restore(str(checkpoint), load)
             loop.state.steering.rollbacks = read_decisions(folder) or loop.state.steering.rollbacks

@@ -1,6 +1,6 @@
 """Read a run's logs. `folder` is a run folder, or one of its `abandoned/NAME` folders."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from olmo_resume.errors import DataError
@@ -12,6 +12,8 @@ EVENTS = "events.jsonl"
 STATUS = "status.json"
 INDICES = "data-indices/steps.jsonl"  # Classic OLMo's rank*.tsv.gz may lie beside it.
 ABANDONED = "abandoned"
+
+Span = tuple[int, int]  # A first and a last step.
 
 
 def read_rows(folder: Path, first: int | None = None, last: int | None = None) -> Iterator[Record]:
@@ -27,6 +29,42 @@ def read_events(folder: Path) -> list[Record]:
     """Every event in order of time, those of abandoned branches included."""
     records = jsonl.read(Path(folder, EVENTS))
     return [record for record in records if isinstance(record.get("event"), str)]
+
+
+def logged_steps(folder: Path) -> list[Span]:
+    """The steps that have rows. A gap ends where a job began, so it is sought only there."""
+    first, last = next(read_rows(folder), None), last_row(folder)
+    if first is None or last is None:
+        return []
+    spans = [(first["step"], last["step"])]
+    starts = {event["step"] for event in read_events(folder) if event["event"] == "start"}
+    for step in starts:
+        if first["step"] <= step < last["step"]:
+            before = jsonl.last(Path(folder, METRICS), step) or first
+            after = next(read_rows(folder, step + 1), last)
+            spans = without(spans, [(before["step"] + 1, after["step"] - 1)])
+    return spans
+
+
+def missing_steps(folder: Path) -> list[Span]:
+    """The gaps between the log's first row and its last."""
+    spans = logged_steps(folder)
+    return without([(spans[0][0], spans[-1][1])], spans) if spans else []
+
+
+def without(spans: Iterable[Span], others: Iterable[Span]) -> list[Span]:
+    left = [(first, last) for first, last in spans if first <= last]
+    for start, end in others:
+        if start <= end:
+            parts = (((a, min(b, start - 1)), (max(a, end + 1), b)) for a, b in left)
+            left = [(a, b) for pair in parts for a, b in pair if a <= b]
+    return left
+
+
+def in_words(spans: Iterable[Span]) -> str:
+    texts = [f"{a:,} to {b:,}" if a < b else f"{a:,}" for a, b in spans]
+    word = "steps" if len(texts) > 1 or " " in texts[0] else "step"
+    return f"{word} {', '.join(texts[:10])}{' and more' if texts[10:] else ''}"
 
 
 def read_status(folder: Path) -> Record | None:

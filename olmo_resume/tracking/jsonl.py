@@ -121,9 +121,16 @@ def offset_after(file: BinaryIO, step: int) -> int:
     return low
 
 
-def last(path: Path) -> Record | None:
+def extent(path: Path, steps: tuple[int, int] | None) -> tuple[int, int]:
+    """The offset and the size of the records of these steps, or of the whole file."""
     with reading(path) as file:
-        end = file.seek(0, os.SEEK_END)
+        start = offset_after(file, steps[0] - 1) if steps else 0
+        return start, (offset_after(file, steps[1]) if steps else file.seek(0, os.SEEK_END)) - start
+
+
+def last(path: Path, at_most: int | None = None) -> Record | None:
+    with reading(path) as file:
+        end = file.seek(0, os.SEEK_END) if at_most is None else offset_after(file, at_most)
         while end > 0:
             end = file.seek(line_start(file, end - 1))
             if (record := decode(read_line(file))) is not None:

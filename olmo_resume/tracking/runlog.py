@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -24,6 +24,7 @@ class RunLog(Sink):
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
+        self.check_folder: Callable[[], None] = lambda: None  # Raises if it is no longer ours.
         self._files: dict[str, BinaryIO] = {}
         self._lock = threading.Lock()  # The watchdog's thread logs failures.
 
@@ -128,6 +129,8 @@ class RunLog(Sink):
     @contextmanager
     def _writing(self, name: str) -> Iterator[Path]:
         try:
+            if name:
+                self.check_folder()
             yield self.folder / name
         except OSError as error:
             raise StorageError(

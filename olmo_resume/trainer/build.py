@@ -29,10 +29,10 @@ from olmo_resume.trainer.evaluation.evaluators import build_evaluators
 from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
-from olmo_resume.trainer.resume.folder import RunFolder, locked
+from olmo_resume.trainer.resume.apply import Start
+from olmo_resume.trainer.resume.folder import FirstStep, RunFolder, locked
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.selfcheck import SelfCheck
-from olmo_resume.trainer.resume.start import Start
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.guard import SpikeGuard
 from olmo_resume.trainer.spikes.rollback import Rollbacks
@@ -74,9 +74,10 @@ def build_trainer(
         recorder.build_sinks()
     beat("sizing the data")
     data, path = open_data(config, world, cleanup), Path(config.save_folder)
+    store = CheckpointStore(config, world)
     with world.together():
         if recorder.keeps_folder:
-            cleanup.enter_context(locked(path))
+            store.check_folder = cleanup.enter_context(locked(path))
     beat("building the model")
     caches = []
     if config.compile is not None or world.device.type == "cuda":
@@ -84,8 +85,7 @@ def build_trainer(
         caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
     engine = _build_engine(config, world, environment)
 
-    state = TrainState(callbacks=custom)
-    store, stopwatch = CheckpointStore(config, world), Stopwatch()
+    state, stopwatch = TrainState(callbacks=custom), Stopwatch()
     timetable = Timetable(config, len(data.dataset), state)
     folder = RunFolder(config, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
@@ -103,6 +103,7 @@ def build_trainer(
     )
     evaluators = build_evaluators(config, world)
     callbacks: list[Callback] = [
+        FirstStep(folder),
         check,
         SpikeGuard(
             config.spikes, engine, data.dataset, state, stepper.measure, recorder, store, path

@@ -44,9 +44,11 @@ class Recorder:
         self.error: OlmoResumeError | None = None  # A failed write, for all ranks to learn of.
         self.open_row: OpenRow | None = None
         self._wandb: WandbSink | None = None
-        self._sinks: list[Sink] = []
+        self._sinks: list[Sink] = [self.console] if self._rank == 0 else []
         self._custom: list[Sink] = []
         self.status_fields: dict[str, Any] = {}  # Fields that every status repeats.
+        self.is_open = False
+        self._held: list[Callable[[Sink], None]] = []  # What only the console has had so far.
 
     def build_sinks(self) -> None:
         """Make the user's sinks early, so that a mistake in them costs no time."""
@@ -57,8 +59,13 @@ class Recorder:
         folder, self.status_fields = Path(self._config.save_folder), status_fields
         self.log = RunLog(folder) if self.keeps_folder else None
         self._wandb = WandbSink(self._config, run_id, folder, self._rank)
-        console = self.console if self._rank == 0 else None
-        self._sinks = [s for s in (self.log, console, self._wandb, *self._custom) if s is not None]
+        self._sinks += [sink for sink in (self.log, self._wandb, *self._custom) if sink is not None]
+        self.is_open = True
+
+    def release(self) -> None:
+        """Send what came before `open`, now that the job's `start` event is there."""
+        while self._held:
+            self._send(self._held.pop(0), but=self.console)
 
     def start(self, step: int, last_step: int) -> None:
         """Rows will follow from `step`: at a job's start, and after a rollback."""
@@ -86,9 +93,7 @@ class Recorder:
         """Put an evaluation into the row that an earlier job left without it."""
         if not scores:
             return
-        with self._writing():
-            if self.log:
-                self.log.amend(step, scores)
+        self._send(lambda sink: sink.amend(step, scores) if isinstance(sink, RunLog) else None)
         self.show_scores(step, scores)
 
     def show_scores(self, step: int, scores: Mapping[str, float]) -> None:
@@ -117,12 +122,14 @@ class Recorder:
                 self.log.sync()
 
     def close(self) -> None:
-        self._sinks = self._sinks or self._custom
+        self._sinks += [] if self.is_open else self._custom
         self._send(lambda sink: sink.close())
 
-    def _send(self, call: Callable[[Sink], None]) -> None:
+    def _send(self, call: Callable[[Sink], None], but: Sink | None = None) -> None:
         """The run's own log must be written. No other sink's failure is worth ending the run."""
-        for sink in self._sinks:
+        if not self.is_open:
+            self._held.append(call)
+        for sink in (sink for sink in self._sinks if sink is not but):
             if sink is self.log:
                 with self._writing():
                     call(sink)

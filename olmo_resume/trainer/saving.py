@@ -1,10 +1,8 @@
 """When the run saves, and what goes into a checkpoint."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from threading import Thread
 from typing import Any
 
 from olmo_resume.checkpoint.source import Description
@@ -13,10 +11,10 @@ from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.engine.stateful import save_parts
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
-from olmo_resume.trainer import unsharded
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.unsharded import LiveState
 
 
 @dataclass
@@ -34,7 +32,6 @@ class Checkpointer:
     take_probe: Callable[[], dict[str, Any] | None]
     beat: Callable[[str], None]
     saved: Progress | None = None  # The last position that this run's folder has a checkpoint of.
-    uploads: dict[Path, Thread] = field(default_factory=dict)  # Of unsharded saves.
 
     def due(self, *, asked: bool) -> list[Callable[[], None]]:
         """The saves that the step just taken calls for."""
@@ -60,13 +57,17 @@ class Checkpointer:
         self.saved = self.state.progress
 
     def save_unsharded(self) -> None:
-        path = unsharded.save(self.config, self.engine, self._describe(), self.uploads, self.beat)
+        description = self._describe()
+        live = LiveState(self.engine, description, self.beat)
+        path = self.store.save_unsharded(description, live.write)
         step = self.state.progress.step
         self.recorder.event("save", step, format="unsharded", checkpoint=str(path))
 
     def save_last(self, first_step: int, *, finished: bool) -> None:
         """Make the saves that end a job which began at `first_step`, and wait for them."""
         config, step = self.config, self.state.progress.step
+        if not self.recorder.is_open:  # The job trained no step, and leaves the folder as it was.
+            return
         if self.state.owes_evaluation:
             self.recorder.status_fields["owes_evaluation"] = True
         if self.saved != self.state.progress:
@@ -87,10 +88,8 @@ class Checkpointer:
 
     def close(self, seconds: Callable[[], float | None]) -> None:
         """Wait for the uploads. `seconds` gives the time left, if the job is short of it."""
-        if not self.config.dry_run:
-            self.store.close(seconds())
-            self.record_notices()
-        unsharded.wait_for_uploads(self.config, self.engine.world, self.uploads, seconds())
+        self.store.close(seconds())
+        self.record_notices()
 
     def record_notices(self) -> None:
         """Log the saves and uploads that have finished in the background. Not collective."""
@@ -103,6 +102,8 @@ class Checkpointer:
     def _describe(self, *, probe: bool = False) -> Description:
         """Everything but the tensors. With `probe`, also what a resume needs to check itself."""
         state, engine, epoch = self.state, self.engine, self.state.progress.epoch
+        with engine.world.together():  # Before any rank writes.
+            self.store.check_folder()
         parts = save_parts({"optimizer": engine.optimizer, **state.parts})
         parts["order"] = engine.world.on_rank_zero(
             lambda: {"epoch": epoch, "checksum": self.data.order.checksum(epoch)}

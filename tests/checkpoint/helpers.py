@@ -6,12 +6,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import CheckpointConfig, TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import describe_world
 from olmo_resume.progress import Progress
+from olmo_resume.trainer.resume.decide import Situation, decide
 
 SHAPES = {
     "model/wide": ((101, 700), torch.float32),  # Several blocks, and rows that nothing divides.
@@ -91,6 +93,21 @@ def fill(world, folder, steps, **options):
 
 def resume(world, folder, **options):
     return make_store(world, folder, **options).restore_newest(loader(world))
+
+
+def go_back(store, step, name, run_id="run"):
+    """Begin a branch at this step, as a start that names its checkpoint does."""
+    tip = store.catalog().tree.tip(run_id)
+    branch = Branch(store.now_ns(), step, run_tag(run_id), name, tip)
+    store.follow(run_id, branch.id, [branch])
+
+
+def start_over(store, run_id="new", overwrite=True):
+    """Do to the folders what a start from new weights does."""
+    store._config.save_overwrite = overwrite
+    catalog = store.catalog()
+    plan = decide(catalog, store._config, Situation(store.now_ns(), run_id), None)
+    store.follow(plan.run_id, plan.branch, plan.new)
 
 
 def names(folder):

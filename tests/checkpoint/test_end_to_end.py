@@ -53,7 +53,7 @@ def die_at(operation, arguments):
     return main(arguments)
 
 
-def test_s17_s19_kills_in_a_save_leave_the_only_checkpoint_whole(lab):
+def test_kills_in_a_save_leave_the_only_checkpoint_whole(lab):
     options = ("--try_load_latest_save", "--save_num_checkpoints_to_keep=1")
     for operation in ("open", "rename"):
         job = lab.start("killed", *options, work=partial(die_at, operation))
@@ -82,19 +82,19 @@ def test_private_disks_swapped_and_then_one_wiped(lab):
 
 
 @pytest.mark.slow
-def test_s22_a_throttled_upload_resumes_on_an_empty_disk(lab, s3):  # noqa: F811
+def test_a_throttled_upload_resumes_on_an_empty_disk(lab, s3):  # noqa: F811
     remote = f"--remote_save_folder={s3.url()}"
     with proxy_to(s3) as proxy:
         proxy.throttles = lambda *_: proxy.throttled < 5
         lab.resume("first", remote, "--stop_at=5", environment=proxy.environment)
     assert lab.events("first", "upload")
     lab.resume("empty", remote)
-    assert exact_rows(lab / "empty") == exact_rows(lab / "straight")[5:]
+    assert exact_rows(lab / "empty") == exact_rows(lab / "straight")
     assert saved_bytes(remote.partition("=")[2]) == saved_bytes(lab / "straight")
 
 
 @pytest.mark.slow
-def test_s22_a_remote_that_never_recovers_costs_no_training(lab, s3):  # noqa: F811
+def test_a_remote_that_never_recovers_costs_no_training(lab, s3):  # noqa: F811
     url = s3.url()
     options = (f"--remote_save_folder={url}", "--checkpoint.upload_timeout=2")
     with proxy_to(s3) as proxy:

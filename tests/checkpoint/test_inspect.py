@@ -4,12 +4,12 @@ import subprocess
 import sys
 
 from olmo_resume.cli.main import main
-from tests.checkpoint.helpers import fill, flip, make_store
+from tests.checkpoint.helpers import fill, flip, go_back, make_store
 
 
 def test_a_checkpoint_and_a_run_are_described(world, tmp_path, capsys):
     fill(world, tmp_path, [1, 2, 3])
-    make_store(world, tmp_path).set_aside_after(2, "x")
+    go_back(make_store(world, tmp_path), 2, "x")
     status = {"state": "stopped", "step": 2, "reason": "asked \x1b[2J"}
     (tmp_path / "status.json").write_text(json.dumps(status))
     assert main(["inspect", str(tmp_path)]) == 0

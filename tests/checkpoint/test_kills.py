@@ -15,7 +15,7 @@ import pytest
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.tools.inspect import inspect
-from tests.checkpoint.helpers import fill, loader, make_store, names, resume, save
+from tests.checkpoint.helpers import fill, go_back, loader, make_store, names, resume, save
 from tests.ranks import on_ranks
 
 OPERATIONS = ("open", "write", "fsync", "mkdir", "rename", "replace", "symlink", "unlink", "rmdir")
@@ -65,7 +65,7 @@ def states_during(work, folder, scratch):
 
 
 @pytest.mark.parametrize("step", [5, 10], ids=["the same step", "a later step"])
-def test_s17_s19_a_save_stopped_anywhere_leaves_the_old_or_the_new(world, tmp_path, step):
+def test_a_save_stopped_anywhere_leaves_the_old_or_the_new(world, tmp_path, step):
     fill(world, tmp_path / "run", [5])
     store, found = make_store(world, tmp_path / "run", keep=1), []
     states = states_during(lambda: save(store, world, step, tag=1), tmp_path / "run", tmp_path)
@@ -84,7 +84,7 @@ def test_s17_s19_a_save_stopped_anywhere_leaves_the_old_or_the_new(world, tmp_pa
 def test_a_rollback_stopped_anywhere_has_happened_or_not(world, tmp_path):
     fill(world, tmp_path / "run", [1, 2, 3, 4])
     store, found = make_store(world, tmp_path / "run"), []
-    for folder in states_during(partial(store.set_aside_after, 1, "x"), tmp_path / "run", tmp_path):
+    for folder in states_during(partial(go_back, store, 1, "x"), tmp_path / "run", tmp_path):
         store = make_store(world, folder)
         found.append(store.restore_newest(loader(world)))
         assert store.restore(str(folder / "latest"), loader(world)) == found[-1]

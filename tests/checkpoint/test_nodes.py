@@ -10,7 +10,7 @@ import pytest
 from olmo_resume.checkpoint import nodes
 from olmo_resume.cli.main import main
 from olmo_resume.errors import DamagedCheckpointError, StorageError
-from tests.checkpoint.helpers import fill, flip, loader, make_store, names, resume, save
+from tests.checkpoint.helpers import fill, flip, go_back, loader, make_store, names, resume, save
 from tests.ranks import on_ranks
 
 LOCAL = {"node_local": True}
@@ -98,7 +98,7 @@ def test_a_replica_stands_in_for_damage_until_none_is_left(disks):
 
 def _roll_back_without_a_node(world, root):
     store = make_store(world, root / "01"[world.node], **TWICE)
-    store.set_aside_after(1, "x")
+    go_back(store, 1, "x")
     store = make_store(world, root / "21"[world.node], **TWICE)
     assert store.restore_newest(loader(world)) == 1
     save(store, world, 2, tag=1)
@@ -139,7 +139,7 @@ def test_a_shared_disk_taken_for_private_works_and_the_reverse_is_refused(tmp_pa
     assert names(tmp_path / "shared") == ["latest", "step2"]
 
 
-def test_s21_a_replica_that_cannot_be_written_fails_the_save(tmp_path):
+def test_a_replica_that_cannot_be_written_fails_the_save(tmp_path):
     on_ranks(2, _lose_a_replica_write, tmp_path, ranks_per_node=1)
 
 

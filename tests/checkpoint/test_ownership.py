@@ -7,7 +7,7 @@ import pytest
 from olmo_resume.checkpoint import layout
 from olmo_resume.errors import StorageError
 from olmo_resume.storage import remote
-from tests.checkpoint.helpers import fill, loader, make_store, resume, save
+from tests.checkpoint.helpers import fill, go_back, loader, make_store, resume, save, start_over
 
 
 def start_in_an_outage(world, folder, url):
@@ -16,17 +16,17 @@ def start_in_an_outage(world, folder, url):
     return store
 
 
-def test_a_run_given_anothers_remote_neither_cuts_nor_becomes_it(world, tmp_path):
+def test_a_run_given_anothers_remote_neither_abandons_nor_becomes_it(world, tmp_path):
     url = tmp_path / "remote"
     fill(world, tmp_path / "a", [1, 2, 3], remote=url)
     save(make_store(world, tmp_path / "b"), world, 1, run_id="other", tag=1)
     store = start_in_an_outage(world, tmp_path / "b", url)
-    store.set_aside_after(1, "x")
+    go_back(store, 1, "x", "other")
     with pytest.raises(StorageError, match="another run's checkpoints"):
         store.close()
-    assert not layout.read_cuts(str(url))
+    assert not layout.read_branches(str(url))
     assert resume(world, tmp_path / "b", remote=url) == 1001
-    (tmp_path / "b/cuts").rename(url / "cuts")  # Even if its cut did get there.
+    (tmp_path / "b/cuts").rename(url / "cuts")  # Even if its record did get there.
     assert resume(world, tmp_path / "a", remote=url) == 3
 
 
@@ -35,9 +35,8 @@ def test_a_restart_in_an_outage_takes_the_remote_under_its_new_id(world, tmp_pat
     url = tmp_path / "remote"
     fill(world, tmp_path / "a", [1, 2], remote=url)
     store = start_in_an_outage(world, tmp_path / folder, url)
-    store._config.save_overwrite = folder == "empty"
     store._config.checkpoint.upload_timeout = 60.0
-    store.set_aside_after(-1, "all")
+    start_over(store)
     save(store, world, 1, run_id="new", tag=1)
     store.close()
     assert resume(world, tmp_path / "c", remote=url) == 1001
@@ -46,10 +45,9 @@ def test_a_restart_in_an_outage_takes_the_remote_under_its_new_id(world, tmp_pat
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_start_on_new_nodes_abandons_nothing_unasked(world, tmp_path, overwrite):
     store = make_store(world, tmp_path, node_local=True)
-    store._config.save_overwrite = overwrite
-    store.set_aside_after(-1, "all")
+    start_over(store, overwrite=overwrite)
     store.close()
-    assert len(layout.read_cuts(str(tmp_path))) == overwrite
+    assert bool(layout.read_branches(str(tmp_path))) == overwrite
 
 
 def test_a_hurried_close_only_warns_and_the_next_start_uploads(

@@ -10,7 +10,17 @@ from olmo_resume.checkpoint import layout
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.tools.gather import gather
-from tests.checkpoint.helpers import fill, flip, loader, make_store, names, resume, save
+from tests.checkpoint.helpers import (
+    fill,
+    flip,
+    go_back,
+    loader,
+    make_store,
+    names,
+    resume,
+    save,
+    start_over,
+)
 from tests.checkpoint.proxy import proxy_to, serving
 from tests.ranks import on_ranks
 from tests.s3 import s3, use_environment  # noqa: F401
@@ -40,9 +50,7 @@ def test_the_test_server_stays_on_loopback(s3):  # noqa: F811
     assert {end.ip for end in ends} == {"127.0.0.1"}
 
 
-def test_s22_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(
-    world, tmp_path, proxy
-):
+def test_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(world, tmp_path, proxy):
     proxy.throttles = lambda *_: proxy.throttled < 5
     store = make_store(world, tmp_path / "a", remote=proxy.url)
     save(store, world, 1)
@@ -59,7 +67,7 @@ def test_s22_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(
     assert not layout.is_native(f"{proxy.url}/step2")
 
 
-def test_s22_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
+def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
     monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.5")
     proxy.throttles = lambda method, path: method == "PUT" and "manifest" in path
     store = make_store(world, tmp_path, remote=proxy.url, keep=1, upload_timeout=1.0)
@@ -84,10 +92,8 @@ def test_an_unreachable_remote_never_means_a_fresh_start(world, tmp_path, proxy,
     monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
     proxy.throttles = lambda *_: True
     store = make_store(world, tmp_path, remote=proxy.url)
-    store._config.try_load_latest_save = True
-    for ask in (store.steps, partial(store.restore_newest, loader(world))):
-        with pytest.raises(StorageError, match="cannot be reached"):
-            ask()
+    with pytest.raises(StorageError, match="cannot be reached"):
+        store.restore_newest(loader(world))
     fill(world, tmp_path, [1])
     assert (store.steps(), store.restore_newest(loader(world))) == ([1], 1)
 
@@ -103,7 +109,7 @@ def test_a_new_run_that_could_not_look_abandons_nothing_remote(world, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
         proxy.throttles = lambda *_: True
-        store.set_aside_after(-1, "all")
+        start_over(store, overwrite=False)
     proxy.throttles = lambda *_: False
     store.close()
     assert uploaded_steps(proxy.url) == [1]
@@ -122,7 +128,7 @@ def test_damage_falls_back_to_the_remote_copy_and_then_to_the_step_before(world,
 def test_an_abandoned_upload_is_never_newest_again_nor_overwritten(world, tmp_path, proxy):
     fill(world, tmp_path / "a", [1, 2, 3], remote=proxy.url)
     store = make_store(world, tmp_path / "b", remote=proxy.url)
-    store.set_aside_after(1, "old")
+    go_back(store, 1, "old")
     assert resume(world, tmp_path / "c", remote=proxy.url) == 1
     assert resume(world, tmp_path / "a", remote=proxy.url) == 1
     save(store, world, 2, tag=1)

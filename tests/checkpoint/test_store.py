@@ -14,7 +14,17 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import CheckpointError, StorageError
 from olmo_resume.progress import Progress
-from tests.checkpoint.helpers import fill, loader, make_store, names, resume, save, whole_state
+from tests.checkpoint.helpers import (
+    fill,
+    go_back,
+    loader,
+    make_store,
+    names,
+    resume,
+    save,
+    start_over,
+    whole_state,
+)
 from tests.ranks import on_ranks
 
 
@@ -96,7 +106,7 @@ def test_loads_are_strict_and_a_misfit_is_not_damage(world, tmp_path, name, tens
     assert steps_in(tmp_path) == [1, 2]
 
 
-def test_s18_order_comes_from_steps_and_not_from_names_or_times(world, tmp_path):
+def test_order_comes_from_steps_and_not_from_names_or_times(world, tmp_path):
     store = make_store(world, tmp_path, keep=2)
     for step in (8, 9, 10):
         save(store, world, step)
@@ -141,7 +151,7 @@ def test_classic_olmo_folders_are_never_counted_pruned_or_overwritten(world, tmp
     assert not layout.is_native(tmp_path / "latest")
     store = make_store(world, tmp_path, keep=1)
     assert store.steps() == []
-    store.set_aside_after(-1, "all")
+    start_over(store, "run")
     for step in (2, 3):
         save(store, world, step)
     assert (store.steps(), resume(world, tmp_path)) == ([3], 3)
@@ -170,7 +180,7 @@ def test_abandoned_checkpoints_are_kept_apart_even_if_the_clock_ran_back(
     fill(world, tmp_path, [1, 2, 3])
     monkeypatch.setattr(time, "time_ns", lambda: 5)
     store = make_store(world, tmp_path)
-    store.set_aside_after(1, "first")
+    go_back(store, 1, "first")
     assert names(tmp_path / "abandoned" / "first") == ["step2", "step3"]
     assert os.readlink(tmp_path / "latest") == "step1"
     shutil.copytree(tmp_path / "abandoned/first/step3", tmp_path / "step3")  # As a stale disk has.
@@ -178,11 +188,11 @@ def test_abandoned_checkpoints_are_kept_apart_even_if_the_clock_ran_back(
     save(make_store(world, tmp_path), world, 2, tag=1)
     assert resume(world, tmp_path) == 1002
     assert store.restore(str(tmp_path / "abandoned/first/step2"), loader(world)) == 2
-    store.set_aside_after(-1, "all")
+    start_over(store)
     assert store.restore_newest(loader(world)) is None
 
 
-def test_s20_a_held_save_holds_its_own_step(world, tmp_path, monkeypatch):
+def test_a_held_save_holds_its_own_step(world, tmp_path, monkeypatch):
     save(make_store(world, tmp_path / "blocking", background=False), world, 5, wait=False)
     assert steps_in(tmp_path / "blocking") == [5]
     release, write = threading.Event(), Snapshot.write
@@ -239,7 +249,7 @@ def _fill_the_disk(world, folder):
     return seen_without_waiting
 
 
-def test_s21_a_full_disk_on_one_rank_is_a_clear_error_on_all(tmp_path):
+def test_a_full_disk_on_one_rank_is_a_clear_error_on_all(tmp_path):
     for message in on_ranks(2, _fill_the_disk, tmp_path):
         assert all(part in message for part in ("Step 2", "rank 1", "No space left", str(tmp_path)))
     assert steps_in(tmp_path) == [2]
@@ -247,7 +257,7 @@ def test_s21_a_full_disk_on_one_rank_is_a_clear_error_on_all(tmp_path):
 
 def _one_rank_never_saves(world, folder):
     store = make_store(world, folder, hang_timeout=0.5)
-    store._start_saver()
+    store.follow("run", "main")
     if world.rank == 0:
         save(store, world, 1, wait=False)
         store._saver._writer.join()

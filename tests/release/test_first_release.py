@@ -4,6 +4,7 @@ A CPU's bits depend on the processor and on torch. So recorded losses are compar
 bits are compared with those of the release's own code, run here.
 """
 
+import copy
 import json
 import re
 import shutil
@@ -119,7 +120,11 @@ def test_resumes_are_called_exact_wherever_its_code_calls_them_so(today, release
 def test_commands_print_what_they_printed(tmp_path, monkeypatch, capsys, line):
     monkeypatch.chdir(folder := copy_of_made(tmp_path))
     assert main(line.split()) == 0
-    assert_includes(first.report_in(capsys.readouterr().out, folder), RECORDED["reports"][line])
+    expected = copy.deepcopy(RECORDED["reports"][line])
+    if line.startswith("diff") and expected["variance_steps"]["steps"] < 12:
+        for entry in expected["variance"].values():  # So few steps should not have given a ratio.
+            entry["ratio"] = None
+    assert_includes(first.report_in(capsys.readouterr().out, folder), expected)
 
 
 def test_the_other_commands_take_its_folders(tmp_path, monkeypatch, today):

@@ -66,6 +66,16 @@ def test_equal_runs_exit_0_and_say_what_was_compared(a, b, capsys):
     assert [result["variance"][key]["ratio"] for key in (CE, Z)] == [1, 1]
 
 
+def test_a_short_run_is_compared_as_far_as_it_goes_and_gives_no_ratio(a, tmp_path):
+    result = diff_runs(FakeRun(tmp_path / "one").train(1).folder, a.folder)
+    assert result["detail"] == "Identical in step 1. Only B holds steps 2 to 30."
+    assert [run["not_compared"] for run in result["runs"]] == [[], [[2, 30]]]
+    draws = np.random.default_rng(0).normal(size=(2, 12))
+    assert compare_variance(draws[0], draws[1])["ratio"] > 0
+    for steps in (3, 11):
+        assert compare_variance(draws[0], draws[1][:steps])["ratio"] is None
+
+
 def test_runs_with_no_step_in_common_are_not_identical(a, b, capsys):
     b.rewind(-1, "x")
     b.resume(30).train(60)

@@ -46,9 +46,10 @@ def test_restore_dataloader_false_restarts_the_count_once(lab):
     assert lab.rows("stage3")[0]["optim/updates"] == 37
 
 
-def test_restarting_the_count_in_the_same_folder_sets_the_old_run_aside(lab):
+def test_restarting_the_count_in_the_same_folder_needs_save_overwrite(lab):
     flags = at_step_five(lab, "again"), "--reset_trainer_state"
-    lab.train("again", *flags, "--stop_at=2", ranks=1)
+    assert "another --save_folder" in lab.train("again", *flags, ranks=1, exit_code=2)
+    lab.train("again", *flags, "--save_overwrite", "--stop_at=2", ranks=1)
     lab.train("again", *flags, "--stop_at=3", ranks=1)
     assert [(row["step"], row["optim/updates"]) for row in lab.rows("again")] == [
         (1, 6),
@@ -61,7 +62,8 @@ def test_restarting_the_count_in_the_same_folder_sets_the_old_run_aside(lab):
 
 def test_a_restart_that_fails_before_its_first_save_never_becomes_a_fresh_start(lab):
     at_step_five(lab, "unsaved")
-    lab.resume("unsaved", "--restore_dataloader=false", work=faults.disk_full, ranks=1, exit_code=1)
+    flags = "--restore_dataloader=false", "--save_overwrite"
+    lab.resume("unsaved", *flags, work=faults.disk_full, ranks=1, exit_code=1)
     assert "Its old ones are in" in lab.resume("unsaved", ranks=1, exit_code=2)
 
 

@@ -133,7 +133,7 @@ def test_stops_before_during_and_after_a_rollback_leave_no_trace(planted):
     for step in (78, 81, 85):  # Checkpoints that the undisturbed run never had.
         planted.resume("stopped", *flags, f"--stop_at={step}", ranks=1)
     planted.resume("stopped", *flags, "--stop_at=94", ranks=3)  # In the middle of the episode.
-    for stage in ("write_decisions", "set_aside_checkpoints"):
+    for stage in ("write_decisions", "switch"):
         work = partial(killed_in_a_rollback, stage)
         planted.resume("stopped", *flags, work=work, exit_code=-signal.SIGKILL)
     assert "still holds" in planted.resume("stopped", *flags, "--stop_at=90")
@@ -179,13 +179,16 @@ def test_a_rollback_keeps_what_a_setting_did_that_has_left_the_config(planted):
 
 
 def killed_before_the_copy(argv):
-    from olmo_resume.trainer.resume import way_back
+    from olmo_resume.trainer.resume import rollback_target
 
-    way_back.secure = lambda folder, *_: (folder.store.wait(), os.kill(os.getpid(), signal.SIGKILL))
+    rollback_target.secure = lambda folder, *_: (
+        folder.store.wait(),
+        os.kill(os.getpid(), signal.SIGKILL),
+    )
     return main(argv)
 
 
-def test_a_kill_in_the_middle_of_a_move_loses_neither_step_nor_way_back(planted):
+def test_a_kill_in_the_middle_of_a_move_loses_neither_step_nor_rollback_target(planted):
     from_step_80(planted, "old", ROLLBACK, "--stop_at=85")
     flags = ROLLBACK, f"--load_path={planted / 'old'}", "--stop_at=99"
     planted.resume("new", *flags, ranks=1, work=killed_before_the_copy, exit_code=-signal.SIGKILL)

@@ -60,6 +60,7 @@ def write_report(
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"duration": _duration, "clock": _clock, "commas": "{:,}".format}
+    environment.filters["steps"] = history.in_words
     page = environment.from_string((assets / "page.html").read_text("utf-8")).render(
         runs=runs,
         plots=plots,
@@ -99,6 +100,7 @@ def _summary(
         "reason": status.get("reason"),
         "step": int(rows["step"][-1]) if len(rows["step"]) else 0,
         "loss": f"{last_losses[0]:.4f}" if len(last_losses) else None,
+        "missing_steps": history.missing_steps(timeline.folder),
         **losses.account(timeline, rows, branches),
         "resumes": noise.across_resumes(timeline, rows),
         "spikes": describe_spikes(timeline, tokenizer),

@@ -7,8 +7,9 @@ import json
 import zlib
 from pathlib import Path
 
+from olmo_resume.checkpoint.layout import SIDECAR
+from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source
-from olmo_resume.compat.olmo.own_saves import SIDECAR
 from olmo_resume.compat.stored import Span, damaged, reading
 from olmo_resume.progress import Progress
 
@@ -19,7 +20,8 @@ def _checksum(content: object) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def write_sidecar(source: Source, folder: Path) -> None:
+def write_sidecar(source: Source, folder: Path, head: Head | None) -> None:
+    """A save into a run folder has a `head`. It comes first, as a listing reads no further."""
     states = itertools.takewhile(lambda s: s is not None, map(source.rank_state, itertools.count()))
     content = {
         "description": dataclasses.asdict(source.description),
@@ -27,6 +29,7 @@ def write_sidecar(source: Source, folder: Path) -> None:
     }
     content = json.loads(json.dumps(content))  # As the reader will see it.
     document = {"version": _VERSION, "crc32": _checksum(content), "content": content}
+    document = ({"head": dataclasses.asdict(head)} if head else {}) | document
     (folder / SIDECAR).write_text(json.dumps(document, indent=1))
 
 

@@ -5,9 +5,9 @@ import dataclasses
 import math
 from typing import Any
 
+from olmo_resume.checkpoint.layout import SIDECAR
 from olmo_resume.compat.olmo import sidecar
 from olmo_resume.compat.olmo.names import state_by_name
-from olmo_resume.compat.olmo.own_saves import SIDECAR
 from olmo_resume.compat.olmo.state import (
     MOMENTS,
     SCALARS,

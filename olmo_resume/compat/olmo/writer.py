@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.compat.huggingface.reader import model_of
 from olmo_resume.compat.olmo.config import UPSTREAM_Z_MULTIPLIER
@@ -55,7 +56,7 @@ def config_of(source: Source) -> TrainConfig:
     return config_from_dict(values)
 
 
-def write_unsharded(source: Source, out: Path) -> None:
+def write_unsharded(source: Source, out: Path, head: Head | None = None) -> None:
     """Write the folder `out`, which must be new or empty, holding one tensor at a time."""
     config, progress = config_of(source), source.description.progress
     names = {name: grouped(name, config.model.block_group_size) for name in weight_names(source)}
@@ -65,7 +66,7 @@ def write_unsharded(source: Source, out: Path) -> None:
         if "optimizer" in source.description.parts:
             write_torch_file(draft / "optim.pt", _optimizer_state(source, config, names))
         write_torch_file(draft / "train.pt", _trainer_state(progress or Progress()))
-        write_sidecar(source, draft)
+        write_sidecar(source, draft, head)
         text = _config_for_olmo(config, source.description.parts.get("steering", {}))
         (draft / "config.yaml").write_text(text, encoding="utf-8")
 

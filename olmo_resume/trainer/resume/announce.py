@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.trainer.resume.reconcile import Terms
+from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.state import Timetable
 
 log = logging.getLogger(__name__)
@@ -19,42 +19,49 @@ def _place(timetable: Timetable) -> str:
     )
 
 
-def fresh_start(timetable: Timetable) -> None:
+def fresh_start(timetable: Timetable, reason: str) -> None:
     log.info("Starting from new weights, at %s.", _place(timetable))
+    log.info("%s", reason)
 
 
 def resume(
-    source: Source, terms: Terms, timetable: Timetable, ranks: int, warn: Callable[..., None]
+    source: Source,
+    continuation: Continuation,
+    reason: str,
+    timetable: Timetable,
+    ranks: int,
+    warn: Callable[..., None],
 ) -> None:
     log.info("Resuming from %s, at %s.", source.location, _place(timetable))
+    log.info("%s", reason)
     for note in source.notes:
         warn("%s", note)
     if (before := source.description.environment.get("ranks")) not in (None, ranks):
         log.info("It was saved on %d ranks, and goes on with %d.", before, ranks)
-    if terms.changes:
+    if continuation.changes:
         rows = [("setting", "old", "new")]
-        rows += [(c.key, json.dumps(c.old), json.dumps(c.new)) for c in terms.changes]
+        rows += [(c.key, json.dumps(c.old), json.dumps(c.new)) for c in continuation.changes]
         wide = [max(len(row[column]) for row in rows) for column in (0, 1)]
         table = "\n".join(f"{key:{wide[0]}}  {old:{wide[1]}}  {new}" for key, old, new in rows)
         log.info("Changed settings, applied from the next step:\n%s", table)
-    for change in terms.changes:
+    for change in continuation.changes:
         if change.key == "auxiliary_loss_multiplier" and not source.description.run_id:
             log.info(
                 "Classic OLMo trained with a Z-loss multiplier of 1e-4, whatever its config said. "
                 "Pass --auxiliary_loss_multiplier=1e-4 to keep that."
             )
-    for key, value in terms.acting.items():
+    for key, value in continuation.acting.items():
         log.info(
             "%s: %s acts now. The next checkpoint records that it has.", key, json.dumps(value)
         )
-    for key, value in terms.spent.items():
+    for key, value in continuation.spent.items():
         log.info("%s: %s has already acted, and does nothing now.", key, json.dumps(value))
-    if terms.branches:
+    if continuation.branches:
         log.info("The run is now a branch, not an exact continuation.")
-    if terms.drift:
+    if continuation.drift:
         log.info(
             "The state and the data order are exact. Later steps agree only to rounding: %s.",
-            "; ".join(terms.drift),
+            "; ".join(continuation.drift),
         )
-    if not terms.reasons:
+    if not continuation.reasons:
         log.info("This is an exact continuation.")

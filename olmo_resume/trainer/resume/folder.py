@@ -1,34 +1,42 @@
-"""Takes the save folder for one trainer, and keeps its history in one line."""
+"""The save folder as one job holds it: its lock, and its checkpoints and logs on one branch."""
 
+import errno
 import logging
-import shutil
-import time
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
+from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, config_to_yaml
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import UserError
 from olmo_resume.storage.files import Lock, locking, write_atomically
 from olmo_resume.tracking import history
-from olmo_resume.trainer import unsharded
+from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.resume import logs
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _SECONDS_TO_WAIT_FOR_LOCK = 5.0  # The ranks of a job that was just killed may still be dying.
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder until the block ends or the process dies, however it dies."""
+def locked(folder: Path) -> Iterator[Callable[[], None]]:
+    """Hold the folder until the block ends or the process dies, however it dies.
+
+    Yields a check to make before writing, which raises if the path no longer leads to it.
+    """
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             lock = stack.enter_context(locking(folder / ".lock", _SECONDS_TO_WAIT_FOR_LOCK))
+            held = stack.enter_context((folder / ".lock").open("rb"))
         except OSError as error:
             raise UserError(
                 f"Cannot write to save_folder {folder}: {error.strerror}. "
@@ -41,7 +49,21 @@ def locked(folder: Path) -> Iterator[None]:
             )
         if lock is Lock.UNSUPPORTED:
             log.warning("%s has no locks: start only one trainer on it.", folder)
-        yield
+        yield lambda: _check_held(folder, held.fileno())
+
+
+def _check_held(folder: Path, descriptor: int) -> None:
+    try:
+        if os.path.samestat(os.fstat(descriptor), os.stat(folder / ".lock")):
+            return
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
+            raise
+    raise UserError(
+        f"save_folder {folder} was deleted, moved or replaced while this job ran, so the job "
+        "stops and writes nothing there. If it was moved, resume with its new place as "
+        "--save_folder."
+    )
 
 
 @dataclass
@@ -52,55 +74,84 @@ class RunFolder:
     world: World
     store: CheckpointStore
     recorder: Recorder
+    pending: Callable[[], None] | None = None  # Takes the folder over, once a step is trained.
 
     @property
     def path(self) -> Path:
         return Path(self.config.save_folder)
 
-    def branch_name(self, step: int) -> str:
-        stamp = self.world.broadcast(time.time())
-        clock = time.strftime("%Y%m%dT%H%M%S", time.gmtime(stamp)) + f"{stamp % 1:.3f}"[1:]
-        return f"{clock}-after-step{step}" if step >= 0 else f"{clock}-all"
-
-    def set_aside_checkpoints(self, step: int, name: str, run_id: str) -> None:
-        """Move those after `step` to `abandoned/NAME/`. Step -1 stands for all."""
-        self.store.set_aside_after(step, name, run_id)
+    def on_each_disk(self, work: Callable[[Path], T]) -> list[T]:
         with self.world.together():
-            if self.recorder.keeps_folder:
-                unsharded.set_aside_after(self.path, step, self.path / history.ABANDONED / name)
+            results = [work(self.path)] if self.recorder.keeps_folder else []
+        return [result for theirs in self.world.gather(results) for result in theirs]
 
-    def rewind_logs(self, step: int, name: str) -> str | None:
-        """Move the rows after `step` too. Return the name if anything at all was set aside."""
-        aside = self.path / history.ABANDONED / name
+    def statuses(self) -> list[dict[str, Any]]:
+        return self.on_each_disk(lambda path: history.read_status(path) or {})
+
+    def open(self, run_id: str, **status_fields: str) -> None:
         with self.world.together():
-            if self.recorder.log:
-                self.recorder.log.rewind(step, name)
-                if aside.exists() and (self.path / "config.yaml").exists():
-                    shutil.copyfile(self.path / "config.yaml", aside / "config.yaml")
-        if self.config.checkpoint.node_local:
-            self._level_logs()
-        return self.world.broadcast(name if aside.exists() else None)
+            self.store.check_folder()
+        self.recorder.open(run_id, **status_fields)
+        if self.recorder.log:
+            self.recorder.log.check_folder = self.store.check_folder
+
+    def write(self, name: str, content: str) -> None:
+        self.on_each_disk(lambda path: self._write(path / name, content))
+
+    def _write(self, path: Path, content: str) -> None:
+        self.store.check_folder()
+        write_atomically(path, content)
 
     def write_config(self) -> None:
-        with self.world.together():
-            if self.recorder.keeps_folder:
-                write_atomically(self.path / "config.yaml", config_to_yaml(self.config))
+        self.write("config.yaml", config_to_yaml(self.config))
 
-    def _level_logs(self) -> None:
-        """Give a node whose disk is new or stale the rows that it lacks, from one that has them."""
-        world, runlog = self.world, self.recorder.log
-        with world.together():
-            mine = (history.last_row(self.path) or {"step": 0})["step"] if runlog else None
-        held = {rank: step for rank, step in enumerate(world.gather(mine)) if step is not None}
-        donor, first = max(held, key=held.__getitem__), min(held.values()) + 1
-        for start in range(first, held[donor] + 1, 1000):
-            rows, indices = [], {}
-            with world.together():
-                if world.rank == donor:
-                    rows = list(history.read_rows(self.path, start, start + 999))
-                    indices = dict(history.read_indices(self.path, start, start + 999))
-            rows, indices = world.broadcast((rows, indices), donor)
-            with world.together():
-                for row in rows:
-                    if runlog and row["step"] > held[world.rank]:
-                        runlog.append(row, indices.get(row["step"]))
+    def switch(self, run_id: str, branch: str, new: Sequence[Branch], step: int, name: str) -> bool:
+        """Put the checkpoints on that branch, and then the logs, which end at `step`.
+
+        What leaves goes to `abandoned/NAME/`. Return whether anything did.
+        """
+        self.on_each_disk(logs.pin_label)
+        self.store.follow(run_id, branch, new)
+        tree = self.store.tree
+        with self.world.together():
+            if self.recorder.log:
+                logs.rewind(
+                    self.recorder.log, logs.Label(run_tag(run_id), branch), tree, step, name
+                )
+        return any(self.on_each_disk(lambda path: (path / history.ABANDONED / name).exists()))
+
+    def fetch_rows(self, run_id: str, step: int, *, from_remote: bool) -> None:
+        """Fill in each disk's log up to `step`, and say so if some rows are not to be had."""
+        remote, tree = self.store.remote, self.store.tree
+        url = remote.url if remote and from_remote else None
+        if self.recorder.log:
+            self.recorder.log.close()  # Its files may be replaced. The next write opens them anew.
+        label = logs.Label(run_tag(run_id), self.store.branch)
+        logs.fetch(self.world, self.path if self.recorder.log else None, url, label, tree, step)
+        if lost := self.world.on_rank_zero(lambda: _lost_steps(self.path, step)):
+            self.recorder.warn(
+                "The rows of %s are missing: no disk of this job and no upload has them. "
+                "Training is not affected, and a later start fetches them if it can.",
+                history.in_words(lost),
+            )
+
+
+def _lost_steps(folder: Path, step: int) -> list[history.Span]:
+    """A run that began in another folder has its earlier rows there."""
+    began = min((event["step"] for event in history.read_events(folder)[:1]), default=0)
+    return history.without([(began + 1, step)], history.logged_steps(folder))
+
+
+@dataclass
+class FirstStep(Callback):
+    """Takes the folder over at the first step, where the plan said to wait for one."""
+
+    folder: RunFolder
+
+    def after_step(self, step: Step) -> None:
+        self.before_rollback()
+
+    def before_rollback(self) -> None:
+        take_over, self.folder.pending = self.folder.pending, None
+        if take_over:
+            take_over()

@@ -10,6 +10,7 @@ from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import Change, compare
 from olmo_resume.data.identity import differences
+from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.schedule import last_step
@@ -36,8 +37,8 @@ _FRESH_DATA = (
 
 
 @dataclass(frozen=True)
-class Terms:
-    """The terms on which a checkpoint is continued."""
+class Continuation:
+    """What going on from a checkpoint means under this config."""
 
     changes: list[Change]  # Those that make the run a branch.
     operational: list[str]  # The keys of those that do not.
@@ -47,6 +48,7 @@ class Terms:
     microbatch_size: int
     threads: int
     loads_optimizer: bool
+    settings_digest: str  # Of every change of settings so far, this one included.
 
     @property
     def branches(self) -> bool:
@@ -68,7 +70,7 @@ def reconcile(
     *,
     own: bool,
     toward: Mapping[str, Any] | None,
-) -> Terms:
+) -> Continuation:
     """`own` says that the checkpoint belongs to the run in `save_folder`.
 
     `toward` is the steering of a later step, which is to be reached again. The one-shot settings
@@ -115,8 +117,12 @@ def reconcile(
     loads_optimizer = "reset_optimizer_state" not in acting
     if loads_optimizer:
         _refuse_other_optimizer(engine, source, changes)
-    return Terms(
-        changes=[change for change in changes if change.kind in ("training", "data")],
+    training = [change for change in changes if change.kind in ("training", "data")]
+    digest = "" if one_shots.restarts_the_count(acting) else steering.get("branch", "")
+    if training or acting or not steering:
+        digest = as_hex(digest, saved.progress and saved.progress.step, training, acting)
+    return Continuation(
+        changes=training,
         operational=[change.key for change in changes if change.kind == "operational"],
         acting=acting,
         spent=spent,
@@ -124,6 +130,7 @@ def reconcile(
         microbatch_size=size if isinstance(size, int) else 0,
         threads=threads,
         loads_optimizer=loads_optimizer,
+        settings_digest=digest,
     )
 
 

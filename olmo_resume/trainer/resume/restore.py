@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import DataError
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
-from olmo_resume.trainer.resume.reconcile import Terms, reconcile
+from olmo_resume.trainer.resume.reconcile import Continuation, reconcile
 from olmo_resume.trainer.state import Timetable, TrainState
 
 
@@ -41,40 +40,36 @@ class Restorer:
         engine.seed_generators(0)
         engine.take_digests()
 
-    def terms(self, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None) -> Terms:
+    def reconcile(
+        self, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None
+    ) -> Continuation:
         environment = self.environment | self.engine.kernels.choose(source.description.environment)
         return reconcile(
             source, self.engine, self.data, environment, self.warn, own=own, toward=toward
         )
 
-    def restore(self, source: Source, terms: Terms) -> dict[str, str]:
-        """Load the checkpoint, and act on the terms. Return the digests of the state as loaded."""
-        engine, state, steering, saved = (
-            self.engine,
-            self.state,
-            self.state.steering,
-            source.description,
-        )
-        self._use_threads(terms.threads)
-        self.environment |= engine.use_kernels({} if terms.reasons else saved.environment)
+    def restore(self, source: Source, continuation: Continuation) -> dict[str, str]:
+        """Load the checkpoint, apply the settings, and return the digests of what was loaded."""
+        engine, state, saved = self.engine, self.state, source.description
+        steering = state.steering
+        self._use_threads(continuation.threads)
+        self.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
         self.beat("load")
-        generators = self._load(source, terms)
+        generators = self._load(source, continuation)
         engine.take_digests()
         loaded = engine.digests.get()
-        if not terms.loads_optimizer:
+        if not continuation.loads_optimizer:
             del loaded["optimizer"]
 
-        one_shots.apply(terms.acting, state, self.timetable, engine.optimizer)
-        steering.microbatch_size = terms.microbatch_size
-        if terms.branches or "steering" not in saved.parts:
+        one_shots.apply(continuation.acting, state, self.timetable, engine.optimizer)
+        steering.microbatch_size = continuation.microbatch_size
+        if continuation.branches or "steering" not in saved.parts:
             steering.floor, state.detector.episode = state.progress.step, None
-            steering.acted = terms.acting
-            steering.branch = as_hex(
-                steering.branch, saved.progress and saved.progress.step, terms.changes, terms.acting
-            )
-        if not terms.loads_optimizer:
+            steering.acted = continuation.acting
+            steering.branch = continuation.settings_digest
+        if not continuation.loads_optimizer:
             engine.take_digests()
-        reset = "reset_trainer_state" in terms.acting
+        reset = "reset_trainer_state" in continuation.acting
         engine.seed_generators(state.progress.step, None if reset else generators)
         return loaded
 
@@ -84,15 +79,15 @@ class Restorer:
             size = largest_microbatch(self.engine, self.data.dataset, self.beat)
             self.state.steering.microbatch_size = size
 
-    def _load(self, source: Source, terms: Terms) -> bytes | None:
+    def _load(self, source: Source, continuation: Continuation) -> bytes | None:
         engine, saved = self.engine, source.description
         parts = {"optimizer": engine.optimizer, **self.state.parts}
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
-        generators = engine.load(source, parts, moments=terms.loads_optimizer)
+        generators = engine.load(source, parts, moments=continuation.loads_optimizer)
         self.state.after_load(saved, self.data.survey)
         with engine.world.together():
-            if not one_shots.restarts_the_count(terms.acting) and "order" in saved.parts:
+            if not one_shots.restarts_the_count(continuation.acting) and "order" in saved.parts:
                 self._check_order(source, saved.parts["order"])
         return generators
 

@@ -1,48 +1,65 @@
 """`rollbacks.json`, which carries a rollback over a kill that comes before the next save."""
 
 import json
-import logging
 from pathlib import Path
 
-from olmo_resume.storage.files import write_atomically
+from olmo_resume.checkpoint.branches import run_tag
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.distributed.digests import as_hex
+from olmo_resume.tracking import jsonl
+from olmo_resume.trainer.resume import logs
+from olmo_resume.trainer.resume.decide import still_holds
 from olmo_resume.trainer.resume.folder import RunFolder
-from olmo_resume.trainer.steering import Rollback, Steering
-
-log = logging.getLogger(__name__)
+from olmo_resume.trainer.steering import Rollback
 
 DECISIONS = "rollbacks.json"
 
 
-def adopt_decisions(folder: RunFolder, steering: Steering, step: int, continues: bool) -> None:
-    """Take up the rollbacks that were decided after the checkpoint of `step` was saved.
+def recipe_of(settings_digest: str, rollbacks: list[Rollback]) -> str:
+    """A digest of all that makes a branch's steps differ from the run's first settings."""
+    return as_hex(settings_digest, json.dumps(rollbacks, sort_keys=True))
 
-    Those that cannot be taken up are dropped. That loses only time: if the spike is still there,
-    the run meets it again and decides the same.
+
+def still_ahead(
+    folder: RunFolder, catalog: Catalog, made: list[Rollback], settings_digest: str, step: int
+) -> list[Rollback]:
+    """The rollbacks that were decided after the checkpoint of `step` was saved, and follow from it.
+
+    Others are dropped. That loses only time: if the spike is still there, the run meets it again
+    and decides the same.
     """
-    known = steering.rollbacks
-    written = folder.world.on_rank_zero(lambda: read_decisions(folder.path))
-    later = written[len(known) :]
-    ahead = all(each["branch"] == steering.branch and each["to_step"] >= step for each in later)
-    if continues and later and ahead and written[: len(known)] == known:
-        steering.rollbacks = written
-        log.info("The rollback that was decided at step %d still holds.", later[-1]["onset"])
-    elif written != known:
-        write_decisions(folder, known)
+    found, run = folder.on_each_disk(read_decisions), run_tag(catalog.run_id)
+    if (remote := folder.store.remote) and not catalog.outage:
+        uploaded = folder.world.on_rank_zero(lambda: logs.read_uploaded(remote.url, run, DECISIONS))
+        found.append(_parse(uploaded))
+    fitting = (
+        written[len(made) :]
+        for written in found
+        if written[: len(made)] == made
+        and still_holds(catalog, recipe_of(settings_digest, written))
+        if all(
+            r["branch"] == settings_digest and r["to_step"] >= step for r in written[len(made) :]
+        )
+    )
+    return max(fitting, key=len, default=[])
 
 
 def write_decisions(folder: RunFolder, decisions: list[Rollback]) -> None:
-    with folder.world.together():
-        if folder.recorder.keeps_folder:
-            write_atomically(folder.path / DECISIONS, json.dumps(decisions, indent=1))
+    if any(written != decisions for written in folder.on_each_disk(read_decisions)):
+        folder.write(DECISIONS, json.dumps(decisions, indent=1))
 
 
 def read_decisions(run_folder: Path) -> list[Rollback]:
+    with jsonl.reading(run_folder / DECISIONS) as file:
+        return _parse(file.read(1 << 20))
+
+
+def _parse(content: bytes) -> list[Rollback]:
     try:
-        with (run_folder / DECISIONS).open("rb") as file:
-            found = json.loads(file.read(1 << 20))
+        found = json.loads(content)
         types = Rollback.__annotations__
         if all({key: type(value) for key, value in each.items()} == types for each in found):
             return list(found)
-    except (FileNotFoundError, ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, AttributeError, RecursionError):
         pass
     return []

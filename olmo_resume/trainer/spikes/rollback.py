@@ -3,13 +3,15 @@
 import logging
 from dataclasses import dataclass
 
+from olmo_resume.checkpoint.branches import Branch
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import SpikesConfig
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, TrainingError
+from olmo_resume.trainer.resume.decide import after_rollback, aside_name
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.saving import Checkpointer
-from olmo_resume.trainer.spikes.decisions import write_decisions
+from olmo_resume.trainer.spikes.decisions import recipe_of, write_decisions
 from olmo_resume.trainer.state import TrainState
 from olmo_resume.trainer.steering import Rollback
 
@@ -52,16 +54,22 @@ class Rollbacks:
         )
         steering.rollbacks = [*steering.rollbacks, decision]
         write_decisions(folder, steering.rollbacks)
-        name, skip = folder.branch_name(to_step), [episode["first_batch"], batch]
+        branch = after_rollback(
+            *(self.state.run_id, folder.store.branch, self._now_ns()),
+            to_step=to_step,
+            from_step=step - 1,
+            recipe=recipe_of(steering.branch, steering.rollbacks),
+        )
+        skip = [episode["first_batch"], batch]
         folder.recorder.event(
-            "rollback", step, onset=onset, to_step=to_step, skip=skip, abandoned=name
+            "rollback", step, onset=onset, to_step=to_step, skip=skip, abandoned=branch.name
         )
         folder.recorder.warn(
             "Rolling back to step %d, to go on without batches %d to %d (rollback %d of at most "
             "%d).",
             *(to_step, *skip, len(steering.rollbacks), settings.max_rollbacks),
         )
-        self._return_to(to_step, name)
+        self._return_to(to_step, branch.name, branch)
 
     def reload(self) -> None:
         """Replace a state that was damaged in memory by the last checkpoint's."""
@@ -72,9 +80,12 @@ class Rollbacks:
                 "hardware that the log names, then resume the run."
             )
         step = self.state.progress.step
-        self._return_to(step, self.folder.branch_name(step))
+        self._return_to(step, aside_name(self._now_ns(), step), None)
 
-    def _return_to(self, step: int, name: str) -> None:
+    def _now_ns(self) -> int:
+        return self.folder.world.broadcast(self.folder.store.now_ns())
+
+    def _return_to(self, step: int, name: str, branch: Branch | None) -> None:
         """Load the newest checkpoint at or before the step. The steps between are run again."""
         state, folder, restorer = self.state, self.folder, self.restorer
         decisions, size = state.steering.rollbacks, state.steering.microbatch_size
@@ -89,7 +100,9 @@ class Rollbacks:
             saved = source.description
             if saved.progress is None or saved.progress.step < floor:
                 raise lost
-            digests = restorer.restore(source, restorer.terms(source, own=True, toward=steering))
+            digests = restorer.restore(
+                source, restorer.reconcile(source, own=True, toward=steering)
+            )
             if not digests.items() <= saved.parts["digests"].items():
                 raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")
             return digests
@@ -97,9 +110,10 @@ class Rollbacks:
         self.checkpointer.wait()
         if not any(floor <= saved <= step for saved in folder.store.steps()):
             raise lost
-        folder.set_aside_checkpoints(step, name, state.run_id)
         folder.store.restore_newest(load, at_most=step)
         state.steering.rollbacks, state.steering.microbatch_size = decisions, size
         self.checkpointer.saved = state.progress
-        folder.rewind_logs(state.progress.step, name)
+        # Only now: if no checkpoint had loaded, the later ones would be all that the run has.
+        goes_on, new = (branch.id, [branch]) if branch else (folder.store.branch, [])
+        folder.switch(state.run_id, goes_on, new, state.progress.step, name)
         log.info("Going on from the checkpoint of step %d.", state.progress.step)

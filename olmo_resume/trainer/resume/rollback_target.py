@@ -1,4 +1,4 @@
-"""Sees to it, at a start, that the folder holds a checkpoint for a rollback to return to."""
+"""Makes sure, at a start, that the folder holds a checkpoint for a rollback to return to."""
 
 import logging
 from collections.abc import Callable
@@ -25,8 +25,9 @@ def secure(
     run_id: str | None,
     beat: Callable[[str], None],
 ) -> None:
-    """Bring one of run `run_id` from the folder that this run has left, or go back less far."""
-    state, load_path = timetable.state, folder.config.load_path
+    """If there is none, copy one from the folder that run `run_id` has left, or else limit how
+    far back a rollback may go."""
+    state, load_path = timetable.state, None if folder.pending else folder.config.load_path
     target, step = timetable.earliest_rollback, state.progress.step
     if target is None or target >= step:
         return
@@ -67,7 +68,9 @@ def _bring_along(
 
     store.wait()  # Apart, as this folder's own failure must not pass for the other's.
     try:
-        found = store.restore_beside(load_path, read, reach)
+        beside = store.catalog_at(load_path, whole_run=True).current
+        fitting = [each for each in beside if each.step in reach and not each.unsharded]
+        found = store.restore_first(fitting, read, own=False)
     except OlmoResumeError as error:
         log.info("No earlier checkpoint can be brought along. %s", error)
         return False

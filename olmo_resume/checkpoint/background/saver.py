@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import cast
 
 import torch.distributed as dist
-import xxhash
 
-from olmo_resume.checkpoint.channel import Channel
-from olmo_resume.checkpoint.commit import Committer, frozen
-from olmo_resume.checkpoint.layout import Cut
+from olmo_resume.checkpoint import folder as folders
+from olmo_resume.checkpoint.background.channel import Channel
+from olmo_resume.checkpoint.background.commit import Committer, frozen
+from olmo_resume.checkpoint.background.uploads import Remote, Uploader
+from olmo_resume.checkpoint.branches import Branch
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.nodes import Disks
 from olmo_resume.checkpoint.snapshot import Snapshot
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.checkpoint.uploads import Uploader
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
@@ -38,18 +38,20 @@ class Saver:
         config: TrainConfig,
         world: World,
         folder: Path,
-        url: str | None,
+        remote: Remote | None,
         disks: Disks,
         token: str,
         notify: Callable[..., None],
+        check_folder: Callable[[], None],
     ) -> None:
-        self._config, self._world, self._folder, self._url = config, world, folder, url
-        self._token, self._notify, self._node_local = token, notify, len(disks.ranks) > 1
-        self._cancelled, self._saves = threading.Event(), 0
+        self._config, self._world, self._folder, self._remote = config, world, folder, remote
+        self._token, self._notify = token, notify
+        self._cancelled = threading.Event()
         self._snapshot: Snapshot | None = None
         self._writer: threading.Thread | None = None
         self._uploader: Uploader | None = None
         self._last_commit: tuple[Head, int | None] | None = None
+        self._last_unsharded: Head | None = None
         self.error: OlmoResumeError | None = None
 
         timeout = config.hang_timeout
@@ -72,11 +74,12 @@ class Saver:
             routes=[route for route in routes if world.rank in route],
             replica_group=cast(dist.ProcessGroup | None, group),
             keep=config.save_num_checkpoints_to_keep,
+            check_folder=check_folder,
         )
-        if url and world.leads_node:
+        if remote and world.leads_node:
             leaders = [world.nodes.index(node) for node in sorted(set(world.nodes))]
             nodes = self._channel("uploads", leaders, math.inf)  # `finish_uploads` bounds the wait.
-            self._uploader = Uploader(url, folder, nodes, self._cancelled, notify)
+            self._uploader = Uploader(remote, folder, nodes, self._cancelled, notify, check_folder)
         atexit.register(self.stop)
 
     def _channel(self, name: str, members: Sequence[int], timeout_seconds: float) -> Channel:
@@ -88,40 +91,42 @@ class Saver:
         """The one that decides, which is rank 0's."""
         return self._uploader if self._world.rank == 0 else None
 
-    def note_cuts(self, cuts: Collection[Cut]) -> None:
-        self._last_commit = None  # It may be abandoned, and then justifies no pruning.
+    def follow(self, branches: Collection[Branch], heads: Collection[Head]) -> None:
+        """Go on along the branch that has these saves, some of which may not be uploaded yet."""
+        self._last_commit = self._last_unsharded = None  # If abandoned, they justify no pruning.
         if self.uploader:
-            self.uploader.add([], cuts)
+            self.uploader.follow(branches, heads, 0 if self._config.spikes.goes_back else None)
+
+    def add_unsharded(self, head: Head) -> None:
+        """Take charge of a save that rank 0 has written: link it, upload it, and prune others."""
+        if self.uploader:
+            self.uploader.add([head])
+        self._last_unsharded = head
+        folders.point_latest(self._folder)
+        self._prune_unsharded()
+
+    def _unsent(self) -> list[str]:
+        return [head.save_id for head in self.uploader.unsent()] if self.uploader else []
+
+    def _prune_unsharded(self) -> None:
+        if self._last_unsharded and not self._config.dry_run:
+            keep = self._config.save_num_unsharded_checkpoints_to_keep
+            folders.prune(self._folder, self._last_unsharded, keep, None, self._unsent())
 
     def save(
         self,
+        head: Head,
         description: Description,
         tensors: Mapping[str, Shard],
         rank_state: bytes,
-        *,
-        ephemeral: bool,
         protect_from: int | None,
-        saved_ns: int,
     ) -> None:
         """Copy the state and return. The save before this one must end first: it has the buffer."""
         started = time.monotonic()
-        if description.progress is None:
-            raise ValueError("A checkpoint needs its progress")
         if self._writer:
             self._writer.join()
         if self.error:
             self.wait()
-        self._saves += 1
-        head = Head(
-            save_id=xxhash.xxh3_128_hexdigest(f"{self._token}/{self._saves}".encode()),
-            run_id=description.run_id,
-            step=description.progress.step,
-            saved_ns=saved_ns,
-            ephemeral=ephemeral,
-            node_local=self._node_local,
-            ranks=self._world.size,
-            total_bytes=0,
-        )
         if self._snapshot is None or not self._snapshot.fits(tensors, len(rank_state)):
             self._snapshot = None  # Frees the old buffer first.
             self._snapshot = Snapshot(tensors, len(rank_state))
@@ -165,10 +170,9 @@ class Saver:
 
     def _tidy(self) -> None:
         if self._last_commit:
-            unsent = self.uploader.unsent() if self.uploader else []
             try:
-                self._committer.tidy(*self._last_commit, [head.save_id for head in unsent])
-            except StorageError as error:
+                self._committer.tidy(*self._last_commit, self._unsent())
+            except OlmoResumeError as error:
                 log.warning("Old checkpoints stay until the next save. %s", error)
 
     def linger(self, seconds: float) -> None:
@@ -179,7 +183,10 @@ class Saver:
         if self._writer:
             self._writer.join()
             error, self._writer, self.error = self.error, None, None
-            self._world.raise_first(error)
+            with self._world.together():
+                if error:
+                    self._committer.check_folder()  # The cause, if it is that, with its exit code.
+                    raise error
 
     def finish_uploads(self, seconds: float | None) -> None:
         world, uploader = self._world, self.uploader
@@ -196,12 +203,13 @@ class Saver:
             done, late = world.broadcast((done, time.monotonic() >= deadline))
         with world.together():
             self._tidy()
-            if uploader and not done:
-                steps = ", ".join(str(step) for step in sorted(h.step for h in uploader.unsent()))
-                what = f"Step {steps}" if steps else "The record of abandoned checkpoints"
+            self._prune_unsharded()
+            if self._remote and uploader and not done:
+                steps = ", ".join(map(str, sorted({head.step for head in uploader.unsent()})))
+                what = f"Step {steps}" if steps else "The record of the new branch"
                 limit = " (checkpoint.upload_timeout)" if seconds is None else ""
                 message = (
-                    f"{what} did not reach {redact(str(self._url))} within {timeout:g} s"
+                    f"{what} did not reach {redact(self._remote.url)} within {timeout:g} s"
                     f"{limit}. {uploader.last_error or 'It is slow or down.'} "
                     f"The checkpoints are safe in {self._folder}: the next start uploads them."
                 )

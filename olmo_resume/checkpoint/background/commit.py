@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from olmo_resume.checkpoint import folder as folders
 from olmo_resume.checkpoint import layout
-from olmo_resume.checkpoint.channel import Channel
+from olmo_resume.checkpoint.background.channel import Channel
 from olmo_resume.checkpoint.manifest import (
     MANIFEST,
     FileEntry,
@@ -101,6 +101,7 @@ class Committer:
     routes: Sequence[tuple[int, int]]  # (sender, receiver) for each replica.
     replica_group: dist.ProcessGroup | None
     keep: int
+    check_folder: Callable[[], None]  # Raises if the folder is no longer this job's.
 
     def _try(self, work: Callable[[], Any]) -> dict[str, Any]:
         """The work's result or its failure, in a form that can be sent."""
@@ -120,6 +121,7 @@ class Committer:
         return {"error": f"rank {self.rank} on {self.host} {cause}"}
 
     def _write(self, snapshot: Snapshot, head: Head, draft: Path) -> dict[str, Any]:
+        self.check_folder()
         if self.keepers:  # First, so that their space is free.
             folders.make_folder(self.folder)
             folders.clear_leftovers(self.folder, keep=draft)
@@ -146,6 +148,7 @@ class Committer:
         if head.ephemeral and any(
             entry.step == head.step and entry.head and not entry.head.ephemeral
             for entry in layout.scan(str(self.folder))
+            if not entry.unsharded
         ):
             head = replace(head, ephemeral=False)  # It takes the place of one that was to last.
         manifest = build_manifest(head, about, snapshot.specs, reports)
@@ -161,6 +164,7 @@ class Committer:
         return content.decode()
 
     def _publish(self, content: str) -> dict[str, Any]:
+        self.check_folder()
         head = decode(content.encode(), MANIFEST).head
         return {
             "head": asdict(head),
@@ -201,6 +205,7 @@ class Committer:
         """Only ever after `head` is durable. Rank 0 says which saves are pinned."""
         if self.keepers:
             pinned = self.keepers.broadcast(pinned)
+            self.check_folder()
             folders.point_latest(self.folder)
             folders.prune(self.folder, head, self.keep, protect_from, pinned)
 

@@ -1,21 +1,22 @@
 """Copies committed checkpoints to remote_save_folder, behind training and through any outage.
 
 One rank of each node runs a thread. Rank 0's decides what goes next and writes the manifest;
-all of them upload shards.
+all of them upload shards. Rank 0's also sends unsharded saves, branch records and the logs.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint import blobs, layout
-from olmo_resume.checkpoint.archive import COPYING, Archive
-from olmo_resume.checkpoint.channel import Channel
-from olmo_resume.checkpoint.layout import Cut, Entry
+from olmo_resume.checkpoint import folder as folders
+from olmo_resume.checkpoint.background.archive import COPYING, Archive
+from olmo_resume.checkpoint.background.channel import Channel
+from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.manifest import (
     MANIFEST,
     Head,
@@ -42,46 +43,59 @@ def _ones(mask: int) -> Iterator[int]:
         mask ^= 1 << top
 
 
+@dataclass
+class Remote:
+    """remote_save_folder, and what else goes there."""
+
+    url: str
+    used: bool = False  # By this run, so that a missing path is an outage and not a new folder.
+    send_logs: Callable[[int], None] = lambda _step: None  # Called before a save becomes visible.
+
+
 class Uploader:
     def __init__(
         self,
-        url: str,
+        target: Remote,
         folder: Path,
         nodes: Channel,
         cancelled: threading.Event,
         notify: Callable[..., None],
+        check_folder: Callable[[], None],
     ) -> None:
-        self._url, self._folder, self._nodes = url, folder, nodes
-        self._cancelled, self._notify = cancelled, notify
+        self._target, self._folder, self._nodes = target, folder, nodes
+        self._cancelled, self._notify, self._check_folder = cancelled, notify, check_folder
         self._changed = threading.Condition()
         self._waiting: list[Head] = []
         self._protect_from: dict[Head, int | None] = {}  # Of each that waits, for retention.
         self._active: Head | None = None
-        self._cuts: set[Cut] = set()
-        self._cuts_sent = True
+        self._branches: set[Branch] = set()
+        self._branches_sent = True
         self._archive: Archive | None = None
         self._sent: set[tuple[str, str, int]] = set()  # So that a retry sends only what is left.
         self.last_error: str | None = None
         self.thread = threading.Thread(
-            target=self._lead if nodes.is_root else self._follow, name="uploads", daemon=True
+            target=self._lead if nodes.is_root else self._serve, name="uploads", daemon=True
         )
         self.thread.start()
 
-    def add(
-        self, heads: Collection[Head], cuts: Collection[Cut] = (), protect_from: int | None = None
+    def follow(
+        self, branches: Collection[Branch], heads: Collection[Head], protect_from: int | None
     ) -> None:
-        """Queue saves and cuts. Saves that they replace or abandon leave the queue."""
+        """Send these records, and from now on only the saves of the branch that has these."""
         with self._changed:
-            self._cuts_sent &= self._cuts.issuperset(cuts)
-            self._cuts.update(cuts)
-            by_step = {
-                head.step: head
-                for head in sorted([*self._waiting, *heads], key=lambda head: head.saved_ns)
-                if not layout.abandoning_cut(Entry(head.step, "", head), self._cuts)
-            }
-            newest = max(by_step, default=0)
+            self._branches_sent &= self._branches.issuperset(branches)
+            self._branches.update(branches)
+            self._waiting = []
+            self.add(heads, protect_from)
+
+    def add(self, heads: Collection[Head], protect_from: int | None = None) -> None:
+        """Queue saves. Those that they replace leave the queue."""
+        with self._changed:
+            queued = sorted([*self._waiting, *heads], key=lambda head: head.saved_ns)
+            by_step = {(head.step, not head.unsharded): head for head in queued}
+            newest = max((head.step for head in queued if not head.unsharded), default=0)
             self._waiting = [
-                h for s, h in sorted(by_step.items()) if s == newest or not h.ephemeral
+                h for _, h in sorted(by_step.items()) if h.step == newest or not h.ephemeral
             ]
             self._protect_from = {h: self._protect_from.get(h, protect_from) for h in self._waiting}
             self._changed.notify_all()
@@ -91,9 +105,9 @@ class Uploader:
         with self._changed:
             return list({*self._waiting, *([self._active] if self._active else [])})
 
-    def wait(self, timeout_seconds: float, *, cuts_only: bool = False) -> bool:
+    def wait(self, timeout_seconds: float, *, branches_only: bool = False) -> bool:
         def done() -> bool:
-            return self._cuts_sent and (cuts_only or not (self._waiting or self._active))
+            return self._branches_sent and (branches_only or not (self._waiting or self._active))
 
         with self._changed:
             return self._changed.wait_for(done, timeout_seconds)
@@ -106,11 +120,11 @@ class Uploader:
     def _lead(self) -> None:
         pause_seconds = FIRST_PAUSE_SECONDS
         for leftover in self._folder.glob(f"{COPYING}*"):
-            leftover.unlink(missing_ok=True)
+            folders.delete(leftover)
         while True:
             with self._changed:
                 self._changed.wait_for(
-                    lambda: self._waiting or not self._cuts_sent or self._cancelled.is_set()
+                    lambda: self._waiting or not self._branches_sent or self._cancelled.is_set()
                 )
             if self._cancelled.is_set():
                 return
@@ -129,22 +143,34 @@ class Uploader:
                 pause_seconds = min(2 * pause_seconds, LONGEST_PAUSE_SECONDS)
 
     def _advance(self) -> None:
-        """Send the cuts, and then the newest save: that is the one that a resume wants."""
-        archive = self._archive = self._archive or Archive(self._url)
+        """Send the branches, and then the newest save: that is the one that a resume wants."""
+        self._check_folder()
+        layout.require_mounted(self._target.url, used=self._target.used)
+        archive = self._archive = self._archive or Archive(self._target.url)
+        self._target.used = True
         with self._changed:
-            cuts, heads = set(self._cuts), list(self._waiting)
-        archive.add_cuts(cuts, heads)
+            branches, heads = set(self._branches), list(self._waiting)
+        if archive.add_branches(branches, heads):
+            self._target.send_logs(0)  # A rollback's decision goes with its branch.
+        unwanted = [head for head in heads if not archive.needs(head)]
         with self._changed:
-            self._cuts_sent = cuts == self._cuts
-            self._waiting = [head for head in self._waiting if not archive.holds(head)]
-            head = self._active = self._waiting[-1] if self._waiting and self._cuts_sent else None
+            self._branches_sent = branches == self._branches
+            self._waiting = [head for head in self._waiting if head not in unwanted]
+            ready = self._waiting and self._branches_sent
+            head = self._active = self._waiting[-1] if ready else None
             self._changed.notify_all()
             if head is None:
                 return
             protect_from = self._protect_from[head]
         try:
             try:
-                self._upload(archive, head)
+                started = time.monotonic()
+                archive.require_owner({run_tag(head.run_id)})
+                self._target.send_logs(head.step)
+                send = self._upload_unsharded if head.unsharded else self._upload
+                if location := send(archive, head):
+                    seconds = time.monotonic() - started
+                    self._notify("upload", head.step, location=redact(location), seconds=seconds)
             except DamagedCheckpointError as error:
                 if head in self._waiting:  # Else it was set aside on purpose.
                     log.warning("Step %d is damaged, and is not uploaded. %s", head.step, error)
@@ -161,8 +187,18 @@ class Uploader:
                 self._active = None
                 self._changed.notify_all()
 
-    def _upload(self, archive: Archive, head: Head) -> None:
-        started = time.monotonic()
+    def _upload_unsharded(self, archive: Archive, head: Head) -> str | None:
+        folder = self._find(head)
+        return archive.add_unsharded(head, Path(folder)) if folder else None
+
+    def _find(self, head: Head) -> str | None:
+        entries = layout.list_run(str(self._folder)).entries
+        folder = next((entry.location for entry in entries if entry.head == head), None)
+        if not folder and any(entry.unreadable and entry.step == head.step for entry in entries):
+            raise StorageError(f"The manifest of step {head.step} cannot be read.")
+        return folder
+
+    def _upload(self, archive: Archive, head: Head) -> str:
         held = self._ask({"head": asdict(head)})
         nodes_with: dict[str, list[int]] = {}
         for node, mask in enumerate(held):
@@ -195,30 +231,26 @@ class Uploader:
             archive.publish(head, draft, location)
         finally:
             draft.unlink(missing_ok=True)
-        seconds = time.monotonic() - started
-        self._notify("upload", head.step, location=redact(location), seconds=seconds)
+        return location
 
     def _ask(self, order: dict[str, Any]) -> list[Any]:
-        answers = self._nodes.gather(self._obey(self._nodes.broadcast(order)))
+        answers = self._nodes.gather(self._answer(self._nodes.broadcast(order)))
         for answer in answers:
             if "error" in answer:
                 raise StorageError(answer["error"])
         return [answer["result"] for answer in answers]
 
-    def _follow(self) -> None:
+    def _serve(self) -> None:
         try:
             while True:
-                self._nodes.gather(self._obey(self._nodes.broadcast(patient=True)))
+                self._nodes.gather(self._answer(self._nodes.broadcast(patient=True)))
         except StorageError:
             return  # The job is over.
 
-    def _obey(self, order: dict[str, Any]) -> dict[str, Any]:
+    def _answer(self, order: dict[str, Any]) -> dict[str, Any]:
         try:
             head = Head(**order["head"])
-            entries = layout.list_run(str(self._folder)).entries
-            folder = next((entry.location for entry in entries if entry.head == head), None)
-            if not folder and any(e.unreadable and e.step == head.step for e in entries):
-                raise StorageError(f"The manifest of step {head.step} cannot be read.")
+            folder = self._find(head)
             if "manifest_of" in order:
                 asked = order["manifest_of"] == self._nodes.position
                 return {"result": read_content(folder).decode() if folder and asked else None}
@@ -241,6 +273,7 @@ class Uploader:
         """Upload the shards, and return the (shard, problem) of each that is damaged."""
         if folder is None:
             raise StorageError(f"Step {head.step} was moved while it was being uploaded.")
+        layout.require_mounted(self._target.url, used=True)  # Rank 0 has made the folder.
         manifest = read_manifest(folder)
         self._sent = {sent for sent in self._sent if sent[0] == head.save_id}
 

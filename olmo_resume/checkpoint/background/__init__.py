@@ -1,0 +1,1 @@
+"""What runs behind training: writing and committing a save, and uploading it."""

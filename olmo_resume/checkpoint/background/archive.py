@@ -1,0 +1,141 @@
+"""Rank 0's view of remote_save_folder, and the changes that it makes there.
+
+A remote checkpoint exists while its manifest does: that is uploaded last and deleted first.
+"""
+
+import logging
+import os
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.branches import EVERY_RUN, Branch, Tree, run_tag
+from olmo_resume.checkpoint.catalog import UNSHARDED, Entry
+from olmo_resume.checkpoint.folder import expendable, make_folder
+from olmo_resume.checkpoint.manifest import MANIFEST, SHARD_NAME, Head
+from olmo_resume.errors import StorageError
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import is_url, redact
+
+log = logging.getLogger(__name__)
+
+COPYING = ".copy-"  # Starts the name of a local file that is on its way to the remote.
+
+
+def _files(location: str) -> list[str]:
+    """A checkpoint's files, ending with the one that says that it is whole."""
+    names = [name for name in blobs.names_in(location) if not name.startswith(".")]
+    if location.endswith(UNSHARDED):
+        return sorted(names, key=lambda name: name == layout.UNSHARDED_LAST)
+    return [*filter(SHARD_NAME.fullmatch, names), MANIFEST]
+
+
+def _delete(location: str) -> None:
+    for name in reversed(_files(location)):
+        remote.delete(blobs.join(location, name))
+
+
+class Archive:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        if not is_url(url):
+            make_folder(Path(url))
+        self._listing = layout.list_run(url, uploaded=True)
+        self._swept = False
+
+    def needs(self, head: Head) -> bool:
+        """Not if it is there, nor if the user has since left its branch from other nodes."""
+        if any(entry.head == head for entry in self._listing.entries):
+            return False
+        heads = (entry.head for entry in self._listing.entries if entry.head)
+        tree = Tree(self._listing.branches, [head, *heads])
+        return tree.is_current(head) or head in tree.rivals(head.run_id)
+
+    def require_owner(self, runs: Collection[str]) -> None:
+        owners = {run_tag(entry.head.run_id) for entry in self._listing.current if entry.head}
+        if EVERY_RUN not in runs and not owners.issubset(runs):
+            raise StorageError(
+                f"{redact(self.url)} holds another run's checkpoints. "
+                "Give this run a remote_save_folder of its own."
+            )
+
+    def add_branches(self, branches: Collection[Branch], heads: Collection[Head]) -> bool:
+        """Say whether any was new. The folder must be these saves' run's, or the branches'."""
+        if not (new := set(branches) - self._listing.branches):
+            return False
+        self.require_owner({each.run for each in new} | {run_tag(head.run_id) for head in heads})
+        with tempfile.NamedTemporaryFile() as empty:
+            for branch in sorted(new, key=lambda branch: branch.time_ns):
+                remote.upload(empty.name, blobs.join(self.url, layout.BRANCHES, branch.file_name))
+                self._listing.branches.add(branch)
+        return True
+
+    def make_room(self, head: Head, scratch: Path) -> str:
+        """Say where a save goes. Whatever checkpoint is there is first moved, never overwritten."""
+        location = blobs.join(self.url, f"step{head.step}{UNSHARDED * head.unsharded}")
+        for old in [entry for entry in self._listing.entries if entry.location == location]:
+            self._move(old, head, scratch)
+        names = (name for name in blobs.names_in(location) if not name.startswith("."))
+        if not head.unsharded and not all(map(SHARD_NAME.fullmatch, names)):  # Classic OLMo's.
+            return blobs.join(self.url, layout.suffixed_name(head.step, head.save_id))
+        return location
+
+    def _move(self, old: Entry, successor: Head, scratch: Path) -> None:
+        tree = self._listing.tree()
+        if not old.head:
+            parent: tuple[str, ...] = (layout.DAMAGED,)
+        else:
+            ours = old.head.run_id == successor.run_id
+            branch = tree.branch_of(successor) if ours else tree.tip(old.head.run_id)
+            left_by = tree.left_by(old.head, branch)
+            parent = (layout.ABANDONED, left_by.name) if left_by else ()
+        self._listing.entries.remove(old)
+        if parent or not old.unsharded:  # On the same branch, it stands until the new one is whole.
+            name = layout.suffixed_name(old.step, (old.head or successor).save_id)
+            name = os.path.basename(old.location) if old.unsharded else name
+            target = blobs.join(self.url, *parent, name)
+            for file in _files(old.location):
+                with tempfile.NamedTemporaryFile(dir=scratch, prefix=COPYING) as copy:
+                    blobs.download(blobs.join(old.location, file), Path(copy.name))
+                    remote.upload(copy.name, blobs.join(target, file))
+            if old.head:
+                self._listing.entries.append(Entry(old.step, target, old.head, aside=bool(parent)))
+        _delete(old.location)
+
+    def publish(self, head: Head, last_file: Path, location: str) -> None:
+        name = layout.UNSHARDED_LAST if head.unsharded else MANIFEST
+        remote.upload(last_file, blobs.join(location, name))
+        self._listing.entries.append(Entry(head.step, location, head))
+
+    def add_unsharded(self, head: Head, folder: Path) -> str | None:
+        """Upload an unsharded save, unless another run or classic OLMo has its name."""
+        location = blobs.join(self.url, folder.name)
+        if remote.exists(blobs.join(location, layout.UNSHARDED_LAST)):
+            there = layout.read_unsharded_head(location)
+            if there is None or there.run_id != head.run_id:
+                log.warning("%s is another run's, and is kept.", redact(location))
+                return None
+        self.make_room(head, folder.parent)
+        _delete(location)
+        *files, last = _files(str(folder))
+        for name in files:
+            remote.upload(folder / name, blobs.join(location, name))
+        self.publish(head, folder / last, location)
+        return location
+
+    def prune(self, waiting: Collection[int], protect_from: int | None) -> None:
+        """Remove ephemeral and replaced checkpoints, and the shards of uploads that were killed."""
+        current = self._listing.current
+        heads = [entry.head for entry in current if entry.head]
+        for entry in expendable(current, heads[-1], -1, protect_from) if heads else ():
+            _delete(entry.location)
+            self._listing.entries.remove(entry)
+        if not self._swept:
+            whole = {os.path.basename(entry.location) for entry in self._listing.entries}
+            for match in map(layout.STEP_NAME.fullmatch, blobs.names_in(self.url)):
+                if match and match[0] not in whole and int(match[1]) not in waiting:
+                    location = blobs.join(self.url, match[0])
+                    if not remote.exists(blobs.join(location, MANIFEST)):
+                        _delete(location)
+            self._swept = True

@@ -1,0 +1,239 @@
+"""The start of a job: find, decide, and then carry the plan out."""
+
+import logging
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from olmo_resume.checkpoint.branches import run_tag
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.config import TrainConfig
+from olmo_resume.distributed.determinism import describe_environment
+from olmo_resume.distributed.world import World
+from olmo_resume.storage.files import is_url
+from olmo_resume.tracking import history
+from olmo_resume.trainer.resume import announce, find, logs, one_shots, rollback_target
+from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
+from olmo_resume.trainer.resume.folder import RunFolder
+from olmo_resume.trainer.resume.reconcile import Continuation
+from olmo_resume.trainer.resume.restore import Restorer
+from olmo_resume.trainer.resume.selfcheck import SelfCheck, rows_to_expect
+from olmo_resume.trainer.saving import Checkpointer
+from olmo_resume.trainer.spikes.decisions import DECISIONS, recipe_of, still_ahead, write_decisions
+from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.steering import Rollback
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Resumed:
+    source: Source
+    continuation: Continuation
+    rollbacks_ahead: list[Rollback]
+    plan: Plan
+    digests: dict[str, str]  # Of the state as it was loaded.
+
+
+@dataclass
+class Start:
+    config: TrainConfig
+    world: World
+    state: TrainState
+    timetable: Timetable
+    folder: RunFolder
+    restorer: Restorer
+    checkpointer: Checkpointer
+    self_check: SelfCheck
+
+    def resume_or_begin(self) -> bool:
+        """Make the run ready to step. False means that it had already ended, and is untouched."""
+        config, folder, state = self.config, self.folder, self.state
+        catalog, situation = find.survey(folder)
+        choice = choose(catalog, config, situation)
+        if (remote := folder.store.remote) and not config.dry_run:
+            remote.send_logs = partial(logs.upload, folder.path, remote.url, (DECISIONS,))
+        load = partial(self._load, catalog, situation, choice.by_name)
+        resumed = find.load_choice(folder, catalog, choice, load)
+        plan = resumed.plan if resumed else decide(catalog, config, situation, None)
+        if plan.writes == "never":
+            log.info("The run ended at step %d, so there is nothing to do.", state.progress.step)
+            return False
+        if resumed is None:
+            self.restorer.begin_afresh()
+        self.restorer.choose_microbatch_size()
+        state.run_id, folder.store.branch = plan.run_id, plan.branch
+        if resumed is None:
+            announce.fresh_start(self.timetable, plan.reason)
+        else:
+            told = resumed.continuation, plan.reason, self.timetable, self.world.size
+            announce.resume(resumed.source, *told, folder.recorder.warn)
+        if not config.dry_run:
+            self._apply(plan, catalog, situation.time_ns, resumed)
+        return True
+
+    def _load(
+        self, catalog: Catalog, situation: Situation, by_name: bool, source: Source
+    ) -> Resumed:
+        """Decide what this checkpoint means, and load it. If it is damaged, another is tried."""
+        saved, place = source.description, find.place_of(self.folder, catalog, source)
+        same_run = catalog.run_id is not None and saved.run_id == catalog.run_id
+        continuation = self.restorer.reconcile(source, own=place == "inside" or same_run)
+        step, steering = saved.progress.step if saved.progress else 0, saved.parts.get("steering")
+        made = steering["rollbacks"] if steering else []
+        restarts = one_shots.restarts_the_count(continuation.acting)
+        ahead: list[Rollback] = []
+        if place != "outside" and not restarts:
+            ahead = still_ahead(self.folder, catalog, made, continuation.settings_digest, step)
+        origin = Origin(
+            *(source.location, step, saved.run_id, source.head, by_name, place),
+            saved_recipe=recipe_of(steering["branch"] if steering else "", made),
+            recipe=recipe_of(continuation.settings_digest, made + ahead),
+            changed=continuation.branches,
+            restarts_count=restarts,
+            renamed=saved.config.get("run_name") != self.config.run_name,
+            ended=not continuation.acting and self._has_ended(catalog, source, made),
+        )
+        plan = decide(catalog, self.config, situation, origin)
+        digests = {} if plan.writes == "never" else self.restorer.restore(source, continuation)
+        self.state.owes_evaluation = not restarts and "owes_evaluation" in saved.parts
+        return Resumed(source, continuation, ahead, plan, digests)
+
+    def _has_ended(self, catalog: Catalog, source: Source, rollbacks: list[Rollback]) -> bool:
+        """Whether every disk says that the run ended here, and nothing more is asked of it."""
+        config, progress = self.config, source.description.progress
+        if progress is None or config.dry_run:
+            return False
+        unsharded = [checkpoint.step for checkpoint in catalog.current if checkpoint.unsharded]
+        if config.force_save_unsharded and progress.step not in unsharded:
+            return False
+        self.state.progress, self.state.steering.rollbacks = progress, rollbacks
+        finished = progress.step >= self.timetable.last_step
+        if not finished and (config.stop_at is None or progress.step < config.stop_at):
+            return False
+        ending = "finished" if finished else "stopped", progress.step, None
+        keys = "state", "step", "owes_evaluation"
+        return all(tuple(map(status.get, keys)) == ending for status in self.folder.statuses())
+
+    def _apply(self, plan: Plan, catalog: Catalog, time_ns: int, resumed: Resumed | None) -> None:
+        config, folder, progress = self.config, self.folder, self.state.progress
+        held = [checkpoint.step for checkpoint in catalog.current]
+        # Until its first save, such a folder would pass for one that has never held a run.
+        emptied = bool(resumed and held and not (plan.continues and min(held) <= progress.step))
+        take_over = partial(self._take_over, plan, catalog, time_ns, progress.step, resumed)
+        if resumed and not resumed.continuation.reasons:
+            earlier_rows = partial(self._earlier_rows, plan, catalog, resumed.source)
+            self.self_check.expected_rows = self.world.on_rank_zero(earlier_rows)
+        if plan.writes == "now":
+            take_over(emptied=emptied)
+        else:
+            folder.pending = take_over
+        if resumed:
+            saved, exact = resumed.source.description, not resumed.continuation.reasons
+            self.self_check.check_load(saved.parts, resumed.digests, exact)
+            if ahead := resumed.rollbacks_ahead:  # After the self-check, whose probe predates them.
+                self.state.steering.rollbacks = [*self.state.steering.rollbacks, *ahead]
+                log.info(
+                    "The rollback that was decided at step %d still holds.", ahead[-1]["onset"]
+                )
+            if plan.continues and saved.run_id and progress.step in folder.store.steps():
+                self.checkpointer.saved = progress
+        first = progress.step == 0 and not config.no_pre_train_checkpoint
+        first = first and config.save_num_checkpoints_to_keep != 0
+        wants_save = first or emptied or config.spikes.goes_back
+        if wants_save and self.checkpointer.saved is None and not folder.pending:
+            self.checkpointer.save()
+        if emptied and not folder.pending:
+            folder.store.wait()
+            del folder.recorder.status_fields["set_aside"]
+            folder.recorder.status("running", progress.step, None)
+        if resumed and not (folder.pending and config.stop_after == 0):
+            # Last, so that no kill leaves an earlier step as the newest.
+            engine, beat = self.restorer.engine, self.restorer.beat
+            rollback_target.secure(folder, engine, self.timetable, saved.run_id, beat)
+
+    def _take_over(
+        self,
+        plan: Plan,
+        catalog: Catalog,
+        time_ns: int,
+        step: int,
+        resumed: Resumed | None,
+        emptied: bool = False,
+    ) -> None:
+        """From here on the folders are written to. What is not on the branch is set aside."""
+        folder, world, recorder = self.folder, self.world, self.folder.recorder
+        kept = step if plan.continues else -1
+        name = aside_name(time_ns, kept)
+        folder.open(plan.run_id, job=find.job_mark(self.config))
+        if emptied:
+            recorder.status_fields["set_aside"] = str(folder.path / history.ABANDONED / name)
+        recorder.status("running", step, None)
+        if resumed and resumed.rollbacks_ahead:
+            made = resumed.source.description.parts["steering"]["rollbacks"]
+            write_decisions(folder, made + resumed.rollbacks_ahead)
+        else:
+            write_decisions(folder, self.state.steering.rollbacks)
+        abandoned = folder.switch(plan.run_id, plan.branch, plan.new, kept, name)
+        if abandoned:
+            aside = folder.path / history.ABANDONED / name
+            log.info("What came later is set aside in %s.", aside)
+        if plan.continues:
+            folder.fetch_rows(plan.run_id, step, from_remote=not catalog.outage)
+        folder.write_config()
+        recorder.event(
+            "start",
+            step,
+            ranks=world.size,
+            environment=self.restorer.environment,
+            nodes=[node for node in world.gather(world.leads_node and self._node()) if node],
+            run_id=plan.run_id,
+            data=self.restorer.data.survey["fingerprint"],
+            microbatch_size=self.state.steering.microbatch_size,
+            job_ns=time_ns,
+            branch=plan.branch,
+            reason=plan.reason,
+        )
+        if resumed:
+            self._record(resumed, step, name if abandoned else None)
+        recorder.release()
+
+    def _node(self) -> dict[str, object]:
+        world = self.world
+        ranks = world.nodes.count(world.node)
+        own = self.restorer.environment | describe_environment(world.device)  # Devices may differ.
+        return own | {"host": world.hosts[world.rank], "ranks": ranks}
+
+    def _earlier_rows(
+        self, plan: Plan, catalog: Catalog, source: Source
+    ) -> dict[int, dict[str, object]]:
+        """Rows to compare with, from this folder's log or from the one beside the checkpoint."""
+        step, tree = self.state.progress.step, catalog.tree
+        if not plan.continues:
+            beside = Path(source.location).resolve().parent
+            leads = not is_url(source.location) and find.log_leads_to(beside, source)
+            return rows_to_expect(beside, step) if leads else {}
+        # A new branch repeats the steps of the checkpoint's own, as far as the log is on that.
+        branch = tree.branch_of(source.head) if plan.new and source.head else tree.tip(plan.run_id)
+        theirs = logs.label_of(self.folder.path)
+        last = logs.Label(run_tag(plan.run_id), branch).shared_steps(theirs, tree)
+        return {at: row for at, row in rows_to_expect(self.folder.path, step).items() if at <= last}
+
+    def _record(self, resumed: Resumed, step: int, abandoned: str | None) -> None:
+        source, continuation = resumed.source, resumed.continuation
+        self.folder.recorder.event(
+            "resume",
+            step,
+            checkpoint=source.location,
+            save_id=source.head and source.head.save_id,
+            exact=not continuation.reasons,
+            reasons=continuation.reasons,
+            abandoned=abandoned,
+            operational_changes=continuation.operational,
+        )
+        if continuation.branches:
+            changes = [change._asdict() for change in continuation.changes]
+            for key, value in continuation.acting.items():
+                changes.append({"key": key, "old": None, "new": value, "kind": "one_shot"})
+            self.folder.recorder.event("change", step, changes=changes)

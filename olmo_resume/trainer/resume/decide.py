@@ -1,0 +1,274 @@
+"""Decides what a start does. Pure: no torch, no files, no other ranks.
+
+`choose` says which checkpoint to open, and `decide` makes the plan once it has been read.
+Either may refuse, by raising an error that tells the user what to do.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from olmo_resume.checkpoint.branches import EVERY_RUN, MAIN, Branch, run_tag
+from olmo_resume.checkpoint.catalog import Catalog, Checkpoint
+from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.config import TrainConfig
+from olmo_resume.errors import CheckpointError, StorageError, UserError
+from olmo_resume.storage.files import redact
+
+_BY_NAME = "--try_load_latest_save=false --load_path="
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a start has found out, besides the catalog."""
+
+    time_ns: int  # Later than everything in the catalog.
+    new_run_id: str
+    hosts: tuple[str, ...] = ()  # Whose own disks were searched.
+    load_path_is: Literal["this run", "its latest link", "elsewhere"] = "elsewhere"
+    classic: str | None = None  # The newest of classic OLMo's checkpoints in the run's folders.
+    restarted: bool = False  # torchrun has started this job again by itself.
+    has_saved: bool = False  # The launch script knows that an earlier attempt saved.
+    half_cleared: str | None = None  # Where a killed start put the folder's old checkpoints.
+
+
+class Choice(NamedTuple):
+    """Try these checkpoints of the catalog in turn. If there are none, open `location`, if any."""
+
+    checkpoints: list[Checkpoint]
+    location: str | None
+    by_name: bool  # The user asked for this very checkpoint, and not for the newest.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What the chosen checkpoint turned out to be, under this config."""
+
+    location: str
+    step: int
+    run_id: str | None
+    head: Head | None  # None for other software's.
+    by_name: bool
+    # In the run's own folders; or a copy, elsewhere, of a state that the run's log leads to.
+    place: Literal["inside", "copy", "outside"]
+    saved_recipe: str  # See `Branch.recipe`.
+    recipe: str  # The same, with this start's settings and the rollbacks still ahead.
+    changed: bool = False  # A setting that changes training differs, or a one-shot setting acts.
+    restarts_count: bool = False  # Steps are to be counted from 0 again.
+    renamed: bool = False  # It has another run_name.
+    ended: bool = False  # The run ended at this step, and nothing more is asked of it.
+
+
+@dataclass(frozen=True)
+class Plan:
+    reason: str
+    run_id: str
+    branch: str  # The one that the job trains on.
+    new: tuple[Branch, ...] = ()  # The records that begin it, its own last.
+    continues: bool = False  # The folder's checkpoints and log lead up to the first step.
+    # When the job may first write to the run's folders. "never" means that it has nothing to do.
+    writes: Literal["now", "after its first step", "never"] = "now"
+
+
+def aside_name(time_ns: int, step: int) -> str:
+    """The folder in `abandoned/` for what is left behind by going back to this step."""
+    clock = time.strftime("%Y%m%dT%H%M%S", time.gmtime(time_ns // 10**9))
+    return f"{clock}.{time_ns // 10**6 % 1000:03d}-" + (f"after-step{step}" if step >= 0 else "all")
+
+
+def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choice:
+    wants_newest = config.try_load_latest_save or situation.restarted
+    if not wants_newest and (not config.load_path or situation.load_path_is == "elsewhere"):
+        return Choice([], config.load_path, by_name=True)
+    if rivals := catalog.tree.rivals(catalog.run_id):
+        rival = next(c for c in catalog.checkpoints if c.head in rivals)
+        raise CheckpointError(
+            f"The run has gone two ways, in jobs that could not see each other's checkpoints: to "
+            f"{redact(catalog.current[0].location)} and to {redact(rival.location)}. Choose one "
+            f"with {_BY_NAME}CHECKPOINT. The other is kept in abandoned/."
+        )
+    if not wants_newest and situation.load_path_is == "its latest link" and catalog.current:
+        newest = [c for c in catalog.current if not c.unsharded] or catalog.current
+        return Choice([c for c in newest if c.step == newest[0].step], None, by_name=False)
+    if catalog.current:
+        return Choice(catalog.current, None, by_name=False)
+    if catalog.outage:
+        raise StorageError(
+            f"{config.save_folder} has no checkpoint, and remote_save_folder may have one but "
+            f"cannot be reached. {catalog.outage}"
+        )
+    if wants_newest and situation.classic:
+        return Choice([], situation.classic, by_name=False)
+    return Choice([], config.load_path, by_name=True)
+
+
+def decide(
+    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+) -> Plan:
+    """`origin` is None if there is nothing to load."""
+    if origin is None or origin.place == "outside" or origin.restarts_count:
+        return _begin(catalog, config, situation, origin)
+    tree, held = catalog.tree, catalog.run_id
+    run_id = origin.run_id or held or situation.new_run_id
+    tip, head = tree.tip(run_id), origin.head if origin.place == "inside" else None
+    record = tree.record(tip)
+    on_course = origin.recipe == ((record and record.recipe) or origin.saved_recipe)
+    newest = max((c.step for c in catalog.current), default=origin.step)
+    only_looks = config.stop_after == 0 or (origin.by_name and _stops_by(config, origin.step))
+    only_scores = config.eval_on_load and only_looks
+
+    def fork(parent: str, gives_up_to: int | None = None) -> Branch:
+        name = aside_name(situation.time_ns, origin.step)
+        place = situation.time_ns, origin.step, run_tag(run_id), name
+        only_returns = gives_up_to is not None and origin.recipe == origin.saved_recipe
+        return Branch(*place, parent, "" if only_returns else origin.recipe, gives_up_to)
+
+    if head and (held not in (None, run_id) or not tree.lies_on(head, tip)):
+        if only_scores:
+            reason = "It is not on the run's current branch, and is only scored."
+            return Plan(reason, run_id, tree.branch_of(head), (), True, "after its first step")
+        others: tuple[Branch, ...] = ()
+        if held not in (None, run_id):
+            _refuse_occupied(catalog, config, situation, origin)
+            others = _clear(catalog, config, situation, run_id)[:-1]
+        back = fork(tree.branch_of(head))
+        reason = "load_path names a checkpoint that was set aside. Its branch is the history again."
+        return Plan(reason, run_id, back.id, (*others, back), continues=True)
+
+    goes_back = origin.by_name and (origin.step < newest or tree.rivals(run_id))
+    ended = origin.ended and not goes_back
+    if ended and not (only_scores or (config.eval_on_load and origin.by_name)):
+        return Plan("The run has ended.", run_id, tip, continues=True, writes="never")
+    if ended or only_scores or (only_looks and goes_back):
+        reason = "This job takes no step, so it changes nothing in the run's folders."
+        return Plan(reason, run_id, tip, continues=True, writes="after its first step")
+    if goes_back or (origin.by_name and not on_course):
+        new = fork(tip)
+        reason = f"load_path names it, so a branch begins once step {origin.step + 1} is trained."
+        if origin.step < newest:
+            reason += f" The steps from there to {newest} are then set aside."
+        # If the folders lack this state as a sharded checkpoint, it may have to be saved first.
+        waits = only_looks or (head and not head.unsharded)
+        return Plan(
+            reason, run_id, new.id, (new,), True, "after its first step" if waits else "now"
+        )
+
+    reason = "load_path names it, and the run has no later checkpoint."
+    if not origin.by_name:
+        reason = f"It is the run's newest good checkpoint in {_places(catalog, config, situation)}."
+    if on_course or not origin.run_id:
+        return Plan(reason, run_id, _inherited(tip, origin), continues=True)
+    if catalog.outage and origin.changed:
+        raise StorageError(
+            f"The settings differ from those of {redact(origin.location)}, and remote_save_folder, "
+            f"which may hold later steps, cannot be reached. Try again when it can, or branch "
+            f"from here with {_BY_NAME}{redact(origin.location)}. {catalog.outage}"
+        )
+    new = fork(tip, gives_up_to=newest)
+    return Plan(reason, run_id, new.id, (new,), continues=True)
+
+
+def still_holds(catalog: Catalog, recipe: str) -> bool:
+    """Whether rollbacks that were written down are the current branch's, and not a stale disk's."""
+    record = catalog.tree.record(catalog.tree.tip(catalog.run_id))
+    return record is None or record.parent is None or record.recipe == recipe
+
+
+def after_rollback(
+    run_id: str, branch: str, time_ns: int, *, to_step: int, from_step: int, recipe: str
+) -> Branch:
+    """A rollback gives up the steps that it goes back over, and no others."""
+    name = aside_name(time_ns, to_step)
+    return Branch(time_ns, to_step, run_tag(run_id), name, branch, recipe, from_step)
+
+
+def _stops_by(config: TrainConfig, step: int) -> bool:
+    return config.stop_at is not None and config.stop_at <= step
+
+
+def _inherited(tip: str, origin: Origin) -> str:
+    """A checkpoint that has moved stays on its branch, even where the record has not come along."""
+    return origin.head.branch if tip == MAIN and origin.head and origin.head.branch else tip
+
+
+def _begin(
+    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+) -> Plan:
+    """The plan of a start that does not go on from the folder's own history."""
+    is_own = origin is not None and origin.place != "outside"
+    if situation.has_saved and not is_own:
+        raise CheckpointError(
+            f"An earlier attempt of this job saved a checkpoint, but these nodes find none in "
+            f"{config.save_folder}. Submit on the nodes that hold it, or `olmo-resume gather` it."
+        )
+    if origin and catalog.current and config.eval_on_load and config.stop_after == 0:
+        reason = "This job only scores it, and changes nothing in the run's folders."
+        return Plan(reason, situation.new_run_id, MAIN, writes="after its first step")
+    if catalog.current or not is_own:
+        _refuse_occupied(catalog, config, situation, origin)
+    if origin is None and situation.half_cleared and not config.save_overwrite:
+        raise CheckpointError(
+            f"{config.save_folder} was stopped while it was being restarted, and has no "
+            f"checkpoint yet. Pass --load_path with the one you meant. Its old ones are in "
+            f"{situation.half_cleared}."
+        )
+    # A run keeps its id, and so its W&B run, when it only moves to another folder.
+    moves = origin is not None and not (origin.changed or origin.renamed)
+    run_id = (origin.run_id if origin and moves else None) or situation.new_run_id
+    reason = "load_path names it." if origin else "No checkpoint was asked for."
+    if config.try_load_latest_save and not catalog.current and not is_own:
+        reason = f"No checkpoint was found in {_places(catalog, config, situation)}"
+        reason += ", so load_path is used." if origin else "."
+    if catalog.current and not config.dry_run:
+        reason += " save_overwrite sets the folder's checkpoints aside."
+    if new := _clear(catalog, config, situation, run_id):
+        return Plan(reason, run_id, new[-1].id, new)
+    tip = catalog.tree.tip(run_id)
+    return Plan(reason, run_id, _inherited(tip, origin) if origin and moves else tip)
+
+
+def _clear(
+    catalog: Catalog, config: TrainConfig, situation: Situation, run_id: str
+) -> tuple[Branch, ...]:
+    """The records that set aside all that the folders hold. The last is for the new run."""
+    runs = sorted({run_tag(c.head.run_id) for c in catalog.current if c.head} - {run_tag(run_id)})
+    # An absent node, or a remote folder that did not answer, may hold more than the catalog has.
+    if config.save_overwrite and (catalog.pooled or catalog.outage or catalog.remote_is_foreign):
+        runs.append(EVERY_RUN)
+    elif not catalog.current:
+        return ()
+    now, name = situation.time_ns, aside_name(situation.time_ns, -1)
+    return tuple(Branch(now, -1, run, name, MAIN) for run in (*runs, run_tag(run_id)))
+
+
+def _refuse_occupied(
+    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+) -> None:
+    if config.save_overwrite or config.dry_run or not (catalog.current or situation.classic):
+        return
+    folders = " or ".join(map(redact, _folders(config)))
+    if origin and origin.place != "outside" and origin.restarts_count:
+        raise UserError(
+            f"This start counts steps from 0 again, which would set aside all that {folders} "
+            "holds. Pass another --save_folder for the new stage, or --save_overwrite to go ahead."
+        )
+    whose = f" of another run, or branch, than {redact(origin.location)}" if origin else ""
+    raise UserError(
+        f"{folders} already holds checkpoints{whose}. Pass --try_load_latest_save to continue "
+        "them, another --save_folder to leave them be, or --save_overwrite to set them aside."
+    )
+
+
+def _folders(config: TrainConfig) -> list[str]:
+    return list(filter(None, (config.save_folder, config.remote_save_folder)))
+
+
+def _places(catalog: Catalog, config: TrainConfig, situation: Situation) -> str:
+    local, *remote = map(redact, _folders(config))
+    if hosts := situation.hosts:
+        local += f" on {', '.join(hosts[:8])}" + (
+            f" and {len(hosts) - 8} more" if hosts[8:] else ""
+        )
+    if catalog.outage:
+        return f"{local} ({remote[0]} cannot be reached)"
+    return " or ".join([local, *remote])

@@ -1,0 +1,151 @@
+"""Finds out what `decide` needs to know, and opens the checkpoint that it chose. Collective."""
+
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat.detect import latest_foreign, open_foreign
+from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.distributed.digests import as_hex
+from olmo_resume.distributed.world import World
+from olmo_resume.errors import CheckpointError
+from olmo_resume.launch.launcher import is_restartable
+from olmo_resume.storage.files import is_url, redact
+from olmo_resume.tracking import history
+from olmo_resume.trainer.resume.decide import Choice, Situation
+from olmo_resume.trainer.resume.folder import RunFolder
+
+T = TypeVar("T")
+
+
+def job_mark(config: TrainConfig) -> str:
+    """The same for every attempt of one torchrun job."""
+    return as_hex(os.environ.get("TORCHELASTIC_RUN_ID"), config_to_dict(config))
+
+
+def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
+    config, world, store = folder.config, folder.world, folder.store
+    if (remote := store.remote) is not None:
+        remote.used = any(folder.on_each_disk(lambda path: _has_used(path, remote.url)))
+    catalog, statuses = store.catalog(), folder.statuses()
+    # torchrun starts a job again by itself after a failure, or when a node joins.
+    restartable = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" or is_restartable()
+    unfinished = [s for s in statuses if s.get("state") in ("running", "preempted", "failed")]
+    restarted = restartable and job_mark(config) in (status.get("job") for status in unfinished)
+    kinds = set(world.gather(_load_path_kind(config)))
+    situation = Situation(
+        *world.broadcast((store.now_ns(), uuid.uuid4().hex)),
+        hosts=tuple(dict.fromkeys(world.hosts)) if catalog.pooled else (),
+        load_path_is=kinds.pop() if len(kinds) == 1 else "elsewhere",
+        classic=None if catalog.current else world.on_rank_zero(lambda: _classic(config, catalog)),
+        restarted=world.any(restarted),
+        has_saved=world.any(bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT"))),
+        half_cleared=next(filter(None, (status.get("set_aside") for status in statuses)), None),
+    )
+    return catalog, situation
+
+
+def _has_used(folder: Path, url: str) -> bool:
+    places = (e.get("location") or e.get("checkpoint") for e in history.read_events(folder))
+    return any(str(place).startswith(f"{url}/") for place in places)
+
+
+def _canonical(location: str) -> str:
+    location = blobs.plain(location)
+    return redact(location) if is_url(location) else os.path.realpath(location)
+
+
+def _is_run_folder(config: TrainConfig, location: str) -> bool:
+    folders = filter(None, (config.save_folder, config.remote_save_folder))
+    return _canonical(location) in map(_canonical, folders)
+
+
+def _load_path_kind(config: TrainConfig) -> Literal["this run", "its latest link", "elsewhere"]:
+    if config.load_path and _is_run_folder(config, config.load_path):
+        return "this run"
+    parent, name = os.path.split(blobs.plain(config.load_path or ""))
+    is_link = name == layout.LATEST and _is_run_folder(config, parent or ".")
+    return "its latest link" if is_link else "elsewhere"
+
+
+def _classic(config: TrainConfig, catalog: Catalog) -> str | None:
+    folders = (config.save_folder, None if catalog.outage else config.remote_save_folder)
+    ours = {checkpoint.location for checkpoint in catalog.checkpoints}
+    found = map(latest_foreign, filter(None, folders))
+    return next((location for location in found if location and location not in ours), None)
+
+
+def load_choice(
+    folder: RunFolder, catalog: Catalog, choice: Choice, load: Callable[[Source], T]
+) -> T | None:
+    """Call `load` with the first good checkpoint of the choice. None if it is for new weights."""
+    config, store, location = folder.config, folder.store, choice.location
+
+    def open_other(location: str) -> Source:
+        return _open_other(folder.world, location)
+
+    if choice.checkpoints:
+        only_looks = config.dry_run or (config.eval_on_load and config.stop_after == 0)
+        return store.restore_first(
+            choice.checkpoints,
+            load,
+            own=not only_looks,
+            outage=catalog.outage,
+            open_unsharded=open_other,
+        )
+    if location is None:
+        return None
+    if not location.startswith("hf://") and (there := store.catalog_at(location)).current:
+        checkpoints = there.current[: 1 if there.named else None]
+        return store.restore_first(checkpoints, load, own=False, open_unsharded=open_other)
+    source = open_other(location)
+    if source.description.run_id:
+        source.head = folder.world.on_rank_zero(lambda: _unsharded_head(catalog, source.location))
+    return load(source)
+
+
+def _open_other(world: World, location: str) -> Source:
+    with world.together():
+        if (source := open_foreign(location)) is None:
+            raise CheckpointError(
+                f"load_path {redact(location)} is not a checkpoint, nor a run folder that holds "
+                "one. Check the path, or leave it out to start from step 0."
+            )
+    return source
+
+
+def _unsharded_head(catalog: Catalog, location: str) -> Head | None:
+    known = (c for c in catalog.checkpoints if _canonical(c.location) == _canonical(location))
+    return next((checkpoint.head for checkpoint in known), None)
+
+
+def place_of(
+    folder: RunFolder, catalog: Catalog, source: Source
+) -> Literal["inside", "copy", "outside"]:
+    parent = os.path.dirname(_canonical(source.location))
+    above, name = os.path.split(os.path.dirname(parent))
+    if folder.world.any(
+        _is_run_folder(folder.config, above if name == layout.ABANDONED else parent)
+    ):
+        return "inside"
+    if catalog.run_id is None or source.description.run_id != catalog.run_id:
+        return "outside"
+    leads = folder.world.on_rank_zero(lambda: log_leads_to(folder.path, source))
+    return "copy" if leads else "outside"
+
+
+def log_leads_to(folder: Path, source: Source) -> bool:
+    """Whether the checkpoint lies on the history that the folder's log holds."""
+    saved = source.description
+    if saved.progress is None or "digests" not in saved.parts:
+        return False
+    if (step := saved.progress.step) == 0:
+        return Path(source.location).resolve().parent == folder.resolve()
+    row = next(history.read_rows(folder, step, step), {})
+    return all(row.get(f"state/{k}_digest") == v for k, v in saved.parts["digests"].items())

@@ -1,0 +1,233 @@
+"""Keeps each disk's log on the run's current branch, and carries rows to where they are missing.
+
+A log names its branch in a small file, so every row's branch is known. Rows go to the remote
+folder ahead of each checkpoint, and a disk that lacks some fetches just those, from one place.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.branches import Tree, run_tag
+from olmo_resume.checkpoint.nodes import Exchange, Incoming, Outgoing
+from olmo_resume.distributed.world import World
+from olmo_resume.errors import StorageError
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import write_atomically
+from olmo_resume.tracking import history, jsonl, merge
+from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, Span, without
+from olmo_resume.tracking.runlog import RunLog
+
+LABEL, REMOTE_LOGS = "log-branch.json", "logs"
+_ENDINGS = {INDICES: "indices.jsonl", METRICS: "metrics.jsonl"}  # A piece is whole with the last.
+_PIECE_NAME = re.compile(r"(([0-9a-f]{16})_(\w+)_([0-9]{1,18})_([0-9]{1,18}))\.metrics\.jsonl")
+
+
+class Label(NamedTuple):
+    """Whose rows a log holds."""
+
+    run: str  # A `run_tag`.
+    branch: str
+
+    def shared_steps(self, other: "Label | None", tree: Tree) -> float:
+        if other is None or other.run != self.run:
+            return -1
+        return tree.shared_steps(self.branch, other.branch)
+
+
+class Piece(NamedTuple):
+    """Rows that are to be had: in a folder on a rank's disk, or uploaded if there is no rank."""
+
+    rank: int | None
+    location: str
+    span: Span
+    aside: bool = False
+
+
+def _read_label(folder: Path) -> Label | None:
+    with suppress(FileNotFoundError, ValueError, TypeError):
+        return Label(**json.loads((folder / LABEL).read_bytes()))
+    return None
+
+
+def _write_label(folder: Path, label: Label) -> None:
+    write_atomically(folder / LABEL, json.dumps(label._asdict()))
+
+
+def label_of(folder: Path) -> Label | None:
+    """The first release wrote no label. Its log is on the last branch that it recorded there."""
+    if label := _read_label(folder):
+        return label
+    starts = [event for event in history.read_events(folder) if event["event"] == "start"]
+    if not starts:
+        return None
+    run = run_tag(starts[-1].get("run_id"))
+    tree = Tree(each for each in layout.read_branches(str(folder)) if each.parent is None)
+    return Label(run, tree.newest_at(run, float("inf")))
+
+
+def pin_label(folder: Path) -> None:
+    """Call this before other disks' branch records arrive, which `label_of` would be misled by."""
+    if not (folder / LABEL).exists() and (label := label_of(folder)):
+        _write_label(folder, label)
+
+
+def rewind(log: RunLog, label: Label, tree: Tree, step: int, name: str) -> None:
+    """Put the log on that branch. Other branches' rows, and those after `step`, are set aside."""
+    old, aside = label_of(log.folder), log.folder / ABANDONED / name
+    log.rewind(int(min(step, label.shared_steps(old or label, tree))), name)
+    if aside.exists() and old:
+        _write_label(aside, old)
+    if aside.exists() and (log.folder / "config.yaml").exists():
+        shutil.copyfile(log.folder / "config.yaml", aside / "config.yaml")
+    if old != label:
+        _write_label(log.folder, label)
+
+
+def _local_pieces(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator[Piece]:
+    yield from (Piece(rank, str(folder), span) for span in history.logged_steps(folder))
+    times = {each.name: each.time_ns for each in tree.branches if each.run == label.run}
+    for aside in sorted(path.parent for path in (folder / ABANDONED).glob(f"*/{METRICS}")):
+        theirs = _read_label(aside)
+        if theirs is None and aside.name in times:
+            theirs = Label(label.run, tree.newest_at(label.run, times[aside.name]))
+        for first, last in history.logged_steps(aside):
+            last = int(min(last, label.shared_steps(theirs, tree)))
+            yield Piece(rank, str(aside), (first, last), aside=True)
+
+
+def _remote_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:
+    pieces = []
+    for name in blobs.names_in(blobs.join(url, REMOTE_LOGS)):
+        if match := _PIECE_NAME.fullmatch(name):
+            last = min(int(match[5]), label.shared_steps(Label(match[2], match[3]), tree))
+            pieces.append(Piece(None, match[1], (int(match[4]), int(last))))
+    return pieces
+
+
+def _share_out(missing: list[Span], rank: int, pieces: list[Piece]) -> list[Piece]:
+    """Which rows to take from where. A live log comes first, then an upload, then `abandoned/`."""
+    taken = []
+    for piece in sorted(pieces, key=lambda p: (p.aside, p.rank is None, -p.span[1])):
+        if piece.aside or piece.rank != rank:
+            rest = without(missing, [piece.span])
+            # One row early: a later job may have added to it the scores that a stop had cut off.
+            spans = [(max(a - 1, piece.span[0]), b) for a, b in without(missing, rest)]
+            taken += [piece._replace(span=span) for span in spans]
+            missing = rest
+    return taken
+
+
+def fetch(
+    world: World, folder: Path | None, url: str | None, label: Label, tree: Tree, step: int
+) -> None:
+    """Give each disk the rows up to `step` that it lacks. `folder` is None on most ranks."""
+    with world.together():
+        missing = without([(1, step)], history.logged_steps(folder)) if folder else []
+    if not world.any(bool(missing)):
+        return
+    with world.together():
+        pieces = list(_local_pieces(folder, world.rank, label, tree)) if folder else []
+        pieces += _remote_pieces(url, label, tree) if url and world.rank == 0 else []
+    pieces = [piece for theirs in world.gather(pieces) for piece in theirs]
+    wanted = _share_out(missing, world.rank, pieces)
+    scratch = (folder or Path()) / f"{layout.FETCHING}logs"
+    out, into = [], []
+    orders = world.gather([piece for piece in wanted if piece.rank is not None])
+    with world.together():
+        for receiver, theirs in enumerate(orders):  # In one order on all ranks, as Exchange needs.
+            for piece, name in ((piece, name) for piece in theirs for name in (*_ENDINGS, EVENTS)):
+                if piece.rank == world.rank != receiver:
+                    path = Path(piece.location, name)
+                    start, size = jsonl.extent(path, None if name == EVENTS else piece.span)
+                    out.append(Outgoing(receiver, size, partial(_read_at, path, start)))
+                elif piece.rank is not None and piece.rank != world.rank == receiver:
+                    into.append(Incoming(piece.rank, scratch / str(wanted.index(piece)) / name))
+        if wanted:
+            shutil.rmtree(scratch, ignore_errors=True)
+        for number in range(len(wanted)):
+            (scratch / str(number) / INDICES).parent.mkdir(parents=True)
+    with world.together():
+        Exchange(world.control).run(out, into, durable=False)
+    with world.together():
+        if folder and wanted:
+            _take_in(folder, wanted, scratch, world.rank, url or "", label)
+            shutil.rmtree(scratch)
+
+
+def _read_at(path: Path, start: int, offset: int, part: memoryview) -> None:
+    part[:] = remote.read_range(path, start + offset, len(part))
+
+
+def _take_in(
+    folder: Path, pieces: list[Piece], scratch: Path, rank: int, url: str, label: Label
+) -> None:
+    sources = [
+        (Path(piece.location) if piece.rank == rank else scratch / str(number), piece.span)
+        for number, piece in enumerate(pieces)
+    ]
+    events = history.read_events(folder)
+    for piece, (source, _) in zip(pieces, sources, strict=True):
+        for name, ending in _ENDINGS.items() if piece.rank is None else ():
+            blobs.download(
+                blobs.join(url, REMOTE_LOGS, f"{piece.location}.{ending}"), source / name
+            )
+        events = merge.events(events, history.read_events(source))
+    if any(piece.rank is None for piece in pieces):
+        events = merge.events(events, _remote_events(url, label.run))
+    write_atomically(folder / EVENTS, b"".join(map(jsonl.encode, events)))
+    for name in _ENDINGS:
+        merge.rows(folder / name, [(source / name, span) for source, span in sources])
+    for piece in pieces:  # Rows that are all back in the log are no longer abandoned.
+        if piece.rank == rank and history.logged_steps(Path(piece.location)) == [piece.span]:
+            for name in reversed(_ENDINGS):
+                Path(piece.location, name).unlink(missing_ok=True)
+
+
+def read_uploaded(url: str, run: str, name: str) -> bytes:
+    """The remote folder's copy of one of the run's small files; empty if there is none."""
+    location = blobs.join(url, REMOTE_LOGS, f"{run}_{name}")
+    return blobs.read(location, 0, blobs.size(location)) if remote.exists(location) else b""
+
+
+def _remote_events(url: str, run: str) -> list[jsonl.Record]:
+    records = map(jsonl.decode, read_uploaded(url, run, EVENTS).splitlines())
+    return [record for record in records if record and "event" in record]
+
+
+def upload(folder: Path, url: str, whole_files: tuple[str, ...], step: int) -> None:
+    """Send the rows up to `step` that the remote folder lacks, the events, and `whole_files`."""
+    if (label := label_of(folder)) is None:
+        return
+    there = _remote_pieces(url, label, Tree(layout.read_branches(str(folder))))
+    logged = without(history.logged_steps(folder), [(step + 1, 1 << 62)])
+
+    def send(path: Path, name: str) -> None:
+        if label_of(folder) != label:
+            raise StorageError("The run went back while its log was being uploaded.")
+        remote.upload(path, blobs.join(url, REMOTE_LOGS, f"{label.run}_{name}"))
+
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".copy-") as scratch:
+        copy = Path(scratch, "log")
+        for first, last in without(logged, [piece.span for piece in there]):
+            if any(a < first <= b for a, b in logged):
+                first -= 1  # See `_share_out`.
+            for name, ending in _ENDINGS.items():
+                copy.write_bytes(b"")
+                merge.rows(copy, [(folder / name, (first, last))])
+                if name == METRICS and (jsonl.last(copy) or {}).get("step") != last:
+                    raise StorageError("The run went back while its log was being uploaded.")
+                send(copy, f"{label.branch}_{first}_{last}.{ending}")
+        events = merge.events(history.read_events(folder), _remote_events(url, label.run))
+        copy.write_bytes(b"".join(map(jsonl.encode, events)))
+        send(copy, EVENTS)
+    for name in whole_files:
+        if (folder / name).exists():
+            send(folder / name, name)
