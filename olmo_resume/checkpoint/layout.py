@@ -188,11 +188,6 @@ def nothing_at(location: str) -> CheckpointError:
     )
 
 
-def is_native(location: str | os.PathLike[str]) -> bool:
-    """Whether this is our checkpoint, even a damaged one, or a run folder that holds any."""
-    return bool(find(str(location)).current)
-
-
 def local_steps(folder: str | os.PathLike[str]) -> dict[int, Path]:
     """The sharded checkpoints of the run's current branch, by rising step."""
     return {entry.step: Path(entry.location) for entry in list_run(blobs.plain(folder)).current}

@@ -6,6 +6,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.checkpoint.store import CheckpointStore
@@ -108,6 +109,10 @@ def start_over(store, run_id="new", overwrite=True):
     catalog = store.catalog()
     plan = decide(catalog, store._config, Situation(store.now_ns(), run_id), None)
     store.follow(plan.run_id, plan.branch, plan.new)
+
+
+def is_native(location):
+    return bool(layout.find(str(location)).current)
 
 
 def names(folder):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from olmo_resume.checkpoint import layout, manifest
+from olmo_resume.checkpoint import manifest
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.shardfile import ShardFile, block_checksums
 from olmo_resume.checkpoint.source import Description
@@ -22,6 +22,7 @@ from olmo_resume.tools.inspect import inspect
 from tests.checkpoint.helpers import (
     fill,
     flip,
+    is_native,
     loader,
     make_store,
     names,
@@ -113,7 +114,7 @@ def test_when_all_are_damaged_no_start_ever_begins_anew(world, tmp_path):
     for _ in range(2):
         with pytest.raises(DamagedCheckpointError, match="All 2 checkpoints"):
             resume(world, tmp_path)
-    assert layout.is_native(tmp_path)
+    assert is_native(tmp_path)
     flip(tmp_path / "step1/shard-00000.safetensors")
     assert resume(world, tmp_path) == 1
 

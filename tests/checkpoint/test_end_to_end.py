@@ -9,10 +9,10 @@ from functools import partial
 
 import pytest
 
-from olmo_resume.checkpoint.layout import is_native, local_steps
+from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.cli.main import main as command
 from olmo_resume.train import main
-from tests.checkpoint.helpers import flip
+from tests.checkpoint.helpers import flip, is_native
 from tests.checkpoint.proxy import proxy_to
 from tests.conftest import ROOT
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes

@@ -14,6 +14,7 @@ from tests.checkpoint.helpers import (
     fill,
     flip,
     go_back,
+    is_native,
     loader,
     make_store,
     names,
@@ -62,9 +63,9 @@ def test_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(world,
     assert resume(world, tmp_path / "b", remote=proxy.url) == 1
     store = make_store(world, tmp_path / "b")
     for location in (proxy.url, f"{proxy.url}/step1/", f"{proxy.url}/latest"):
-        assert layout.is_native(location)
+        assert is_native(location)
         assert store.restore(location, loader(world)) == 1
-    assert not layout.is_native(f"{proxy.url}/step2")
+    assert not is_native(f"{proxy.url}/step2")
 
 
 def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
@@ -77,7 +78,7 @@ def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
         store.close()
     assert list(layout.local_steps(tmp_path)) == [1, 2, 3]
     monkeypatch.delenv("OLMO_RESUME_REMOTE_TIMEOUT")
-    assert not layout.is_native(proxy.url)
+    assert not is_native(proxy.url)
 
     proxy.throttles = lambda *_: False
     store = make_store(world, tmp_path, remote=proxy.url, keep=1)
@@ -148,6 +149,17 @@ def test_the_remote_keeps_lasting_saves_and_drops_the_rest(world, tmp_path):
         store.close()
     assert sorted(path.parent.name for path in url.rglob(SHARD)) == ["step1", "step3"]
     assert resume(world, tmp_path / "b", remote=url) == 1003
+
+
+def test_a_repeated_step_displaces_neither_a_later_save_nor_a_lasting_one(world, tmp_path):
+    url = tmp_path / "remote"
+    fill(world, tmp_path / "stale", [1])
+    fill(world, tmp_path / "a", [1, 2, 3], remote=url)
+    before = layout.list_run(str(url), uploaded=True).entries
+    store = make_store(world, tmp_path / "stale", remote=url)
+    save(store, world, 2, ephemeral=True)
+    store.close()
+    assert layout.list_run(str(url), uploaded=True).entries == before
 
 
 def test_the_remote_folder_keeps_the_ephemeral_save_that_a_rollback_needs(world, tmp_path):

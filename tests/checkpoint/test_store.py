@@ -17,6 +17,7 @@ from olmo_resume.progress import Progress
 from tests.checkpoint.helpers import (
     fill,
     go_back,
+    is_native,
     loader,
     make_store,
     names,
@@ -48,7 +49,7 @@ def test_a_save_is_announced_and_linked(world, tmp_path):
     assert os.readlink(tmp_path / "latest") == "step3"
     assert (store.steps(), store.run_id()) == ([3], "run")
     for location in (tmp_path, tmp_path / "latest", f"{tmp_path}/step3/", f"file://{tmp_path}"):
-        assert layout.is_native(location)
+        assert is_native(location)
         assert store.restore(str(location), loader(world)) == 3
 
 
@@ -147,8 +148,8 @@ def test_classic_olmo_folders_are_never_counted_pruned_or_overwritten(world, tmp
         (tmp_path / name).mkdir()
         (tmp_path / name / "config.yaml").write_text("theirs")
     (tmp_path / "latest").symlink_to("step3")
-    assert not layout.is_native(tmp_path)
-    assert not layout.is_native(tmp_path / "latest")
+    assert not is_native(tmp_path)
+    assert not is_native(tmp_path / "latest")
     store = make_store(world, tmp_path, keep=1)
     assert store.steps() == []
     start_over(store, "run")

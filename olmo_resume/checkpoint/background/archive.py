@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Collection
+from operator import attrgetter
 from pathlib import Path
 
 from olmo_resume.checkpoint import blobs, layout
@@ -45,11 +46,13 @@ class Archive:
         self._swept = False
 
     def needs(self, head: Head) -> bool:
-        """Not if it is there, nor if the user has since left its branch from other nodes."""
-        if any(entry.head == head for entry in self._listing.entries):
-            return False
-        heads = (entry.head for entry in self._listing.entries if entry.head)
+        """Not if that state is there already, nor if the user has left its branch elsewhere."""
+        heads = [entry.head for entry in self._listing.entries if entry.head]
         tree = Tree(self._listing.branches, [head, *heads])
+        kind, branch = attrgetter("run_id", "step", "unsharded"), tree.branch_of(head)
+        twins = (h for h in heads if kind(h) == kind(head) and tree.lies_on(h, branch))
+        if any((not h.ephemeral, h.saved_ns) >= (not head.ephemeral, head.saved_ns) for h in twins):
+            return False
         return tree.is_current(head) or head in tree.rivals(head.run_id)
 
     def require_owner(self, runs: Collection[str]) -> None:

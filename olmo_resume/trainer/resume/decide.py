@@ -16,6 +16,7 @@ from olmo_resume.errors import CheckpointError, StorageError, UserError
 from olmo_resume.storage.files import redact
 
 _BY_NAME = "--try_load_latest_save=false --load_path="
+_CHANGES_NOTHING = "This job takes no step, so it changes nothing in the run's folders."
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Plan:
     new: tuple[Branch, ...] = ()  # The records that begin it, its own last.
     continues: bool = False  # The folder's checkpoints and log lead up to the first step.
     # When the job may first write to the run's folders. "never" means that it has nothing to do.
-    writes: Literal["now", "after its first step", "never"] = "now"
+    writes: Literal["now", "after a step", "never"] = "now"
 
 
 def aside_name(time_ns: int, step: int) -> str:
@@ -108,55 +109,35 @@ def decide(
     """`origin` is None if there is nothing to load."""
     if origin is None or origin.place == "outside" or origin.restarts_count:
         return _begin(catalog, config, situation, origin)
-    tree, held = catalog.tree, catalog.run_id
-    run_id = origin.run_id or held or situation.new_run_id
-    tip, head = tree.tip(run_id), origin.head if origin.place == "inside" else None
-    record = tree.record(tip)
-    on_course = origin.recipe == ((record and record.recipe) or origin.saved_recipe)
-    newest = max((c.step for c in catalog.current), default=origin.step)
-    only_looks = config.stop_after == 0 or (origin.by_name and _stops_by(config, origin.step))
-    only_scores = config.eval_on_load and only_looks
+    tree, head = catalog.tree, origin.head if origin.place == "inside" else None
+    run_id = (head and head.run_id) or catalog.run_id or origin.run_id or situation.new_run_id
+    tip = tree.tip(run_id)
+    if head and (catalog.run_id not in (None, run_id) or not tree.lies_on(head, tip)):
+        return _revive(catalog, config, situation, origin, run_id, tree.branch_of(head))
 
-    def fork(parent: str, gives_up_to: int | None = None) -> Branch:
-        name = aside_name(situation.time_ns, origin.step)
-        place = situation.time_ns, origin.step, run_tag(run_id), name
-        only_returns = gives_up_to is not None and origin.recipe == origin.saved_recipe
-        return Branch(*place, parent, "" if only_returns else origin.recipe, gives_up_to)
-
-    if head and (held not in (None, run_id) or not tree.lies_on(head, tip)):
-        if only_scores:
-            reason = "It is not on the run's current branch, and is only scored."
-            return Plan(reason, run_id, tree.branch_of(head), (), True, "after its first step")
-        others: tuple[Branch, ...] = ()
-        if held not in (None, run_id):
-            _refuse_occupied(catalog, config, situation, origin)
-            others = _clear(catalog, config, situation, run_id)[:-1]
-        back = fork(tree.branch_of(head))
-        reason = "load_path names a checkpoint that was set aside. Its branch is the history again."
-        return Plan(reason, run_id, back.id, (*others, back), continues=True)
-
-    goes_back = origin.by_name and (origin.step < newest or tree.rivals(run_id))
-    ended = origin.ended and not goes_back
-    if ended and not (only_scores or (config.eval_on_load and origin.by_name)):
+    newest = max((checkpoint.step for checkpoint in catalog.current), default=origin.step)
+    goes_back = origin.by_name and bool(origin.step < newest or tree.rivals(run_id))
+    ended, idle = origin.ended and not goes_back, _takes_no_step(config, origin)
+    if ended and not (config.eval_on_load and (idle or origin.by_name)):
         return Plan("The run has ended.", run_id, tip, continues=True, writes="never")
-    if ended or only_scores or (only_looks and goes_back):
-        reason = "This job takes no step, so it changes nothing in the run's folders."
-        return Plan(reason, run_id, tip, continues=True, writes="after its first step")
-    if goes_back or (origin.by_name and not on_course):
-        new = fork(tip)
+    if ended or (idle and (goes_back or config.eval_on_load)):
+        return Plan(_CHANGES_NOTHING, run_id, tip, continues=True, writes="after a step")
+
+    record = tree.record(tip)
+    same_recipe = origin.recipe == ((record and record.recipe) or origin.saved_recipe)
+    if goes_back or (origin.by_name and not same_recipe):
+        new = _fork(situation, origin, run_id, tip)
         reason = f"load_path names it, so a branch begins once step {origin.step + 1} is trained."
         if origin.step < newest:
             reason += f" The steps from there to {newest} are then set aside."
         # If the folders lack this state as a sharded checkpoint, it may have to be saved first.
-        waits = only_looks or (head and not head.unsharded)
-        return Plan(
-            reason, run_id, new.id, (new,), True, "after its first step" if waits else "now"
-        )
+        waits = idle or (head and not head.unsharded)
+        return Plan(reason, run_id, new.id, (new,), True, "after a step" if waits else "now")
 
     reason = "load_path names it, and the run has no later checkpoint."
     if not origin.by_name:
         reason = f"It is the run's newest good checkpoint in {_places(catalog, config, situation)}."
-    if on_course or not origin.run_id:
+    if same_recipe or not origin.run_id:
         return Plan(reason, run_id, _inherited(tip, origin), continues=True)
     if catalog.outage and origin.changed:
         raise StorageError(
@@ -164,8 +145,34 @@ def decide(
             f"which may hold later steps, cannot be reached. Try again when it can, or branch "
             f"from here with {_BY_NAME}{redact(origin.location)}. {catalog.outage}"
         )
-    new = fork(tip, gives_up_to=newest)
+    recipe = "" if origin.recipe == origin.saved_recipe else origin.recipe
+    new = _fork(situation, origin, run_id, tip)._replace(recipe=recipe, gives_up_to=newest)
     return Plan(reason, run_id, new.id, (new,), continues=True)
+
+
+def _fork(situation: Situation, origin: Origin, run_id: str, parent: str) -> Branch:
+    now, step = situation.time_ns, origin.step
+    return Branch(now, step, run_tag(run_id), aside_name(now, step), parent, origin.recipe)
+
+
+def _revive(
+    catalog: Catalog,
+    config: TrainConfig,
+    situation: Situation,
+    origin: Origin,
+    run_id: str,
+    branch: str,
+) -> Plan:
+    """The plan for a checkpoint of an abandoned branch. Naming it is enough to return there."""
+    if config.eval_on_load and _takes_no_step(config, origin):
+        return Plan(_CHANGES_NOTHING, run_id, branch, continues=True, writes="after a step")
+    others: tuple[Branch, ...] = ()
+    if catalog.run_id not in (None, run_id):
+        _refuse_occupied(catalog, config, situation, origin)
+        others = _clear(catalog, config, situation, run_id)[:-1]
+    new = _fork(situation, origin, run_id, branch)
+    reason = "load_path names a checkpoint that was set aside. Its branch is the history again."
+    return Plan(reason, run_id, new.id, (*others, new), continues=True)
 
 
 def still_holds(catalog: Catalog, recipe: str) -> bool:
@@ -182,8 +189,10 @@ def after_rollback(
     return Branch(time_ns, to_step, run_tag(run_id), name, branch, recipe, from_step)
 
 
-def _stops_by(config: TrainConfig, step: int) -> bool:
-    return config.stop_at is not None and config.stop_at <= step
+def _takes_no_step(config: TrainConfig, origin: Origin) -> bool:
+    """A requeue that finds stop_at reached does not count: it may have the stop still to record."""
+    reached = config.stop_at is not None and config.stop_at <= origin.step
+    return config.stop_after == 0 or (origin.by_name and reached)
 
 
 def _inherited(tip: str, origin: Origin) -> str:
@@ -202,8 +211,7 @@ def _begin(
             f"{config.save_folder}. Submit on the nodes that hold it, or `olmo-resume gather` it."
         )
     if origin and catalog.current and config.eval_on_load and config.stop_after == 0:
-        reason = "This job only scores it, and changes nothing in the run's folders."
-        return Plan(reason, situation.new_run_id, MAIN, writes="after its first step")
+        return Plan(_CHANGES_NOTHING, situation.new_run_id, MAIN, writes="after a step")
     if catalog.current or not is_own:
         _refuse_occupied(catalog, config, situation, origin)
     if origin is None and situation.half_cleared and not config.save_overwrite:
