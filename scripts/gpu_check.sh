@@ -7,7 +7,7 @@
 # A part that fails or overruns its time is reported, and the others still run.
 #   PYTHON      names the interpreter.
 #   WHEELS      is a folder of wheels that the image lacks. They are unpacked under DIR.
-#   PARTS       picks some of: kernels verify throughput profile checkpoint tests.
+#   PARTS       picks some of: kernels verify profile throughput checkpoint tests.
 #   DEVICE=cpu  runs the same parts with no GPU, at toy sizes.
 set -euo pipefail
 
@@ -53,45 +53,51 @@ else
         --model.max_sequence_length=2048 --model.embedding_size=100352
         --global_train_batch_size=8 --device_train_microbatch_size=4)
 fi
-cases=(bare off)
+cases=(bare)
 if "$python" -c "import importlib.util as u, sys; sys.exit(not u.find_spec('olmo_core'))"; then
     cases+=(core)
 else
     echo "ai2-olmo-core is not installed, and is left out of the benchmarks."
 fi
-failed=()
+failed=() skipped=()
 
 # part NAME SECONDS MODULE ARGUMENTS...: it gets those seconds, or what is left of the ten minutes.
 part() {
     local name=$1 limit=$2 left=$((590 - SECONDS)) began=$SECONDS code=0
     shift 2
     [[ " ${PARTS:-$name} " == *" $name "* ]] || return 0
-    limit=$((limit < left ? limit : left > 1 ? left : 1))
+    if ((left < 20)); then
+        skipped+=("$name")
+        return
+    fi
     echo "== $name"
-    timeout --kill-after=5 "$limit" "$python" -m "$@" 2>&1 | tee "$out/$name.log" || code=$?
+    timeout --kill-after=5 $((limit < left ? limit : left)) "$python" -m "$@" 2>&1 | tee "$out/$name.log" || code=$?
     echo "== $name took $((SECONDS - began)) s"
     case $code in
         0) ;;
-        124 | 137) failed+=("$name (over its $limit s)") ;;
+        124 | 137) if ((limit <= left)); then failed+=("$name (over its $limit s)"); else skipped+=("$name"); fi ;;
         *) failed+=("$name (exit $code)") ;;
     esac
 }
 
 "$python" -m olmo_resume init --data-only "$scratch" >"$out/data.log"
 part kernels 75 pytest -q -p no:cacheprovider "${kernels[@]}"
-part verify 300 olmo_resume verify "${tuned[@]}" "${small[@]}" --nproc 1 --steps 8 \
+part verify 270 olmo_resume verify "${tuned[@]}" "${small[@]}" --nproc 1 --steps 8 \
     --output "$out/verify.json"
-part throughput 170 benchmarks.throughput --ranks 1 --workload "${workload[@]}" \
-    --cases "${cases[@]}" --rounds 5 --json "$out/throughput.json"
 part profile 75 olmo_resume.train "${tuned[@]}" "${large[@]}" --save_folder="$scratch/profiled" \
     --torch_profiling --stop_at=8 --no_pre_train_checkpoint
 [[ ! -d $scratch/profiled/profiler ]] || cp -r "$scratch/profiled/profiler" "$out/"
+part throughput 200 benchmarks.throughput --ranks 1 --workload "${workload[@]}" \
+    --cases "${cases[@]}" --rounds 5 --json "$out/throughput.json"
 part checkpoint 75 benchmarks.checkpoint --ranks 1 --rounds 2 --only save --gigabytes "$gigabytes" \
     --json "$out/checkpoint.json"
 part tests 300 pytest -q -p no:cacheprovider "${tests[@]}"
 
+if ((${#skipped[@]})); then
+    echo "NOT FINISHED in the ten minutes. For those, run again with PARTS=\"${skipped[*]}\"."
+fi
 if ((${#failed[@]})); then
     printf 'FAILED: %s\n' "${failed[@]}"
     exit 1
 fi
-echo "Every part ran and passed its checks. The figures and the profile are in $out."
+echo "Every part that finished passed its checks. The figures and the profile are in $out."

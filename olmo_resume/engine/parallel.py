@@ -105,6 +105,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
         autocast or torch.float32,
         deterministic=config.determinism != "off",
         documents=config.data.generate_doc_lengths,
+        compiler_recomputes=bool(config.compile and config.activation_checkpointing),
     )
     if line:
         notes.append(f"{line} Using {attention[0]}.")

@@ -43,7 +43,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _logits(device: torch.device, dtype: torch.dtype, z_multiplier: float, learn: bool) -> tuple:
-    logits = (noise(device, 3, 5003) * 3).to(dtype)
+    width = 5008 if z_multiplier else 5003  # Triton compiles other code for aligned rows.
+    logits = (noise(device, 3, width) * 3).to(dtype)
     ce, lse = torch.zeros(2, 3, 1, device=device)
     targets = torch.tensor([[5002], [0], [4096]], device=device)
     shares = torch.tensor([[0.5], [0.25], [0.0]], device=device) if learn else None

@@ -42,3 +42,6 @@ def check(device: torch.device) -> None:
     for dtype, accumulate in itertools.product((torch.float32, torch.bfloat16), (False, True)):
         add_rows.compare(partial(_example, device, dtype, accumulate, True))
     add_rows.compare(partial(_example, device, torch.float16, True, False))
+    # Triton compiles other code for aligned lengths and addresses, which most models have.
+    rows, zeros = noise(device, 8, 4096).bfloat16(), partial(torch.zeros, device=device)
+    add_rows.compare(lambda: (zeros(4096), rows, False, zeros(8, dtype=torch.int32)))

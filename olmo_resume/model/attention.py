@@ -1,6 +1,7 @@
 """Attention kernels: which of them a run may use, and calling each."""
 
 import importlib
+import sys
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ KERNELS = ("sdpa", *_PINNED, "sdpa-flash" + _SPLIT, *FLASH_ATTN)
 
 class Candidates(NamedTuple):
     kernels: list[str]  # The cheapest first.
-    note: str | None  # Why none of them is flash-attn's, if that was asked for.
+    note: str | None  # Why flash-attn, which was asked for, is passed over.
 
 
 def candidates(
@@ -36,25 +37,32 @@ def candidates(
     dtype: torch.dtype,
     deterministic: bool,
     documents: bool = False,
+    compiler_recomputes: bool = False,
 ) -> Candidates:
     """The kernels that can run this model here. Their order follows from rules, never timings."""
     found, obstacle = [], None
-    if config.flash_attention and not (obstacle := _flash_obstacle(config, device, dtype)):
-        if _takes_flash_3(config, device, deterministic):
-            found.append(_FLASH_3)
-        if not (obstacle := _flash_2_obstacle(deterministic, documents)):
+    if config.flash_attention:
+        obstacle = _flash_obstacle(config, device, dtype, compiler_recomputes)
+    if config.flash_attention and not obstacle:
+        if _has_flash_3(config, device, deterministic):
+            obstacle = _flash_3_obstacle()
+            found += [] if obstacle else [_FLASH_3]
+        if (second := _flash_2_obstacle(deterministic, documents)) is None:
             found.append(_FLASH_2)
-    note = obstacle and not found and f"flash_attention is set, but {obstacle}."
+        obstacle = obstacle or (None if found else second)
+    note = obstacle and f"flash_attention is set, but {obstacle}."
     if not deterministic:
-        return Candidates([*(name + _RACING for name in found), "sdpa"], note or None)
+        return Candidates([*(name + _RACING for name in found), "sdpa"], note)
     kernels = []
     for name in (*found, *_torch_backends(config, device, dtype)):
         is_flash_2 = name in (_FLASH_2, "sdpa-flash") and device.type == "cuda"
         kernels += [name + _SPLIT, name] if is_flash_2 and not torch.version.hip else [name]
-    return Candidates(kernels, note or None)
+    return Candidates(kernels, note)
 
 
-def _flash_obstacle(config: ModelConfig, device: torch.device, dtype: torch.dtype) -> str | None:
+def _flash_obstacle(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, compiler_recomputes: bool
+) -> str | None:
     if device.type != "cuda":
         return "flash-attn needs a GPU"
     if dtype not in (torch.bfloat16, torch.float16):
@@ -63,10 +71,12 @@ def _flash_obstacle(config: ModelConfig, device: torch.device, dtype: torch.dtyp
         return "flash-attn takes heads of at most 256 elements"
     if not torch.version.hip and torch.cuda.get_device_capability(device) < (8, 0):
         return "flash-attn needs an Ampere GPU or newer"
+    if compiler_recomputes and config.attention_dropout:  # It is not told that the kernel draws.
+        return "compiled activation checkpointing would redraw flash-attn's dropout masks"
     return None
 
 
-def _takes_flash_3(config: ModelConfig, device: torch.device, deterministic: bool) -> bool:
+def _has_flash_3(config: ModelConfig, device: torch.device, deterministic: bool) -> bool:
     """It is for Hopper, has no dropout, and is deterministic only for heads of up to 192."""
     hopper = not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
     if not hopper or config.attention_dropout or (deterministic and config.head_size > 192):
@@ -76,6 +86,14 @@ def _takes_flash_3(config: ModelConfig, device: torch.device, deterministic: boo
     except (ImportError, OSError):
         return False
     return True
+
+
+def _flash_3_obstacle() -> str | None:
+    """Builds from before its operators came cannot be compiled, and can hang on grouped heads."""
+    forward = getattr(sys.modules["flash_attn_interface"], "_flash_attn_forward", None)
+    if isinstance(forward, torch.library.CustomOpDef):
+        return None
+    return "flash-attn 3 is too old; build it from commit c7697bbf or later"
 
 
 def _flash_2_obstacle(deterministic: bool, documents: bool) -> str | None:
@@ -110,7 +128,11 @@ def check(kernel: str, config: ModelConfig, device: torch.device, dtype: torch.d
     """Raise unless both passes agree with the plain formula and, if it promises to, repeat."""
     heads = config.n_heads, config.kv_heads, config.kv_heads, config.n_heads
     shapes = [(1, min(config.max_sequence_length, 512), n, config.head_size) for n in heads]
-    *inputs, grad = (noise(device, *s, seed=seed).to(dtype) for seed, s in enumerate(shapes))
+    *inputs, grad = (
+        # Copied, since attention kernels need aligned addresses.
+        noise(device, *shape, seed=seed).to(dtype, copy=True)
+        for seed, shape in enumerate(shapes)
+    )
 
     def passes(name: str, precision: torch.dtype) -> list[Tensor]:
         q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)

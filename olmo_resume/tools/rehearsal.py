@@ -102,7 +102,7 @@ def _step(engine: TransformerEngine, size: int, rounds: int, ledger: "_Ledger") 
         engine.forward(batch, engine.loss_settings(1.0)).objective.backward()
     gradients = engine.model.gradients()
     square_sums(list(gradients.values()))
-    engine.optimizer.step(gradients, dict.fromkeys(gradients, 0.5), 1.0)
+    engine.update(gradients, dict.fromkeys(gradients, 0.5), 1.0)
 
 
 def _ring_shares(nodes: Sequence[int]) -> tuple[float, float]:

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from olmo_resume.model.attention import candidates
+from olmo_resume.model.attention import candidates, check
 from tests.model.build import (
+    DEVICES,
     DROPOUT,
     OLMO2,
     assert_same_bits,
@@ -74,6 +75,14 @@ def test_the_chosen_kernel_repeats_its_bits_with_dropout_and_when_recomputed(dev
         model = tiny_model(config, device, attention=kernel, activation_checkpointing=strategy)
         results.append(train_once(model, *batch, dtype=torch.bfloat16, **masks))
         assert_same_bits(results[-1], results[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_candidate_passes_its_check_at_start(device, dtype):
+    config, device = case(device, "causal", flash_attention=True)[0], torch.device(device)
+    for kernel in candidates(config, device, dtype, True).kernels:
+        check(kernel, config, device, dtype)
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """The real trainer and its saves on a device. The same bodies run on the CPU."""
 
+import os
 from unittest.mock import Mock
 
 import pytest
@@ -9,6 +10,7 @@ from olmo_resume.checkpoint.snapshot import Snapshot
 from olmo_resume.distributed.shards import shard_of
 from olmo_resume.distributed.world import SHARE_GPUS
 from olmo_resume.kernels import selection
+from olmo_resume.train import main
 from tests.model.build import DEVICES
 from tests.runs import Lab, assert_same_run, saved_bytes
 
@@ -17,7 +19,8 @@ SLOW_ON_CPU = [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]]
 
 def placement(device, ranks=1):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    return {"ranks": ranks, "environment": hidden if device == "cpu" else {SHARE_GPUS: "1"}}
+    shared = {SHARE_GPUS: "1"} if ranks > torch.cuda.device_count() else {}
+    return {"ranks": ranks, "environment": hidden if device == "cpu" else shared}
 
 
 def bf16_lab(folder, device, **changes):
@@ -47,6 +50,20 @@ def test_a_compiled_bf16_run_with_dropout_resumes_exactly_on_1_2_and_3_ranks(tmp
     lab.resume("stopped", **placement(device))
     assert_same_run(lab / "straight", lab / "stopped")
     assert lab.events("stopped", "start")[-1]["environment"]["kernels"] == list(selection.ROUNDING)
+
+
+@pytest.mark.gpu
+def test_two_stages_of_sums_give_the_bits_of_one_rank(tmp_path):
+    """With four GPUs this runs on NCCL or RCCL, and with fewer over gloo."""
+    lab = bf16_lab(tmp_path, "cuda", reduce_group_size=2, device_train_microbatch_size=1)
+    lab.train("one", **placement("cuda"))
+    lab.train("four", ranks_per_node=2, **placement("cuda", 4), work=on_own_gpu)
+    assert_same_run(lab / "one", lab / "four")
+
+
+def on_own_gpu(argv):
+    os.environ["LOCAL_RANK"] = os.environ["RANK"]  # The two nodes are one machine.
+    return main(argv)
 
 
 @pytest.mark.parametrize("device", SLOW_ON_CPU)

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -83,6 +84,15 @@ def test_the_cpu_gets_a_pinned_backend_and_one_line_in_place_of_flash_attn():
         ("H100", "2 3", {"deterministic": False}, "flash-attn-3-nondeterministic", None),
         ("H100", "2 3", {"attention_dropout": 0.1}, "flash-attn-split", None),
         ("H100", "2 3", {"d_model": 1024}, "flash-attn-split", None),  # Heads of 256.
+        ("H100", "2 old 3", {}, "flash-attn-split", "too old"),
+        ("A100", "2", {"compiler_recomputes": True}, "flash-attn-split", None),
+        (
+            "A100",
+            "2",
+            {"compiler_recomputes": True, "attention_dropout": 0.1},
+            "sdpa-flash-split",
+            "redraw",
+        ),
         ("H100", "2", {}, "flash-attn-split", None),
         ("H100", "", {}, "sdpa-flash-split", "cannot be imported"),
         ("A100", "2 3", {}, "flash-attn-split", None),
@@ -97,16 +107,19 @@ def test_a_gpu_gets_the_cheapest_kernel_that_keeps_the_promise(
     monkeypatch, gpu, installed, options, expected, reason
 ):
     second = SimpleNamespace(USE_TRITON_ROCM=installed == "triton")
+    operator = None if "old" in installed else Mock(spec=torch.library.CustomOpDef)
+    third = SimpleNamespace(_flash_attn_forward=operator)
     has_second = "2" in installed or installed == "triton"
     monkeypatch.setitem(
         sys.modules, "flash_attn.flash_attn_interface", second if has_second else None
     )
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", object() if "3" in installed else None)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", third if "3" in installed else None)
     capability = {"A100": (8, 0), "H100": (9, 0), "MI300X": (9, 4)}[gpu]
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.version, "hip", "7.2" if gpu == "MI300X" else None)
     monkeypatch.setattr(attention, "_torch_backends", lambda *_: ["sdpa-flash"])
     call = {"dtype": torch.bfloat16, "deterministic": True, "documents": False}
+    call["compiler_recomputes"] = False
     config = tiny_config(
         flash_attention=True, **{k: v for k, v in options.items() if k not in call}
     )
