@@ -5,9 +5,19 @@ import threading
 import pytest
 
 from olmo_resume.checkpoint import layout
-from olmo_resume.errors import StorageError
+from olmo_resume.errors import StorageError, UserError
 from olmo_resume.storage import remote
-from tests.checkpoint.helpers import fill, go_back, loader, make_store, resume, save, start_over
+from olmo_resume.trainer.resume.folder import locked
+from tests.checkpoint.helpers import (
+    fill,
+    go_back,
+    loader,
+    make_store,
+    names,
+    resume,
+    save,
+    start_over,
+)
 
 
 def start_in_an_outage(world, folder, url):
@@ -48,6 +58,17 @@ def test_a_start_on_new_nodes_abandons_nothing_unasked(world, tmp_path, overwrit
     start_over(store, overwrite=overwrite)
     store.close()
     assert bool(layout.read_branches(str(tmp_path))) == overwrite
+
+
+def test_a_save_into_a_replaced_folder_is_refused_for_good(world, tmp_path):
+    store = make_store(world, tmp_path / "run")
+    with locked(tmp_path / "run") as store.check_folder:
+        save(store, world, 1)
+        (tmp_path / "run").rename(tmp_path / "moved")
+        fill(world, tmp_path / "run", [7])
+        with pytest.raises(UserError, match="deleted, moved or replaced"):
+            save(store, world, 2)
+    assert names(tmp_path / "run") == ["latest", "step7"]
 
 
 def test_a_hurried_close_only_warns_and_the_next_start_uploads(

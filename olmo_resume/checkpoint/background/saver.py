@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import cast
@@ -24,7 +25,7 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
-from olmo_resume.errors import OlmoResumeError, StorageError
+from olmo_resume.errors import OlmoResumeError, StorageError, UserError
 from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
@@ -151,7 +152,7 @@ class Saver:
         except Exception as error:
             expected = isinstance(error, OlmoResumeError)
             message = str(error) if expected else f"Step {head.step} was not saved: {error!r}."
-            self.error = StorageError(message)
+            self.error = self._lost_folder() or StorageError(message)
             return
         self._notify(
             "save",
@@ -168,6 +169,15 @@ class Saver:
         self._last_commit = head, protect_from
         self._tidy()
 
+    def _lost_folder(self) -> UserError | None:
+        """Unlike other failures, this one must not be requeued: the folder is another run's."""
+        try:
+            with suppress(OSError):
+                self._committer.check_folder()
+        except UserError as error:
+            return error
+        return None
+
     def _tidy(self) -> None:
         if self._last_commit:
             try:
@@ -183,10 +193,7 @@ class Saver:
         if self._writer:
             self._writer.join()
             error, self._writer, self.error = self.error, None, None
-            with self._world.together():
-                if error:
-                    self._committer.check_folder()  # The cause, if it is that, with its exit code.
-                    raise error
+            self._world.raise_first(error)
 
     def finish_uploads(self, seconds: float | None) -> None:
         world, uploader = self._world, self.uploader
