@@ -192,19 +192,11 @@ def _different_settings(runs: tuple[Timeline, Timeline], step: int) -> list[Sett
 
 
 def _settings_at(run: Timeline, step: int) -> dict[str, Any] | None:
-    """config.yaml is the last launch's. Undo the changes that were made after this step."""
     if not (path := run.folder / "config.yaml").is_file():
         return None
     settings = config_to_dict(config_from_dict(read_yaml(path)))
-    for launch in reversed(run.current):
-        for change in launch.changes if launch.lowest_step >= step else ():
-            *sections, name = change.key.split(".")
-            section = settings
-            for part in sections:
-                if not isinstance(section.get(part), dict):
-                    section[part] = {}
-                section = section[part]
-            section[name] = change.old
+    for change in run.changes_after(step):
+        change.undo(settings)
     if (writer := run.launch_of(step)) and writer.start.microbatch_size:  # What `auto` chose.
         settings["device_train_microbatch_size"] = writer.start.microbatch_size
     return settings

@@ -19,6 +19,14 @@ class SettingChange(Struct):
     def __str__(self) -> str:
         return f"{self.key}: {self.old} -> {self.new}"
 
+    def undo(self, settings: dict[str, Any]) -> None:
+        *sections, name = self.key.split(".")
+        for section in sections:
+            if not isinstance(settings.get(section), dict):
+                settings[section] = {}
+            settings = settings[section]
+        settings[name] = self.old
+
 
 class Instance(Struct):
     index: int
@@ -42,7 +50,6 @@ class Event(Struct):
     microbatch_size: int | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     data: Any = None
-    checkpoint: str | None = None
     save_id: str | None = None
     exact: bool = True
     reasons: list[str] = field(default_factory=list)
@@ -113,6 +120,11 @@ class Timeline:
         """The launch that wrote the row which the log now has for this step."""
         return next((at for at in reversed(self.current) if at.lowest_step < step), None)
 
+    def changes_after(self, step: int) -> list[SettingChange]:
+        """Newest first. config.yaml is the last launch's: undo these to get the step's settings."""
+        later = (launch for launch in reversed(self.current) if launch.lowest_step >= step)
+        return [change for launch in later for change in launch.changes]
+
 
 def _current_history(launches: list[Launch]) -> list[Launch]:
     """The launches whose steps lead to the last one's.
@@ -124,14 +136,14 @@ def _current_history(launches: list[Launch]) -> list[Launch]:
     saved_by: dict[str | None, list[Launch]] = {}
     for launch in launches:
         current = list(saved_by.get(launch.resume.save_id if launch.resume else None, current))
-        while current and not _lives_on(current[-1], launch.step):
+        while current and not _survives_resume(current[-1], launch.step):
             current.pop()
         current.append(launch)
         saved_by |= {save.save_id: current for save in launch.named("save") if save.save_id}
     return current
 
 
-def _lives_on(launch: Launch, resumed_step: int) -> bool:
+def _survives_resume(launch: Launch, resumed_step: int) -> bool:
     if launch.lowest_step == resumed_step:  # No step is left, but it may have saved its changes.
         return any(save.step == resumed_step for save in launch.named("save"))
     return launch.lowest_step < resumed_step

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.data.corpus import Corpus, open_parts
 from olmo_resume.data.identity import survey_parts
@@ -18,7 +19,7 @@ class RunData:
     """Reads a run folder, and changes nothing in it. `overrides` apply to its config.yaml."""
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
-        self._folder, self._overrides = Path(folder).expanduser(), overrides
+        self._folder, self._overrides = folder, overrides
         self._orders: dict[int, EpochOrder] = {}
         if overrides:
             self._config  # noqa: B018  A misspelt flag is reported even if no setting is needed.
@@ -80,36 +81,22 @@ class RunData:
             self._orders[seed] = EpochOrder(None, len(self._corpus), seed)
         return step, self._orders[seed].batch(epoch, position, size).tolist()
 
-    def _events_from(self, step: int) -> list[dict[str, Any]]:
-        """The start that ran this step, and every event since."""
-        starts = [
-            place
-            for place, event in enumerate(self._events)
-            if event["event"] == "start" and event["step"] < step
-        ]
-        return self._events[starts[-1] :] if starts else []
-
     def _check_same_data(self, step: int) -> None:
-        events = self._events_from(step)
-        if events and events[0].get("data") not in (None, self._fingerprint):
+        launch = self._timeline.launch_of(step)
+        if launch and launch.start.data not in (None, self._fingerprint):
             raise DataError(
                 f"The files that {self._folder / 'config.yaml'} names are not the data that step "
                 f"{step} trained on. Name those files with --data.paths=[...]."
             )
 
     def _seed(self, step: int) -> int:
-        """config.yaml has the newest seeds, so later changes are undone."""
-        seeds = {"seed": self._config.seed, "data.seed": self._config.data.seed}
-        for event in reversed(self._events_from(step)):
-            if event["event"] == "change" and event["step"] >= step:
-                changes = event.get("changes", ())
-                seeds |= {each["key"]: each["old"] for each in changes if each["key"] in seeds}
-        return next(seed for seed in (seeds["data.seed"], seeds["seed"]) if seed is not None)
+        settings = {"seed": self._config.seed, "data.seed": self._config.data.seed}
+        settings |= {change.key: change.old for change in self._timeline.changes_after(step)}
+        return next(seed for seed in (settings["data.seed"], settings["seed"]) if seed is not None)
 
     @cached_property
-    def _events(self) -> list[dict[str, Any]]:
-        events = history.read_events(self._folder)
-        return [event for event in events if event["event"] in ("start", "change")]
+    def _timeline(self) -> Timeline:
+        return Timeline(self._folder)
 
     @cached_property
     def _config(self) -> TrainConfig:

@@ -14,12 +14,7 @@ from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.config import (
-    TrainConfig,
-    config_from_dict,
-    config_to_yaml,
-    load_config,
-)
+from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml, load_config
 from olmo_resume.config.dump import plain
 from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
@@ -97,8 +92,9 @@ def _config_of(
         for change in launch.changes:
             if change.kind == "one_shot" and launch.step == start:
                 settings[change.key] = change.new
-            elif change.kind != "one_shot" and launch.step >= step:
-                _assign(settings, change.key, change.old)
+    for change in timeline.changes_after(step):
+        if change.kind != "one_shot":
+            change.undo(settings)
     settings |= {"save_folder": scratch, "stop_at": step, "evaluators": [], "dry_run": False}
     settings |= {"callbacks": [], "sinks": []}  # A run folder alone may not have code imported.
     settings |= {"python_profiling": False, "torch_profiling": False}
@@ -106,13 +102,6 @@ def _config_of(
     path = Path(scratch, "replayed.yaml")
     path.write_text(config_to_yaml(config_from_dict(settings)))
     return load_config(path, overrides)
-
-
-def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        settings = settings[section]
-    settings[name] = value
 
 
 def _ranks_for(timeline: Timeline, step: int) -> int:

@@ -57,6 +57,16 @@ def test_a_step_keeps_the_seed_that_it_ran_with(run, capsys):
     assert (first["indices"], last["indices"]) == (batch(3, seed=2), batch(5))
 
 
+def test_other_data_on_an_abandoned_branch_does_not_count(run, capsys):
+    log = RunLog(run)
+    log.event("save", 5, save_id="kept")
+    log.event("start", 2, data="other")
+    log.event("start", 5)
+    log.event("resume", 5, save_id="kept")
+    log.close()
+    assert printed(capsys, run, "--step", "3") == [{"step": 3, "indices": batch(3)}]
+
+
 def test_text_is_escaped_and_needs_no_torch(run):
     script = "import sys; sys.modules['torch'] = None"
     script += "; from olmo_resume.cli.main import main; sys.exit(main(sys.argv[1:]))"
