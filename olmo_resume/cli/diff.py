@@ -17,12 +17,7 @@ _QUIET_RESUMES_SHOWN = 10
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="RUN_A", type=local_path, help="a run's save_folder")
-    add(
-        "b",
-        metavar="RUN_B",
-        type=local_path,
-        help="another run, or the same one",
-    )
+    add("b", metavar="RUN_B", type=local_path, help="another run, or the same one")
     add("--json", action="store_true", help="print the result as JSON")
 
 

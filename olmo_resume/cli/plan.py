@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from olmo_resume.tools.plan import plan_file
+    from olmo_resume.tools.plan import plan
 
-    result = plan_file(args.config, args.overrides, args.ranks, args.instances)
+    result = plan(args.config, args.overrides, args.ranks, args.instances)
     show_result(result, _table(result), json=args.json)
     return 0
 

@@ -13,13 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("inputs", nargs="+", type=local_path, metavar="INPUT", help="a file, or a folder of them")
     add("--tokenizer", required=True, help="a tokenizer.json, a Hugging Face name, or `bytes`")
-    add(
-        "--output",
-        required=True,
-        type=local_path,
-        metavar="DIR",
-        help="where the token files go",
-    )
+    add("--output", required=True, type=local_path, metavar="DIR", help="where the token files go")
     add("--text-field", default="text", metavar="KEY", help="the JSON key of the text (text)")
     add(
         "--split",

@@ -13,12 +13,7 @@ EXAMPLE = "olmo-resume report runs/first runs/second --output report.html"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs="+", type=local_path, help="a run's save_folder")
-    add(
-        "--output",
-        type=local_path,
-        default="report.html",
-        help="the page (default: %(default)s)",
-    )
+    add("--output", type=local_path, default="report.html", help="the page (default: %(default)s)")
     add(
         "--tokenizer",
         help="decodes the text of spikes: a tokenizer.json, a Hugging Face name or 'bytes' "
@@ -33,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
 
     runs = write_report(args.runs, args.output, args.tokenizer)
     lines = [f"Wrote {args.output} ({as_size(args.output.stat().st_size)})."]
-    for each in (each for each in runs if each["missing_steps"]):
-        lines.append(f"{each['name']}: the rows of {in_words(each['missing_steps'])} are missing.")
+    for each in runs:
+        if missing := each["missing_steps"]:
+            lines.append(f"{each['name']}: the rows of {in_words(missing)} are missing.")
     show_result({"output": args.output, "runs": runs}, lines, json=args.json)
     return 0

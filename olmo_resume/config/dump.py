@@ -25,17 +25,13 @@ def plain(value: Any) -> Any:
     return value
 
 
-def map_text(value: Any, change: Any) -> Any:
+def escape(value: Any) -> Any:
+    """Keep OmegaConf from reading `${` as an interpolation, anywhere in a plain value."""
     if isinstance(value, dict):
-        return {key: map_text(item, change) for key, item in value.items()}
+        return {key: escape(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [map_text(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def escape(text: str) -> str:
-    """Keep OmegaConf from reading `${` as an interpolation."""
-    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", text)
+        return [escape(item) for item in value]
+    return re.sub(r"(?<!\\)(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _stored(config: TrainConfig, quote: Callable[[str], str]) -> dict[str, Any]:

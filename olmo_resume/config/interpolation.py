@@ -13,7 +13,7 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from olmo_resume.config.dump import escape, map_text
+from olmo_resume.config.dump import escape
 from olmo_resume.config.resolvers import quote_arguments, resolvers
 from olmo_resume.config.tree import Node, SizeLimit, from_plain, join, quoted
 from olmo_resume.errors import OlmoResumeError
@@ -73,7 +73,7 @@ def resolve(tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | 
         except OlmoResumeError as error:
             failures.append(error)
             raise
-        return OmegaConf.create(map_text(value, escape)) if is_container else value
+        return OmegaConf.create(escape(value)) if is_container else value
 
     for name, function in {**resolvers(unmatched_globs), "olmo_resume.value": use}.items():
         OmegaConf.register_resolver(name, function, replace=True)

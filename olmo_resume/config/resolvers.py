@@ -8,6 +8,7 @@ from functools import partial
 
 from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError
+from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url
 
 _BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
@@ -49,11 +50,9 @@ def path_choose(*locations: object) -> str:
 
 def path_last_checkpoint(folder: object) -> str:
     """The whole checkpoint of the highest step, sharded ones winning ties."""
-    from olmo_resume.storage import remote
-
     base = os.path.expanduser(str(folder)).rstrip("/")
     try:
-        names = [name.rstrip("/") for name in remote.list_names(base)]
+        names = remote.list_names(base)
     except (FileNotFoundError, NotADirectoryError):
         names = []
     matches = filter(None, (re.fullmatch(r"step([0-9]+)(-unsharded)?", name) for name in names))

@@ -69,11 +69,12 @@ class _Loader(yaml.composer.Composer, yaml.CSafeLoader):  # type: ignore[misc]
                     if not isinstance(base.value, dict):
                         raise ConfigError(f"{origin}: `<<` takes a mapping or a list of them.")
                     merged = base.value | merged
-            elif (
-                first := own.setdefault(key.value or str(self.tree(key).value), child)
-            ) is not child:
-                problem = f"is set twice; the first is at {first.origin}. Remove one."
+                continue
+            name = key.value or str(self.tree(key).value)
+            if name in own:
+                problem = f"is set twice; the first is at {own[name].origin}. Remove one."
                 raise child.error(quoted(key.value), problem)
+            own[name] = child
         return merged | own
 
 

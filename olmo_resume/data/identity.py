@@ -145,10 +145,8 @@ def differences(old: Survey, new: Survey) -> list[str]:
 def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
     old_keys, new_keys = Counter(map(_key, old)), Counter(map(_key, new))
     if len(old) != len(new):
-        added, removed = (
-            _extra_paths(new, new_keys - old_keys),
-            _extra_paths(old, old_keys - new_keys),
-        )
+        added = _extra_paths(new, new_keys - old_keys)
+        removed = _extra_paths(old, old_keys - new_keys)
         return [
             f"there were {len(old):,} token files and there are {len(new):,}",
             *(f"{path} was added" for path in added),

@@ -1,13 +1,12 @@
 """Which instances each batch holds: OLMo's shuffle, and where a run stands in it."""
 
-import fcntl
 import io
 import logging
+import math
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import xxhash
 
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
-from olmo_resume.storage.files import replacing
+from olmo_resume.storage.files import locking, replacing
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +94,9 @@ class EpochOrder:
         with self._lock:
             if self._folder is not None:
                 try:
-                    with _exclusively(self._folder):
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    # Where the file system has no locks, ranks only repeat each other's work.
+                    with locking(self._folder / ".order.lock", wait_seconds=math.inf):
                         # Another rank may have built it while this one waited.
                         if not (found := self._read(epoch, number)):
                             self._write(self._folder, epoch)
@@ -150,13 +151,3 @@ class EpochOrder:
 def _block_sums(order: np.ndarray) -> bytes:
     starts = range(0, len(order), BLOCK)
     return b"".join(xxhash.xxh3_64_digest(order[start : start + BLOCK].data) for start in starts)
-
-
-@contextmanager
-def _exclusively(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".order.lock").open("a") as file:
-        # Where the file system has no locks, ranks only repeat each other's work.
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

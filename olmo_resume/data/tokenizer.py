@@ -29,7 +29,7 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, eos_name: str | None = None) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self.backend = backend
         vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values(), default=-1) + 1
         self.eos_id: int | None = _first_known(vocabulary, (eos_name, *_EOS_NAMES))
@@ -37,16 +37,13 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         try:
-            encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+            encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
         except Exception as error:  # The library raises nothing narrower.
             raise ConfigError(f"The tokenizer cannot encode this text: {error}") from None
         return [encoding.ids for encoding in encodings]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode([int(each) for each in ids], skip_special_tokens=False)
-
-    def backend(self) -> tokenizers.Tokenizer:
-        return self._backend
+        return self.backend.decode([int(each) for each in ids], skip_special_tokens=False)
 
 
 class ByteTokenizer(Tokenizer):

@@ -2,10 +2,12 @@
 
 import logging
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from tokenizers import Tokenizer
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import mapping as hf_mapping
@@ -14,19 +16,15 @@ from olmo_resume.compat.olmo import writer as olmo_writer
 from olmo_resume.compat.output import pending, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.config import config_to_yaml
+from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.storage.drafts import new_folder, refuse_if_taken
 from olmo_resume.storage.files import is_url, redact
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def open_any(location: str) -> Source:
-    from olmo_resume.checkpoint.reader import open_checkpoint
-
     if not location.startswith("hf://") and (found := Catalog([layout.find(location)]).current):
         if not found[0].unsharded:
             return open_checkpoint(location)
@@ -88,16 +86,14 @@ def _write_for_olmo(source: Source, out: Path) -> None:
         log.warning("OLMo reads this format only from a folder whose name ends in -unsharded.")
 
 
-def _tokenizer(source: Source, identifier: str | None) -> "Tokenizer":
-    from olmo_resume.data.tokenizer import load_tokenizer
-
+def _tokenizer(source: Source, identifier: str | None) -> Tokenizer:
     if identifier:
-        return load_tokenizer(identifier).backend()
+        return load_tokenizer(identifier).backend
     advice = "Name a tokenizer.json or a hub model with --tokenizer."
     identifier = source.description.config.get("tokenizer", {}).get("identifier")
     if identifier is None:
         raise UserError(f"{redact(source.location)} does not name its tokenizer. {advice}")
     try:
-        return load_tokenizer(identifier).backend()
+        return load_tokenizer(identifier).backend
     except OlmoResumeError as error:
         raise UserError(f"Cannot load the run's own tokenizer. {error}\n{advice}") from None

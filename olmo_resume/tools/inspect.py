@@ -34,9 +34,7 @@ def inspect(location: str, *, check: bool = False) -> dict[str, Any]:
     listing = layout.find(location)
     if listing.named and listing.current:
         return _checkpoint(listing.current[-1], check)
-    status = (
-        None if is_url(location) or not os.path.isdir(location) else read_status(Path(location))
-    )
+    status = read_status(Path(location)) if os.path.isdir(location) else None
     if listing.entries or status:
         return _run(location, listing, status, check)
     return _foreign(location, check)
@@ -59,14 +57,11 @@ def _file_problems(entry: Entry, manifest: Manifest, check: bool) -> list[str]:
 
 
 def _summary(entry: Entry) -> dict[str, Any]:
-    return {"location": redact(entry.location), "step": entry.step, **_head(entry.head)}
-
-
-def _head(head: Head | None) -> dict[str, Any]:
-    if head is None:
-        return {}
-    saved = datetime.fromtimestamp(head.saved_ns // 10**9, UTC).isoformat()
-    return {key: value for key, value in asdict(head).items() if key != "step"} | {"saved": saved}
+    summary: dict[str, Any] = {"location": redact(entry.location), "step": entry.step}
+    if head := entry.head:
+        saved = datetime.fromtimestamp(head.saved_ns // 10**9, UTC).isoformat()
+        summary |= asdict(head) | {"step": entry.step, "saved": saved}  # The folder's step.
+    return summary
 
 
 def _contents(description: Description, specs: Mapping[str, TensorSpec]) -> dict[str, Any]:

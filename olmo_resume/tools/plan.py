@@ -19,20 +19,12 @@ _PLACES = ("save_folder", "remote_save_folder", "load_path")
 _FP32_BYTES = 4
 
 
-def plan_file(
+def plan(
     path: Path, overrides: Sequence[str], ranks: int | None, instances: int | None
 ) -> dict[str, Any]:
-    problems: list[str] = []
-    config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=problems)
-    figures = plan(config, ranks, instances)
-    figures["notes"] += [f"Before training: {problem}." for problem in problems]
-    return figures
-
-
-def plan(
-    config: TrainConfig, ranks: int | None = None, instances: int | None = None
-) -> dict[str, Any]:
     """The figures of a fresh run, as JSON. None where one needs the data's size, unknown here."""
+    unmatched: list[str] = []
+    config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=unmatched)
     paths = _data_paths(config.data)
     if instances is None:
         instances = _count_instances(config, paths)
@@ -53,6 +45,7 @@ def plan(
             f"{-microbatches % ranks:,} of {ranks:,} ranks idle in the last round of each step, "
             f"as there are {microbatches:,} microbatches."
         )
+    notes += [f"Before training: {problem}." for problem in unmatched]
     return {
         "run_name": config.run_name,
         "parameters": parameters,

@@ -38,9 +38,7 @@ def our_logits(model, source):
 
 
 def exported(source, folder, dtype=None):
-    hf_writer.write_hf(
-        source, source.config.model, load_tokenizer("bytes").backend(), folder, dtype
-    )
+    hf_writer.write_hf(source, source.config.model, load_tokenizer("bytes").backend, folder, dtype)
     return folder
 
 

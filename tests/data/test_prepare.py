@@ -199,7 +199,7 @@ def test_the_command_prints_a_config_that_fits_its_files(tmp_path, capsys):
 def test_the_bytes_backend_agrees_with_the_bytes():
     tokenizer = load_tokenizer("bytes")
     text = "".join(map(chr, [*range(2100), 0xFFFD, 0x1F600]))
-    assert tokenizer.backend().encode(text).ids == tokenizer.encode_batch([text])[0]
+    assert tokenizer.backend.encode(text).ids == tokenizer.encode_batch([text])[0]
     assert tokenizer.decode([*text.encode(), 256]) == f"{text}<|endoftext|>"
     assert (tokenizer.vocab_size, tokenizer.eos_id, tokenizer.pad_id) == (258, 256, 257)
 

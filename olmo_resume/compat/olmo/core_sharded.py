@@ -22,9 +22,8 @@ def open_olmo_core(location: str) -> ForeignSource:
     for name, tensor in _read_folder(found.path("model")).items():
         found.add("model", name, tensor)
     index = found.path("optim", "metadata.json")
-    found.has_optimizer = any(
-        map(remote.exists, (index, found.path("optim", "rank_0.safetensors")))
-    )
+    first_shard = found.path("optim", "rank_0.safetensors")
+    found.has_optimizer = remote.exists(index) or remote.exists(first_shard)
     if found.has_optimizer:
         scalars = []
         for entry, tensor in _read_folder(found.path("optim")).items():

@@ -39,9 +39,8 @@ def open_local(location: str) -> ForeignSource:
     )
     for rank in in_threads(lambda rank: _read_rank(found, rank), numbers):
         for kind, name, shape, piece in rank.shards:
-            tensor = found.tensors.setdefault(
-                (kind, name), PiecedTensor(shape, piece.stored().dtype)
-            )
+            empty = PiecedTensor(shape, piece.stored().dtype)
+            tensor = found.tensors.setdefault((kind, name), empty)
             if shape != tensor.shape:
                 raise damaged(piece.file, f"its {name} is {shape}, and another rank's is not")
             assert tensor.pieces is not None

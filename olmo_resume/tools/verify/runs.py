@@ -16,7 +16,7 @@ import torch
 
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.config import TrainConfig, load_config
-from olmo_resume.config.dump import escape, map_text, plain
+from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.sections import CustomConfig
 from olmo_resume.config.validate import check_trainable
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
@@ -102,7 +102,7 @@ def _scratch_folder(parent: Path | None, keep: bool) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _confined(config: TrainConfig, steps: int) -> TrainConfig:
+def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
     """The same training, with no reach outside its folder and no end or save of its own."""
     interrupter = f"{Interrupter.__module__}.{Interrupter.__name__}"
     return replace(
@@ -142,7 +142,7 @@ class _Verification:
         self, launcher: Launcher, config: TrainConfig, folder: Path, steps: int, nproc: int | None
     ) -> None:
         self.launcher, self.folder, self.steps = launcher, folder, steps
-        self.config, self.gpus = _confined(config, steps), torch.cuda.device_count()
+        self.config, self.gpus = _sandboxed(config, steps), torch.cuda.device_count()
         self.single = config.distributed_strategy == "single"
         usual = 1 if self.single else self.gpus or (2 if launcher.nodes == 1 else 1)
         self.size = (launcher.nodes, nproc or usual)
@@ -191,8 +191,7 @@ class _Verification:
 
     def _write_config(self) -> None:
         # Resolved, since other settings may be built from the user's save_folder.
-        values = map_text(plain(self.config), escape)
-        text = json.dumps(values, ensure_ascii=False, indent=1)
+        text = json.dumps(escape(plain(self.config)), ensure_ascii=False, indent=1)
         (self.folder / "config.yaml").write_text(text, encoding="utf-8")
 
     def _plan(self, start: int, last: int) -> Iterator[tuple[str, str, list[_Stage]]]:
