@@ -12,7 +12,7 @@ def weight_names(source: Source) -> list[str]:
     return [name.removeprefix("model/") for name in source.specs if name.startswith("model/")]
 
 
-def pending(
+def lazy_tensor(
     source: Source, name: str, dtype: str | None = None, rows: range | None = None
 ) -> LazyTensor:
     """Some rows of a tensor, by default all, to be read when they are written."""

@@ -18,8 +18,8 @@ from olmo_resume.errors import UserError
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import (
     TransientError,
+    drop_queries,
     error_for_status,
-    scrub,
     stop_if_expired,
     with_retries,
 )
@@ -112,7 +112,7 @@ class Buckets:
         cause: BaseException | None = error
         while cause is not None:
             if isinstance(cause, _SETUP_ERRORS):
-                return UserError(f"Cannot {verb} {redact(self._url)}: {scrub(str(cause))}")
+                return UserError(f"Cannot {verb} {redact(self._url)}: {drop_queries(str(cause))}")
             if isinstance(cause, OLMoInvalidRangeRequestError):
                 return error_for_status(verb, self._url, 416)
             status = getattr(cause, "code", None)
@@ -123,4 +123,4 @@ class Buckets:
             if isinstance(status, int) and status > 400:
                 return error_for_status(verb, self._url, int(status))
             cause = cause.__cause__ or cause.__context__
-        return TransientError(scrub(str(error)))
+        return TransientError(drop_queries(str(error)))

@@ -105,13 +105,13 @@ def error_for_status(verb: str, url: str, status: int) -> Exception:
     return StorageError(f"Cannot {verb} {redact(url)}: HTTP status {status}. {advice}.")
 
 
-def scrub(text: str) -> str:
+def drop_queries(text: str) -> str:
     """Also drop the query from a path with no host, as HTTP libraries print them."""
     return re.sub(r"\?[^\s'\"]+", "", redact(text))
 
 
 def _scrub_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args, record.exc_info = scrub(record.getMessage()), None, None
+    record.msg, record.args, record.exc_info = drop_queries(record.getMessage()), None, None
     return not record.msg.startswith("Connection pool is full")  # Harmless: another is opened.
 
 

@@ -13,7 +13,7 @@ from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
-from olmo_resume.compat.output import pending, weight_names
+from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.config import config_to_yaml
 from olmo_resume.data.tokenizer import load_tokenizer
@@ -69,8 +69,8 @@ def export(
 
 
 def _write_weights(source: Source, out: Path, dtype: str | None) -> None:
+    tensors = {name: lazy_tensor(source, f"model/{name}", dtype) for name in weight_names(source)}
     with new_folder(out) as draft:
-        tensors = {name: pending(source, f"model/{name}", dtype) for name in weight_names(source)}
         write_safetensors(draft / "model.safetensors", tensors)
         # A Hugging Face model states only a few settings, and defaults must not pass for its own.
         if len(source.description.config) > 1:

@@ -138,7 +138,7 @@ def last(path: Path, at_most: int | None = None) -> Record | None:
     return None
 
 
-def heal(file: BinaryIO) -> None:
+def repair_last_line(file: BinaryIO) -> None:
     """Finish or drop a last line with no newline, so that the next record starts a line."""
     file.seek(start := line_start(file, file.seek(0, os.SEEK_END)))
     if not (line := read_line(file)):

@@ -115,7 +115,7 @@ class RunLog(Sink):
             path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("a+b") as file:
-                jsonl.heal(file)
+                jsonl.repair_last_line(file)
             self._files[name] = path.open("a+b")
             self._sync_parents(path)
         return self._files[name]

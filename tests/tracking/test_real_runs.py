@@ -76,7 +76,7 @@ def test_diff_names_what_a_real_resume_changed(
     assert (summary["state"], summary["steps_lost"]["restarts"]) == ("finished", 7)
 
 
-def test_s25_a_killed_and_resumed_run_is_one_wandb_run_with_every_step(tmp_path):
+def test_a_killed_and_resumed_run_is_one_wandb_run_with_every_step(tmp_path):
     lab = Lab(tmp_path, wandb={"project": "p"}, checkpoint={"async": False})
     assert lab.start("run", ranks=1, work=dying_after_step_13).wait(300) == [-signal.SIGKILL]
     wait_for(lambda: wandb_files.read(lab / "run", "exit"))

@@ -13,7 +13,7 @@ from plotly.offline import get_plotlyjs
 
 from olmo_resume.analysis import noise
 from olmo_resume.analysis.noise import CE, Z_LOSS
-from olmo_resume.analysis.report import curves, losses
+from olmo_resume.analysis.report import curves, lost_time
 from olmo_resume.analysis.report.spikes import describe_rollback, describe_spikes
 from olmo_resume.analysis.timeline import Event, Timeline
 from olmo_resume.analysis.variance import rolling_variance
@@ -41,9 +41,8 @@ def write_report(
     timelines = [Timeline(folder) for folder in folders]
     paths = [Path(os.path.abspath(folder)) for folder in folders]
     root = os.path.commonpath([path.parent for path in paths])
-    tables = [
-        read_columns(folder, [*_CURVES.values(), *losses.KEYS, *noise.KEYS]) for folder in folders
-    ]
+    keys = [*_CURVES.values(), *lost_time.KEYS, *noise.KEYS]
+    tables = [read_columns(folder, keys) for folder in folders]
     window = min(max(max(len(rows["step"]) for rows in tables) // 20, 8), 500)
     runs, plots = [], []
     for path, timeline, rows in zip(paths, timelines, tables, strict=True):
@@ -77,7 +76,7 @@ def write_report(
 
 
 def _branches(folder: Path) -> dict[str, Columns]:
-    keys = [*_CURVES.values(), *losses.KEYS]
+    keys = [*_CURVES.values(), *lost_time.KEYS]
     branches = {
         f"{path.parent.name}/{path.name}": read_columns(path.parent, keys, path.name)
         for path in sorted((folder / history.ABANDONED).glob("*/metrics*.jsonl"))
@@ -101,19 +100,19 @@ def _summary(
         "step": int(rows["step"][-1]) if len(rows["step"]) else 0,
         "loss": f"{last_losses[0]:.4f}" if len(last_losses) else None,
         "missing_steps": history.missing_steps(timeline.folder),
-        **losses.account(timeline, rows, branches),
+        **lost_time.account(timeline, rows, branches),
         "resumes": noise.across_resumes(timeline, rows),
         "spikes": describe_spikes(timeline, tokenizer),
         "events": [
             {"step": event.step, "time": event.time, "event": event.event, "text": text}
             for launch in timeline.launches
             for event in launch.events
-            if (text := _words(event))
+            if (text := _describe_event(event))
         ],
     }
 
 
-def _words(event: Event) -> str | None:
+def _describe_event(event: Event) -> str | None:
     match event.event:
         case "start":
             device = event.environment.get("device")

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import mapping as hf_mapping
-from olmo_resume.compat.output import pending, weight_names
+from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.stored import damaged
 from olmo_resume.compat.torch_file import LazyTensor
@@ -73,7 +73,7 @@ def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dic
         row = 0
         for name, shape in theirs.items():
             rows = range(row, row := row + shape[0])
-            tensors[name] = pending(source, f"model/{ours}", dtype, rows)
+            tensors[name] = lazy_tensor(source, f"model/{ours}", dtype, rows)
         if source.specs[f"model/{ours}"].shape != (row, *shape[1:]):
             raise damaged(source.location, f"the shape of {ours} is not what its config implies")
     return tensors

@@ -84,7 +84,7 @@ def open_unsharded(location: str) -> ForeignSource:
     if not all(file.checksummed for file in (model, optimizer) if file):
         found.notes.append("Its tensors have no checksums, so damaged bytes cannot be detected.")
     if remote.exists(found.path(SIDECAR)):
-        return _ours(found)
+        return _described_by_sidecar(found)
     if optimizer:
         found.notes.append("Its weights carry no step, so another save's cannot be detected.")
     if _first_moment_is_lost(found):
@@ -106,7 +106,7 @@ def _first_moment_is_lost(found: Contents) -> bool:
     return False
 
 
-def _ours(found: Contents) -> ForeignSource:
+def _described_by_sidecar(found: Contents) -> ForeignSource:
     description, rank_states = sidecar.read_sidecar(found.path(SIDECAR))
     source = assemble(found, FORMAT, description.config)
     saved = description.progress

@@ -13,7 +13,7 @@ from olmo_resume.compat.olmo.config import UPSTREAM_Z_MULTIPLIER
 from olmo_resume.compat.olmo.names import grouped
 from olmo_resume.compat.olmo.sidecar import write_sidecar
 from olmo_resume.compat.olmo.state import MOMENTS
-from olmo_resume.compat.output import pending, weight_names
+from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.torch_file import LazyTensor, write_torch_file
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml
 from olmo_resume.config.fields import settings_of
@@ -61,7 +61,7 @@ def write_unsharded(source: Source, out: Path, head: Head | None = None) -> None
     config, progress = config_of(source), source.description.progress
     names = {name: grouped(name, config.model.block_group_size) for name in weight_names(source)}
     with new_folder(out) as draft:
-        weights = {theirs: pending(source, f"model/{ours}") for ours, theirs in names.items()}
+        weights = {theirs: lazy_tensor(source, f"model/{ours}") for ours, theirs in names.items()}
         write_torch_file(draft / "model.pt", weights)
         if "optimizer" in source.description.parts:
             write_torch_file(draft / "optim.pt", _optimizer_state(source, config, names))
@@ -82,7 +82,7 @@ def _optimizer_state(source: Source, config: TrainConfig, names: dict[str, str])
     state: dict[str, dict[str, LazyTensor]] = {}
     for ours, theirs in names.items():
         kinds = [kind for kind in MOMENTS if f"{kind}/{ours}" in source.specs]
-        state[theirs] = {kind: pending(source, f"{kind}/{ours}") for kind in kinds}
+        state[theirs] = {kind: lazy_tensor(source, f"{kind}/{ours}") for kind in kinds}
         if "exp_avg_sq" in kinds:
             state[theirs]["step"] = _scalar(saved["updates"])
         if ours in saved["grad_norm_averages"]:
