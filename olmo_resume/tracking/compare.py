@@ -27,9 +27,6 @@ class Mismatch(NamedTuple):
     expected: Any
     found: Any
 
-    def __str__(self) -> str:
-        return f"{self.cause}: {self.key} is {self.found!r}, not {self.expected!r}"
-
 
 def causal_order(key: str) -> int | None:
     """The key's place in a step's work, or None if equal runs may differ in it."""
