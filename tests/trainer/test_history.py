@@ -193,3 +193,24 @@ def test_a_job_whose_folder_is_replaced_stops_and_writes_nothing_there(lab, tmp_
     old.send(signal.SIGCONT)
     assert old.wait(60) == [2] and "deleted, moved or replaced" in old.log.read_text()
     assert contents(run) == before
+
+
+def under_another_name_on_rank_one(argv):
+    return main([*argv, *(["--run_name=other"] if os.environ["RANK"] == "1" else [])])
+
+
+def test_nodes_that_name_a_moved_run_differently_agree_on_its_id(lab, tmp_path):
+    flags = f"--load_path={lab / 'straight/step4'}", "--stop_at=5"
+    lab.train(tmp_path, *flags, work=under_another_name_on_rank_one)
+    run_id = lab.events("straight", "start")[0]["run_id"].encode()
+    assert [run_id in shard.read_bytes() for shard in tmp_path.glob("step5/shard-*")] == [True] * 2
+
+
+def test_a_change_made_at_a_copy_stays_at_that_step_after_a_kill(lab, tmp_path):
+    run, copy = tmp_path / "run", tmp_path / "step8"
+    shutil.copytree(lab / "straight", run, symlinks=True)
+    (run / "step8").rename(copy)
+    killed = {"work": partial(faults.killed_after, 9), "exit_code": -signal.SIGKILL}
+    lab.train(run, f"--load_path={copy}", RATE, ranks=1, **killed)
+    assert "run/step8, at step 8" in lab.resume(run, RATE, "--stop_at=10", ranks=1)
+    assert exact_rows(run)[:8] == exact_rows(lab / "straight")[:8]

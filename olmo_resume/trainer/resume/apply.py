@@ -92,7 +92,8 @@ class Start:
             recipe=recipe_of(continuation.settings_digest, made + ahead),
             changed=continuation.branches,
             restarts_count=restarts,
-            renamed=saved.config.get("run_name") != self.config.run_name,
+            # Nodes may differ in run_name, and must still agree on the run's id.
+            renamed=self.world.broadcast(saved.config.get("run_name") != self.config.run_name),
             ended=not continuation.acting and self._has_ended(catalog, source, made),
         )
         plan = decide(catalog, self.config, situation, origin)
@@ -121,6 +122,7 @@ class Start:
         held = [checkpoint.step for checkpoint in catalog.current]
         # Until its first save, such a folder would pass for one that has never held a run.
         emptied = bool(resumed and held and not (plan.continues and min(held) <= progress.step))
+        in_folder = progress.step in held
         take_over = partial(self._take_over, plan, catalog, time_ns, progress.step, resumed)
         if resumed and not resumed.continuation.reasons:
             earlier_rows = partial(self._earlier_rows, plan, catalog, resumed.source)
@@ -141,7 +143,9 @@ class Start:
                 self.checkpointer.saved = progress
         first = progress.step == 0 and not config.no_pre_train_checkpoint
         first = first and config.save_num_checkpoints_to_keep != 0
-        wants_save = first or emptied or config.spikes.goes_back
+        # After a kill, the change would otherwise apply from an earlier checkpoint on.
+        changed = resumed and resumed.continuation.branches and plan.continues
+        wants_save = first or emptied or config.spikes.goes_back or (changed and not in_folder)
         if wants_save and self.checkpointer.saved is None and not folder.pending:
             self.checkpointer.save()
         if emptied and not folder.pending:

@@ -124,8 +124,9 @@ class RunFolder:
         """Fill in each disk's log up to `step`, and say so if some rows are not to be had."""
         remote, tree = self.store.remote, self.store.tree
         url = remote.url if remote and from_remote else None
-        if self.recorder.log:
-            self.recorder.log.close()  # Its files may be replaced. The next write opens them anew.
+        with self.world.together():
+            if self.recorder.log:  # Its files may be replaced. The next write opens them anew.
+                self.recorder.log.close()
         label = logs.Label(run_tag(run_id), self.store.branch)
         logs.fetch(self.world, self.path if self.recorder.log else None, url, label, tree, step)
         if lost := self.world.on_rank_zero(lambda: _lost_steps(self.path, step)):
