@@ -134,9 +134,8 @@ class ExactRun:
                 "ExactRun.shard needs initialized fp32 parameters of one dimension or more. "
                 "For lower precision, use torch.autocast in the loss function."
             )
-        self._sharded = Engine(
-            ShardedModel(model, units, self._world, Layout()), self._data["seed"]
-        )
+        sharded = ShardedModel(model, units, self._world, Layout())
+        self._sharded = Engine(sharded, self._data["seed"])
         self._sharded.seed_generators(0)
 
     def restore(self, optimizer: torch.optim.Optimizer, **parts: Stateful) -> bool:

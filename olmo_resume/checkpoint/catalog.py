@@ -139,7 +139,5 @@ class Catalog:
 
     def parent_of(self, head: Head) -> Checkpoint | None:
         """The nearest earlier checkpoint whose steps lead to this one."""
-        branch = self.tree.branch_of(head)
-        earlier = (c for c in self.checkpoints if c.head and c.step < head.step)
-        own = (c for c in earlier if c.head and c.head.run_id == head.run_id)
-        return next((c for c in own if c.head and self.tree.lies_on(c.head, branch)), None)
+        own = self.leading_to(head.run_id, self.tree.branch_of(head))
+        return next((c for c in own if c.head and c.step < head.step), None)

@@ -21,7 +21,6 @@ MANIFEST = "manifest.json"
 SHARD_NAME = re.compile(r"shard-\d{5,9}\.safetensors")
 MAX_BYTES, MAX_HEAD_BYTES, MAX_DEPTH = 64 << 20, 1024, 32
 
-# torch's name: safetensors' name and the bytes in an element.
 # Fixed by the format, whatever fields Progress may gain.
 _PROGRESS = ("step", "epoch", "position", "tokens", "fast_forwarded")
 _FLOAT = "$float"  # JSON has no NaN or infinity, so they are written as {"$float": "nan"}.

@@ -150,9 +150,8 @@ class PooledSource(NativeSource):
                 chosen = self._fetch(wanted, attempt, unsent)
                 with world.together():
                     bad = self._read_copies(chosen, reads)
-                for theirs, their_unsent, unreadable in world.gather(
-                    (bad, unsent, self._unreadable)
-                ):
+                reports = world.gather((bad, unsent, self._unreadable))
+                for theirs, their_unsent, unreadable in reports:
                     bad |= theirs
                     unsent |= their_unsent
                     self._unreadable |= unreadable

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, config_to_dict
@@ -30,7 +30,7 @@ from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.resume.apply import Start
-from olmo_resume.trainer.resume.folder import FirstStep, RunFolder, locked
+from olmo_resume.trainer.resume.folder import RunFolder, TakeOverAtFirstStep, locked
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.selfcheck import SelfCheck
 from olmo_resume.trainer.saving import Checkpointer
@@ -51,11 +51,6 @@ _PER_NODE = (
 )
 
 
-class Trainer(NamedTuple):
-    start: Start  # Loads or initializes the state,
-    loop: Loop  # and trains it.
-
-
 def build_trainer(
     config: TrainConfig,
     world: World,
@@ -63,8 +58,8 @@ def build_trainer(
     watcher: StopWatcher,
     beat: Callable[[str], None],
     cleanup: ExitStack,
-) -> Trainer:
-    """Make each part, and hand it the others that it needs. `beat` feeds the watchdog."""
+) -> tuple[Start, Loop]:
+    """Wire up the start, which loads the state, and the loop. `beat` feeds the watchdog."""
     environment = describe_environment(world.device)
     _check_ranks_agree(config, world, recorder, environment)
     for line in notices(config):
@@ -103,11 +98,9 @@ def build_trainer(
     )
     evaluators = build_evaluators(config, world)
     callbacks: list[Callback] = [
-        FirstStep(folder),
+        TakeOverAtFirstStep(folder),
         check,
-        SpikeGuard(
-            config.spikes, engine, data.dataset, state, stepper.measure, recorder, store, path
-        ),
+        SpikeGuard(config.spikes, engine, data.dataset, state, stepper.measure, recorder, store),
         Speedometer(config, world, environment["device"], stopwatch),
         *([Profiler(config, engine.model.module)] if world.rank == 0 else []),
         *(part.callback for part in custom.values()),
@@ -119,20 +112,10 @@ def build_trainer(
         *caches,
         GarbageCollector(config.gen1_gc_interval),
     ]
-    return Trainer(
-        Start(config, world, state, timetable, folder, restorer, checkpointer, check),
-        Loop(
-            state,
-            timetable,
-            stepper,
-            checkpointer,
-            rollbacks,
-            requests,
-            recorder,
-            stopwatch,
-            callbacks,
-        ),
+    loop = Loop(
+        state, timetable, stepper, checkpointer, rollbacks, requests, recorder, stopwatch, callbacks
     )
+    return Start(config, world, state, timetable, folder, restorer, checkpointer, check), loop
 
 
 def _build_engine(

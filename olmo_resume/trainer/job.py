@@ -107,17 +107,14 @@ class _Job:
         if ending is not None:
             self._report(ending.state, ending.reason)
             log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
-        preempted = ending is not None and ending.state == "preempted"
-
-        def seconds_for_uploads() -> float | None:
-            """A job that is to be requeued must end before Slurm ends it."""
-            return world.broadcast(self._watcher.seconds_to_spare()) if preempted else None
-
         assert self._loop is not None
-        self._loop.checkpointer.close(seconds_for_uploads)
-        signalled = preempted and ending and ending.reason.startswith("received")
+        if ending is None or ending.state != "preempted":
+            self._loop.checkpointer.close()
+            return 0
+        # A job that is to be requeued must end before Slurm ends it.
+        self._loop.checkpointer.close(world.broadcast(self._watcher.seconds_to_spare()))
         # To an elastic job's other nodes, 0 would mean that the work is done.
-        return os.EX_TEMPFAIL if signalled and is_restartable() else 0
+        return os.EX_TEMPFAIL if ending.reason.startswith("received") and is_restartable() else 0
 
     def _train(self, cleanup: ExitStack) -> Ending | None:
         """Build, resume or begin, and loop. None means that there was nothing to train."""

@@ -80,11 +80,8 @@ class Loop:
         self.requests.share()  # A signal may have come during start-up.
 
     def _ending(self) -> Ending | None:
-        config, step, request = (
-            self.timetable.config,
-            self.state.progress.step,
-            self.requests.agreed,
-        )
+        config, step = self.timetable.config, self.state.progress.step
+        request = self.requests.agreed
         if request and self.state.owes_evaluation:  # Even the last step needs another job then.
             return Ending(request.state, request.reason)
         if step >= self.timetable.last_step:

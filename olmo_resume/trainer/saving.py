@@ -86,9 +86,9 @@ class Checkpointer:
         self.store.wait()
         self.record_notices()
 
-    def close(self, seconds: Callable[[], float | None]) -> None:
-        """Wait for the uploads. `seconds` gives the time left, if the job is short of it."""
-        self.store.close(seconds())
+    def close(self, seconds: float | None = None) -> None:
+        """Wait for the uploads. `seconds` is the time left, if the job is short of it."""
+        self.store.close(seconds)
         self.record_notices()
 
     def record_notices(self) -> None:

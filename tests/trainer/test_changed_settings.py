@@ -118,7 +118,7 @@ def test_a_leftover_epoch_does_not_rewind_the_data(lab):
     assert [found[step] for step in range(6, 18)] == [reference[step] for step in range(11, 23)]
 
 
-def test_s04_a_larger_batch_goes_on_from_the_same_instance(lab):
+def test_a_larger_batch_goes_on_from_the_same_instance(lab):
     load = at_step_five(lab, "larger")
     output = lab.train("larger", load, "--global_train_batch_size=16", "--stop_at=8")
     reference, found = lab.indices("reference"), lab.indices("larger")
@@ -128,7 +128,7 @@ def test_s04_a_larger_batch_goes_on_from_the_same_instance(lab):
     assert "global_train_batch_size  8    16" in output
 
 
-def test_s10_a_resume_from_an_earlier_step_with_new_settings_is_a_branch(lab):
+def test_a_resume_from_an_earlier_step_with_new_settings_is_a_branch(lab):
     shutil.copytree(lab / "reference", lab / "branch", symlinks=True)
     flags = "--optimizer.learning_rate=1.5e-3", "--optimizer.weight_decay=0.2"
     output = lab.train("branch", f"--load_path={lab / 'branch/step10'}", *flags, "--stop_at=12")
@@ -164,7 +164,7 @@ def test_data_skip_is_safe_to_leave_in_the_config(lab):
     assert list(lab.indices("skip").values()) == [reference[n] for n in (1, 2, 5, 6, 8, 9)]
 
 
-def test_s24_a_requeue_continues_its_own_run_and_a_finished_one_is_left_alone(lab):
+def test_a_requeue_continues_its_own_run_and_a_finished_one_is_left_alone(lab):
     flags = f"--load_path={lab / 'reference/step20'}", "--optimizer.eps=1e-8"
     kill(lab, "requeued", 27, *flags, ranks=1)
     assert f"Resuming from {lab / 'requeued/step25'}" in lab.resume("requeued", *flags, ranks=1)

@@ -166,10 +166,8 @@ class Committer:
     def _publish(self, content: str) -> dict[str, Any]:
         self.check_folder()
         head = decode(content.encode(), MANIFEST).head
-        return {
-            "head": asdict(head),
-            "path": str(folders.publish(self.folder, head, content.encode())),
-        }
+        path = folders.publish(self.folder, head, content.encode())
+        return {"head": asdict(head), "path": str(path)}
 
     def commit(self, snapshot: Snapshot, head: Head, about: Description) -> tuple[Head, str]:
         """Return the head as committed, and rank 0's path, once the save is durable everywhere."""

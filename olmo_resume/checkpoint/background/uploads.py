@@ -37,7 +37,7 @@ FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 60.0
 _UPLOAD_THREADS = 8
 
 
-def _ones(mask: int) -> Iterator[int]:
+def _set_bits(mask: int) -> Iterator[int]:
     while mask:
         yield (top := mask.bit_length() - 1)
         mask ^= 1 << top
@@ -205,7 +205,7 @@ class Uploader:
             nodes_with.setdefault(mask, []).append(node)
         holders: list[list[int]] = [[] for _ in range(head.ranks)]
         for mask, nodes in nodes_with.items():
-            for shard in _ones(int(mask, 16)):
+            for shard in _set_bits(int(mask, 16)):
                 holders[shard] += nodes
         if not all(holders):
             raise DamagedCheckpointError("Some of its files are on no node of this job.")

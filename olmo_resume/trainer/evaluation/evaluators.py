@@ -144,10 +144,7 @@ def evaluate(
     """
     tally = tally or Tally()
     for evaluator in evaluators[tally.finished :]:
-        scores, error = _score_own_batches(
-            evaluator, len(tally.scores), forward, world, should_stop
-        )
-        world.raise_first(error)
+        scores = _score_own_batches(evaluator, len(tally.scores), forward, world, should_stop)
         for others in world.gather(scores):
             scores |= others
         tally.scores += [scores[number] for number in sorted(scores)]
@@ -164,7 +161,7 @@ def _score_own_batches(
     forward: Callable[[Batch], Tensor],
     world: World,
     should_stop: Callable[[], bool | None],
-) -> tuple[dict[int, Any], OlmoResumeError | None]:
+) -> dict[int, Any]:
     scores, error, reader = {}, None, ThreadPool(1)
 
     def read(number: int) -> Batch | None:
@@ -188,4 +185,5 @@ def _score_own_batches(
                 break
     finally:
         reader.close()
-    return scores, error
+    world.raise_first(error)
+    return scores

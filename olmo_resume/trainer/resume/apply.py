@@ -8,7 +8,7 @@ from pathlib import Path
 from olmo_resume.checkpoint.branches import run_tag
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import TrainConfig, config_to_yaml
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
 from olmo_resume.storage.files import is_url
@@ -20,7 +20,12 @@ from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.selfcheck import SelfCheck, rows_to_expect
 from olmo_resume.trainer.saving import Checkpointer
-from olmo_resume.trainer.spikes.decisions import DECISIONS, recipe_of, still_ahead, write_decisions
+from olmo_resume.trainer.spikes.decisions import (
+    DECISIONS,
+    recipe_of,
+    rollbacks_ahead,
+    write_decisions,
+)
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.steering import Rollback
 
@@ -85,7 +90,7 @@ class Start:
         restarts = one_shots.restarts_the_count(continuation.acting)
         ahead: list[Rollback] = []
         if place != "outside" and not restarts:
-            ahead = still_ahead(self.folder, catalog, made, continuation.settings_digest, step)
+            ahead = rollbacks_ahead(self.folder, catalog, made, continuation.settings_digest, step)
         origin = Origin(
             *(source.location, step, saved.run_id, source.head, by_name, place),
             saved_recipe=recipe_of(steering["branch"] if steering else "", made),
@@ -155,7 +160,7 @@ class Start:
         if resumed and not (folder.pending and config.stop_after == 0):
             # Last, so that no kill leaves an earlier step as the newest.
             engine, beat = self.restorer.engine, self.restorer.beat
-            rollback_target.secure(folder, engine, self.timetable, saved.run_id, beat)
+            rollback_target.ensure(folder, engine, self.timetable, saved.run_id, beat)
 
     def _take_over(
         self,
@@ -170,9 +175,10 @@ class Start:
         folder, world, recorder = self.folder, self.world, self.folder.recorder
         kept = step if plan.continues else -1
         name = aside_name(time_ns, kept)
-        folder.open(plan.run_id, job=find.job_mark(self.config))
+        aside = folder.path / history.ABANDONED / name
+        folder.open(plan.run_id, job=find.job_digest(self.config))
         if emptied:
-            recorder.status_fields["set_aside"] = str(folder.path / history.ABANDONED / name)
+            recorder.status_fields["set_aside"] = str(aside)
         recorder.status("running", step, None)
         if resumed and resumed.rollbacks_ahead:
             made = resumed.source.description.parts["steering"]["rollbacks"]
@@ -181,11 +187,10 @@ class Start:
             write_decisions(folder, self.state.steering.rollbacks)
         abandoned = folder.switch(plan.run_id, plan.branch, plan.new, kept, name)
         if abandoned:
-            aside = folder.path / history.ABANDONED / name
             log.info("What came later is set aside in %s.", aside)
         if plan.continues:
             folder.fetch_rows(plan.run_id, step, from_remote=not catalog.outage)
-        folder.write_config()
+        folder.write("config.yaml", config_to_yaml(self.config))
         recorder.event(
             "start",
             step,

@@ -274,9 +274,8 @@ def _folders(config: TrainConfig) -> list[str]:
 def _places(catalog: Catalog, config: TrainConfig, situation: Situation) -> str:
     local, *remote = map(redact, _folders(config))
     if hosts := situation.hosts:
-        local += f" on {', '.join(hosts[:8])}" + (
-            f" and {len(hosts) - 8} more" if hosts[8:] else ""
-        )
+        more = f" and {len(hosts) - 8} more" if hosts[8:] else ""
+        local += f" on {', '.join(hosts[:8])}{more}"
     if catalog.outage:
         return f"{local} ({remote[0]} cannot be reached)"
     return " or ".join([local, *remote])

@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -24,7 +25,7 @@ from olmo_resume.trainer.resume.folder import RunFolder
 T = TypeVar("T")
 
 
-def job_mark(config: TrainConfig) -> str:
+def job_digest(config: TrainConfig) -> str:
     """The same for every attempt of one torchrun job."""
     return as_hex(os.environ.get("TORCHELASTIC_RUN_ID"), config_to_dict(config))
 
@@ -37,7 +38,7 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
     # torchrun starts a job again by itself after a failure, or when a node joins.
     restartable = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" or is_restartable()
     unfinished = [s for s in statuses if s.get("state") in ("running", "preempted", "failed")]
-    restarted = restartable and job_mark(config) in (status.get("job") for status in unfinished)
+    restarted = restartable and job_digest(config) in (status.get("job") for status in unfinished)
     kinds = set(world.gather(_load_path_kind(config)))
     situation = Situation(
         *world.broadcast((store.now_ns(), uuid.uuid4().hex)),
@@ -86,18 +87,11 @@ def load_choice(
 ) -> T | None:
     """Call `load` with the first good checkpoint of the choice. None if it is for new weights."""
     config, store, location = folder.config, folder.store, choice.location
-
-    def open_other(location: str) -> Source:
-        return _open_other(folder.world, location)
-
+    open_other = partial(_open_other, folder.world)
     if choice.checkpoints:
-        only_looks = config.dry_run or (config.eval_on_load and config.stop_after == 0)
+        own = not (config.dry_run or (config.eval_on_load and config.stop_after == 0))
         return store.restore_first(
-            choice.checkpoints,
-            load,
-            own=not only_looks,
-            outage=catalog.outage,
-            open_unsharded=open_other,
+            choice.checkpoints, load, own=own, outage=catalog.outage, open_unsharded=open_other
         )
     if location is None:
         return None
@@ -130,9 +124,8 @@ def place_of(
 ) -> Literal["inside", "copy", "outside"]:
     parent = os.path.dirname(_canonical(source.location))
     above, name = os.path.split(os.path.dirname(parent))
-    if folder.world.any(
-        _is_run_folder(folder.config, above if name == layout.ABANDONED else parent)
-    ):
+    run_folder = above if name == layout.ABANDONED else parent
+    if folder.world.any(_is_run_folder(folder.config, run_folder)):
         return "inside"
     if catalog.run_id is None or source.description.run_id != catalog.run_id:
         return "outside"

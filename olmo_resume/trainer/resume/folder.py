@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.store import CheckpointStore
-from olmo_resume.config import TrainConfig, config_to_yaml
+from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import UserError
 from olmo_resume.storage.files import Lock, locking, write_atomically
@@ -102,9 +102,6 @@ class RunFolder:
         self.store.check_folder()
         write_atomically(path, content)
 
-    def write_config(self) -> None:
-        self.write("config.yaml", config_to_yaml(self.config))
-
     def switch(self, run_id: str, branch: str, new: Sequence[Branch], step: int, name: str) -> bool:
         """Put the checkpoints on that branch, and then the logs, which end at `step`.
 
@@ -112,12 +109,10 @@ class RunFolder:
         """
         self.on_each_disk(logs.pin_label)
         self.store.follow(run_id, branch, new)
-        tree = self.store.tree
+        label = logs.Label(run_tag(run_id), branch)
         with self.world.together():
             if self.recorder.log:
-                logs.rewind(
-                    self.recorder.log, logs.Label(run_tag(run_id), branch), tree, step, name
-                )
+                logs.rewind(self.recorder.log, label, self.store.tree, step, name)
         return any(self.on_each_disk(lambda path: (path / history.ABANDONED / name).exists()))
 
     def fetch_rows(self, run_id: str, step: int, *, from_remote: bool) -> None:
@@ -144,7 +139,7 @@ def _lost_steps(folder: Path, step: int) -> list[history.Span]:
 
 
 @dataclass
-class FirstStep(Callback):
+class TakeOverAtFirstStep(Callback):
     """Takes the folder over at the first step, where the plan said to wait for one."""
 
     folder: RunFolder

@@ -18,7 +18,7 @@ from olmo_resume.trainer.steering import Steering
 log = logging.getLogger(__name__)
 
 
-def secure(
+def ensure(
     folder: RunFolder,
     engine: TransformerEngine,
     timetable: Timetable,
@@ -35,7 +35,7 @@ def secure(
     if any(saved in reach for saved in held):
         return
     beat("load")
-    if not load_path or not _bring_along(folder.store, engine, state, load_path, run_id, reach):
+    if not load_path or not _copy_earlier(folder.store, engine, state, load_path, run_id, reach):
         state.steering.floor = min([step, *(saved for saved in held if saved > target)])
         folder.recorder.warn(
             "There is no checkpoint from step %d to %d, so no rollback goes before step %d. "
@@ -44,7 +44,7 @@ def secure(
         )
 
 
-def _bring_along(
+def _copy_earlier(
     store: CheckpointStore,
     engine: TransformerEngine,
     state: TrainState,
@@ -56,9 +56,8 @@ def _bring_along(
     parameters = engine.model.parameters
 
     def read(source: Source) -> tuple[Source, dict[str, Shard], bytes]:
-        if source.description.run_id != run_id or not _leads_here(
-            state.steering, source.description
-        ):
+        saved = source.description
+        if saved.run_id != run_id or not _leads_here(state.steering, saved):
             raise CheckpointError(f"{source.location} is of another run or branch.")
         shards = {name: parameters[name.partition("/")[2]] for name in source.specs}
         tensors = {n: s.holding(torch.empty_like(s.local, device="cpu")) for n, s in shards.items()}
@@ -74,12 +73,13 @@ def _bring_along(
     except OlmoResumeError as error:
         log.info("No earlier checkpoint can be brought along. %s", error)
         return False
-    if found is not None:
-        source, tensors, rank_state = found
-        log.info("%s is copied here too, in case of a rollback.", source.location)
-        description = replace(source.description, run_id=state.run_id)
-        store.save(description, tensors, rank_state, ephemeral=False, protect_from=reach[-1])
-    return found is not None
+    if found is None:
+        return False
+    source, tensors, rank_state = found
+    log.info("%s is copied here too, in case of a rollback.", source.location)
+    description = replace(source.description, run_id=state.run_id)
+    store.save(description, tensors, rank_state, ephemeral=False, protect_from=reach[-1])
+    return True
 
 
 def _leads_here(now: Steering, saved: Description) -> bool:

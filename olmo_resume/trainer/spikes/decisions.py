@@ -20,7 +20,7 @@ def recipe_of(settings_digest: str, rollbacks: list[Rollback]) -> str:
     return as_hex(settings_digest, json.dumps(rollbacks, sort_keys=True))
 
 
-def still_ahead(
+def rollbacks_ahead(
     folder: RunFolder, catalog: Catalog, made: list[Rollback], settings_digest: str, step: int
 ) -> list[Rollback]:
     """The rollbacks that were decided after the checkpoint of `step` was saved, and follow from it.
@@ -32,15 +32,12 @@ def still_ahead(
     if (remote := folder.store.remote) and not catalog.outage:
         uploaded = folder.world.on_rank_zero(lambda: logs.read_uploaded(remote.url, run, DECISIONS))
         found.append(_parse(uploaded))
-    fitting = (
-        written[len(made) :]
-        for written in found
-        if written[: len(made)] == made
-        and still_holds(catalog, recipe_of(settings_digest, written))
-        if all(
-            r["branch"] == settings_digest and r["to_step"] >= step for r in written[len(made) :]
-        )
-    )
+    fitting = []
+    for written in found:
+        before, ahead = written[: len(made)], written[len(made) :]
+        follow = all(r["branch"] == settings_digest and r["to_step"] >= step for r in ahead)
+        if before == made and follow and still_holds(catalog, recipe_of(settings_digest, written)):
+            fitting.append(ahead)
     return max(fitting, key=len, default=[])
 
 

@@ -103,10 +103,8 @@ def evidence(dataset: Dataset, data: StepData, measured: Measurement) -> dict[st
             tokens = dataset.read(index).input_ids[0, :_TOKENS_SHOWN].tolist()
         except OlmoResumeError:
             tokens = []
-        loss, source = (
-            float(measured.instance_losses[place]),
-            [*dataset.sources(index), None][0],
-        )
+        loss = float(measured.instance_losses[place])
+        source = next(iter(dataset.sources(index)), None)
         instances.append({"index": int(index[0]), "loss": loss, "source": source, "tokens": tokens})
     largest = sorted(measured.norms.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))
     layers = [{"name": name, "norm": norm} for name, norm in largest[: 2 * _SHOWN]]

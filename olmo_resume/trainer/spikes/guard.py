@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint.store import CheckpointStore
@@ -28,17 +27,11 @@ class SpikeGuard(Callback):
     measure: Callable[[StepData], Measurement]
     recorder: Recorder
     store: CheckpointStore
-    folder: Path
 
     def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
         """If the hardware erred, the measurement that comes back is a better one."""
-        settings, engine, state, detector = (
-            self.settings,
-            self.engine,
-            self.state,
-            self.state.detector,
-        )
-        step, number = data.start.step + 1, data.start.next_batch
+        settings, engine, state = self.settings, self.engine, self.state
+        detector, step, number = state.detector, data.start.step + 1, data.start.next_batch
         outlier = detector.is_outlier(settings, *_signals(measured))
         test_weights = partial(diagnosis.weights_are_sound, engine, self.dataset, state, data.start)
 
@@ -121,11 +114,10 @@ class SpikeGuard(Callback):
         self.store.wait()
         target = self.state.steering.rollback_target(onset, self.settings.rollback_steps)
         earlier = [step for step in self.store.steps() if step <= target]
-        start = (
-            f"with --load_path={self.folder}/step{max(earlier)}" if earlier else "from before it"
-        )
+        folder = self.store.folder
+        start = f"with --load_path={folder}/step{max(earlier)}" if earlier else "from before it"
         return (
-            f"See `olmo-resume report {self.folder}`. Then resume {start} and no "
+            f"See `olmo-resume report {folder}`. Then resume {start} and no "
             "try_load_latest_save, adding --spikes.action=rollback, data.skip or a lower learning "
             "rate."
         )

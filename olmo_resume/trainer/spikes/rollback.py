@@ -29,11 +29,8 @@ class Rollbacks:
 
     def roll_back(self, batch: int) -> None:
         """Answer the open episode, which has reached this batch."""
-        settings, steering, episode = (
-            self.settings,
-            self.state.steering,
-            self.state.detector.episode,
-        )
+        settings, steering = self.settings, self.state.steering
+        episode = self.state.detector.episode
         assert episode is not None
         onset, step, folder = episode["onset"], self.state.progress.step + 1, self.folder
         if len(steering.rollbacks) >= settings.max_rollbacks:
@@ -96,16 +93,14 @@ class Rollbacks:
             "Resume from an earlier one by hand, with data.skip or a lower learning rate."
         )
 
-        def load(source: Source) -> dict[str, str]:
+        def load(source: Source) -> None:
             saved = source.description
             if saved.progress is None or saved.progress.step < floor:
                 raise lost
-            digests = restorer.restore(
-                source, restorer.reconcile(source, own=True, toward=steering)
-            )
+            continuation = restorer.reconcile(source, own=True, toward=steering)
+            digests = restorer.restore(source, continuation)
             if not digests.items() <= saved.parts["digests"].items():
                 raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")
-            return digests
 
         self.checkpointer.wait()
         if not any(floor <= saved <= step for saved in folder.store.steps()):
