@@ -4,6 +4,7 @@ Ranks are forked from a server that has imported torch and touched no device, so
 starts in a fraction of the time that torchrun needs.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,7 +16,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-PRELOADED = ["torch._dynamo", "torch._inductor.config", "olmo_resume.trainer.job"]
+PRELOADED = ["torch._dynamo", "torch._inductor.config", "omegaconf", "olmo_resume.trainer.job"]
 _SECONDS_TO_FOLLOW_A_FAILURE = 10.0
 
 
@@ -32,6 +33,7 @@ def _rank_main(
     folder: Path,
     log: Path,
 ) -> None:
+    gc.freeze()  # A collection would copy every page of the server's objects.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

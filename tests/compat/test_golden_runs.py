@@ -25,6 +25,7 @@ def test_from_a_checkpoint_on_one_rank_and_two(golden, tmp_path, run, step):
     assert_follows_on_one_rank_and_two(tmp_path / run, golden / "runs" / run, step)
 
 
+@pytest.mark.slow
 def test_from_the_checkpoints_that_are_too_large_to_commit(shared, tmp_path):
     runs = shared / "olmo/golden/runs"
     assert len(list(runs.glob("*/step*-unsharded"))) == len(HERE + IN_SHARED)

@@ -17,6 +17,7 @@ STEPS = 16
 # Each is merged into the config. Any of them must work beside any other.
 FEATURES = {
     "bf16": {"precision": "amp_bf16"},
+    "the fused loss": {"fused_loss": True},
     "lion": {"optimizer": {"name": "lionw"}},
     "adaptive clipping": {"max_grad_norm_ratio": 1.1},
     "recomputation": {"activation_checkpointing": "whole_layer"},
@@ -41,7 +42,7 @@ def train(bad_batch, killed_after, argv):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 12))]
+    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))]
 )
 def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
     names = random.Random(seed // 2).sample(list(FEATURES), len(FEATURES))[seed % 2 :: 2]

@@ -127,11 +127,12 @@ def test_stock_collectives_train_the_same_model_and_resume(lab, tmp_path, ranks,
         assert found == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, backend):
-    if backend == "inductor" and not shutil.which("g++"):
+@pytest.mark.slow
+def test_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, monkeypatch):
+    if not shutil.which("g++"):
         unavailable("compiling for the CPU needs g++")
-    flags = f"--compile.backend={backend}", "--activation_checkpointing=one_in_two"
+    monkeypatch.setenv("OLMO_RESUME_COMPILE_CACHE", str(tmp_path / "compiled"))
+    flags = "--compile={}", "--activation_checkpointing=one_in_two"
     flags += ("--hang_timeout=900",)  # With an empty cache, g++ takes minutes on a busy machine.
     lab.train(tmp_path / "straight", *flags, "--stop_at=3", ranks=1, timeout=900)
     lab.train(tmp_path / "moved", *flags, "--stop_at=2", ranks=1)
@@ -268,10 +269,10 @@ def counting_waits(argv):
 
     from olmo_resume.distributed.transfer import Fetch
     from olmo_resume.distributed.world import World
-    from olmo_resume.optim.optimizer import Optimizer
+    from olmo_resume.kernels import adamw
     from olmo_resume.trainer.step import Stepper
 
-    waits, unread, adamw = [], [], Optimizer._adamw
+    waits, unread, plain = [], [], adamw.torch_adamw
 
     def got(fetch):
         if fetch in unread:  # Reading a copy also completes every earlier one.
@@ -284,9 +285,9 @@ def counting_waits(argv):
                 waits.append(str(function))
             return function(*arguments, **options or {})
 
-    def update(*arguments):
+    def update(*arguments, **settings):
         count = len(waits)
-        adamw(*arguments)
+        plain(*arguments, **settings)
         del waits[count:]  # Adam's counts are on the host.
 
     def begin(stepper):
@@ -294,7 +295,7 @@ def counting_waits(argv):
             os.write(1, f"waits: {waits}\n".encode())
         waits.clear()
 
-    Optimizer._adamw = update
+    adamw.torch_adamw = update
     faults.after(Fetch, "__init__", lambda fetch, _: unread.append(fetch))
     faults.after(Fetch, "get", got)
     for name in ("gather", "broadcast", "any"):

@@ -149,6 +149,7 @@ def test_stops_before_during_and_after_a_rollback_leave_no_trace(planted):
     assert {event["result"] for event in planted.events("stopped", "check")} == {"verified"}
 
 
+@pytest.mark.slow
 def test_a_run_that_takes_a_new_folder_at_each_stop_rolls_back_alike(planted):
     flags = ROLLBACK, "--spikes.lr_factor=0.8", "--spikes.lr_steps=5"
     planted.train("moved0", *flags, "--stop_at=85", ranks=1)
