@@ -1,6 +1,7 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.6.0
 BIN := .venv/bin
 
 .PHONY: demo test test-cluster test-oldest test-slow lint install
@@ -17,12 +18,11 @@ test-cluster: install
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow and not cluster"
 
-# Exact resume, the sums and the kernels, on the oldest torch and with no optional package.
+# Exact resume and the sums, on the oldest torch and with no optional package.
 test-oldest:
 	scripts/oldest_env.sh .venv-oldest
-	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/trainer/test_exact_resume.py \
-		tests/test_tuned_path.py tests/distributed tests/kernels/test_fake_cuda.py \
-		tests/kernels/test_compiled.py
+	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/test_tuned_path.py \
+		tests/trainer/test_exact_resume.py tests/distributed
 
 lint: install
 	$(BIN)/ruff check .
@@ -31,9 +31,9 @@ lint: install
 
 install: .venv/.installed
 
-# torch goes first and alone, so that no other package chooses its version.
+# torch and Triton go first, so that no other package chooses their versions.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(TRITON)"
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

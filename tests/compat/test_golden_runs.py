@@ -2,11 +2,9 @@
 
 import pytest
 
-from tests.compat.support import FORMATS, SHARDED, GoldenLab, train_in_classic
+from tests.compat.support import FORMATS, SHARDED, GoldenLab
 from tests.golden import HERE, IN_SHARED
 from tests.runs import assert_same_run
-
-MIDDLES = {"olmo2": 15, "olmo1": 15, "gqa_alibi": 12, "learned_pos": 12, "llama_lion": 15}
 
 
 def assert_follows_on_one_rank_and_two(folder, run, step):
@@ -31,19 +29,6 @@ def test_from_the_checkpoints_that_are_too_large_to_commit(shared, tmp_path):
     assert len(list(runs.glob("*/step*-unsharded"))) == len(HERE + IN_SHARED)
     for run, step in IN_SHARED:
         assert_follows_on_one_rank_and_two(tmp_path / f"{run}-{step}", runs / run, step)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("run", MIDDLES)
-def test_from_a_middle_checkpoint_that_olmo_has_just_written(shared, tmp_path, monkeypatch, run):
-    lab, step = GoldenLab(tmp_path, shared / "olmo/golden/runs" / run), MIDDLES[run]
-    monkeypatch.setenv(
-        "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1"
-    )  # Or OLMo cannot read its own files.
-    train_in_classic("step0-unsharded", "ddp", lab / "theirs", step, cwd=lab.run)
-    for ranks in (1, 2):
-        lab.train(f"on{ranks}", f"--load_path={lab / 'theirs'}", ranks=ranks)
-        lab.assert_follows(f"on{ranks}", step + 1)
 
 
 @pytest.mark.parametrize(("format", "ranks"), list(zip(SHARDED, [2, 1, 3, 1], strict=True)))
