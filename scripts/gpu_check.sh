@@ -42,7 +42,8 @@ tuned=(configs/tiny.yaml "--data.paths=\${path.glob:'$scratch/data/tiny/*.npy'}"
 if [[ ${DEVICE:-} == cpu ]]; then
     export CUDA_VISIBLE_DEVICES="" HIP_VISIBLE_DEVICES=""
     kernels=(tests/kernels/test_interpreted.py -k twins) workload=(tiny --eager) gigabytes=0.02
-    tests=(-m "not gpu and not slow" tests/gpu) small=() large=()
+    # g++ would take most of the time.
+    tests=(-m "not gpu and not slow" tests/gpu) small=(--compile=null) large=(--compile=null)
 else
     first=${CUDA_VISIBLE_DEVICES:-0}
     export CUDA_VISIBLE_DEVICES=${first%%,*}
