@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from olmo_resume.config.dump import plain
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.fields import section_of, settings_of
 from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.sections import ModelConfig
 from olmo_resume.errors import ConfigError
 
 Values = Mapping[str, Any]
@@ -25,8 +27,10 @@ def compare(old: Values, new: Values) -> list[Change]:
     A key that either side lacks is no change, so `old` may state only a few.
     """
     found = []
+    if "seed" in old and "model" in old:  # A whole config, perhaps from before some options came.
+        old = {**old, "model": plain(ModelConfig()) | old["model"]}
     for key, kind, before, after in _pairs(TrainConfig, old, new, ""):
-        if key.startswith("model."):
+        if key.rpartition(".")[0] == "model":
             name = key.removeprefix("model.")
             before, after = _effective(name, old["model"]), _effective(name, new["model"])
             kind = _model_kind(name, kind, old["model"], new["model"])
@@ -63,6 +67,8 @@ def _effective(name: str, model: Values) -> Any:
             return 1 if model.get("multi_query_attention") else model["n_heads"]
         if name == "mlp_hidden_size":
             return model["mlp_ratio"] * model["d_model"]
+        if name == "head_dim":
+            return model["d_model"] // model["n_heads"]
         if name == "embedding_size":
             return model["vocab_size"]
         if name == "bias_for_layer_norm":
@@ -98,6 +104,7 @@ def _by_the_setting_changed(found: list[Change], old: Values, new: Values) -> li
     sources = {
         "model.n_kv_heads": ("multi_query_attention", "n_heads"),
         "model.mlp_hidden_size": ("mlp_ratio", "d_model"),
+        "model.head_dim": ("d_model", "n_heads"),
         "model.embedding_size": ("vocab_size",),
         "model.bias_for_layer_norm": ("include_bias",),
     }

@@ -3,6 +3,7 @@
 # The calls in the defaults return dataclass fields.
 # ruff: noqa: RUF009
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,27 @@ from olmo_resume.config.ranges import parse_range
 PRECISIONS = ("amp_bf16", "amp_fp16", "fp32")
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 _NO_SUCH_INIT = "OLMo names it but has no code for it"
+
+
+@dataclass
+class RopeScalingConfig:
+    """New: slower rotations, for sequences longer than the model first trained on."""
+
+    name: str = training("yarn", "yarn", "llama3", "linear")
+    factor: float = training(8.0, least=1)
+    original_length: int = training(8192, least=1)
+    beta_fast: float = training(32.0, above=0)
+    beta_slow: float = training(1.0, above=0)
+    low_freq_factor: float = training(1.0, above=0)
+    high_freq_factor: float = training(4.0, above=0)
+    attention_factor: float | None = training(None, above=0)
+    full_attention_only: bool = training(True)
+
+    @property
+    def amplitude(self) -> float:
+        """What queries and keys are each multiplied by."""
+        usual = 0.1 * math.log(self.factor) + 1 if self.name == "yarn" else 1.0
+        return self.attention_factor or usual
 
 
 @dataclass
@@ -63,6 +85,13 @@ class ModelConfig:
     emb_init_std: float | None = training(None, least=0)
     scale_emb_init: bool = training(False)
     precision: str | None = obsolete("the top-level precision applies", None)
+    # New: what OLMo 3, Llama, Mistral and Qwen need.
+    head_dim: int | None = structural(None, least=1)
+    qkv_bias: bool = structural(False)
+    attention_layer_norm_by_head: bool = structural(False)
+    sliding_windows: list[int] | None = training(None, least=-1)
+    sliding_rope_theta: int | float | None = training(None, above=0)
+    rope_scaling: RopeScalingConfig | None = training(None)
 
     @property
     def kv_heads(self) -> int:
@@ -72,7 +101,24 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
-        return self.d_model // self.n_heads
+        return self.head_dim or self.d_model // self.n_heads
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [self.window(layer) for layer in range(self.n_layers)]
+
+    def window(self, layer: int) -> int | None:
+        """How many keys a query sees in this layer, its own included; None for all."""
+        pattern = self.sliding_windows or [-1]
+        return size if (size := pattern[layer % len(pattern)]) > 0 else None
+
+    def rope_under(self, window: int | None) -> tuple[float, RopeScalingConfig | None]:
+        """RoPE's base and scaling in a layer with this window."""
+        scaling = self.rope_scaling
+        if window is None:
+            return self.rope_theta, scaling
+        scaled = scaling and not scaling.full_attention_only
+        return self.sliding_rope_theta or self.rope_theta, scaling if scaled else None
 
     @property
     def mlp_width(self) -> int:

@@ -41,7 +41,7 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
 
 
 def _model_conflicts(model: ModelConfig) -> Iterator[Conflict]:
-    if model.d_model % model.n_heads:
+    if model.head_dim is None and model.d_model % model.n_heads:
         yield (
             ["d_model", "n_heads"],
             f"model.d_model ({model.d_model}) must be a multiple of "
@@ -65,10 +65,11 @@ def _model_conflicts(model: ModelConfig) -> Iterator[Conflict]:
             yield ["alibi", other], f"model.alibi excludes model.{other}. Turn one of them off."
     if model.rope and model.head_size % 2:
         yield (
-            ["d_model", "n_heads", "rope"],
-            "model.rope turns pairs of values, so model.d_model / model.n_heads must be even, "
-            f"not {model.head_size}.",
+            ["head_dim", "d_model", "n_heads", "rope"],
+            "model.rope turns pairs of values, so the head size (model.head_dim, else "
+            f"model.d_model / model.n_heads) must be even, not {model.head_size}.",
         )
+    yield from _attention_conflicts(model)
     if model.activation_type == "swiglu" and model.mlp_width % 2:
         yield (
             ["mlp_hidden_size"] if model.mlp_hidden_size else ["mlp_ratio", "d_model"],
@@ -81,6 +82,36 @@ def _model_conflicts(model: ModelConfig) -> Iterator[Conflict]:
             f"model.embedding_size ({model.embedding_size}) is below model.vocab_size "
             f"({model.vocab_size}). Raise it, or set it to null.",
         )
+
+
+def _attention_conflicts(model: ModelConfig) -> Iterator[Conflict]:
+    if 0 in (model.sliding_windows or ()):
+        yield ["sliding_windows"], "model.sliding_windows holds 0. Write -1 for full attention."
+    for key, needed in (
+        ("attention_layer_norm_by_head", "attention_layer_norm"),
+        ("sliding_rope_theta", "sliding_windows"),
+        ("sliding_rope_theta", "rope"),
+        ("rope_scaling", "rope"),
+    ):
+        if getattr(model, key) and not getattr(model, needed):
+            yield [key, needed], f"model.{key} needs model.{needed}, which is not set."
+    if (scaling := model.rope_scaling) is None:
+        return
+    if scaling.full_attention_only and all(model.windows):
+        yield (
+            ["rope_scaling", "sliding_windows"],
+            "model.rope_scaling scales no layer, since each has a window. "
+            "Set its full_attention_only to false.",
+        )
+    bounds = {"yarn": ("beta_slow", "beta_fast"), "llama3": ("low_freq_factor", "high_freq_factor")}
+    for name, (low, high) in bounds.items():
+        given = [getattr(scaling, key) for key in (low, high)]
+        if given[0] >= given[1]:
+            yield ["rope_scaling"], f"model.rope_scaling.{low} must be below {high}."
+        if name != scaling.name and given != [getattr(type(scaling), key) for key in (low, high)]:
+            yield ["rope_scaling"], f"model.rope_scaling.{low} and {high} are only for {name}."
+    if scaling.name == "yarn" and 1 in (model.rope_theta, model.sliding_rope_theta):
+        yield ["rope_scaling", "rope_theta"], "YaRN needs a model.rope_theta above 1."
 
 
 def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from olmo_resume.config import ModelConfig
 from olmo_resume.kernels.kernel import expect_close, noise
-from olmo_resume.model.masks import Visibility
+from olmo_resume.model.masks import Visibility, build_visibility
 
 _PINNED = {
     "sdpa-flash": SDPBackend.FLASH_ATTENTION,
@@ -134,15 +135,23 @@ def check(kernel: str, config: ModelConfig, device: torch.device, dtype: torch.d
         for seed, shape in enumerate(shapes)
     )
 
-    def passes(name: str, precision: torch.dtype) -> list[Tensor]:
+    def passes(name: str, precision: torch.dtype, window: int | None) -> list[Tensor]:
         q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)
-        mixed = attend(name, q, k, v, Visibility(), 0.0)
+        visibility = Visibility()
+        if window:
+            flash = name in FLASH_ATTN
+            visibility = build_visibility(
+                config, q, precision, window=window, takes_boundaries=flash
+            )
+        mixed = attend(name, q, k, v, visibility, 0.0)
         return [mixed.detach(), *torch.autograd.grad(mixed, (q, k, v), grad.to(precision))]
 
-    found = passes(kernel, dtype)
-    expect_close(found, passes("sdpa-math", torch.float32), 0.03)
-    if kernel != "sdpa" and not kernel.endswith(_RACING):
-        expect_close(passes(kernel, dtype), found)
+    # In so short a window, one key too many shows.
+    for window in (None, 4) if any(config.windows) else (None,):
+        found = passes(kernel, dtype, window)
+        expect_close(found, passes("sdpa-math", torch.float32, window), 0.03)
+        if kernel != "sdpa" and not kernel.endswith(_RACING):
+            expect_close(passes(kernel, dtype, window), found)
 
 
 def attend(
@@ -150,6 +159,8 @@ def attend(
 ) -> Tensor:
     """Causal attention over tensors of [batch, position, head, element]."""
     bias, group = visibility.bias, q.shape[2] // k.shape[2]
+    if visibility.bands:
+        return _attend_in_bands(kernel, q, k, v, visibility.bands, dropout)
     if kernel.endswith(_SPLIT):
         kernel, heads = kernel.removesuffix(_SPLIT), k.shape[2]
         processors = torch.cuda.get_device_properties(q.device).multi_processor_count
@@ -160,7 +171,7 @@ def attend(
             parts = [attend(kernel, qs[i], ks[i], vs[i], visibility, dropout) for i in (0, 1)]
             return torch.cat(parts, dim=2)
     if kernel in FLASH_ATTN and bias is None:
-        return _flash_attn(kernel, q, k, v, visibility.boundaries, dropout)
+        return _flash_attn(kernel, q, k, v, visibility, dropout)
     shares_heads = group > 1 and bias is None and kernel == "sdpa-flash"
     if group > 1 and not shares_heads:  # The other GPU kernels want a key head for each query head.
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1).flatten(2, 3) for x in (k, v))
@@ -177,6 +188,19 @@ def attend(
             is_causal=bias is None,
             enable_gqa=shares_heads,
         ).transpose(1, 2)
+
+
+def _attend_in_bands(
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, bands: Sequence[Tensor], dropout: float
+) -> Tensor:
+    # Split and joined, since the gradient of each slice would be as large as the whole.
+    size, parts = bands[0].shape[-2], []
+    qs, ks, vs = (x.split(size, dim=1) for x in (q, k, v))
+    for index, bias in enumerate(bands):
+        near = slice(index - (bias.shape[-1] - bias.shape[-2]) // size, index + 1)
+        keys, values = torch.cat(ks[near], dim=1), torch.cat(vs[near], dim=1)
+        parts.append(attend(kernel, qs[index], keys, values, Visibility(bias), dropout))
+    return torch.cat(parts, dim=1)
 
 
 def heads_in_first_call(heads: int, pairs_per_head: int, processors: int) -> int:
@@ -203,7 +227,7 @@ def _backward_time(pairs: int, processors: int) -> float:
 
 
 def _flash_attn(
-    kernel: str, q: Tensor, k: Tensor, v: Tensor, boundaries: Tensor | None, dropout: float
+    kernel: str, q: Tensor, k: Tensor, v: Tensor, visibility: Visibility, dropout: float
 ) -> Tensor:
     options: dict[str, Any] = {"causal": True, "deterministic": not kernel.endswith(_RACING)}
     if kernel.startswith(_FLASH_3):
@@ -212,7 +236,9 @@ def _flash_attn(
         import flash_attn as library  # type: ignore[no-redef]
 
         options["dropout_p"] = dropout
-    if boundaries is None:
+    if visibility.window:  # Its limit counts the keys before the query's own.
+        options["window_size"] = (visibility.window - 1, 0)
+    if (boundaries := visibility.boundaries) is None:
         return library.flash_attn_func(q, k, v, **options)
     longest = q.shape[1]  # A bound will do, and this one is the same for every microbatch.
     packed = (x.flatten(0, 1) for x in (q, k, v))

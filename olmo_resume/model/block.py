@@ -13,7 +13,7 @@ from olmo_resume.model.attention import attend
 from olmo_resume.model.masks import Visibility
 from olmo_resume.model.norms import Norm
 from olmo_resume.model.rotary import Rotation
-from olmo_resume.model.sizes import mlp_inner_width
+from olmo_resume.model.sizes import mlp_inner_width, qk_norm_sizes, qkv_widths
 
 # Whether a strategy recomputes the whole block with this index.
 RECOMPUTES_BLOCK: dict[str | None, Callable[[int], bool]] = {
@@ -34,14 +34,10 @@ class Block(nn.Module):
 
     def __init__(self, config: ModelConfig, index: int, strategy: str | None) -> None:
         super().__init__()
-        width, kv_width, bias = (
-            config.d_model,
-            config.kv_heads * config.head_size,
-            config.include_bias,
-        )
+        width, bias = config.d_model, config.include_bias
         self.kernel = "sdpa"  # The model chooses one for all its blocks.
         self.head_size, self.clip_qkv = config.head_size, config.clip_qkv
-        self.widths = [width, kv_width, kv_width]
+        self.widths = qkv_widths(config)
         self.llama = config.block_type == "llama"
         self.norm_after = config.norm_after and not self.llama
         self.attention_dropout = config.attention_dropout
@@ -51,15 +47,18 @@ class Block(nn.Module):
         self.recompute_whole = RECOMPUTES_BLOCK[strategy](index)
         self.recompute_parts = strategy == "fine_grained"
 
+        qkv_bias = bias or config.qkv_bias
         if self.llama:
-            self.q_proj, self.k_proj, self.v_proj = (nn.Linear(width, n, bias) for n in self.widths)
+            linears = (nn.Linear(width, n, qkv_bias) for n in self.widths)
+            self.q_proj, self.k_proj, self.v_proj = linears
         else:
-            self.att_proj = nn.Linear(width, sum(self.widths), bias)
+            self.att_proj = nn.Linear(width, sum(self.widths), qkv_bias)
         self.qk_norm = config.attention_layer_norm
+        self.norm_by_head = config.attention_layer_norm_by_head
         if self.qk_norm:
-            self.q_norm = Norm(config, width, config.attention_layer_norm_with_affine)
-            self.k_norm = Norm(config, kv_width, config.attention_layer_norm_with_affine)
-        self.attn_out = nn.Linear(width, width, bias)
+            affine = config.attention_layer_norm_with_affine
+            self.q_norm, self.k_norm = (Norm(config, n, affine) for n in qk_norm_sizes(config))
+        self.attn_out = nn.Linear(self.widths[0], width, bias)
         self.attn_norm = Norm(config, width, config.layer_norm_with_affine)
         self.ff_proj = nn.Linear(width, config.mlp_width, bias)
         self.ff_out = nn.Linear(mlp_inner_width(config), width, bias)
@@ -94,9 +93,11 @@ class Block(nn.Module):
     def _mix(
         self, q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, visibility: Visibility
     ) -> Tensor:
-        if self.qk_norm:
+        if self.qk_norm and not self.norm_by_head:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         q, k, v = (x.unflatten(-1, (-1, self.head_size)) for x in (q, k, v))
+        if self.qk_norm and self.norm_by_head:
+            q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
         if rotation is not None:
             q, k = rotation.apply(q), rotation.apply(k)
         dropout = self.attention_dropout if self.training else 0.0

@@ -1,4 +1,6 @@
-"""Which keys each query sees: causality, ALiBi, padding and document boundaries."""
+"""Which keys each query sees: causality, windows, ALiBi, padding and document boundaries."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -7,13 +9,24 @@ from torch import Tensor
 from olmo_resume.config import ModelConfig
 from olmo_resume.errors import DataError
 
+_BAND_MULTIPLE = 64  # Of the queries in a band. GPU kernels want aligned masks.
+
 
 class Visibility:
-    """One microbatch's mask, built once for all blocks. With neither field, it is only causal."""
+    """One microbatch's mask, built once for all blocks of one window. By default, only causal."""
 
-    def __init__(self, bias: Tensor | None = None, boundaries: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        bias: Tensor | None = None,
+        boundaries: Tensor | None = None,
+        window: int | None = None,
+        bands: Sequence[Tensor] = (),
+    ) -> None:
         self.bias = bias  # Added to the scores of [batch, head, query, key]. Includes causality.
         self.boundaries = boundaries  # Where documents start in the flattened batch, and its end.
+        self.window = window  # For flash-attn: how many keys a query sees, its own included.
+        # For other kernels: the bias of each run of queries, over just the keys near enough.
+        self.bands = bands
 
 
 def build_visibility(
@@ -21,50 +34,71 @@ def build_visibility(
     input_ids: Tensor,
     dtype: torch.dtype,
     *,
-    attention_mask: Tensor | None,
-    attention_bias: Tensor | None,
-    doc_lens: Tensor | np.ndarray | None,
+    attention_mask: Tensor | None = None,
+    attention_bias: Tensor | None = None,
+    doc_lens: Tensor | np.ndarray | None = None,
+    window: int | None = None,
     takes_boundaries: bool,
 ) -> Visibility:
-    """Combine the masks, as document boundaries alone if the kernel takes those."""
+    """Combine the masks, as a window and document boundaries alone if the kernel takes those."""
     device, length = input_ids.device, input_ids.shape[1]
+    window = window if window and window < length else None
     dense = config.alibi or attention_mask is not None or attention_bias is not None
-    if not dense and doc_lens is None:
-        return Visibility()
-    if doc_lens is not None:
-        doc_lens = _whole_rows(torch.as_tensor(doc_lens), length)
-        if takes_boundaries and not dense:
-            return Visibility(boundaries=_boundaries(doc_lens, device))
-
+    lengths = None if doc_lens is None else _whole_rows(torch.as_tensor(doc_lens), length)
+    if takes_boundaries and not dense:
+        boundaries = None if lengths is None else _boundaries(lengths, device)
+        return Visibility(boundaries=boundaries, window=window)
+    documents = None
+    if lengths is not None:
+        documents = torch.arange(lengths.numel()).repeat_interleave(lengths.flatten())
+        documents = _send(documents, device).view(-1, 1, length)
     positions = torch.arange(length, device=device)
-    offsets = (positions - positions[:, None])[None, None]  # The key's, from its query.
-    lowest = torch.finfo(dtype).min
-    if config.alibi:
-        heads = torch.arange(1, config.n_heads + 1, device=device, dtype=torch.float32)
-        slopes = 1 / 2 ** (heads * (config.alibi_bias_max / config.n_heads))
-        bias = (offsets * slopes[:, None, None]).to(dtype)
-    else:
-        bias = torch.zeros_like(offsets, dtype=dtype)
-    if attention_bias is not None:
-        given = attention_bias[..., :length, :length]
-        given = given[:, None] if given.ndim == 3 else given
-        if given.is_floating_point():
-            bias = (bias + given).clamp_(min=lowest).to(dtype)
+
+    def bias_of(queries: slice, keys: slice) -> Tensor:
+        offsets = (positions[keys] - positions[queries, None])[None, None]  # From the query.
+        lowest = torch.finfo(dtype).min
+        if config.alibi:
+            heads = torch.arange(1, config.n_heads + 1, device=device, dtype=torch.float32)
+            slopes = 1 / 2 ** (heads * (config.alibi_bias_max / config.n_heads))
+            bias = (offsets * slopes[:, None, None]).to(dtype)
         else:
-            bias = torch.where(given.bool(), bias, lowest)
-    if attention_mask is not None:
-        bias = torch.where(attention_mask.bool()[:, None, None, :], bias, lowest)
-    hidden = offsets > 0
-    if doc_lens is not None:
-        documents = torch.arange(doc_lens.numel()).repeat_interleave(doc_lens.flatten())
-        documents = _send(documents, device).view(-1, 1, length, 1)
-        hidden = hidden | (documents != documents.transpose(2, 3))
-    bias = torch.where(hidden, -torch.inf, bias)
-    if attention_mask is not None or attention_bias is not None:
-        # A query that sees only padding has every score near `lowest`, where the fused kernels
-        # lose their normalizer to rounding and give wrong gradients. A shift changes no softmax.
-        bias -= bias.amax(dim=-1, keepdim=True)
-    return Visibility(bias=bias)
+            bias = torch.zeros_like(offsets, dtype=dtype)
+        if attention_bias is not None:
+            given = attention_bias[..., :length, :length]
+            given = given.expand(*given.shape[:-2], length, length)[..., queries, keys]
+            given = given[:, None] if given.ndim == 3 else given
+            if given.is_floating_point():
+                bias = (bias + given).clamp_(min=lowest).to(dtype)
+            else:
+                bias = torch.where(given.bool(), bias, lowest)
+        if attention_mask is not None:
+            bias = torch.where(attention_mask.bool()[:, None, None, keys], bias, lowest)
+        hidden = offsets > 0
+        if window:
+            hidden |= offsets <= -window
+        if documents is not None:
+            hidden = hidden | (documents[..., queries, None] != documents[..., None, keys])
+        bias = torch.where(hidden, -torch.inf, bias)
+        if attention_mask is not None or attention_bias is not None:
+            # A query that sees only padding has every score near `lowest`, where the fused kernels
+            # lose their normalizer to rounding and give wrong gradients. A shift alters no softmax.
+            bias -= bias.amax(dim=-1, keepdim=True)
+        return bias
+
+    plain = not dense and documents is None
+    if not window:
+        return Visibility() if plain else Visibility(bias=bias_of(slice(None), slice(None)))
+    # Runs of half a window make time and memory grow with the length, not with its square.
+    size = -(-window // (2 * _BAND_MULTIPLE)) * _BAND_MULTIPLE
+    reach = -(-(window - 1) // size) * size
+    bands: list[Tensor] = []
+    for start in range(0, length, size):
+        if plain and reach < start <= length - size:
+            bands.append(bands[-1])
+        else:
+            stop = start + size
+            bands.append(bias_of(slice(start, stop), slice(max(start - reach, 0), stop)))
+    return Visibility(bands=bands)
 
 
 def _whole_rows(doc_lens: Tensor, length: int) -> Tensor:

@@ -1,25 +1,57 @@
 """Rotary positions, pairing element j of a head with element j + h/2."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from olmo_resume.config import ModelConfig
+from olmo_resume.config.sections import RopeScalingConfig
+
+
+def frequencies(
+    size: int, theta: float, scaling: RopeScalingConfig | None, device: torch.device
+) -> Tensor:
+    """Radians a position, for each pair in a head of this size."""
+    plain = 1.0 / theta ** (torch.arange(0, size, 2, device=device, dtype=torch.float32) / size)
+    if scaling is None:
+        return plain
+    slowed = _share_slowed(plain, theta, scaling).clamp(0, 1)
+    return plain / scaling.factor * slowed + plain * (1 - slowed)
+
+
+def _share_slowed(plain: Tensor, theta: float, scaling: RopeScalingConfig) -> Tensor:
+    """Pairs that turned often within the original length keep their speed, and the rest slow."""
+    if scaling.name == "linear":
+        return torch.ones_like(plain)
+    turns = scaling.original_length / (2 * math.pi)  # Of the fastest pair.
+    if scaling.name == "llama3":
+        low, high = scaling.low_freq_factor, scaling.high_freq_factor
+        return (high - turns * plain) / (high - low)
+    first, last = (
+        len(plain) * math.log(turns / beta, theta)
+        for beta in (scaling.beta_fast, scaling.beta_slow)
+    )
+    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(plain) - 1)
+    return (torch.arange(len(plain), device=plain.device) - first) / (last - first or 1e-3)
 
 
 class Rotation:
-    """The angles for one sequence length.
+    """The angles for one sequence length, in the layers that have this window.
 
     Not a dataclass or tuple: FSDP would look inside one and cast the tables to bf16.
     """
 
-    def __init__(self, config: ModelConfig, length: int, device: torch.device) -> None:
-        exponents = torch.arange(0, config.head_size, 2, device=device, dtype=torch.float32)
-        frequencies = 1.0 / config.rope_theta ** (exponents / config.head_size)
+    def __init__(
+        self, config: ModelConfig, length: int, device: torch.device, window: int | None = None
+    ) -> None:
+        theta, scaling = config.rope_under(window)
         positions = torch.arange(length, device=device, dtype=torch.float32)
-        angles = positions[:, None, None] * frequencies
+        angles = positions[:, None, None] * frequencies(config.head_size, theta, scaling, device)
         self.cos, self.sin = angles.cos().repeat(1, 1, 2), angles.sin()
+        if scaling:
+            self.cos, self.sin = self.cos * scaling.amplitude, self.sin * scaling.amplitude
         self.full_precision = config.rope_full_precision
 
     def apply(self, x: Tensor) -> Tensor:

@@ -12,6 +12,15 @@ def mlp_inner_width(config: ModelConfig) -> int:
     return config.mlp_width // 2 if config.activation_type == "swiglu" else config.mlp_width
 
 
+def qkv_widths(config: ModelConfig) -> list[int]:
+    return [heads * config.head_size for heads in (config.n_heads, *[config.kv_heads] * 2)]
+
+
+def qk_norm_sizes(config: ModelConfig) -> list[int]:
+    by_head = config.attention_layer_norm_by_head
+    return [config.head_size] * 2 if by_head else qkv_widths(config)[:2]
+
+
 def norms_have_bias(config: ModelConfig) -> bool:
     wanted = config.bias_for_layer_norm
     return config.include_bias if wanted is None else wanted
@@ -23,7 +32,7 @@ def learns_positions(config: ModelConfig) -> bool:
 
 def parameter_shapes(config: ModelConfig) -> Shapes:
     """Every parameter's name and shape, in the order of `named_parameters()`."""
-    width, kv_width = config.d_model, config.kv_heads * config.head_size
+    width, widths = config.d_model, qkv_widths(config)
     shapes: Shapes = {}
 
     def add(name: str, shape: tuple[int, ...], bias: bool = False) -> None:
@@ -33,6 +42,9 @@ def parameter_shapes(config: ModelConfig) -> Shapes:
 
     def linear(name: str, outputs: int, inputs: int = width) -> None:
         add(name, (outputs, inputs), config.include_bias)
+
+    def qkv(name: str, outputs: int) -> None:
+        add(name, (outputs, width), config.include_bias or config.qkv_bias)
 
     def norm(name: str, size: int = width, affine: bool = config.layer_norm_with_affine) -> None:
         if affine:
@@ -46,15 +58,14 @@ def parameter_shapes(config: ModelConfig) -> Shapes:
     for index in range(config.n_layers):
         block = f"blocks.{index}"
         if config.block_type == "llama":
-            linear(f"{block}.q_proj", width)
-            linear(f"{block}.k_proj", kv_width)
-            linear(f"{block}.v_proj", kv_width)
+            for letter, outputs in zip("qkv", widths, strict=True):
+                qkv(f"{block}.{letter}_proj", outputs)
         else:
-            linear(f"{block}.att_proj", width + 2 * kv_width)
+            qkv(f"{block}.att_proj", sum(widths))
         if config.attention_layer_norm:
-            norm(f"{block}.q_norm", width, config.attention_layer_norm_with_affine)
-            norm(f"{block}.k_norm", kv_width, config.attention_layer_norm_with_affine)
-        linear(f"{block}.attn_out", width)
+            for letter, size in zip("qk", qk_norm_sizes(config), strict=True):
+                norm(f"{block}.{letter}_norm", size, config.attention_layer_norm_with_affine)
+        linear(f"{block}.attn_out", width, widths[0])
         norm(f"{block}.attn_norm")
         linear(f"{block}.ff_proj", config.mlp_width)
         linear(f"{block}.ff_out", width, mlp_inner_width(config))
@@ -73,5 +84,9 @@ def flops_per_token(config: ModelConfig) -> int:
     """OLMo's estimate for one token's forward and backward pass, so that MFU figures compare."""
     total = parameter_count(config)
     table_rows = config.embedding_rows + config.max_sequence_length * learns_positions(config)
-    attention = 12 * config.n_layers * config.d_model * config.max_sequence_length
+    # It counts twice the keys that a query sees on average: with no window, the whole length.
+    length = config.max_sequence_length
+    windows = (min(window or length, length) for window in config.windows)
+    keys = sum(window * (2 * length - window) for window in windows) // length
+    attention = 12 * qkv_widths(config)[0] * keys
     return 2 * (total - table_rows * config.d_model) + 4 * total + attention

@@ -44,7 +44,7 @@ class Trunk(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Classic OLMo's decoder, with all of its options.
+    """Classic OLMo's decoder, with its options and those of OLMo 3, Llama, Mistral and Qwen.
 
     It has no buffers. Build it on the meta device, shard it, and then fill its parameters from
     `init.initial_rows` or a checkpoint.
@@ -89,18 +89,25 @@ class Transformer(nn.Module):
         """
         config, parts = self.config, self.transformer
         x = self._embed(input_ids)
-        rotation = Rotation(config, x.shape[1], x.device) if config.rope else None
-        visibility = build_visibility(
-            config,
-            input_ids,
-            compute_dtype(x),
-            attention_mask=attention_mask,
-            attention_bias=attention_bias,
-            doc_lens=doc_lens,
-            takes_boundaries=self.kernel in FLASH_ATTN,
-        )
-        for block in parts.blocks:
-            x = block(x, rotation, visibility)
+        windows = [config.window(index) for index in range(len(parts.blocks))]
+        shared = {
+            window: (
+                Rotation(config, x.shape[1], x.device, window) if config.rope else None,
+                build_visibility(
+                    config,
+                    input_ids,
+                    compute_dtype(x),
+                    attention_mask=attention_mask,
+                    attention_bias=attention_bias,
+                    doc_lens=doc_lens,
+                    window=window,
+                    takes_boundaries=self.kernel in FLASH_ATTN,
+                ),
+            )
+            for window in dict.fromkeys(windows)
+        }
+        for block, window in zip(parts.blocks, windows, strict=True):
+            x = block(x, *shared[window])
         x = parts.ln_f(x)
         logit_scale = config.d_model**-0.5 if config.scale_logits else 1.0
         if config.weight_tying:

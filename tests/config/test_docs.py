@@ -5,11 +5,16 @@ import dataclasses
 import json
 import re
 
+from olmo_resume.compat.olmo.writer import NEWER_MODEL_OPTIONS
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.fields import all_settings, section_of
+from olmo_resume.config.sections import RopeScalingConfig
 from tests.conftest import ROOT
 
 NEW = ("determinism", "reduce_group_size", "threads", "hang_timeout", "data.skip")
+
+NEW += tuple(key for key, _ in all_settings(RopeScalingConfig, "model.rope_scaling."))
+NEW += tuple(f"model.{key}" for key in NEWER_MODEL_OPTIONS)
 
 
 def documented_settings():

@@ -155,12 +155,17 @@ class FlashAttnOnCpu:
     def __init__(self):
         self.deterministic, self.boundaries, self.heads = set(), None, set()
 
-    def flash_attn_func(self, q, k, v, dropout_p=0.0, *, causal=False, deterministic=False):
+    def flash_attn_func(
+        self, q, k, v, dropout_p=0.0, *, causal=False, window_size=(-1, -1), deterministic=False
+    ):
         self.deterministic.add(deterministic)
         self.heads.add(q.shape[2])
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        seen = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool)
+        seen = seen.tril() if causal else seen
+        seen = seen.triu(-window_size[0]) if window_size[0] >= 0 else seen  # An inclusive limit.
         return F.scaled_dot_product_attention(
-            *heads_first, dropout_p=dropout_p, is_causal=causal, enable_gqa=True
+            *heads_first, seen, dropout_p=dropout_p, enable_gqa=True
         ).transpose(1, 2)
 
     def flash_attn_varlen_func(self, q, k, v, cu_q, cu_k, max_q, max_k, **options):
@@ -175,8 +180,9 @@ class FlashAttnOnCpu:
 
 
 class FlashAttn3OnCpu(FlashAttnOnCpu):
-    def flash_attn_func(self, q, k, v, *, causal=False, deterministic=False):
-        return super().flash_attn_func(q, k, v, causal=causal, deterministic=deterministic)
+    def flash_attn_func(self, q, k, v, **options):
+        assert "dropout_p" not in options
+        return super().flash_attn_func(q, k, v, **options)
 
 
 @pytest.mark.parametrize("kernel", attention.FLASH_ATTN)

@@ -23,6 +23,10 @@ FEATURES = {
     "recomputation": {"activation_checkpointing": "whole_layer"},
     "a short microbatch": {"global_train_batch_size": 7, "reduce_group_size": 3},
     "document masks": {"data": {"generate_doc_lengths": True}},
+    "windows, YaRN and Qwen's heads": {
+        "model": {"sliding_windows": [5, -1], "rope_scaling": {"original_length": 8}}
+        | {"head_dim": 10, "qkv_bias": True, "attention_layer_norm_by_head": True}
+    },
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},

@@ -37,6 +37,10 @@ _OURS = (
     "sinks",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
+NEWER_MODEL_OPTIONS = (
+    *("head_dim", "qkv_bias", "attention_layer_norm_by_head"),
+    *("sliding_windows", "sliding_rope_theta", "rope_scaling"),
+)
 # These have already been applied, and OLMo would apply them again.
 _RESET_TO_DEFAULT = (
     *(key for key, each in settings_of(TrainConfig).items() if each.rules.kind == "one_shot"),
@@ -133,6 +137,9 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
         del data["skip"]
         if data["custom_dataset"] is None:
             del data["custom_dataset"]
+    for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
+        if not values["model"][key]:
+            del values["model"][key]
     values["model"]["rope_theta"] = round(config.model.rope_theta)
     if config.device_train_microbatch_size == "auto":
         values["device_train_microbatch_size"] = steering.get("microbatch_size", 1)
@@ -165,6 +172,8 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         lowered |= time(progress.step, progress.tokens) < time(*reset) + config.scheduler.t_warmup
     if lowered:
         limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
+    if newer := [f"model.{key}" for key in NEWER_MODEL_OPTIONS if getattr(config.model, key)]:
+        limits.append(f"OLMo has no {' or '.join(newer)}, and will refuse this config.")
     if config.model.rope and config.model.rope_theta % 1:
         limits.append("OLMo takes a whole number for model.rope_theta, so it has been rounded.")
     return limits
