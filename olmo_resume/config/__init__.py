@@ -1,7 +1,7 @@
 """Typed settings under classic OLMo's names, read from YAML and the command line."""
 
 from olmo_resume.config.dump import config_to_dict, config_to_yaml
-from olmo_resume.config.loader import config_from_dict, load_config
+from olmo_resume.config.loader import config_from_dict, load_config, stage_configs
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import (
     CheckpointConfig,
@@ -30,4 +30,5 @@ __all__ = [
     "config_to_yaml",
     "load_config",
     "read_yaml",
+    "stage_configs",
 ]

@@ -4,11 +4,13 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from olmo_resume.config.duration import parse_duration
+from olmo_resume.config.dump import plain
+from olmo_resume.config.duration import parse_duration, parse_seconds
 from olmo_resume.config.fields import Rules
 from olmo_resume.config.overrides import apply_overrides
 from olmo_resume.config.ranges import parse_range
 from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.stages import read_stages
 from olmo_resume.config.tree import DEFAULT, Node, SizeLimit, from_plain
 from olmo_resume.config.typed import BOOLEANS, add_defaults, convert
 from olmo_resume.config.validate import conflicts
@@ -43,7 +45,23 @@ def config_from_dict(mapping: Mapping[str, Any], source: str = "config") -> Trai
     return _build(from_plain(mapping, source, SizeLimit()))
 
 
+def stage_configs(config: TrainConfig) -> list[TrainConfig]:
+    """The settings before the first stage, and then in each. Their `stages` are those to come."""
+    if not config.stages:
+        return [config]
+    tree = from_plain(plain(config), "config", SizeLimit())
+    return [config, *read_stages(config, tree, _settings)]
+
+
 def _build(tree: Node) -> TrainConfig:
+    config = _settings(tree)
+    if config.stages:
+        read_stages(config, tree, _settings)
+    return config
+
+
+def _settings(tree: Node) -> TrainConfig:
+    """Check and convert all but what the stages set."""
     add_defaults(tree, TrainConfig)
     _update_old_spellings(tree)
     config: TrainConfig = convert(tree, TrainConfig, Rules("training"))
@@ -56,10 +74,12 @@ def _build(tree: Node) -> TrainConfig:
     if config.auxiliary_loss_multiplier is None:
         config.auxiliary_loss_multiplier = TrainConfig.auxiliary_loss_multiplier
     config.data.skip = _skip_ranges(_find(tree, "data.skip"))
-    try:
-        parse_duration(config.max_duration)
-    except ConfigError as error:
-        raise _find(tree, "max_duration").error("max_duration:", str(error)) from None
+    for key, parse in (("max_duration", parse_duration), ("save_every", parse_seconds)):
+        try:
+            if (value := getattr(config, key)) is not None:
+                parse(value)
+        except ConfigError as error:
+            raise _find(tree, key).error(f"{key}:", str(error)) from None
 
     for keys, problem in conflicts(config):
         origins = dict.fromkeys(_find(tree, key).origin for key in keys)

@@ -32,6 +32,12 @@ def apply_overrides(tree: Node, arguments: Sequence[str]) -> None:
         _merge(_find_or_make(tree, keys, origin), _read(text, annotation, origin))
 
 
+def override(tree: Node, name: str, value: Node) -> None:
+    """Set one dotted key."""
+    keys, _ = _locate(re.findall(r"[^.\[\]]+", name), value.origin)
+    _merge(_find_or_make(tree, keys, value.origin), value)
+
+
 def _locate(names: list[str], origin: str) -> tuple[list[str], Any]:
     """The keys as the schema spells them, and the type at their end."""
     keys: list[str] = []

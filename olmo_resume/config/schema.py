@@ -22,6 +22,7 @@ class TrainConfig:
     optimizer: sections.OptimizerConfig = training(sections.OptimizerConfig)
     scheduler: sections.SchedulerConfig = training(sections.SchedulerConfig)
     data: sections.DataConfig = training(sections.DataConfig)
+    stages: list[sections.StageConfig] = training([])  # New.
     tokenizer: sections.TokenizerConfig = operational(sections.TokenizerConfig)
 
     # The step.
@@ -69,6 +70,7 @@ class TrainConfig:
     save_interval: int | None = operational(1000, least=1)
     save_interval_unsharded: int | None = operational(None, least=1)
     save_interval_ephemeral: int | None = operational(None, least=1)
+    save_every: str | None = operational(None)  # New.
     save_num_checkpoints_to_keep: int = operational(-1, least=-1)
     save_num_unsharded_checkpoints_to_keep: int = operational(-1, least=-1)
     save_overwrite: bool = operational(False)
@@ -102,6 +104,7 @@ class TrainConfig:
     sinks: list[sections.CustomConfig] = operational([])  # New.
     console_log_interval: int = operational(1, least=1)
     wandb: sections.WandbConfig | None = operational(None)
+    tensorboard: bool = operational(False)  # New.
     speed_monitor: sections.SpeedMonitorConfig = operational(sections.SpeedMonitorConfig)
     python_profiling: bool = operational(False)
     torch_profiling: bool = operational(False)

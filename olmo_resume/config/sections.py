@@ -151,14 +151,25 @@ class SchedulerConfig:
         "cosine_with_warmup",
         *("cosine_with_warmup", "linear_with_warmup", "cosine_linear_envelope"),
         *("inverse_sqrt_with_warmup", "max_scheduler", "constant_with_warmup", "constant"),
+        "wsd",  # New.
     )
     units: str = training("steps", "steps", "tokens")
     t_warmup: int | float = training(100, least=0)
     t_max: int | float | None = training(None, least=0)
+    t_decay: int | None = training(None, least=0)  # New.
+    decay: str = training("linear", "linear", "cosine", "1-sqrt")  # New.
     alpha_f: float = training(0.1, least=0)
     warmup_min_lr: float | None = training(None, least=0)
     grad_clip_warmup_steps: int | float | None = training(None, least=0)
     grad_clip_warmup_factor: float | None = training(None, above=0)
+
+
+@dataclass
+class StageConfig:
+    """New: settings that change after a step, or once so many tokens are seen."""
+
+    at: int | str = training(least=0)
+    set: dict[str, Any] = training()
 
 
 @dataclass

@@ -32,6 +32,11 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
             f"scheduler.warmup_min_lr ({start}) is above optimizer.learning_rate ({peak}). "
             "Lower it: the warm-up rises from there to the peak.",
         )
+    if config.scheduler.name == "wsd" and config.scheduler.t_decay is None:
+        yield (
+            ["scheduler.name"],
+            "scheduler.name: wsd needs scheduler.t_decay, the decay's length. Give 0 for none.",
+        )
     if config.checkpoint.replicas > 1 and not config.checkpoint.node_local:
         yield (
             ["checkpoint.replicas"],
@@ -184,6 +189,10 @@ def notices(config: TrainConfig) -> list[str]:
             "scheduler.grad_clip_warmup_steps and grad_clip_warmup_factor act only together, "
             "and one is not set."
         )
+    has_decay = scheduler.t_decay is not None or scheduler.decay != "linear"
+    names = {scheduler.name, *(stage.set.get("scheduler.name") for stage in config.stages)}
+    if has_decay and "wsd" not in names:
+        lines.append("scheduler.t_decay and scheduler.decay act only under scheduler.name: wsd.")
     if config.model.block_type == "llama" and config.model.norm_after:
         lines.append("model.norm_after has no effect on the llama block, as in OLMo.")
     return lines

@@ -1,31 +1,102 @@
 """The run's length, learning rate and clip thresholds, as pure functions of its progress."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import TrainConfig, stage_configs
 from olmo_resume.config.duration import parse_duration
+from olmo_resume.config.sections import StageConfig
+from olmo_resume.errors import ConfigError
 from olmo_resume.progress import Progress
+
+# The share of the way from the floor to the peak, by the share of the decay that is done.
+_DECAYS = {
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "1-sqrt": lambda done: 1 - math.sqrt(done),
+}
+
+
+class Span(NamedTuple):
+    """The steps that are still to be trained in one stage."""
+
+    config: TrainConfig
+    start: Progress
+    steps: int | None  # None if that needs the size of the data.
+    stage: int  # Its place in `stage_configs`.
+
+
+class _Pace(NamedTuple):
+    """The settings that decide when a run ends."""
+
+    batch_size: int
+    length: int
+    duration: int | str
+
+    def steps_until(self, point: int | str, now: Progress, instances: int | None) -> int | None:
+        amount, unit = parse_duration(point)
+        if unit == "steps":
+            return amount - now.step
+        if unit == "tokens":
+            return max(-((now.tokens - amount) // (self.batch_size * self.length)), 0)
+        if instances is None:
+            return None
+        in_this_epoch = max(instances - now.position, 0) // self.batch_size
+        return max(in_this_epoch + (amount - now.epoch - 1) * (instances // self.batch_size), 0)
+
+    def after(self, steps: int, now: Progress, instances: int | None) -> Progress:
+        counts_epochs = instances and instances >= self.batch_size and steps > 0
+        moved = now.after_skipping(steps, self.batch_size, instances or 0) if counts_epochs else now
+        tokens = now.tokens + steps * self.batch_size * self.length
+        return replace(
+            now, step=now.step + steps, tokens=tokens, epoch=moved.epoch, position=moved.position
+        )
 
 
 def _tokens_per_step(config: TrainConfig) -> int:
     return config.global_train_batch_size * config.model.max_sequence_length
 
 
+def has_reached(progress: Progress, point: int | str) -> bool:
+    """Whether a stage with this `at` applies to the next step."""
+    amount, unit = parse_duration(point)
+    return (progress.step if unit == "steps" else progress.tokens) >= amount
+
+
+def _course(
+    config: TrainConfig, stages: list[StageConfig], now: Progress, instances: int | None
+) -> list[tuple[int, Progress, Progress | None]]:
+    """The number, the start and the end of each stage that the run has still to train in."""
+    length, course = config.model.max_sequence_length, []
+    pace = _Pace(config.global_train_batch_size, length, config.max_duration)
+    for number, stage in enumerate([*stages, None]):
+        if stage is None or not has_reached(now, stage.at):
+            left = pace.steps_until(pace.duration, now, instances)
+            steps = stage and pace.steps_until(stage.at, now, instances)
+            if not steps or (left is not None and left < steps):
+                end = None if left is None else pace.after(left, now, instances)
+                return [*course, (number, now, end)]
+            course.append((number, now, now := pace.after(steps, now, instances)))
+        assert stage is not None
+        keys = "global_train_batch_size", "model.max_sequence_length", "max_duration"
+        pace = _Pace(*map(stage.set.get, keys, pace))  # type: ignore[arg-type]
+    return course
+
+
 def last_step(config: TrainConfig, progress: Progress, instances: int | None) -> int | None:
     """The step on which `max_duration` ends, or None if that needs the size of the data."""
-    duration, batch_size = parse_duration(config.max_duration), config.global_train_batch_size
-    if duration.unit == "steps":
-        return duration.amount
-    if duration.unit == "tokens":
-        return progress.step + max(
-            -((progress.tokens - duration.amount) // _tokens_per_step(config)), 0
-        )
-    if instances is None:
-        return None
-    later_epochs = duration.amount - progress.epoch - 1
-    in_this_epoch = max(instances - progress.position, 0) // batch_size
-    return progress.step + max(in_this_epoch + later_epochs * (instances // batch_size), 0)
+    end = _course(config, config.stages, progress, instances)[-1][2]
+    return end and end.step
+
+
+def spans(config: TrainConfig, progress: Progress, instances: int | None) -> list[Span]:
+    """The rest of the run, stage by stage."""
+    configs = stage_configs(config)
+    return [
+        Span(configs[number], start, end and max(end.step - start.step, 0), number)
+        for number, start, end in _course(config, config.stages, progress, instances)
+    ]
 
 
 @dataclass(frozen=True)
@@ -35,18 +106,31 @@ class Schedule:
     config: TrainConfig
     max_steps: int | None
     optimizer_reset: tuple[int, int] | None = None  # The step and tokens at which it was reset.
+    max_tokens: int | None = None  # Those seen by `max_steps`, where later stages are counted in.
 
     @classmethod
     def at(
         cls,
         config: TrainConfig,
         progress: Progress,
-        instances: int,
+        instances: int | None,
         optimizer_reset: tuple[int, int] | None = None,
     ) -> "Schedule":
-        end, duration = last_step(config, progress, instances), parse_duration(config.max_duration)
-        if end is not None and duration.unit == "epochs":  # Skipping data must not bend the curve.
-            end += progress.fast_forwarded
+        if config.scheduler.name == "wsd":
+            # Its decay is placed from the end, so it must know of the batch sizes to come.
+            stages = [
+                replace(stage, set={k: v for k, v in stage.set.items() if k != "max_duration"})
+                for stage in config.stages
+            ]
+            last = _course(config, stages, progress, instances)[-1][2]
+            return cls(config, last and last.step, optimizer_reset, last and last.tokens)
+        last, duration = (
+            _course(config, [], progress, instances)[0][2],
+            parse_duration(config.max_duration),
+        )
+        end = last and last.step
+        if end is not None and instances is not None and duration.unit == "epochs":
+            end += progress.fast_forwarded  # Skipping data must not bend the curve.
             if progress.tokens == progress.step * _tokens_per_step(config):
                 # One batch size throughout: OLMo's own length, whatever it or `epoch` passed over.
                 end = duration.amount * (instances // config.global_train_batch_size)
@@ -72,6 +156,31 @@ class Schedule:
         before = self.time(step - 1, tokens - _tokens_per_step(self.config))
         return factor if before <= int(length) else 1.0
 
+    def is_decaying(self, now: Progress) -> bool:
+        """Whether the decay of `wsd` began before this point."""
+        settings = self.config.scheduler
+        if settings.name != "wsd":
+            return False
+        left = self._end(now.step, now.tokens) - self.time(now.step, now.tokens)
+        return left < (settings.t_decay or 0)
+
+    def check_decay(self, now: Progress, where: str = "", *, begins: bool = False) -> None:
+        """Refuse a decay of `wsd` that does not fit. `begins`: the schedule is new from here."""
+        settings = self.config.scheduler
+        if settings.name != "wsd" or (self.max_steps is None and settings.t_max is None):
+            return
+        first = max(int(settings.t_warmup), self.time(now.step, now.tokens) if begins else 0)
+        left = max(self._end(now.step, now.tokens) - first, 0)
+        if (settings.t_decay or 0) > left:
+            after = (
+                "scheduler.t_warmup" if first == int(settings.t_warmup) else f"step {now.step:,}"
+            )
+            end = "max_duration" if settings.t_max is None else "scheduler.t_max"
+            raise ConfigError(
+                f"{where}scheduler.t_decay is {settings.t_decay:,} {settings.units}, but only "
+                f"{left:,} are left after {after}. Shorten it, or raise {end}."
+            )
+
     def _end(self, step: int, tokens: int) -> int:
         settings, duration = self.config.scheduler, parse_duration(self.config.max_duration)
         if settings.t_max is not None:
@@ -80,6 +189,8 @@ class Schedule:
             return duration.amount
         if self.max_steps is None:
             raise ValueError("The schedule's length depends on the size of the data.")
+        if self.max_tokens is not None:
+            return self.time(self.max_steps, self.max_tokens)
         steps_left = self.max_steps - step
         return self.time(self.max_steps, tokens + steps_left * _tokens_per_step(self.config))
 
@@ -95,8 +206,14 @@ class Schedule:
         if name == "inverse_sqrt_with_warmup":
             return inverse_sqrt
         end, final = self._end(step, tokens), settings.alpha_f * peak
+        if name == "wsd":
+            length = settings.t_decay or 0
+            if now <= end - length:
+                return peak
+            done = 1.0 if now >= end else (now - end + length) / length
+            return final + (peak - final) * _DECAYS[settings.decay](done)
         done = 1.0 if now >= end else (now - warmup) / (end - warmup)
-        cosine = (1 + math.cos(math.pi * done)) / 2
+        cosine = _DECAYS["cosine"](done)
         shapes = {"linear_with_warmup": 1 - done, "cosine_linear_envelope": cosine * (1 - done)}
         rate = final + (peak - final) * shapes.get(name, cosine)
         return max(rate, inverse_sqrt) if name == "max_scheduler" else rate

@@ -15,6 +15,8 @@ NEW = ("determinism", "reduce_group_size", "threads", "hang_timeout", "data.skip
 
 NEW += tuple(key for key, _ in all_settings(RopeScalingConfig, "model.rope_scaling."))
 NEW += tuple(f"model.{key}" for key in NEWER_MODEL_OPTIONS)
+NEW += ("stages", "stages[].at", "stages[].set", "scheduler.t_decay", "scheduler.decay")
+NEW += ("save_every", "tensorboard")
 
 
 def documented_settings():

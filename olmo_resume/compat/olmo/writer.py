@@ -35,6 +35,9 @@ _OURS = (
     "checkpoint",
     "callbacks",
     "sinks",
+    "stages",
+    "save_every",
+    "tensorboard",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
 NEWER_MODEL_OPTIONS = (
@@ -140,6 +143,9 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
         if not values["model"][key]:
             del values["model"][key]
+    del values["scheduler"]["t_decay"], values["scheduler"]["decay"]
+    if config.scheduler.name == "wsd":
+        values["scheduler"]["name"] = "constant_with_warmup"
     values["model"]["rope_theta"] = round(config.model.rope_theta)
     if config.device_train_microbatch_size == "auto":
         values["device_train_microbatch_size"] = steering.get("microbatch_size", 1)
@@ -174,6 +180,10 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
     if newer := [f"model.{key}" for key in NEWER_MODEL_OPTIONS if getattr(config.model, key)]:
         limits.append(f"OLMo has no {' or '.join(newer)}, and will refuse this config.")
+    if config.scheduler.name == "wsd":
+        limits.append("OLMo has no wsd schedule. It will hold the peak rate, with no decay.")
+    if config.stages:
+        limits.append("OLMo has no stages, so it will keep the settings of this one.")
     if config.model.rope and config.model.rope_theta % 1:
         limits.append("OLMo takes a whole number for model.rope_theta, so it has been rounded.")
     return limits
