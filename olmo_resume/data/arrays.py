@@ -1,40 +1,50 @@
-"""One file of token ids or mask bytes: raw, as OLMo writes them, or with a NumPy header.
+"""One file of token ids or mask bytes: raw, as OLMo writes them, or with a header.
 
 Files are read by range and not mapped: a mapped file that shrinks kills the process with SIGBUS,
 and thousands of mappings would hold thousands of descriptors.
 """
 
-import io
-import math
-import tokenize
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+import xxhash
 
+from olmo_resume.data.headers import HEAD_BYTES, read_header, refuse_other_formats
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.retry import TransientError, with_retries
 
-_HEADER_LIMIT_BYTES = 4096
-_NUMPY_MAGIC = (b"\x93NUMPY\x01\x00", b"\x93NUMPY\x02\x00", b"\x93NUMPY\x03\x00")
-_OTHER_FORMATS = {
-    b"\x1f\x8b\x08": ((".gz",), "compressed"),
-    b"\x28\xb5\x2f\xfd": ((".zst", ".zstd"), "compressed"),
-    b"PK\x03\x04": ((".npz", ".zip"), "a zip archive"),
-    b"version https://git-lfs": (("",), "a Git LFS pointer"),
-}
+_CHUNK_VALUES = 1 << 18
 
 
 @dataclass(frozen=True)
 class ArrayFile:
-    """Where a flat array lies."""
+    """Where a flat array lies. Reading it is an error once the file is not the one measured."""
 
     location: str
     dtype: str
     count: int
     offset_bytes: int = 0
+    stamp: dict[str, Any] = field(default_factory=dict, compare=False)  # Tells of a replacement.
+    whole: str | None = field(default=None, compare=False)  # The hash of all values, if known.
+    # The file as the first release read it, if that took the header for tokens.
+    unparsed: "ArrayFile | None" = field(default=None, compare=False)
+
+    @classmethod
+    def surveyed(cls, location: str, entry: Mapping[str, Any]) -> "ArrayFile":
+        """The file that a survey's entry, which holds its `layout`, describes."""
+        place = location, entry["dtype"], entry["count"], entry["offset_bytes"]
+        return cls(*place, dict(entry.get("stamp") or {}), entry.get("whole"))
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        keys = "dtype", "count", "offset_bytes", "stamp"
+        return {key: getattr(self, key) for key in keys}
 
     @property
     def name(self) -> str:
@@ -45,20 +55,72 @@ class ArrayFile:
         return np.dtype(self.dtype).itemsize
 
     def read(self, start: int, count: int) -> np.ndarray:
+        def attempt() -> np.ndarray:
+            try:
+                return self._read_checked(start, count)
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                raise TransientError("it has gone since the job started") from None
+
+        try:
+            return attempt()
+        except TransientError:  # As while a disk is mounted again.
+            return with_retries("read", self.location, attempt)
+
+    def _read(self, start: int, count: int) -> np.ndarray:
         first_byte = self.offset_bytes + start * self.itemsize
-        with _reading(self.location):
-            if remote.local_path(self.location):
-                self._check_size()
-            raw = remote.read_range(self.location, first_byte, count * self.itemsize)
+        raw = remote.read_range(self.location, first_byte, count * self.itemsize)
         return np.frombuffer(raw, self.dtype)
 
-    def _check_size(self) -> None:
-        expected, found = self.offset_bytes + self.count * self.itemsize, remote.size(self.location)
-        if found != expected:
+    def _read_checked(self, start: int, count: int) -> np.ndarray:
+        try:
+            return self._read(start, count)
+        finally:  # Afterwards, so that a change during the read is seen too.
+            if path := remote.local_path(self.location):
+                self._check_unchanged(os.stat(path))
+
+    def _check_unchanged(self, status: os.stat_result) -> None:
+        expected, then = self.offset_bytes + self.count * self.itemsize, self.stamp
+        if status.st_size != expected:
             raise StorageError(
-                f"{self.name} holds {found:,} bytes, but held {expected:,} when the job started: "
-                "it was truncated or replaced. Put the file back, and resume."
+                f"{self.name} holds {status.st_size:,} bytes, but held {expected:,} when the job "
+                "started: it was truncated or replaced. Put the file back, and resume."
             )
+        now = _times(status)
+        if "modified_ns" not in then or now.items() <= then.items():
+            return
+        # `touch` and `chmod` move these times too, and are no reason to end a job.
+        if self.whole:
+            same = self.hash_whole() == self.whole
+        else:
+            head = _head(self.location, expected)
+            same = now["modified_ns"] == then["modified_ns"] and _hash(head) == then["head"]
+        if not same:
+            raise StorageError(
+                f"{self.name} was replaced or modified since the job started, and none of the new "
+                "content was trained on. Put the file back, and resume."
+            )
+        then.update(now)
+
+    def hash_whole(self) -> str:
+        """A hash of the values, which a copy with a header or a wider type shares."""
+        hasher = xxhash.xxh3_64()
+        for start in range(0, self.count, _CHUNK_VALUES):
+            values = self._read(start, min(_CHUNK_VALUES, self.count - start))
+            hasher.update(values.astype("<u4", copy=False).data)
+        return hasher.hexdigest()
+
+
+def _times(status: os.stat_result) -> dict[str, Any]:
+    """A copy can keep the time of modification, but not that of the last change."""
+    return {"modified_ns": status.st_mtime_ns, "changed_ns": status.st_ctime_ns}
+
+
+def _head(location: str, size: int) -> bytes:
+    return remote.read_range(location, 0, min(size, HEAD_BYTES))
+
+
+def _hash(content: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(content)
 
 
 @contextmanager
@@ -80,53 +142,29 @@ def _reading(location: str) -> Iterator[None]:
 
 def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:
     """Measure the file. `raw_dtype`, which `setting` chose, applies if it has no header."""
-    name = redact(location)
+    name, path = redact(location), remote.local_path(location)
     with _reading(location):
+        stamp = _times(os.stat(path)) if path else {}
         size = remote.size(location)
-        head = remote.read_range(location, 0, min(size, _HEADER_LIMIT_BYTES))
-    for magic, (endings, kind) in _OTHER_FORMATS.items():
-        if head.startswith(magic) and name.endswith(endings):
-            raise DataError(
-                f"{name} is {kind}, not an array. Fetch or unpack the real file; "
-                "if it is text, tokenize it with `olmo-resume prepare`."
-            )
-    if head.startswith(_NUMPY_MAGIC):
-        array = _from_header(location, head, size)
+        head = _head(location, size)
+    stamp["head"] = _hash(head)
+    count, extra = divmod(size, np.dtype(raw_dtype).itemsize)
+    array = ArrayFile(location, raw_dtype, count, 0, stamp)
+    if header := read_header(name, head, size):
+        unparsed = None if extra or header.format == "NumPy" else array
+        place = header.dtype, header.count, header.size_bytes
+        array = ArrayFile(location, *place, stamp, unparsed=unparsed)
     else:
-        count, extra = divmod(size, np.dtype(raw_dtype).itemsize)
+        refuse_other_formats(name, head, raw_dtype)
         if extra:
             raise DataError(
                 f"{name} holds {size:,} bytes, which is no whole number of {raw_dtype} values. "
                 f"Either it is truncated, and must be copied again, or {setting} is wrong"
                 + (" and should be uint16." if size % 2 == 0 else ".")
             )
-        array = ArrayFile(location, raw_dtype, count)
     if array.count == 0:
         raise DataError(f"The data file {name} is empty. Copy it again, or leave it out.")
     return array
-
-
-def _from_header(location: str, head: bytes, size: int) -> ArrayFile:
-    name, stream = redact(location), io.BytesIO(head[len(_NUMPY_MAGIC[0]) :])
-    formats = np.lib.format
-    parse = formats.read_array_header_1_0 if head[6] == 1 else formats.read_array_header_2_0
-    try:
-        shape, by_columns, dtype = parse(stream)
-    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError):
-        raise DataError(f"The NumPy header of {name} is damaged. Copy the file again.") from None
-    if dtype.kind not in "uib" or (by_columns and len(shape) > 1):
-        raise DataError(
-            f"{name} holds {dtype}{' in Fortran order' if by_columns else ''}. "
-            "Save it as a flat array of integers."
-        )
-    offset_bytes, count = len(_NUMPY_MAGIC[0]) + stream.tell(), math.prod(shape)
-    expected = offset_bytes + count * dtype.itemsize
-    if size != expected:
-        raise DataError(
-            f"{name} holds {size:,} bytes, but its NumPy header promises {expected:,}: it is "
-            f"{'truncated' if size < expected else 'damaged'}. Copy the file again."
-        )
-    return ArrayFile(location, str(dtype), count, offset_bytes)
 
 
 def check_ids(array: ArrayFile, ids: np.ndarray, start: int, vocab_size: int) -> None:

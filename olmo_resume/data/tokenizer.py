@@ -2,14 +2,20 @@
 
 import importlib.util
 import json
+import logging
+import re
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
+import xxhash
 
-from olmo_resume.errors import ConfigError, require
+from olmo_resume.errors import ConfigError, StorageError, require
 from olmo_resume.storage.files import redact
+
+log = logging.getLogger(__name__)
 
 # The files that classic OLMo packages, and the same tokenizers on the Hugging Face hub.
 PACKAGED = {
@@ -21,29 +27,133 @@ PACKAGED = {
 }
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _PAD_NAMES = ("<|padding|>", "<|pad|>", "<pad>", "[PAD]")
+# What a tokenizer's folder may hold beside it. A later file of settings overrides an earlier one.
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
+_TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+_OF_THE_MODEL = ("config.json", "generation_config.json")
+# Records hold hashes of its ids: changing it would make every tokenizer look like another.
+_PROBE = "It's 12345.6 o'clock,  HE said:\n\n\tcafe\u0301 \ufb01n \u65e5\u672c (x_y) "
 
 
 class Tokenizer:
-    """Adds no special token, and neither cuts nor pads. `eos_id` is None where none is known."""
+    """Gives one text one list of ids, whatever its file asks for.
 
-    def __init__(self, backend: tokenizers.Tokenizer, eos_name: str | None = None) -> None:
+    It adds no special token, does not cut, pad or sample, and takes a quoted special token for
+    text. `eos_id` is None where none is known.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, folder: Path | None = None) -> None:
+        self.backend, self.folder = backend, folder
+        self.turned_off = [name for name in ("truncation", "padding") if getattr(backend, name)]
         backend.no_truncation()
         backend.no_padding()
-        self.backend = backend
-        vocabulary = backend.get_vocab()
+        for name in ("dropout", "alpha"):  # BPE's and Unigram's random segmentations.
+            if getattr(backend.model, name, None) is not None:
+                setattr(backend.model, name, None)
+                self.turned_off.append(name)
+        self._vocabulary = vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values(), default=-1) + 1
-        self.eos_id: int | None = _first_known(vocabulary, (eos_name, *_EOS_NAMES))
-        self.pad_id: int | None = _first_known(vocabulary, _PAD_NAMES)
+        added = backend.get_added_tokens_decoder()
+        self.added = {token.content: number for number, token in added.items()}
+        self.special = {token.content: number for number, token in added.items() if token.special}
+        self.settings: dict[str, Any] = {}
+        for name in _SETTINGS:
+            self.settings |= {k: v for k, v in self._json(name).items() if v is not None}
+        self.eos_id, self.pad_id = self._role("eos", _EOS_NAMES), self._role("pad", _PAD_NAMES)
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def declared(self, role: str) -> int | None:
+        """The id that the folder's settings give a role, such as "bos"."""
+        token = self.settings.get(f"{role}_token")
+        return self._vocabulary.get(str(token.get("content") if isinstance(token, dict) else token))
+
+    def _role(self, role: str, names: Sequence[str]) -> int | None:
+        if (declared := self.declared(role)) is not None:
+            return declared
+        # Beside special tokens, an ordinary `</s>` is a piece of HTML.
+        pools = (self.special, self.added) if self.special else (self._vocabulary,)
+        return next((pool[name] for pool in pools for name in names if name in pool), None)
+
+    @cached_property
+    def unknown_id(self) -> int | None:
+        if isinstance(model := self.backend.model, tokenizers.models.Unigram):
+            return json.loads(model.__getstate__())["unk_id"]
+        return self._vocabulary.get(model.unk_token)
+
+    def sibling(self, name: str) -> bytes | None:
+        """A file of the tokenizer's folder or hub repository, such as generation_config.json."""
+        path = self.folder and self.folder / name
+        return path.read_bytes() if path and path.is_file() else None
+
+    def _json(self, name: str) -> dict[str, Any]:
         try:
-            encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ConfigError(f"The tokenizer cannot encode this text: {error}") from None
-        return [encoding.ids for encoding in encodings]
+            return dict(json.loads(self.sibling(name) or "{}"))
+        except (ValueError, TypeError):
+            raise ConfigError(
+                f"{self.folder}/{name} is not a JSON object. Copy it again, or remove it."
+            ) from None
+
+    def side_files(self, *, of_the_model: bool = False) -> dict[str, bytes]:
+        """The settings and chat templates that lie beside tokenizer.json, by relative name."""
+        patterns = (*_SETTINGS, *_TEMPLATES, *(_OF_THE_MODEL if of_the_model else ()))
+        if (folder := self.folder) is None:
+            return {}
+        paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the vocabulary and of how sample texts are split, not of the file's layout."""
+        tokens = sorted(self._vocabulary, key=lambda token: (self._vocabulary[token], token))
+        words = [token for token in tokens[:: len(tokens) // 500 + 1] if token not in self.added]
+        try:
+            sample = self.encode_batch([_PROBE, " ".join(words), "".join(words)])
+        except ConfigError:  # A closed vocabulary, with no unknown token.
+            sample = []
+        ids = [self._vocabulary[token] for token in tokens]
+        return xxhash.xxh3_64_hexdigest(json.dumps([tokens, ids, sample]).encode())
+
+    def encode_batch(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
+        """With `special_tokens`, a text that quotes one gets its id."""
+        self.backend.encode_special_tokens = not special_tokens
+        found = _encode(self.backend, texts)
+        if not special_tokens and (reserved := self._reserved):
+            # Word-level and Unigram models know the special tokens as words too.
+            for at in [at for at, ids in enumerate(found) if not reserved.isdisjoint(ids)]:
+                (found[at],) = _encode(self._without_reserved, [texts[at]])
+        return found
+
+    @cached_property
+    def _reserved(self) -> frozenset[int]:
+        """Ids that no text may give. Single characters and bytes cannot be spelt otherwise."""
+        names = self.special | {n: i for n, i in self.added.items() if i == self.eos_id}
+        spelt = (i for name, i in names.items() if not re.fullmatch(r"(?s).|<0x..>", name))
+        return frozenset(spelt).difference([self.unknown_id])
+
+    @cached_property
+    def _without_reserved(self) -> tokenizers.Tokenizer:
+        content = json.loads(self.backend.to_str())
+        model = content["model"]
+        hidden = {name: f"\0{i}\0" for name, i in self.added.items() if i in self._reserved}
+        for token in content["added_tokens"]:
+            token["content"] = hidden.get(token["content"], token["content"])
+        pairs = model["vocab"].items() if isinstance(model["vocab"], dict) else model["vocab"]
+        model["vocab"] = type(model["vocab"])((hidden.get(n, n), value) for n, value in pairs)
+        if "merges" in model:
+            model["merges"] = [m for m in model["merges"] if not hidden.keys() & {*m, "".join(m)}]
+        backend = tokenizers.Tokenizer.from_str(json.dumps(content))
+        backend.encode_special_tokens = True
+        return backend
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(each) for each in ids], skip_special_tokens=False)
+
+
+def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
+    try:
+        encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ConfigError(f"The tokenizer cannot encode this text: {error}") from None
+    return [encoding.ids for encoding in encodings]
 
 
 class ByteTokenizer(Tokenizer):
@@ -60,29 +170,28 @@ class ByteTokenizer(Tokenizer):
         backend.add_special_tokens([_EOS_NAMES[0], _PAD_NAMES[0]])
         super().__init__(backend)
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+    def encode_batch(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
+        if special_tokens:
+            return super().encode_batch(texts, special_tokens)
         return [list(text.encode()) for text in texts]
-
-
-def _first_known(vocabulary: dict[str, int], names: Sequence[str | None]) -> int | None:
-    return next((vocabulary[name] for name in names if name in vocabulary), None)
 
 
 def load_tokenizer(identifier: str) -> Tokenizer:
     """Load `bytes`, a tokenizer.json or its folder, one that OLMo packages, or a hub name."""
     if identifier == "bytes":
         return ByteTokenizer()
-    path = _on_disk(identifier) or _from_hub(identifier)
+    path = on_disk(identifier) or _from_hub(identifier)
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
         raise ConfigError(
             f"Cannot load the tokenizer {path}: {error}. Give a Hugging Face tokenizer.json."
         ) from None
-    return Tokenizer(backend, _declared_eos(path))
+    return Tokenizer(backend, path.parent if path.name == "tokenizer.json" else None)
 
 
-def _on_disk(identifier: str) -> Path | None:
+def on_disk(identifier: str) -> Path | None:
+    """The tokenizer's file, if it takes no network to find."""
     path = Path(identifier).expanduser()
     candidates = [path, path / "tokenizer.json"]
     if identifier in PACKAGED:
@@ -92,31 +201,28 @@ def _on_disk(identifier: str) -> Path | None:
 
 
 def _from_hub(identifier: str) -> Path:
-    name = PACKAGED.get(identifier, identifier)
+    name, _, revision = PACKAGED.get(identifier, identifier).removeprefix("hf://").partition("@")
     advice = "Give a tokenizer.json, a Hugging Face name or `bytes`."
-    if name.endswith(".json") or name.startswith((".", "/", "~")) or "://" in name:
+    is_path = name.endswith(".json") or name.startswith((".", "/", "~")) or "://" in name
+    if is_path or (Path(name).is_dir() and "/" in name):
         raise ConfigError(f"There is no tokenizer file at {redact(identifier)}. {advice}")
     feature = f"The tokenizer {identifier} is not a file, and fetching it from Hugging Face"
     require(feature, "huggingface-hub", "huggingface_hub")
-    import huggingface_hub
+    import huggingface_hub as hub
 
+    pinned = {"revision": revision} if revision else {}
     try:
-        path = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json"))
+        path = Path(hub.hf_hub_download(name, "tokenizer.json", **pinned))
     except Exception as error:  # Its errors share no base class.
-        raise ConfigError(
+        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
+        raise (StorageError if status == 429 or status >= 500 else ConfigError)(
             f"The tokenizer {identifier} is not a file, and the Hugging Face hub did not give "
-            f"{name} ({type(error).__name__}). {advice}"
+            f"{name} ({f'HTTP {status}' if status else type(error).__name__}). {advice}"
         ) from None
-    with suppress(Exception):  # It only names the EOS token, which is usually known anyway.
-        huggingface_hub.hf_hub_download(name, "tokenizer_config.json")
+    for file in (*_SETTINGS, _TEMPLATES[0], *_OF_THE_MODEL):
+        try:
+            hub.hf_hub_download(name, file, **pinned)
+        except Exception as error:
+            if not type(error).__name__.endswith("EntryNotFoundError"):
+                log.warning("Going on without %s of %s (%s).", file, name, type(error).__name__)
     return path
-
-
-def _declared_eos(path: Path) -> str | None:
-    if path.name != "tokenizer.json":
-        return None
-    try:
-        token = json.loads(path.with_name("tokenizer_config.json").read_bytes())["eos_token"]
-        return str(token["content"] if isinstance(token, dict) else token)
-    except (OSError, ValueError, KeyError, TypeError):
-        return None

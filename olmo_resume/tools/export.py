@@ -3,8 +3,6 @@
 import logging
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.reader import open_checkpoint
@@ -15,9 +13,9 @@ from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
+from olmo_resume.compat.tokenizer_files import choose_tokenizer
 from olmo_resume.config import config_to_yaml
-from olmo_resume.data.tokenizer import load_tokenizer
-from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
+from olmo_resume.errors import CheckpointError, UserError
 from olmo_resume.storage.drafts import new_folder, refuse_if_taken
 from olmo_resume.storage.files import is_url, redact
 
@@ -64,7 +62,7 @@ def export(
     else:
         model = olmo_writer.config_of(source).model
         hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
-        write_hf(source, model, _tokenizer(source, tokenizer), out, dtype)
+        write_hf(source, model, choose_tokenizer(source, tokenizer), out, dtype)
     return source
 
 
@@ -84,16 +82,3 @@ def _write_for_olmo(source: Source, out: Path) -> None:
         log.warning("%s", limit)
     if not out.resolve().name.endswith("-unsharded"):
         log.warning("OLMo reads this format only from a folder whose name ends in -unsharded.")
-
-
-def _tokenizer(source: Source, identifier: str | None) -> Tokenizer:
-    if identifier:
-        return load_tokenizer(identifier).backend
-    advice = "Name a tokenizer.json or a hub model with --tokenizer."
-    identifier = source.description.config.get("tokenizer", {}).get("identifier")
-    if identifier is None:
-        raise UserError(f"{redact(source.location)} does not name its tokenizer. {advice}")
-    try:
-        return load_tokenizer(identifier).backend
-    except OlmoResumeError as error:
-        raise UserError(f"Cannot load the run's own tokenizer. {error}\n{advice}") from None

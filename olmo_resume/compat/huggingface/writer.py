@@ -1,23 +1,19 @@
 """A folder that `transformers` loads as OlmoForCausalLM or Olmo2ForCausalLM."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.stored import damaged
+from olmo_resume.compat.tokenizer_files import write_tokenizer
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config import ModelConfig
-from olmo_resume.errors import ConfigError
+from olmo_resume.data.tokenizer import Tokenizer
 from olmo_resume.storage.drafts import new_folder
-
-log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 5_000_000_000
 
@@ -27,42 +23,13 @@ def write_hf(
 ) -> None:
     family = hf_mapping.family_of(model)
     dtype = dtype or source.specs["model/transformer.wte.weight"].dtype
-    if (size := tokenizer.get_vocab_size()) > model.embedding_rows:
-        raise ConfigError(
-            f"The tokenizer has {size:,} tokens, and the model only {model.embedding_rows:,} "
-            "embeddings. Name the tokenizer that made the training data with --tokenizer."
-        )
     tensors = _tensors(source, model, family, dtype)
-    ids = _special_ids(model, tokenizer)
-    config = hf_mapping.to_hf_config(model, family, dtype) | ids
-    special = {
-        key.removesuffix("_id"): None if number is None else tokenizer.id_to_token(number)
-        for key, number in ids.items()
-    }
+    trained = source.description.progress is not None or len(source.description.config) > 1
     with new_folder(out) as draft:
+        ids = write_tokenizer(draft, tokenizer, model, trained=trained)
         _write_weights(draft, tensors)
-        (draft / "tokenizer.json").write_text(tokenizer.to_str(), encoding="utf-8")
-        _write_json(
-            draft / "tokenizer_config.json",
-            {
-                "tokenizer_class": "PreTrainedTokenizerFast",
-                "model_max_length": model.max_sequence_length,
-                "model_input_names": ["input_ids", "attention_mask"],
-                "clean_up_tokenization_spaces": False,
-                **special,
-            },
-        )
         _write_json(draft / "generation_config.json", ids)
-        _write_json(draft / "config.json", config)
-
-
-def _special_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, int | None]:
-    """Training hardly uses these, so configs get them wrong, and `transformers` relies on them."""
-    ids = {"eos_token_id": model.eos_token_id, "pad_token_id": model.pad_token_id}
-    if model.eos_token_id == 0 and (real := tokenizer.token_to_id("<|endoftext|>")):
-        log.info("model.eos_token_id is 0. The export has the tokenizer's own, %d.", real)
-        ids["eos_token_id"] = real
-    return {key: number if number < model.embedding_rows else None for key, number in ids.items()}
+        _write_json(draft / "config.json", hf_mapping.to_hf_config(model, family, dtype) | ids)
 
 
 def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dict[str, LazyTensor]:

@@ -1,0 +1,109 @@
+"""What a token file's first bytes say: where its ids lie, or that it holds none."""
+
+import io
+import math
+import re
+import struct
+import tokenize
+from typing import NamedTuple
+
+import numpy as np
+
+from olmo_resume.errors import DataError
+
+HEAD_BYTES = 4096
+_NUMPY = (b"\x93NUMPY\x01\x00", b"\x93NUMPY\x02\x00", b"\x93NUMPY\x03\x00")
+_LLMC = {struct.pack("<i", 20240520): "uint16", struct.pack("<i", 20240801): "uint32"}
+_LITGPT = b"LITPKDS"
+_LITGPT_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
+
+_TOKENIZE = "Tokenize its text with `olmo-resume prepare`."
+_CONVERT = "Save its ids as one flat array, with numpy.save."
+# A signature short enough to begin a real token file counts only under the format's own name.
+_OTHER_FORMATS = (
+    (rb"version https://git-lfs", "", "a Git LFS pointer", "Fetch the file with `git lfs pull`."),
+    (rb"\x1f\x8b\x08[\0-\x1f]", ".gz", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
+    (rb"\x1f\x8b\x08[\0\x08].{4}[\0\2\4][\3\xff]", "", "compressed", f"Unpack it. {_TOKENIZE}"),
+    (rb"\x28\xb5\x2f\xfd", (".zst", ".zstd"), "compressed", f"Unpack it. {_TOKENIZE}"),
+    (rb"\x04\x22\x4d\x18", ".lz4", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
+    (rb"\xfd7zXZ\0|BZh\d1AY&SY", "", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
+    (rb"PAR1\x15", "", "Parquet", _TOKENIZE),
+    (rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0", "", "Arrow", _TOKENIZE),
+    (rb"PK\x03\x04", (".npz", ".zip", ".pt", ".pth"), "a zip archive", _CONVERT),
+    (rb"PK\x03\x04[\0\x0a\x14\x2d]\0[\0\x08][\0\x08][\0\x08]\0", "", "a zip archive", _CONVERT),
+    (rb".{257}ustar[\0 ]", "", "a tar archive", "Unpack it."),
+    (rb"\x89HDF\r\n\x1a\n", "", "HDF5", _CONVERT),
+    (rb'.{3}\0{5}\{"', "", "a safetensors file", _CONVERT),
+    (rb"\x80[\2-\5]", (".pkl", ".pickle", ".pt"), "a pickle", _CONVERT),
+    (rb"MMIDIDX\0\0", "", "a Megatron index", "Name the .bin file beside it."),
+    (rb"\xff\xfe|\xfe\xff", (".txt", ".jsonl", ".json", ".csv", ".md"), "text", _TOKENIZE),
+)
+_CONTROLS = re.compile(rb"[\0-\x08\x0e-\x1a]")
+
+
+class Header(NamedTuple):
+    format: str
+    dtype: str
+    count: int  # type: ignore[assignment]
+    size_bytes: int
+
+
+def read_header(name: str, head: bytes, size: int) -> Header | None:
+    """The header of a file of `size` bytes that begins with `head`, or None for raw ids."""
+    if head.startswith(_NUMPY):
+        header = _numpy(name, head)
+    elif head[:4] in _LLMC and not any(head[5:8]):
+        count = int.from_bytes(head[8:12], "little")
+        dtype = _LLMC[head[:4]]
+        if size == 1024 + 4 * count:  # Forks keep GPT-2's number for wider ids.
+            dtype = "uint32"
+        header = Header("llm.c", dtype, count, 1024)
+    elif head.startswith(_LITGPT):
+        _, code, count = struct.unpack("<QBQ", head[7:24].ljust(17, b"\0"))
+        if code not in _LITGPT_DTYPES:
+            raise DataError(f"The LitGPT header of {name} names no integer type. Copy it again.")
+        header = Header("LitGPT", _LITGPT_DTYPES[code], count, 24)
+    else:
+        return None
+    expected = header.size_bytes + header.count * np.dtype(header.dtype).itemsize
+    if size != expected:
+        raise DataError(
+            f"{name} holds {size:,} bytes, but its {header.format} header promises {expected:,}: "
+            f"it is {'truncated' if size < expected else 'damaged'}. Copy the file again."
+        )
+    return header
+
+
+def _numpy(name: str, head: bytes) -> Header:
+    stream, formats = io.BytesIO(head[len(_NUMPY[0]) :]), np.lib.format
+    parse = formats.read_array_header_1_0 if head[6] == 1 else formats.read_array_header_2_0
+    try:
+        shape, by_columns, dtype = parse(stream)
+    except (ValueError, TypeError, SyntaxError, IndexError, RecursionError, tokenize.TokenError):
+        raise DataError(f"The NumPy header of {name} is damaged. Copy the file again.") from None
+    if dtype.kind not in "uib" or (by_columns and len(shape) > 1):
+        raise DataError(
+            f"{name} holds {dtype}{' in Fortran order' if by_columns else ''}. "
+            "Save it as a flat array of integers."
+        )
+    return Header("NumPy", str(dtype), math.prod(shape), len(_NUMPY[0]) + stream.tell())
+
+
+def refuse_other_formats(name: str, head: bytes, raw_dtype: str) -> None:
+    """Refuse a file with no header whose bytes are not ids."""
+    for signature, endings, kind, advice in _OTHER_FORMATS:
+        if name.lower().endswith(endings) and re.match(signature, head, re.DOTALL):
+            raise DataError(f"{name} is {kind}, not an array of token ids. {advice}")
+    # Text is its own bytes' ids, so as uint8 it is a token file.
+    if np.dtype(raw_dtype).itemsize > 1 and _is_text(name, head):
+        raise DataError(f"{name} is text, not an array of token ids. {_TOKENIZE}")
+
+
+def _is_text(name: str, head: bytes) -> bool:
+    """Ids below 2,304, the commonest in any vocabulary, have a byte that text lacks."""
+    if not head or _CONTROLS.search(head):
+        return False
+    if name.lower().endswith((".txt", ".jsonl", ".json", ".csv", ".tsv", ".md")):
+        return True
+    # A short file may hold a few ids that spell text by chance.
+    return len(set(head)) > 8 and (len(head) >= 512 or head.isascii())
