@@ -128,7 +128,9 @@ def _special_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, int | No
                 *(key, number, what),
             )
     if ids["eos_token_id"] is not None and tokenizer.eos_id not in (None, eos):
-        log.warning("The model ends a text with id %d, its tokenizer with %d.", eos, tokenizer.eos_id)
+        log.warning(
+            "The model ends a text with id %d, its tokenizer with %d.", eos, tokenizer.eos_id
+        )
     if (bos := tokenizer.declared("bos")) is not None:
         ids["bos_token_id"] = bos
     return ids

@@ -64,7 +64,8 @@ class Tokenizer:
     def declared(self, role: str) -> int | None:
         """The id that the folder's settings give a role, such as "bos"."""
         token = self.settings.get(f"{role}_token")
-        return self._vocabulary.get(str(token.get("content") if isinstance(token, dict) else token))
+        name = token.get("content") if isinstance(token, dict) else token
+        return self._vocabulary.get(name) if isinstance(name, str) else None
 
     def _role(self, role: str, names: Sequence[str]) -> int | None:
         if (declared := self.declared(role)) is not None:

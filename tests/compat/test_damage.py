@@ -204,7 +204,7 @@ def test_random_damage_gives_only_our_errors(copy_of, tmp_path, format):
     if format == "ours":
         write_unsharded(made, folder)
     elif format == "hf":
-        write_hf(made, made.config.model, load_tokenizer("bytes").backend, folder)
+        write_hf(made, made.config.model, load_tokenizer("bytes"), folder)
     else:
         folder = copy_of(format)
     good, generator, refusals = tensors_of(open_foreign(folder)), random.Random(format), 0
