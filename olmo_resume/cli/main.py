@@ -15,7 +15,7 @@ from olmo_resume.storage.files import redact
 from olmo_resume.tracking.text import printable
 
 COMMANDS = (
-    *("init", "prepare", "plan"),
+    *("init", "import", "prepare", "plan"),
     *("data", "inspect", "export", "gather"),
     *("verify", "diff", "replay", "report"),
 )

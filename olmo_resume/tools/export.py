@@ -8,6 +8,7 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
+from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
@@ -62,6 +63,7 @@ def export(
     else:
         model = olmo_writer.config_of(source).model
         hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
+        tokenizer = tokenizer or (checkpoint if hub.is_hub_name(checkpoint) else None)
         write_hf(source, model, choose_tokenizer(source, tokenizer), out, dtype)
     return source
 
@@ -77,6 +79,12 @@ def _write_weights(source: Source, out: Path, dtype: str | None) -> None:
 
 
 def _write_for_olmo(source: Source, out: Path) -> None:
+    model = olmo_writer.config_of(source).model
+    if newer := olmo_writer.newer_options(model):
+        raise UserError(
+            f"Classic OLMo has no {' or '.join(f'model.{key}' for key in newer)}. "
+            "Export this model with --format hf or --format safetensors."
+        )
     olmo_writer.write_unsharded(source, out)
     for limit in olmo_writer.limits_in_olmo(source.description, olmo_writer.config_of(source)):
         log.warning("%s", limit)

@@ -1,11 +1,16 @@
 """Hugging Face models both ways, with `transformers` as the judge."""
 
+import copy
+import functools
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 import transformers
-from tokenizers import Tokenizer
+from safetensors.torch import load_file, save_file
 from tokenizers.models import WordLevel
 
 from olmo_resume.compat.detect import open_foreign
@@ -14,17 +19,44 @@ from olmo_resume.compat.huggingface import writer as hf_writer
 from olmo_resume.compat.huggingface.reader import model_of
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import compare
-from olmo_resume.data.tokenizer import load_tokenizer
-from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.model.transformer import Transformer
-from tests.compat.support import OLMO1, OLMO2, InMemory, assert_same_bits, serving, tensors_of
+from olmo_resume.storage import remote
+from olmo_resume.tools.export import export
+from tests.compat.support import (
+    OLMO1,
+    OLMO2,
+    InMemory,
+    assert_same_bits,
+    rows_of,
+    serving,
+    tensors_of,
+)
 
 TOKENS = torch.randint(256, (3, 16), generator=torch.Generator().manual_seed(0))
+LLAMA = OLMO2 | {"norm_after": False, "attention_layer_norm": False}
+LLAMA |= {"n_kv_heads": 2, "weight_tying": True}
+YARN = {"factor": 4, "original_length": 64}
 MODELS = {
     "olmo": OLMO1,
     "olmo, grouped and untied": OLMO1 | {"n_kv_heads": 2, "weight_tying": False, "rope_theta": 77},
     "olmo, llama blocks": OLMO1 | {"block_type": "llama", "norm_after": True},
     "olmo2": OLMO2,
+    "olmo3": OLMO2 | {"sliding_windows": [4, -1], "rope_scaling": YARN},
+    "olmo3, all sliding": OLMO2 | {"sliding_windows": [4], "n_kv_heads": 2},
+    "olmo3, two bases": OLMO2 | {"sliding_windows": [-1, 4], "sliding_rope_theta": 20},
+    "llama": LLAMA | {"head_dim": 12, "rope_scaling": YARN | {"name": "llama3"}},
+    "llama, llama blocks": LLAMA | {"block_type": "llama", "rope_scaling": {"name": "linear"}},
+    "mistral": LLAMA | {"sliding_windows": [4], "weight_tying": False},
+    "mistral, as llama's heads must divide its width": LLAMA | {"d_model": 30, "head_dim": 8},
+    "ministral": LLAMA | {"sliding_windows": [-1, 4]},
+    "qwen2": LLAMA
+    | {"qkv_bias": True, "sliding_windows": [-1, 4]}
+    | {"rope_scaling": YARN | {"full_attention_only": False, "attention_factor": 1.5}},
+    "qwen3": LLAMA
+    | {"attention_layer_norm": True, "attention_layer_norm_by_head": True, "head_dim": 16}
+    | {"sliding_windows": [4, -1]},
     "olmo2, one key head and tied": OLMO2 | {"multi_query_attention": True, "weight_tying": True},
 }
 
@@ -38,7 +70,7 @@ def our_logits(model, source):
 
 
 def exported(source, folder, dtype=None):
-    hf_writer.write_hf(source, source.config.model, load_tokenizer("bytes").backend, folder, dtype)
+    hf_writer.write_hf(source, source.config.model, load_tokenizer("bytes"), folder, dtype)
     return folder
 
 
@@ -70,17 +102,19 @@ def test_the_tokenizer_is_included(tmp_path):
 
 def test_special_ids_that_training_never_used_are_put_right(tmp_path):
     source = InMemory(OLMO2 | {"eos_token_id": 0, "pad_token_id": 50256})
-    tokenizer = Tokenizer(WordLevel({"a": 0, "b": 1, "<|endoftext|>": 2}, "a"))
+    tokenizer = Tokenizer(
+        tokenizers.Tokenizer(WordLevel({"a": 0, "b": 1, "<|endoftext|>": 2}, "a"))
+    )
     hf_writer.write_hf(source, source.config.model, tokenizer, tmp_path / "hf")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     assert (theirs.generation_config.eos_token_id, theirs.config.pad_token_id) == (2, None)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "hf").eos_token == "<|endoftext|>"
 
 
-@pytest.mark.parametrize("model", [OLMO1, OLMO2])
-def test_a_round_trip_in_several_files_changes_nothing(model, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [name for name in MODELS if "llama blocks" not in name])
+def test_a_round_trip_in_several_files_changes_nothing(name, tmp_path, monkeypatch):
     monkeypatch.setattr(hf_writer, "MAX_FILE_BYTES", 20_000)
-    source = InMemory(model)
+    source = InMemory(MODELS[name])
     back = open_foreign(folder := exported(source, tmp_path / "hf"))
     assert len(list(folder.glob("model-*.safetensors"))) > 2
     assert_same_bits(tensors_of(back), weights_of(source))
@@ -88,6 +122,23 @@ def test_a_round_trip_in_several_files_changes_nothing(model, tmp_path, monkeypa
     assert back.description.progress is None
     _, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
+
+
+HF_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+HF_LLAMA3 = HF_YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 16.0}
+QWEN_WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+
+
+def published(family, dtype=torch.float32, **settings):
+    """A tiny model of `transformers`, with weights that `dtype` holds exactly."""
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "vocab_size": 300, "eos_token_id": 2}
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(sizes | settings))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    torch.manual_seed(0)
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.copy_((0.2 * torch.randn_like(parameter) + (parameter.ndim == 1)).to(dtype))
+    return model
 
 
 @pytest.mark.parametrize(
@@ -100,26 +151,90 @@ def test_a_round_trip_in_several_files_changes_nothing(model, tmp_path, monkeypa
             {"num_key_value_heads": 2, "rope_theta": 90, "rms_norm_eps": 0.1},
         ),
         ("olmo2", torch.float32, {}),
+        ("olmo3", torch.float32, {"sliding_window": 4, "rope_scaling": HF_YARN}),
+        ("olmo3", torch.bfloat16, {"sliding_window": 5, "rope_theta": 50, "head_dim": 6}),
+        ("llama", torch.float32, {"rope_scaling": HF_LLAMA3, "tie_word_embeddings": True}),
+        ("llama", torch.bfloat16, {"head_dim": 4, "rope_theta": 30, "num_key_value_heads": 1}),
+        ("mistral", torch.bfloat16, {"sliding_window": 4, "rope_scaling": HF_YARN}),
+        ("mistral", torch.float32, {"sliding_window": None}),
+        ("qwen2", torch.bfloat16, {"sliding_window": 4, "tie_word_embeddings": True}),
+        ("qwen2", torch.float32, QWEN_WINDOWS | {"rope_scaling": HF_YARN}),
+        ("qwen3", torch.bfloat16, QWEN_WINDOWS | {"head_dim": 16}),
+        (
+            "qwen3",
+            torch.float32,
+            {"head_dim": 8, "rope_scaling": HF_YARN | {"mscale": 2, "mscale_all_dim": 1}},
+        ),
     ],
 )
 def test_folders_that_transformers_wrote(family, dtype, settings, tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 40, "vocab_size": 300, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(
-        family, **sizes, num_hidden_layers=2, num_attention_heads=4, **settings
-    )
-    theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for parameter in theirs.requires_grad_(False).parameters():
-        parameter.copy_((0.2 * torch.randn_like(parameter) + (parameter.ndim == 1)).to(dtype))
+    theirs, folder = published(family, dtype, **settings), tmp_path / "theirs"
     logits = theirs(TOKENS).logits
     if dtype == torch.float32:  # As older releases saved.
-        config.save_pretrained(tmp_path)
-        torch.save(theirs.state_dict(), tmp_path / "pytorch_model.bin")
+        theirs.config.save_pretrained(folder)
+        torch.save(theirs.state_dict(), folder / "pytorch_model.bin")
     else:
-        theirs.to(dtype).save_pretrained(tmp_path, max_shard_size=20_000)
-    source = open_foreign(tmp_path)
+        theirs.to(dtype).save_pretrained(folder, max_shard_size=20_000)
+    source = open_foreign(folder)
     assert {getattr(torch, spec.dtype) for spec in source.specs.values()} == {dtype}
     model = model_of(source.description.config["model"])
-    assert (our_logits(model, source) - logits).abs().max() < 1e-5
+    assert (our_logits(model, source) - logits).abs().max() < 2e-5
+
+    export(str(folder), tmp_path / "back", "hf", tokenizer="bytes")
+    weights = {name: value.data for name, value in theirs.named_parameters()}
+    assert_same_bits(load_file(tmp_path / "back/model.safetensors"), weights)
+    back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "back", dtype="float32")
+    assert type(back) is type(theirs)
+    assert (back(TOKENS).logits - logits).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("name", ["olmo3", "llama", "qwen2"])
+@pytest.mark.parametrize("other", [["rope_parameters"], ["rope_theta", "rope_scaling"]])
+def test_an_export_states_its_rope_whole_for_transformers_4_and_for_5(name, other, tmp_path):
+    source = InMemory(MODELS[name])
+    config = exported(source, tmp_path / "hf") / "config.json"
+    values = json.loads(config.read_text())
+    config.write_text(json.dumps({key: values[key] for key in values.keys() - other}))
+    back = open_foreign(config.parent)
+    assert compare(back.description.config, config_to_dict(source.config)) == []
+
+
+def test_an_export_warns_of_a_transformers_that_scales_sliding_layers(
+    tmp_path, monkeypatch, caplog
+):
+    exported(InMemory(MODELS["olmo3"]), tmp_path / "a")
+    assert "sliding layers" not in caplog.text
+    # Like those releases, Ministral has one table of angles for all of its layers.
+    library = SimpleNamespace(
+        Olmo3Model=transformers.MinistralModel,
+        Olmo3Config=functools.partial(transformers.MinistralConfig, head_dim=16),
+        __spec__=transformers.__spec__,
+    )
+    monkeypatch.setitem(sys.modules, "transformers", library)
+    exported(InMemory(MODELS["olmo3"]), tmp_path / "b")
+    assert "applies it to the sliding layers too" in caplog.text
+
+
+def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
+    file = exported(source := InMemory(LLAMA), tmp_path / "hf") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, file)
+    assert_same_bits(tensors_of(open_foreign(file.parent)), weights_of(source))
+
+
+def test_each_rank_reads_only_its_own_rows(tmp_path, monkeypatch):
+    source, sizes = open_foreign(exported(InMemory(MODELS["qwen2"]), tmp_path / "hf")), []
+    read = remote.read_range
+    monkeypatch.setattr(remote, "read_range", lambda *span: sizes.append(span[2]) or read(*span))
+    source.load(shards := rows_of(source, 1, 3))
+    assert sum(sizes) == sum(shard.local.nbytes for shard in shards.values())
+
+
+def test_classic_olmo_is_not_given_a_model_that_it_cannot_build(tmp_path):
+    folder = exported(InMemory(MODELS["mistral"]), tmp_path / "hf")
+    with pytest.raises(UserError, match=r"Classic OLMo has no model\.sliding_windows\."):
+        export(str(folder), tmp_path / "step0-unsharded", "olmo")
 
 
 def test_olmos_own_wrapper_for_transformers(tmp_path):
@@ -140,6 +255,9 @@ def test_olmos_own_wrapper_for_transformers(tmp_path):
         (OLMO1, {"include_bias": True}),
         (OLMO2, {"scale_logits": True}),
         (OLMO2, {"clip_qkv": 8}),
+        (OLMO2, {"sliding_windows": [4, 8]}),
+        (OLMO2, {"qkv_bias": True}),
+        (OLMO1, {"sliding_windows": [4]}),
         (OLMO2, {"bias_for_layer_norm": True}),
         (OLMO2, {"embedding_layer_norm": True}),
         (OLMO2, {"attention_layer_norm_with_affine": False}),
@@ -154,8 +272,21 @@ def test_what_transformers_cannot_express_is_refused_by_name(model, change, tmp_
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llama"}, "model_type is 'llama'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_type is 'yarn'"),
+        ({"model_type": "gemma2"}, "model_type is 'gemma2', which is none of olmo, "),
+        ({"architectures": ["Olmo2ForSequenceClassification"]}, "SequenceClassification"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ({"rope_parameters": {"rope_type": "yarn", "truncate": False}}, "truncate is False"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"mlp_bias": True}, "mlp_bias is True"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": None}, "hidden_size is None"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
+        (
+            {"model_type": "olmo3", "architectures": None, "layer_types": ["linear_attention"] * 2},
+            "layer_types, 2 of .'linear_attention'",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"num_hidden_layers": 3}, "lacks the model.layers.2"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),

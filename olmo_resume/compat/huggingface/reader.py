@@ -1,9 +1,10 @@
-"""A Hugging Face folder of OLMo or OLMo 2, as weights to start from."""
+"""A Hugging Face folder, as weights to start from."""
 
 import json
 from typing import Any
 
 from olmo_resume.compat.huggingface import mapping as hf_mapping
+from olmo_resume.compat.huggingface.settings import from_hf_config
 from olmo_resume.compat.olmo.state import Contents, assemble
 from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
@@ -18,6 +19,7 @@ from olmo_resume.storage.threads import in_threads
 
 FORMAT = "hf"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def read_settings(location: str) -> tuple[str, dict[str, Any], ModelConfig]:
@@ -30,23 +32,24 @@ def read_settings(location: str) -> tuple[str, dict[str, Any], ModelConfig]:
                 # OLMo's own wrapper for `transformers` keeps OLMo's settings and names.
                 family = "hf_olmo"
                 stated = {key: config[key] for key in settings_of(ModelConfig) if key in config}
-            elif family in hf_mapping.FIXED:
-                stated = hf_mapping.from_hf_config(config)
             else:
-                raise ConfigError(f"its model_type is {family!a}, not 'olmo' or 'olmo2'")
+                family, stated = from_hf_config(config)
             return family, stated, model_of(stated)
         except ConfigError as error:
             reason = str(error).rstrip(".")
             raise CheckpointError(
-                f"Cannot start from {redact(location)}: {reason}. Pass another model."
+                f"Cannot start from {redact(location)}: {reason}. Pass another model, or "
+                "train this one through model.custom."
             ) from None
 
 
 def model_of(stated: dict[str, Any]) -> ModelConfig:
     """Complete settings that may be partial, as those of a Hugging Face model are."""
     rows = stated.get("embedding_size")
-    unstated = {"vocab_size": rows, "eos_token_id": 0, "pad_token_id": 0} if rows else {}
-    return config_from_dict({"model": unstated | stated}).model
+    ids = {"eos_token_id": 0, "pad_token_id": stated.get("eos_token_id", 0)}
+    unstated: dict[str, Any] = {"vocab_size": rows, **ids} if rows else {}
+    unstated |= {"residual_dropout": 0.0, "embedding_dropout": 0.0}
+    return config_from_dict({"model": unstated | stated}, "as a model here").model
 
 
 def weight_files(index: str) -> list[str]:
@@ -76,6 +79,18 @@ def _read_weights(folder: str) -> dict[str, Stored]:
     raise damaged(folder, "it has a config.json, but no model.safetensors or index of weights")
 
 
+def _check_tied(location: str, head: Stored, stored: dict[str, Stored]) -> None:
+    """A file may hold a tied table under either name, or under both: compare their beginnings."""
+    table = stored.setdefault(_TABLE, head)
+    count = min(head.numel, table.numel, 1 << 16)
+    first, second = (PiecedTensor.whole(x).elements(0, count).float() for x in (head, table))
+    if head.shape != table.shape or not first.equal(second):
+        raise CheckpointError(
+            f"Cannot start from {redact(location)}: its config.json sets tie_word_embeddings, "
+            f"but its {_HEAD} differs from its {_TABLE}. Set that to false, to keep both."
+        )
+
+
 def open_hf(location: str) -> ForeignSource:
     family, stated, model = read_settings(remote.join(location, "config.json"))
     stored, found = _read_weights(location), Contents(location)
@@ -85,12 +100,14 @@ def open_hf(location: str) -> ForeignSource:
         for name, tensor in stored.items():
             found.add("model", name, PiecedTensor.whole(tensor))
         return assemble(found, FORMAT, {"model": stated})
+    if model.weight_tying and _HEAD in stored:
+        _check_tied(location, stored.pop(_HEAD), stored)
     for ours, parts in hf_mapping.tensor_parts(model, family).items():
         for name, shape in parts.items():
             if name not in stored or stored[name].shape != shape:
                 raise damaged(location, f"it lacks the {name} of {shape} that config.json implies")
         found.add("model", ours, PiecedTensor.whole(*(stored.pop(name) for name in parts)))
-    # Some files repeat a tied head, or keep rotary tables that follow from the settings.
-    if extra := [n for n in stored if n != "lm_head.weight" and not n.endswith(".inv_freq")]:
+    # Some files keep rotary tables, which follow from the settings.
+    if extra := [name for name in stored if not name.endswith(".inv_freq")]:
         raise damaged(location, f"it holds {extra[0]}, which its config.json does not explain")
     return assemble(found, FORMAT, {"model": stated})

@@ -1,11 +1,16 @@
-"""A folder that `transformers` loads as OlmoForCausalLM or Olmo2ForCausalLM."""
+"""A folder that `transformers` loads as one of the architectures in `mapping.py`."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import mapping as hf_mapping
+from olmo_resume.compat.huggingface.origin import find_origin
+from olmo_resume.compat.huggingface.reader import FORMAT
+from olmo_resume.compat.huggingface.settings import to_hf_config
+from olmo_resume.compat.huggingface.versions import rope_warnings
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.stored import damaged
@@ -15,24 +20,44 @@ from olmo_resume.config import ModelConfig
 from olmo_resume.data.tokenizer import Tokenizer
 from olmo_resume.storage.drafts import new_folder
 
+log = logging.getLogger(__name__)
+
 MAX_FILE_BYTES = 5_000_000_000
 
 
 def write_hf(
     source: Source, model: ModelConfig, tokenizer: Tokenizer, out: Path, dtype: str | None = None
 ) -> None:
-    family = hf_mapping.family_of(model)
-    dtype = dtype or source.specs["model/transformer.wte.weight"].dtype
+    origin, progress = find_origin(source, model, tokenizer), source.description.progress
+    family = hf_mapping.family_of(model, origin and origin.family)
     tensors = _tensors(source, model, family, dtype)
-    trained = source.description.progress is not None or len(source.description.config) > 1
+    model = origin.as_published(model) if origin else model
+    config = to_hf_config(model, family, next(iter(tensors.values())).dtype)
+    for warning in rope_warnings(model, config):
+        log.warning("%s", warning)
+    if model.residual_dropout or model.embedding_dropout:
+        log.warning("transformers has no residual or embedding dropout. That alters no inference.")
+    trained = source.format != FORMAT and (progress is None or progress.step > 0)
+    if origin and trained and (added := tokenizer.backend.encode("").tokens):
+        log.warning(
+            "The tokenizer still adds %s to each text, as the published model expects, although "
+            "`prepare` does not.",
+            " and ".join(added),
+        )
     with new_folder(out) as draft:
-        ids = write_tokenizer(draft, tokenizer, model, trained=trained)
+        as_prepared = source.format != FORMAT and origin is None
+        generation = ids = write_tokenizer(draft, tokenizer, model, trained=as_prepared)
+        if origin:
+            generation = origin.generation_config(ids, trained=trained)
+            ids = origin.special_ids(ids)
         _write_weights(draft, tensors)
-        _write_json(draft / "generation_config.json", ids)
-        _write_json(draft / "config.json", hf_mapping.to_hf_config(model, family, dtype) | ids)
+        _write_json(draft / "generation_config.json", generation)
+        _write_json(draft / "config.json", config | ids)
 
 
-def _tensors(source: Source, model: ModelConfig, family: str, dtype: str) -> dict[str, LazyTensor]:
+def _tensors(
+    source: Source, model: ModelConfig, family: str, dtype: str | None
+) -> dict[str, LazyTensor]:
     parts, tensors = hf_mapping.tensor_parts(model, family), {}
     if odd := sorted(set(parts) ^ set(weight_names(source))):
         raise damaged(source.location, f"its tensors and its config disagree about {odd[0]}")

@@ -15,7 +15,7 @@ from olmo_resume.compat.olmo.sidecar import write_sidecar
 from olmo_resume.compat.olmo.state import MOMENTS
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.torch_file import LazyTensor, write_torch_file
-from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml
+from olmo_resume.config import ModelConfig, TrainConfig, config_from_dict, config_to_yaml
 from olmo_resume.config.fields import settings_of
 from olmo_resume.config.yaml_reader import parse, to_yaml
 from olmo_resume.errors import CheckpointError
@@ -61,6 +61,13 @@ def config_of(source: Source) -> TrainConfig:
     if set(values) == {"model"}:
         return TrainConfig(model=model_of(values["model"]))
     return config_from_dict(values)
+
+
+def newer_options(model: ModelConfig) -> list[str]:
+    """Those of the model's settings that classic OLMo cannot follow."""
+    usual_heads = model.head_size * model.n_heads == model.d_model
+    values = vars(model) | ({"head_dim": None} if usual_heads else {})
+    return [key for key in NEWER_MODEL_OPTIONS if values[key]]
 
 
 def write_unsharded(source: Source, out: Path, head: Head | None = None) -> None:
@@ -141,7 +148,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
         if data["custom_dataset"] is None:
             del data["custom_dataset"]
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
-        if not values["model"][key]:
+        if key not in newer_options(config.model):
             del values["model"][key]
     del values["scheduler"]["t_decay"], values["scheduler"]["decay"]
     if config.scheduler.name == "wsd":
@@ -178,8 +185,6 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         lowered |= time(progress.step, progress.tokens) < time(*reset) + config.scheduler.t_warmup
     if lowered:
         limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
-    if newer := [f"model.{key}" for key in NEWER_MODEL_OPTIONS if getattr(config.model, key)]:
-        limits.append(f"OLMo has no {' or '.join(newer)}, and will refuse this config.")
     if config.scheduler.name == "wsd":
         limits.append("OLMo has no wsd schedule. It will hold the peak rate, with no decay.")
     if config.stages:

@@ -1,0 +1,111 @@
+"""The Hugging Face model that a run began from: a config to train it, and what an export keeps."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat.huggingface import hub
+from olmo_resume.compat.huggingface.reader import FORMAT, model_of, read_settings
+from olmo_resume.compat.huggingface.settings import Json, token_ids
+from olmo_resume.compat.stored import Span, reading
+from olmo_resume.config import ModelConfig
+from olmo_resume.config.changes import compare
+from olmo_resume.config.dump import plain
+from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.model.sizes import parameter_count
+from olmo_resume.storage import remote
+
+_FIRST_LENGTH = 2048  # Many models state a longest sequence that few could train on.
+_MOST_IN_FP32 = 10**9  # Parameters. Larger models train on GPUs.
+
+
+def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
+    """Settings that go on training the model at `location`, and notes on them."""
+    stated = source.description.config["model"]
+    model, notes = model_of(stated), []
+    model.max_sequence_length = min(model.max_sequence_length, _FIRST_LENGTH)
+    model.flash_attention = not model.alibi
+    tokens = model.vocab_size
+    try:
+        tokenizer = load_tokenizer(location)
+        tokens = tokenizer.vocab_size
+        if tokenizer.eos_id is not None:  # As `prepare` ends a document.
+            model.eos_token_id = tokenizer.eos_id
+        if "pad_token_id" not in stated:
+            model.pad_token_id = tokenizer.pad_id or model.eos_token_id
+    except ConfigError as error:
+        notes.append(f"{error} An export will need it as --tokenizer.")
+    notes.append(
+        "The model's settings are its own. The rest, and model.max_sequence_length, are only a "
+        "place to start: check the rate, the batch, the length and the precision."
+    )
+    values = {
+        "model": plain(model),
+        "tokenizer": {"identifier": location},
+        "precision": "fp32" if parameter_count(model) < _MOST_IN_FP32 else "amp_bf16",
+        "global_train_batch_size": 8,
+        "device_train_microbatch_size": 1,
+        "max_duration": "1ep",
+        "max_grad_norm": 1.0,
+        "fused_loss": True,
+        "optimizer": {"name": "adamw", "learning_rate": 2e-5, "weight_decay": 0.1, "eps": 1e-8},
+        "scheduler": {"name": "cosine_with_warmup", "t_warmup": 10},
+        "fsdp": {"precision": "mixed"},
+        "data": {"memmap_dtype": "uint16" if tokens <= 1 << 16 else "uint32", "paths": None},
+    }
+    return values, notes
+
+
+@dataclass(frozen=True)
+class Origin:
+    family: str
+    config: Json
+    generation: Json
+
+    def special_ids(self, ours: Json) -> Json:
+        return ours | {key: self.config[key] for key in self.config if key.endswith("_token_id")}
+
+    def generation_config(self, ours: Json, *, trained: bool) -> Json:
+        """Its own settings and every stop id, and also ours if documents have ended with that."""
+        settings = self.special_ids(ours) | self.generation
+        own = token_ids(settings.get("eos_token_id"))
+        stops = own + token_ids(self.config.get("eos_token_id"))
+        stops += token_ids(ours["eos_token_id"]) if trained or not stops else []
+        if set(stops) != set(own):
+            settings["eos_token_id"] = list(dict.fromkeys(stops))
+        return settings
+
+    def as_published(self, model: ModelConfig) -> ModelConfig:
+        """Training on short sequences does not shorten what the model can read."""
+        longest = self.config.get("max_position_embeddings") or 0
+        return replace(model, max_sequence_length=max(model.max_sequence_length, longest))
+
+
+def find_origin(source: Source, model: ModelConfig, tokenizer: Tokenizer) -> Origin | None:
+    """The first folder that the run knows of, and that holds a model of this very shape."""
+    for folder in _folders(source, tokenizer):
+        with suppress(CheckpointError):  # A tokenizer may have come with any model, or with none.
+            family, stated, _ = read_settings(remote.join(folder, "config.json"))
+            changes = compare({"model": stated}, {"model": plain(model)})
+            if family != "hf_olmo" and all(change.kind != "structural" for change in changes):
+                break
+    else:
+        return None
+    return Origin(family, _json(folder, "config.json"), _json(folder, "generation_config.json"))
+
+
+def _folders(source: Source, tokenizer: Tokenizer) -> Iterator[str]:
+    config = source.description.config
+    if source.format == FORMAT:
+        yield hub.fetch(source.location) if hub.is_hub_name(source.location) else source.location
+    named = config.get("load_path"), config.get("tokenizer", {}).get("identifier"), tokenizer.folder
+    yield from (str(place) for place in named if place and Path(place).is_dir())
+
+
+def _json(folder: str, name: str) -> Json:
+    with reading(location := remote.join(folder, name)):
+        return dict(json.loads(Span.of_file(location).read())) if remote.exists(location) else {}

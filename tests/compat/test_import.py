@@ -1,0 +1,143 @@
+"""`olmo-resume import` of Hugging Face models, from the published folder to an export."""
+
+import json
+import os
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from olmo_resume.cli.main import main
+from olmo_resume.config import load_config
+from tests.compat.support import assert_same_bits
+from tests.compat.test_hugging_face import QWEN_WINDOWS, published
+from tests.runs import LENGTH, Lab, assert_same_run
+from tests.trainer import faults
+
+TEMPLATE = "{% for m in messages %}{{ m.content }} <end_of_turn> {% endfor %}"
+END_OF_TEXT, END_OF_TURN, START = 100, 101, 102
+
+
+@pytest.fixture
+def chat_model(tmp_path):
+    """It has more rows than tokens, and its turns do not end with its tokenizer's EOS."""
+    folder = tmp_path / "a ${chat} model"
+    model = published("qwen2", torch.bfloat16, eos_token_id=END_OF_TURN, **QWEN_WINDOWS)
+    model.generation_config.update(eos_token_id=[END_OF_TURN, 7], do_sample=True, temperature=0.7)
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=20_000)
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(100)}, "w0")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(["<eos>", "<end_of_turn>", "<s>"])
+    words.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", START)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="<eos>", bos_token="<s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def imported(lab, source, *overrides):
+    lab.config = lab / "run.yaml"
+    assert main(["import", str(source), "--output", str(lab.config), *overrides]) == 0
+    return load_config(lab.config)
+
+
+def first_loss_in_transformers(lab, source, run, length):
+    tokens = np.concatenate([np.fromfile(path, np.uint16) for path in lab.paths])
+    rows = tokens[: len(tokens) // length * length].reshape(-1, length)
+    batch = torch.tensor(rows[lab.indices(run)[1]].astype(int))
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+    with torch.no_grad():
+        return model(batch, labels=batch).loss.item() * (length - 1) / length
+
+
+def test_a_chat_model_is_imported_trained_through_a_kill_and_exported(chat_model, tmp_path):
+    lab = Lab(tmp_path)
+    short = f"--model.max_sequence_length={LENGTH}", "--max_duration=4", "--save_interval=2"
+    config = imported(lab, chat_model, f"--data.paths={lab.paths}", *short)
+    assert len(lab.config.read_text().splitlines()) < 70
+    assert (config.load_path, config.model.eos_token_id) == (str(chat_model), END_OF_TEXT)
+    lab.train("straight", ranks=1)
+    expected = first_loss_in_transformers(lab, chat_model, "straight", LENGTH)
+    assert lab.rows("straight")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-6)
+    lab.train("moved", ranks=3, work=partial(faults.killed_after, 3), exit_code=-signal.SIGKILL)
+    lab.train("moved", ranks=2)
+    assert_same_run(lab / "straight", lab / "moved")
+
+    out = lab / "hf"
+    assert main(["export", str(lab / "moved"), str(out), "--format=hf"]) == 0
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert (model.config.vocab_size, model.config.max_position_embeddings) == (300, 32_768)
+    assert (model.config.eos_token_id, model.generation_config.temperature) == (END_OF_TURN, 0.7)
+    assert model.generation_config.eos_token_id == [END_OF_TURN, 7, END_OF_TEXT]
+    text = model.generate(torch.tensor([[1]]), sequence_bias=[[[END_OF_TURN], 1e4]])
+    assert text.tolist() == [[1, END_OF_TURN]]
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out)
+    assert (tokenizer.chat_template, tokenizer.eos_token) == (TEMPLATE, "<eos>")
+    assert tokenizer("w3 w4").input_ids == [START, 3, 4]
+
+
+def test_with_no_training_an_export_has_the_same_tensors_and_settings(chat_model, tmp_path):
+    out = tmp_path / "hf"
+    assert main(["export", str(chat_model), str(out), "--format=hf"]) == 0
+    files = chat_model.glob("*.safetensors")
+    original = {name: value for file in files for name, value in load_file(file).items()}
+    assert_same_bits(load_file(out / "model.safetensors"), original)
+    before, after = (
+        json.loads((x / "generation_config.json").read_text()) for x in (chat_model, out)
+    )
+    assert before.items() <= after.items()
+
+
+def test_a_missing_shard_is_named_and_nothing_is_written(chat_model, tmp_path, capsys):
+    (shard := next(chat_model.glob("model-00002-*"))).unlink()
+    assert main(["import", str(chat_model), "--output", str(tmp_path / "run.yaml")]) == 2
+    assert f"{shard.name}: the file is missing" in capsys.readouterr().err
+    assert not (tmp_path / "run.yaml").exists()
+
+
+def test_what_must_still_be_set_is_said_and_no_file_is_overwritten(chat_model, tmp_path, capsys):
+    (chat_model / "tokenizer.json").unlink()
+    command = ["import", str(chat_model), "--output", str(tmp_path / "new/run.yaml")]
+    assert main([*command, "--model.n_heads=3"]) == 2
+    assert "run.yaml is not written: model.d_model (32)" in capsys.readouterr().err
+    assert main(command) == 0
+    said = capsys.readouterr().out
+    assert "data.paths names no token files" in said and "--tokenizer" in said
+    assert main(command) == 2
+    assert "already exists" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_published_model_has_its_own_loss_and_still_talks_after_training(tmp_path):
+    name, length = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
+    if not os.environ.get("OLMO_RESUME_TEST_HUB"):
+        pytest.skip(f"set OLMO_RESUME_TEST_HUB=1 to download {name}")
+    lab = Lab(tmp_path, instances=())
+    (lab / "text.txt").write_text("The river runs north through the valley, and then east. " * 40)
+    assert (
+        main(["prepare", str(lab / "text.txt"), "--tokenizer", name, "--output", str(lab / "data")])
+        == 0
+    )
+    lab.paths = sorted(map(str, (lab / "data").glob("*.npy")))
+    short = f"--model.max_sequence_length={length}", "--global_train_batch_size=2"
+    imported(lab, name, f"--data.paths={lab.paths}", *short, "--max_duration=3")
+    saves = "--save_interval=1", "--save_num_checkpoints_to_keep=1", "--checkpoint.async=false"
+    lab.train("run", *saves, work=partial(faults.killed_after, 2), exit_code=-signal.SIGKILL)
+    assert "Exact continuation" in lab.train("run", "--checkpoint.on_mismatch=stop", ranks=1)
+    expected = first_loss_in_transformers(lab, name, "run", length)
+    assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
+
+    assert main(["export", str(lab / "run"), str(lab / "hf"), "--format=hf"]) == 0
+    chat = transformers.pipeline("text-generation", str(lab / "hf"))
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = chat(question, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"]
+    assert "Paris" in answer
