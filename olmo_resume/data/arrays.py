@@ -92,8 +92,8 @@ class ArrayFile:
         if self.whole:
             same = self.hash_whole() == self.whole
         else:
-            head = _head(self.location, expected)
-            same = now["modified_ns"] == then["modified_ns"] and _hash(head) == then["head"]
+            same = all(now[key] == then[key] for key in ("modified_ns", "inode"))
+            same = same and _hash(_head(self.location, expected)) == then["head"]
         if not same:
             raise StorageError(
                 f"{self.name} was replaced or modified since the job started, and none of the new "
@@ -112,7 +112,8 @@ class ArrayFile:
 
 def _times(status: os.stat_result) -> dict[str, Any]:
     """A copy can keep the time of modification, but not that of the last change."""
-    return {"modified_ns": status.st_mtime_ns, "changed_ns": status.st_ctime_ns}
+    times = {"modified_ns": status.st_mtime_ns, "changed_ns": status.st_ctime_ns}
+    return times | {"inode": str(status.st_ino)}
 
 
 def _head(location: str, size: int) -> bytes:
@@ -155,7 +156,7 @@ def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:
         place = header.dtype, header.count, header.size_bytes
         array = ArrayFile(location, *place, stamp, unparsed=unparsed)
     else:
-        refuse_other_formats(name, head, raw_dtype)
+        refuse_other_formats(name, head, size, raw_dtype)
         if extra:
             raise DataError(
                 f"{name} holds {size:,} bytes, which is no whole number of {raw_dtype} values. "

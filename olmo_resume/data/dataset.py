@@ -3,7 +3,6 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -157,13 +156,10 @@ def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Datase
     if data.custom_dataset is not None:
         return CustomDataset(data, model)
 
-    def array(location: str, found: dict[str, Any]) -> ArrayFile:
-        return ArrayFile(location, found["dtype"], found["count"], found["offset_bytes"])
-
     parts = [
         Part(
-            array(entry.path, found),
-            array(entry.mask_path, found["mask"]) if entry.mask_path else None,
+            ArrayFile.surveyed(entry.path, found),
+            ArrayFile.surveyed(entry.mask_path, found["mask"]) if entry.mask_path else None,
             entry.label,
         )
         for entry, found in zip(list_entries(data), survey["files"], strict=True)

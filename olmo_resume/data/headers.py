@@ -89,14 +89,26 @@ def _numpy(name: str, head: bytes) -> Header:
     return Header("NumPy", str(dtype), math.prod(shape), len(_NUMPY[0]) + stream.tell())
 
 
-def refuse_other_formats(name: str, head: bytes, raw_dtype: str) -> None:
+def refuse_other_formats(name: str, head: bytes, size: int, raw_dtype: str) -> None:
     """Refuse a file with no header whose bytes are not ids."""
     for signature, endings, kind, advice in _OTHER_FORMATS:
         if name.lower().endswith(endings) and re.match(signature, head, re.DOTALL):
             raise DataError(f"{name} is {kind}, not an array of token ids. {advice}")
+    if _is_indexed(head, size):
+        raise DataError(f"{name} is a LitData or MDS shard, which begins with an index. {_CONVERT}")
     # Text is its own bytes' ids, so as uint8 it is a token file.
     if np.dtype(raw_dtype).itemsize > 1 and _is_text(name, head):
         raise DataError(f"{name} is text, not an array of token ids. {_TOKENIZE}")
+
+
+def _is_indexed(head: bytes, size: int) -> bool:
+    """A count of items, and then where each begins and where the last ends."""
+    words = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
+    if len(words) < 3 or not words[0] or words[1] != 4 * (words[0] + 2):
+        return False
+    offsets = words[1 : words[0] + 2]
+    ends_right = offsets[-1] == size if len(offsets) > words[0] else offsets[-1] < size
+    return bool(ends_right and (np.diff(offsets) >= 0).all())
 
 
 def _is_text(name: str, head: bytes) -> bool:

@@ -17,6 +17,7 @@ import xxhash
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, check_mask, open_parts
+from olmo_resume.data.record import recorded_tokenizer
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
 from olmo_resume.storage.threads import in_threads
@@ -36,7 +37,11 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
     """Measure, check and fingerprint the config's token files."""
     length = model.max_sequence_length
     parts = open_parts(data, length)
-    found = survey_parts(Corpus(parts, length, model.vocab_size), _small_enough_to_hash(parts))
+    tokenizer = recorded_tokenizer([part.tokens for part in parts])
+    corpus = Corpus(parts, length, model.vocab_size)
+    found = survey_parts(corpus, _small_enough_to_hash(parts), model.eos_token_id)
+    if tokenizer:
+        found["tokenizer"] = tokenizer
     short = [part.tokens for part in parts if part.tokens.count < length]
     if found["instances"] == 0:
         raise DataError(
@@ -50,15 +55,15 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
         )
     if other := [p.tokens for p in parts if p.tokens.dtype != data.memmap_dtype]:
         log.info(
-            f"{len(other)} data file(s), such as {other[0].name}, are read as their NumPy header "
+            f"{len(other)} data file(s), such as {other[0].name}, are read as their header "
             f"says ({other[0].dtype}). memmap_dtype applies to files without one."
         )
     return found
 
 
-def survey_parts(corpus: Corpus, whole: set[ArrayFile]) -> Survey:
+def survey_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = None) -> Survey:
     """Sample every file, and read those in `whole` to their end."""
-    describe = partial(_describe_part, whole, corpus.vocab_size)
+    describe = partial(_describe_part, whole, corpus.vocab_size, eos_id)
     files = in_threads(describe, corpus.parts, CONCURRENT_READS)
     keys = json.dumps([corpus.sequence_length, [_key(file) for file in files]])
     return {
@@ -80,17 +85,24 @@ def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
     return chosen
 
 
-def _describe_part(whole: set[ArrayFile], vocab_size: int, part: Part) -> dict[str, Any]:
-    tokens, mask = part.tokens, part.mask
+def _describe_part(
+    whole: set[ArrayFile], vocab_size: int, eos_id: int | None, part: Part
+) -> dict[str, Any]:
+    tokens, mask, seen = part.tokens, part.mask, {"has_eos": False, "has_targets": not part.mask}
 
     def check_tokens(ids: np.ndarray, start: int) -> None:
         check_ids(tokens, ids, start, vocab_size)
+        seen["has_eos"] = seen["has_eos"] or (eos_id is not None and eos_id in ids)
+
+    def check_targets(values: np.ndarray, start: int) -> None:
+        check_mask(mask or tokens, values)
+        seen["has_targets"] = seen["has_targets"] or bool(values.any())
 
     described, sample = _describe(tokens, tokens in whole, check_tokens)
     check_width(tokens, sample, vocab_size)
     if mask:
-        described["mask"], _ = _describe(mask, mask in whole, lambda v, _: check_mask(mask, v))
-    return described
+        described["mask"], _ = _describe(mask, mask in whole, check_targets)
+    return described | seen
 
 
 def _describe(
@@ -119,8 +131,7 @@ def _describe(
         for start in range(0, array.count, _CHUNK_VALUES):
             hasher.update(read(start, _CHUNK_VALUES).astype("<u4", copy=False).data)
         whole_hash = hasher.hexdigest()
-    layout = {"dtype": array.dtype, "count": array.count, "offset_bytes": array.offset_bytes}
-    return {"path": array.name, **layout, "sample": sample_hash, "whole": whole_hash}, sample
+    return {"path": array.name, **array.layout, "sample": sample_hash, "whole": whole_hash}, sample
 
 
 def _key(file: dict[str, Any]) -> tuple:

@@ -188,7 +188,8 @@ def test_damaged_files_give_clear_errors(tmp_path):
     assert refused > 200
 
 
-def test_a_file_that_shrinks_grows_or_goes_during_the_run(tmp_path):
+def test_a_file_that_shrinks_grows_or_goes_during_the_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.2")
     data = dataset([write(tmp_path / "a.npy", tokens(80_000))])
     data.read([9999])
     for size in (100, 170_000):
@@ -196,8 +197,42 @@ def test_a_file_that_shrinks_grows_or_goes_during_the_run(tmp_path):
         with pytest.raises(StorageError, match=rf"a\.npy holds {size:,} bytes, but held 160,000"):
             data.read([9999])
     (tmp_path / "a.npy").unlink()
-    with pytest.raises(DataError, match=r"a\.npy does not exist"):
+    with pytest.raises(StorageError, match=r"a\.npy: it has gone"):
         data.read([0])
+
+
+@pytest.mark.parametrize("hashed_bytes", [0, 1 << 20], ids=["large", "modest"])
+@pytest.mark.parametrize("how", ["in place", "renamed over", "with its date", "link", "mask"])
+def test_a_file_replaced_by_one_of_its_size_is_not_read(tmp_path, monkeypatch, how, hashed_bytes):
+    monkeypatch.setattr(identity, "WHOLE_FILE_BYTES", hashed_bytes)
+    ids, link, mask = tokens(80_000), tmp_path / "link", write(tmp_path / "m", [1] * 80_000, bool)
+    link.symlink_to(path := write(tmp_path / "a", ids))
+    for file in (path, mask):
+        os.utime(file, (1, 1))
+    data = dataset([link], label_mask_paths=[mask])
+    os.chmod(path, 0o600)
+    assert data.read([0]).input_ids[0].tolist() == ids[:8].tolist()
+    ids[50_000] ^= 1
+    new = write(tmp_path / "new", ids)
+    match how:
+        case "in place":
+            write(path, ids)
+        case "mask":
+            write(mask, np.arange(80_000) != 50_000)
+        case "link":
+            link.unlink()
+            link.symlink_to(new)
+        case _:
+            os.utime(new, (1, 1) if how == "with its date" else None)
+            os.replace(new, path)
+    with pytest.raises(StorageError, match=r"/(link|m) was replaced or modified"):
+        data.read([0])
+
+
+def test_a_modest_file_may_be_touched_or_replaced_by_its_copy(tmp_path):
+    data = dataset([path := write(tmp_path / "a", tokens(80_000))])
+    os.replace(shutil.copy(path, tmp_path / "copy"), path)
+    assert data.read([0]).input_ids[0].tolist() == tokens(80_000)[:8].tolist()
 
 
 def test_thousands_of_files_need_few_descriptors(tmp_path):

@@ -1,0 +1,121 @@
+"""What `prepare` leaves beside its token files: their lengths, and the tokenizer that made them.
+
+It lies in a hidden folder, so that `FOLDER/*` names token files alone.
+"""
+
+import fnmatch
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import msgspec
+
+from olmo_resume.data.arrays import ArrayFile
+from olmo_resume.errors import DataError, StorageError
+from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
+from olmo_resume.storage.threads import in_threads
+
+log = logging.getLogger(__name__)
+
+FOLDER, FILE = ".prepared", "record.json"
+PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"
+
+
+class Record(msgspec.Struct):
+    job: str  # A hash of the inputs' sizes and dates, and of the options.
+    state: Literal["clearing", "moving", "whole"]  # Old parts go, new ones come, all are there.
+    tokenizer: str  # A name, or an absolute path.
+    fingerprint: str
+    vocab_size: int
+    eos_id: int
+    dtype: str
+    parts: dict[str, int]  # Tokens, by file name.
+
+
+def read_record(folder: remote.Location) -> Record | None:
+    location = remote.join(folder, FOLDER, FILE)
+    try:
+        content = remote.read_range(location, 0, remote.size(location))
+        return msgspec.json.decode(content, type=Record)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise DataError(
+            f"{redact(location)} is damaged ({error}). Copy it again, or remove it to go on "
+            "without its checks."
+        ) from None
+
+
+def recorded_tokenizer(arrays: Sequence[ArrayFile]) -> dict[str, Any] | None:
+    """The tokenizer of those files that `prepare` made. Files that disagree are refused."""
+    places = [(array, *_folder_and_name(array.location)) for array in arrays]
+    places = [place for place in places if fnmatch.fnmatch(place[2], PARTS)]
+    folders = list(dict.fromkeys(folder for _, folder, _ in places))
+    records, first = dict(zip(folders, in_threads(_probe, folders), strict=True)), None
+    for array, folder, name in places:
+        if (record := records[folder]) is None or not _describes(record, array, folder, name):
+            continue
+        found = {
+            "identifier": record.tokenizer,
+            "fingerprint": record.fingerprint,
+            "vocab_size": record.vocab_size,
+            "copy": redact(remote.join(folder, FOLDER)),
+            "file": array.name,
+            "eos_ids": [],
+        }
+        refuse_other_tokenizer(first := first or found, found)
+        first["eos_ids"] = sorted({*first["eos_ids"], record.eos_id})
+    return first
+
+
+def refuse_other_tokenizer(one: dict[str, Any] | None, other: dict[str, Any] | None) -> None:
+    if one and other and one["fingerprint"] != other["fingerprint"]:
+        changed = "another version of " if one["identifier"] == other["identifier"] else ""
+        raise DataError(
+            f"{one['file']} was prepared with the tokenizer {one['identifier']}, and "
+            f"{other['file']} with {changed}{other['identifier']}, so their ids mean different "
+            "things. Run `olmo-resume prepare` again, with one tokenizer for both."
+        )
+
+
+def _folder_and_name(location: str) -> tuple[str, str]:
+    if (path := remote.local_path(location)) is not None:
+        return os.path.split(os.path.realpath(path))  # A folder of links is a common way to mix.
+    address, mark, query = location.partition("?")
+    folder, _, name = address.rpartition("/")
+    return folder + mark + query, name
+
+
+def _probe(folder: str) -> Record | None:
+    try:
+        return read_record(folder)
+    except (StorageError, PermissionError) as error:  # A signed URL opens one file alone.
+        log.info("Going on without a record of the files' tokenizer. %s", error)
+        return None
+
+
+def _describes(record: Record, array: ArrayFile, folder: str, name: str) -> bool:
+    where = redact(remote.join(folder, FOLDER, FILE))
+    if record.state != "whole":
+        raise DataError(
+            f"{array.name} is from a `prepare` that has not finished, says {where}. "
+            "Wait for it, or run it again."
+        )
+    if name not in record.parts or array.offset_bytes:
+        return False
+    if array.dtype != record.dtype:
+        raise DataError(
+            f"{array.name} was prepared as {record.dtype}, and memmap_dtype is {array.dtype}. "
+            f"Set memmap_dtype to {record.dtype}."
+        )
+    if array.count < record.parts[name]:
+        raise DataError(
+            f"{array.name} holds {array.count:,} tokens, but `prepare` wrote "
+            f"{record.parts[name]:,}: it is truncated. Copy it again, or if that is meant, remove "
+            f"{where}."
+        )
+    if array.count > record.parts[name]:
+        log.warning("%s has grown since `prepare`, so its tokenizer is unknown.", array.name)
+    return array.count == record.parts[name]
