@@ -115,3 +115,34 @@ def test_ranks_agree_on_a_new_attempt_whatever_dead_ones_left_behind():
             (name,) = set(pool.map(_name_attempt, [store] * size, range(size), [size] * size))
         assert name not in names
         names.append(name)
+
+
+def _one_rank_works_for_long(work):
+    import torch
+    import torch.distributed as dist
+
+    from olmo_resume.distributed.world import join_world
+    from olmo_resume.launch.watchdog import Watchdog
+    from olmo_resume.storage.threads import in_threads
+
+    def slow_backend(graph, _):
+        for pause in range(30):
+            time.sleep(0.1) if pause % 2 else threading.Event().wait(0.17)
+        return graph
+
+    with join_world(60, watched=True) as world, Watchdog(world, 3, print):
+        if world.rank == 1 and work == "files":
+            in_threads(time.sleep, [0.2] * 40, threads=2)
+        elif world.rank == 1:
+            torch.compile(torch.sin, backend=slow_backend)(torch.ones(1))
+        dist.all_reduce(torch.ones(1))
+
+
+@pytest.mark.slow
+def test_long_work_on_one_rank_keeps_those_that_wait_alive(tmp_path):
+    jobs = {
+        work: LocalJob(2, _one_rank_works_for_long, work, log=tmp_path / work)
+        for work in ("files", "compiler")
+    }
+    for work, job in jobs.items():
+        assert job.wait(100) == [0, 0], (tmp_path / work).read_text()

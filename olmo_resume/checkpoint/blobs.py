@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
-from olmo_resume.storage import remote
+from olmo_resume.storage import activity, remote
 from olmo_resume.storage.files import is_url, redact
 
 
@@ -101,13 +101,13 @@ def read_into(location: str, start: int, buffer: memoryview, kept: int | None = 
     with opened(location) if kept is None else nullcontext(kept) as descriptor, _reading(location):
         if descriptor is None:
             buffer[:] = remote.read_range(location, start, len(buffer))
-            return
         done = 0
-        while done < len(buffer):
+        while descriptor is not None and done < len(buffer):
             count = os.preadv(descriptor, [buffer[done:]], start + done)
             if not count:
                 raise OSError(errno.EIO, "it shrank while it was being read")
             done += count
+    activity.note()
 
 
 def read(location: str, start: int, length: int) -> bytes:

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import zstandard
 
 from olmo_resume.checkpoint.folder import make_folder
 from olmo_resume.checkpoint.layout import REMOVING
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError, StorageError
+from olmo_resume.storage import activity
 from olmo_resume.storage.files import sync_folder
 
 _CHUNK_BYTES = 4 << 20
@@ -73,12 +75,31 @@ class Exchange:
     """Moves files between ranks in chunks, and keeps both ends in step whatever a disk does.
 
     All ranks must list their transfers in one global order. The earliest unfinished transfer
-    then has both ends ready, so there is no deadlock.
+    then has both ends ready, so there is no deadlock. Text is worth sending `compressed`.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
+    def __init__(self, group: dist.ProcessGroup, *, compressed: bool = False) -> None:
+        self._group, self._compressed = group, compressed
         self._errors: list[Exception] = []
+
+    def _send_chunk(self, part: memoryview, rank: int) -> None:
+        if self._compressed:
+            part = memoryview(bytearray(zstandard.compress(part, 1)))
+            self._group.send([torch.tensor([len(part)])], rank, 0).wait()
+        self._group.send([torch.frombuffer(part, dtype=torch.uint8)], rank, 0).wait()
+
+    def _receive_chunk(self, part: memoryview, rank: int) -> None:
+        if self._compressed:
+            packed = torch.empty(self._receive_number(rank), dtype=torch.uint8)
+            self._group.recv([packed], rank, 0).wait()
+            part[:] = zstandard.decompress(packed.numpy().data)
+        else:
+            self._group.recv([torch.frombuffer(part, dtype=torch.uint8)], rank, 0).wait()
+
+    def _receive_number(self, rank: int) -> int:
+        number = torch.tensor([0])
+        self._group.recv([number], rank, 0).wait()
+        return int(number)
 
     def _send(self, files: Sequence[Outgoing]) -> None:
         chunk = memoryview(bytearray(_CHUNK_BYTES))
@@ -88,7 +109,7 @@ class Exchange:
                 for start in range(0, size, _CHUNK_BYTES):
                     part = chunk[: min(_CHUNK_BYTES, size - start)]
                     self._attempt(read_into, start, part)
-                    self._group.send([torch.frombuffer(part, dtype=torch.uint8)], rank, 0).wait()
+                    self._send_chunk(part, rank)
         except RuntimeError as error:
             self._errors.append(error)
 
@@ -101,17 +122,16 @@ class Exchange:
                     os.fsync(file.fileno())
                     sync_folder(path.parent)
 
-        length, chunk = torch.tensor([0]), memoryview(bytearray(_CHUNK_BYTES))
-        self._group.recv([length], rank, 0).wait()
-        size = int(length)
+        size, chunk = self._receive_number(rank), memoryview(bytearray(_CHUNK_BYTES))
         for start in range(0, size, _CHUNK_BYTES):
             part = chunk[: min(_CHUNK_BYTES, size - start)]
-            self._group.recv([torch.frombuffer(part, dtype=torch.uint8)], rank, 0).wait()
+            self._receive_chunk(part, rank)
             self._attempt(append, part, start + len(part) == size)
 
     def _attempt(self, work: Callable[..., None], *arguments: object) -> None:
         try:
             work(*arguments)
+            activity.note()
         except (OSError, OlmoResumeError) as error:
             self._errors.append(error)
 

@@ -21,6 +21,7 @@ from olmo_resume.errors import OlmoResumeError, StorageError, UserError
 T = TypeVar("T")
 
 _SECONDS_FOR_THREADS_TO_SETTLE = 0.25
+_PATIENCE = timedelta(days=7)
 SHARE_GPUS = "OLMO_RESUME_SHARE_GPUS"  # Set to 1, it lets ranks outnumber GPUs, over gloo.
 
 
@@ -157,11 +158,15 @@ def _name_attempt(store: dist.Store, rank: int, size: int) -> str:
 
 
 @contextmanager
-def join_world(timeout_seconds: float = 1800.0) -> Iterator[World]:
-    """Join the ranks that torchrun started; under plain `python`, be the only one."""
+def join_world(timeout_seconds: float = 1800.0, *, watched: bool = False) -> Iterator[World]:
+    """Join the ranks that torchrun started; under plain `python`, be the only one.
+
+    In a job that is `watched` for hangs, collectives wait for as long as a slow rank needs.
+    """
     timeout, device = timedelta(seconds=timeout_seconds), local_device()
     _allow_many_sockets()
     store, rank, size = _rendezvous(timeout)
+    timeout = max(timeout, _PATIENCE) if watched else timeout
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.cuda.init()  # Or a device mesh would choose a GPU of its own.

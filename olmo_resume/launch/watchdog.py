@@ -4,6 +4,9 @@ One stuck rank soon holds up all the others, so each rank only has to watch its 
 The first to notice calls the roll through the store. Every rank that still can answers with
 its stack, and the caller publishes the verdict. Until then a rank costs the store one small
 query now and then, and a beat costs one assignment.
+
+A rank whose long phase is getting somewhere, as a load or a compilation does, says so in the
+store. That keeps the ranks that wait for it alive too.
 """
 
 import faulthandler
@@ -24,6 +27,7 @@ import torch.distributed as dist
 
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError
+from olmo_resume.storage import activity
 from olmo_resume.storage.files import redact
 
 _SECONDS_TO_ANSWER = 4.0
@@ -31,6 +35,7 @@ _SECONDS_TO_EXIT = 30.0
 _SECONDS_TO_MEET_AN_ERROR = 10.0
 _QUERIES_PER_SECOND = 500  # From all ranks together.
 _FRAMES_SHOWN, _STACKS_SHOWN, _HOSTS_SHOWN = 60, 6, 8
+_COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 class Answer(NamedTuple):
@@ -66,6 +71,16 @@ def _suspects(answers: list[Answer]) -> list[Answer]:
     company = Counter(answer.stack for answer in found)
     least = min(company.values())
     return [answer for answer in found if company[answer.stack] == least]
+
+
+def _compiler_positions() -> list[list[tuple[int, int]]]:
+    """Where each thread that is compiling has got to. A backward pass compiles on its own."""
+    stacks = (list(traceback.walk_stack(top)) for top in sys._current_frames().values())
+    return [
+        [(id(frame), line) for frame, line in stack]
+        for stack in stacks
+        if any(frame.f_globals.get("__name__") in _COMPILER for frame, _ in stack)
+    ]
 
 
 def verdict(cause: str, answers: list[Answer], hosts: Sequence[str]) -> str:
@@ -104,6 +119,9 @@ class Watchdog:
     ) -> None:
         self._world, self._timeout_seconds, self._on_failure = world, timeout_seconds, on_failure
         self._poll_seconds = max(0.5, world.size / _QUERIES_PER_SECOND)
+        self._worked_at = self._shared_at = float("-inf")  # Long work, on any rank; on this one.
+        self._work_seen = 0
+        self._compiler_at: object = []
         self._roll_call_seconds = _SECONDS_TO_ANSWER + 2 * self._poll_seconds
         self._last = (0, "start", time.monotonic())
         self._cause: str | None = None
@@ -168,7 +186,7 @@ class Watchdog:
         while not self._closed.wait(min(0.5, self._timeout_seconds / 4)):
             # This timer needs no interpreter lock, so it also ends a rank that hangs holding it.
             faulthandler.dump_traceback_later(min(patience_seconds, 1e9), exit=True, file=2)
-            beaten_at = self._last[2]
+            beaten_at = max(self._last[2], self._worked_at, activity.last())
             if self._error is not None:
                 return  # The watched thread is reporting it.
             if self._report is not None:
@@ -207,8 +225,19 @@ class Watchdog:
                 self._wake.wait(self._poll_seconds)
                 if self._closed.is_set():
                     return
+                if time.monotonic() - self._last[2] > self._timeout_seconds / 4:
+                    self._share_work()
             self._report = self._take_part()
         self._reported.set()
+
+    def _share_work(self) -> None:
+        before, self._compiler_at = self._compiler_at, _compiler_positions()
+        if self._compiler_at != before:
+            activity.note()
+        news = activity.last() > max(self._shared_at, self._last[2])
+        self._shared_at = activity.last()
+        if (count := self._store.add("work", int(news))) != self._work_seen:
+            self._work_seen, self._worked_at = count, time.monotonic()
 
     def _take_part(self) -> str:
         store, hosts = self._store, self._world.hosts

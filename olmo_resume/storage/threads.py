@@ -9,6 +9,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
+from olmo_resume.storage import activity
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -68,8 +70,14 @@ class ThreadPool:
 
 def in_threads(work: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
     """`ThreadPool.map`, on threads that end with the call. With one, the caller does the work."""
+
+    def noted(item: T) -> R:
+        result = work(item)
+        activity.note()
+        return result
+
     items = list(items)
     if min(threads, len(items)) <= 1:
-        return [work(item) for item in items]
+        return [noted(item) for item in items]
     with closing(ThreadPool(threads)) as pool:
-        return pool.map(work, items)
+        return pool.map(noted, items)

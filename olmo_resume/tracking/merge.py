@@ -6,6 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
+from olmo_resume.storage import activity
 from olmo_resume.storage.files import replacing
 from olmo_resume.tracking import jsonl
 from olmo_resume.tracking.history import Span
@@ -25,9 +26,11 @@ def rows(log: Path, sources: Sequence[tuple[Path, Span]]) -> None:
         old.seek(0)
         while chunk := old.read(min(kept_bytes - old.tell(), 1 << 24)):
             new.write(chunk if old.tell() < kept_bytes else chunk.removesuffix(b"\n") + b"\n")
+            activity.note()
         streams = [*(jsonl.read(path, *span) for path, span in sources), jsonl.read(log, first)]
         for _, records in groupby(heapq.merge(*streams, key=_STEP), _STEP):
             new.write(jsonl.encode(max(records, key=len)))  # The one with scores, if any has.
+            activity.note()
 
 
 def events(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Record]:

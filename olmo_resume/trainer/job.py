@@ -1,6 +1,7 @@
 """One job from its start to its exit code, with every ending reported."""
 
 import ctypes
+import faulthandler
 import logging
 import os
 import signal
@@ -23,7 +24,7 @@ from olmo_resume.trainer.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
-_SECONDS_BEFORE_COLLECTIVES_GIVE_UP = 120.0  # After the watchdog has, which says more.
+_SECONDS_TO_JOIN = 120.0  # Beyond hang_timeout.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -37,7 +38,9 @@ class Crash(Exception):
 def run_job(config: TrainConfig, watcher: StopWatcher) -> int:
     _die_with_launcher()
     prepare_process(config)
-    with join_world(config.hang_timeout + _SECONDS_BEFORE_COLLECTIVES_GIVE_UP) as world:
+    seconds = config.hang_timeout + _SECONDS_TO_JOIN
+    faulthandler.dump_traceback_later(min(2 * seconds, 1e9), exit=True, file=2)  # Until watched.
+    with join_world(seconds, watched=True) as world:
         if world.device.type == "cpu":
             keep_freed_memory()
         return _Job(config, world, watcher).run()
@@ -45,7 +48,7 @@ def run_job(config: TrainConfig, watcher: StopWatcher) -> int:
 
 def share_error(error: OlmoResumeError) -> None:
     """Join the job only to tell the other nodes that this one has no config."""
-    with join_world(_SECONDS_BEFORE_COLLECTIVES_GIVE_UP) as world, suppress(OlmoResumeError):
+    with join_world(_SECONDS_TO_JOIN) as world, suppress(OlmoResumeError):
         world.raise_first(error)
 
 
@@ -104,6 +107,7 @@ class _Job:
                 if self._together:
                     self._keep_last_save()
                 raise
+            spare_seconds = world.broadcast(self._watcher.seconds_to_spare())
         if ending is not None:
             self._report(ending.state, ending.reason)
             log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
@@ -112,7 +116,7 @@ class _Job:
             self._loop.checkpointer.close()
             return 0
         # A job that is to be requeued must end before Slurm ends it.
-        self._loop.checkpointer.close(world.broadcast(self._watcher.seconds_to_spare()))
+        self._loop.checkpointer.close(spare_seconds)
         # To an elastic job's other nodes, 0 would mean that the work is done.
         return os.EX_TEMPFAIL if ending.reason.startswith("received") and is_restartable() else 0
 
