@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -189,6 +190,7 @@ class ExactRun:
             raise UserError("The parts passed to ExactRun.restore must give plain JSON values.")
         environment = describe_environment(self.device) | {"ranks": self._world.size}
         saved = {"stock_optimizer": engine.optimizer.state_dict(), "user": parts}
+        saved["trainable"] = engine.trainable.state_dict()
         description = Description(self._progress, self._run_id, {}, self._data, environment, saved)
         engine.save(self._store, description, ephemeral=False)
 
@@ -215,6 +217,8 @@ class ExactRun:
         optimizer = engine.optimizer.state_dict()
         ours = {name: shard.shape for name, shard in engine.weights.items()}
         theirs = {n: spec.shape for n, spec in source.specs.items() if n.startswith("model/")}
+        for name in engine.model.unsaved_buffers:  # Release 0.1.0 saved them.
+            theirs.pop(f"model/{name}", None)
         then = saved.parts.get("stock_optimizer", {"kind": None, "groups": []})
         checks = {
             "seed or number of instances": saved.data == self._data,
@@ -228,9 +232,10 @@ class ExactRun:
                 f"{source.location} was saved with another {wrong[0]}. "
                 "Put that back, or choose another save_folder."
             )
-        generators = engine.load(source, {"stock_optimizer": engine.optimizer})
+        self._progress = saved.progress or Progress()
+        load = partial(engine.load, source, {"stock_optimizer": engine.optimizer})
+        generators = engine.trainable.load_around(load, saved.parts.get("trainable"), self.step)
         for name, part in self._parts.items():
             part.load_state_dict(saved.parts["user"][name])
-        self._progress = saved.progress or Progress()
         engine.seed_generators(self.step, generators)
         return True

@@ -142,7 +142,7 @@ class OrderedSum:
 
     def _expose_total(self, output: Tensor) -> Tensor:
         """Point FSDP2's output, which it cuts into `.grad` views, at the running fp32 total."""
-        if self._total is None:
+        if self._total is None or len(self._total) != len(output):  # Frozen parts are not sent.
             self._total = torch.empty_like(output, dtype=torch.float32)
         output.data = self._total
         return self._total

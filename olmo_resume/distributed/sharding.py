@@ -1,6 +1,7 @@
 """Shards a module with FSDP2, and runs a step's microbatches through it in rounds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+from olmo_resume.distributed.calls import CallOrder
 from olmo_resume.distributed.ordered import Exchange, OrderedSum
+from olmo_resume.distributed.passes import Passes
 from olmo_resume.distributed.shards import Shard, shard_of
-from olmo_resume.distributed.torch_versions import outdated, send_zeros_for_unused_parameters
+from olmo_resume.distributed.torch_versions import notice_unfrozen_parameters, outdated
 from olmo_resume.distributed.world import World
 
 
@@ -29,10 +32,19 @@ class Layout:
 
 
 class ShardedModel:
-    """Each of `units`, and then the rest of `module`, is gathered and reduced as one."""
+    """Each of `units`, and then the rest of `module`, is gathered and reduced as one.
+
+    A `regular` module calls each unit once in every pass, and uses every parameter.
+    """
 
     def __init__(
-        self, module: nn.Module, units: Sequence[nn.Module], world: World, layout: Layout
+        self,
+        module: nn.Module,
+        units: Sequence[nn.Module],
+        world: World,
+        layout: Layout,
+        *,
+        regular: bool = False,
     ) -> None:
         self.module, self.world, self.layout = module, world, layout
         self.exchange = None
@@ -49,12 +61,20 @@ class ShardedModel:
             reshard = layout.reshard_after_forward and unit is not module and world.size > 1
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
             self._replace_averaging(unit)
-            send_zeros_for_unused_parameters(unit)
+        self.passes = None if regular else Passes(self._units, CallOrder(world))
         if any(parameter.is_meta for parameter in module.parameters()):
-            module.to_empty(device=world.device)
+            self._allocate()
         self._parameters = dict(module.named_parameters())
         self.parameters = {name: shard_of(p) for name, p in self._parameters.items()}
+        self._trainable = self.trainable
         self._views_checked = False
+
+    def _allocate(self) -> None:
+        """Give the shards memory, and no values. Buffers keep theirs."""
+        buffers = [(each, dict(each._buffers)) for each in self.module.modules()]
+        self.module.to_empty(device=self.world.device)
+        for each, own in buffers:
+            each._buffers.update(own)
 
     def _replace_averaging(self, unit: FSDPModule) -> None:
         """Losses are already divided by the global batch, so gradients are only added."""
@@ -67,6 +87,28 @@ class ShardedModel:
             if self.world.size == 1:
                 unit.set_all_reduce_hook(summer.on_one_rank)
 
+    @property
+    def trainable(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self._parameters.items()}
+
+    def set_trainable(self, trainable: Mapping[str, bool]) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.requires_grad_(trainable[name])
+
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that `state_dict` would hold. Every rank has all of each."""
+        unsaved = self.unsaved_buffers
+        return {name: each for name, each in self.module.named_buffers() if name not in unsaved}
+
+    @property
+    def unsaved_buffers(self) -> set[str]:
+        return {
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in self.module.named_modules()
+            for name in module._non_persistent_buffers_set
+        }
+
     def rounds(self, microbatches: int) -> Iterator[int | None]:
         """Yield this rank's microbatch for each round; run one forward and backward for each.
 
@@ -74,6 +116,10 @@ class ShardedModel:
         collectives, with a loss whose gradient is zero.
         """
         root, layout, ranks = self._units[-1], self.layout, self.world.size
+        if self._trainable != (trainable := self.trainable):
+            self._trainable = trainable
+            for unit in self._units:
+                notice_unfrozen_parameters(unit)
         for first in range(0, microbatches, ranks):
             last = first + ranks >= microbatches
             if first == 0 or self.exchange is not None:  # Ordered sums keep their own totals.
@@ -86,7 +132,9 @@ class ShardedModel:
             if layout.replicas > 1:
                 root.set_requires_all_reduce(last or layout.sync_replicas_each_round)
             index = first + self.world.rank
-            yield index if index < microbatches else None
+            idle, passes = index >= microbatches, self.passes
+            with passes.round(first_of_step=first == 0, idle=idle) if passes else nullcontext():
+                yield None if idle else index
         if self.exchange is not None:
             self.exchange.finish()
         if not self._views_checked:
@@ -109,6 +157,15 @@ class ShardedModel:
                 for name, gradient in gradients.items()
                 if gradient is not None
             }
+
+    def uses(self, names: Iterable[str]) -> list[int]:
+        """1 for each parameter that this rank's microbatches used. For the rest it sent zeros."""
+        passes = self.passes
+        return [int(not passes or id(self._parameters[name]) in passes.used) for name in names]
+
+    def drop_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._parameters[name].grad = None
 
     def start_checksums(self) -> None:
         """Have the sums note what each rank sends, so that a fault can be traced to it."""

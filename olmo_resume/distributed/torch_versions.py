@@ -1,12 +1,14 @@
-"""All that differs between the versions of torch that the trainer runs on."""
+"""All that differs between the versions of torch that the trainer runs on, or is private to it."""
 
 import importlib
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from olmo_resume.errors import UserError
 
@@ -44,20 +46,30 @@ def allow_fake_collectives() -> None:
     importlib.import_module("torch.distributed._tools.fake_collectives")
 
 
-def send_zeros_for_unused_parameters(unit: Any) -> None:
-    """Every rank must send the same layout, even where a microbatch leaves a parameter unused."""
-    if hasattr(unit, "set_reduce_scatter_unused_params"):  # From 2.13.
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
-        return
+def in_backward() -> bool:
+    """A forward pass that runs now is a recomputation."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def backward_is_ending() -> bool:
+    return torch._C._current_autograd_node() is None
+
+
+def before_reducing(unit: Any, is_ready: Callable[[list[tuple[Tensor, Tensor]]], bool]) -> None:
+    """Show `is_ready` each parameter's shard and whole. If it says no, FSDP2 asks again later."""
     if (group := unit._get_fsdp_state()._fsdp_param_group) is None:
         return
-    send = group.post_backward
+    reduce = group.post_backward
 
-    def fill_then_send(*unused: Any) -> None:
-        for parameter in group.fsdp_params:
-            whole = getattr(parameter, "_unsharded_param", None)
-            if whole is not None and whole.requires_grad and whole.grad is None:
-                whole.grad = torch.zeros_like(whole)
-        send(*unused)
+    def ask_then_reduce(*unused: Any) -> None:
+        gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+        if is_ready([(each.sharded_param, each._unsharded_param) for each in gathered]):
+            reduce(*unused)
 
-    group.post_backward = fill_then_send
+    group.post_backward = ask_then_reduce
+
+
+def notice_unfrozen_parameters(unit: Any) -> None:
+    """FSDP2 settles the dtypes of a unit's gradients once, and on none if all is frozen then."""
+    if (group := unit._get_fsdp_state()._fsdp_param_group) is not None:
+        group._init_mp_dtypes()

@@ -18,6 +18,8 @@ from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.transfer import Fetch, send
 from olmo_resume.engine.stateful import Stateful, load_parts
+from olmo_resume.engine.trainable import Trainable
+from olmo_resume.errors import UserError
 from olmo_resume.progress import Progress
 
 # Runs one microbatch forward. It returns what to differentiate, and the losses to report or None.
@@ -54,13 +56,12 @@ class Engine(Generic[OptimizerT]):
 
     def __init__(self, model: ShardedModel, seed: int) -> None:
         self.model, self.world, self.seed = model, model.world, seed
+        self.trainable = Trainable(model)
 
     @property
     def weights(self) -> dict[str, Shard]:
-        self.model.reshard()
-        module = self.model.module
-        tensors = (*module.named_parameters(), *module.named_buffers())
-        return {f"model/{name}": shard_of(tensor, self.world.rank) for name, tensor in tensors}
+        buffers = {name: shard_of(b, self.world.rank) for name, b in self.model.buffers.items()}
+        return {f"model/{name}": s for name, s in (self.model.parameters | buffers).items()}
 
     @property
     def tensors(self) -> dict[str, Shard]:
@@ -95,22 +96,29 @@ class Engine(Generic[OptimizerT]):
             del objective, reported
 
         gradients = self.model.gradients()
-        shards = list(gradients.values())
+        if not (shards := list(gradients.values())):
+            raise UserError("No parameter has a gradient. Leave at least one unfrozen.")
         squares, exponents = norms.square_sums(shards)
         loss_bits = losses.view(torch.int32).flatten().long()
         # Each loss and each peak is held by one rank and is zero on the others, so a sum gathers.
         peaks = [0] * self.world.size
         peaks[self.world.rank] = peak_bytes(self.world.device)
-        parts = [squares, loss_bits, send(peaks, losses.device), send(counts(), losses.device)]
+        integers = peaks, counts(), self.model.uses(gradients)
+        parts = [squares, loss_bits, send([n for each in integers for n in each], losses.device)]
         totals = torch.cat(parts)
         dist.all_reduce(totals)
         fetched = Fetch(torch.cat([totals, exponents])).get()
 
-        sums, bits, all_peaks, all_counts, agreed = fetched.split([*map(len, parts), len(shards)])
+        sizes = [len(each) for each in (squares, loss_bits, *integers, shards)]
+        sums, bits, all_peaks, all_counts, uses, agreed = fetched.split(sizes)
         each = [n / loss_scale for n in norms.norms_from(shards, sums.tolist(), agreed.tolist())]
+        by_name = dict(zip(gradients, each, strict=True))
+        unused = [name for name, used in zip(gradients, uses.tolist(), strict=True) if not used]
+        for name in self.trainable.withhold(unused):
+            del by_name[name]
         return Sums(
             losses=bits.int().view(torch.float32).view(shape).double().numpy(),
-            norms=dict(zip(gradients, each, strict=True)),
+            norms=by_name,
             total_norm=norms.total_norm(each),
             counts=all_counts.tolist(),
             peak_bytes=max(all_peaks.tolist()),

@@ -142,7 +142,7 @@ def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
         )
     if config.compile is not None:
         _compile_blocks(model, config.compile, repeatable=plan.determinism != "off")
-    return ShardedModel(model, _units(config, model), world, plan.layout)
+    return ShardedModel(model, _units(config, model), world, plan.layout, regular=True)
 
 
 def _compile_blocks(model: Transformer, settings: CompileConfig, repeatable: bool) -> None:
