@@ -3,6 +3,7 @@
 A message names the cause, the file or setting, and the next step.
 """
 
+import errno
 from importlib.util import find_spec
 
 
@@ -42,6 +43,18 @@ class TrainingError(OlmoResumeError):
     """A run that must not go on, and would fail in the same way if started again."""
 
     exit_code = 3
+
+
+# A full disk, a stale handle or a failing device is not among these.
+_MISTAKES = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EACCES, errno.EPERM}
+_MISTAKES |= {errno.ELOOP, errno.ENAMETOOLONG}
+
+
+def from_os_error(
+    error: OSError, message: str, mistake: type[UserError] = UserError
+) -> OlmoResumeError:
+    """A wrong path or permission is the user's to change. Any other failure may pass."""
+    return mistake(message) if error.errno in _MISTAKES else StorageError(message)
 
 
 def require(feature: str, install: str, *modules: str) -> None:

@@ -28,7 +28,7 @@ fi
 import os, sys
 from importlib.util import find_spec
 
-needed = "torch numpy omegaconf yaml msgspec zstandard xxhash rich jinja2 requests tokenizers pytest"
+needed = "torch numpy omegaconf yaml msgspec zstandard xxhash rich jinja2 tokenizers pytest"
 if missing := [name.replace("yaml", "pyyaml") for name in needed.split() if not find_spec(name)]:
     sys.exit(f"Run `pip install {' '.join(missing)}`, or name a folder of those wheels in WHEELS.")
 import torch

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from olmo_resume.launch import local as launch
+from tests.s3 import close_clouds
 
-os.environ.update(WANDB_MODE="offline", AWS_EC2_METADATA_DISABLED="true", OMP_NUM_THREADS="1")
+os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
+close_clouds()
 
 launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them anew.
 

@@ -9,11 +9,10 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -46,12 +45,30 @@ class S3:
         return f"s3://{self.bucket}/{uuid.uuid4().hex[:12]}"
 
     def client(self):
-        import boto3
         from botocore.config import Config
+        from botocore.session import Session
 
         config = Config(retries={"total_max_attempts": 1}, read_timeout=20)
-        session = boto3.Session(KEY, SECRET, region_name="us-east-1")
-        return session.client("s3", endpoint_url=self.endpoint, config=config)
+        keys = {"aws_access_key_id": KEY, "aws_secret_access_key": SECRET}
+        return Session().create_client(
+            "s3", "us-east-1", endpoint_url=self.endpoint, config=config, **keys
+        )
+
+
+def close_clouds():
+    """Leave this process no login and no metadata server, and no bucket but those that a test
+    sets up: any other is refused before a connection is made."""
+    clouds = ("AWS_", "S3_", "R2_", "WEKA_", "GOOGLE_", "STORAGE_EMULATOR_", "AZURE_")
+    for name in [name for name in os.environ if name.startswith(clouds)]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_PROFILE="none-in-tests",
+        NO_GCE_CHECK="true",
+        GOOGLE_APPLICATION_CREDENTIALS="none-in-tests.json",
+    )
+    for name in ("no_proxy", "NO_PROXY"):
+        os.environ[name] = ",".join(filter(None, [os.environ.get(name), "127.0.0.1"]))
 
 
 def use_environment(patch, environment):
@@ -60,8 +77,6 @@ def use_environment(patch, environment):
         patch.delenv(name, raising=False)
     for name, value in environment.items():
         patch.setenv(name, value)
-    if "olmo_core.io" in sys.modules:
-        sys.modules["olmo_core.io"]._get_s3_client.cache_clear()
 
 
 def _free_ports(count):
@@ -126,16 +141,22 @@ def _wait_until_writable(server, process, log):
     pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
 
 
-@pytest.fixture(scope="session")
-def s3():
+@contextmanager
+def running():
     """The server, with this process's environment set to reach it."""
-    from tests.conftest import unavailable
-
     program = os.environ.get("WEED") or shutil.which("weed")
     if not program or not os.access(program, os.X_OK):
+        from tests.conftest import unavailable
+
         unavailable("needs conda-forge's seaweedfs: put `weed` on PATH, or name it in WEED")
     server, process, log = _start(program)
     with pytest.MonkeyPatch.context() as patch:
         use_environment(patch, server.environment)
         _wait_until_writable(server, process, log)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with running() as server:
         yield server

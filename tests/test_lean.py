@@ -42,11 +42,11 @@ WORKING = [
     "export runs/tiny exported --format hf",
     "verify tiny.yaml --steps 4 --nproc 1 --wandb={} --model.n_layers=1 --evaluators=[]",
 ]
-BUCKETS = "ai2-olmo-core boto3 google-auth"
+BUCKETS = "obstore botocore"
 REFUSED = {
     f"{TRAIN} --save_folder=refused --wandb={{}}": "wandb",
     f"{TRAIN} --save_folder=refused --remote_save_folder=s3://bucket/run": BUCKETS,
-    f"{TRAIN} --save_folder=refused --load_path=gs://bucket/run": BUCKETS,
+    f"{TRAIN} --save_folder=refused --load_path=gs://bucket/run": "obstore google-auth requests",
     f"{TRAIN} --save_folder=refused --data.paths=s3://bucket/a.npy": BUCKETS,
     f"{TRAIN} --save_folder=refused --load_path=owner/model": "huggingface-hub",
     "inspect s3://bucket/run": BUCKETS,

@@ -24,15 +24,18 @@ from olmo_resume.checkpoint.manifest import (
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.retry import RefusedError
 from olmo_resume.storage.threads import in_threads
 
 LATEST, BRANCHES, ABANDONED, DAMAGED = "latest", "cuts", "abandoned", "damaged"
+LOGS = "logs"  # In the remote folder, where it is the first thing that is made.
 SAVING, REMOVING, FETCHING = ".saving-", ".removing-", ".fetching-"
 # The suffix is used while one save replaces another, and where classic OLMo has the plain name.
 STEP_NAME = re.compile(r"step(0|[1-9][0-9]{0,17})(\.[0-9a-f]{8})?")
 _UNSHARDED_NAME = re.compile(rf"step([0-9]{{1,18}}){UNSHARDED}")
 SIDECAR = "olmo_resume.json"  # In our unsharded saves. Classic OLMo's own have none.
 UNSHARDED_LAST = "config.yaml"  # OLMo takes an upload for whole once it has this file.
+_SIGNS_OF_OTHERS = (UNSHARDED_LAST, "config.json", "model.pt", "model.safetensors", ".metadata")
 
 
 def read_branches(folder: str) -> set[Branch]:
@@ -40,14 +43,18 @@ def read_branches(folder: str) -> set[Branch]:
 
 
 def require_mounted(remote_folder: str, *, used: bool) -> None:
-    """A path that is missing is new only if its parent is there, and the run has never used it."""
-    if is_url(remote_folder) or os.path.isdir(remote_folder):
+    """A path with nothing of a run's, such as a bare mount point, is new only if its parent is
+    there and the run has never used it."""
+    if is_url(remote_folder):
+        return
+    if any(n in (LOGS, BRANCHES) or n.startswith("step") for n in blobs.names_in(remote_folder)):
         return
     if used or not os.path.isdir(os.path.dirname(os.path.abspath(remote_folder))):
+        state = "empty" if os.path.isdir(remote_folder) else "missing"
         sign = "this run has used it" if used else "so is its parent"
         raise StorageError(
-            f"remote_save_folder {remote_folder} is missing, and {sign}. "
-            "Mount its disk, or create the folder if it is meant to be empty."
+            f"remote_save_folder {remote_folder} is {state}, and {sign}. Mount its disk, or run "
+            f"`mkdir -p {os.path.join(remote_folder, LOGS)}` if it is meant to be empty."
         )
 
 
@@ -55,7 +62,7 @@ def read_unsharded_head(location: str) -> Head | None:
     """The head of an unsharded save of ours, from the start of its sidecar."""
     sidecar = blobs.join(location, SIDECAR)
     try:
-        if not remote.exists(sidecar):
+        if not remote.exists(sidecar, listable=True):
             return None
         text = blobs.read(sidecar, 0, min(blobs.size(sidecar), MAX_HEAD_BYTES)).decode("ascii")
         if found := re.search(r'"head": (\{[^}]*\})', text):
@@ -91,9 +98,9 @@ def scan(folder: str, *, uploaded: bool = False) -> list[Entry]:
             return None
         if name.endswith(UNSHARDED):
             needed = (SIDECAR, UNSHARDED_LAST) if uploaded else (SIDECAR,)
-            ours = all(remote.exists(blobs.join(location, file)) for file in needed)
+            ours = all(remote.exists(blobs.join(location, f), listable=True) for f in needed)
         elif uploaded:
-            ours = remote.exists(blobs.join(location, MANIFEST))
+            ours = remote.exists(blobs.join(location, MANIFEST), listable=True)
         else:
             ours = is_checkpoint(location)
         read = read_unsharded_head if name.endswith(UNSHARDED) else read_head
@@ -169,7 +176,12 @@ def find(location: str, *, trust_link: bool = True) -> Listing:
         return _follow_latest(location, folder or ".", trust_link)
     if is_checkpoint(location):
         return _alone(location)
-    return list_run(location, uploaded=is_url(location))
+    try:
+        return list_run(location, uploaded=is_url(location))
+    except RefusedError:  # A public bucket, which may hold another trainer's checkpoint here.
+        if any(remote.exists(blobs.join(location, name)) for name in _SIGNS_OF_OTHERS):
+            return Listing()
+        raise
 
 
 def find_run(location: str) -> Listing:
@@ -177,7 +189,10 @@ def find_run(location: str) -> Listing:
     location = blobs.plain(location)
     if (listing := find(location)).entries and not listing.named:
         return listing
-    return find(os.path.dirname(location if is_url(location) else os.path.realpath(location)))
+    try:
+        return find(os.path.dirname(location if is_url(location) else os.path.realpath(location)))
+    except RefusedError:  # The checkpoint is public, and the folder around it is not.
+        return listing
 
 
 def nothing_at(location: str) -> CheckpointError:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import hub
@@ -13,6 +14,7 @@ from olmo_resume.compat.pieces import ForeignSource
 from olmo_resume.compat.stored import damaged, reading
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url
+from olmo_resume.storage.retry import RefusedError
 
 Opener = Callable[[str], ForeignSource]
 
@@ -86,9 +88,12 @@ def open_foreign(location: str | os.PathLike[str]) -> Source | None:
         return None
     opener = _opener(location)
     # A run folder may have a config.json for reasons of its own.
-    if opener in (None, hf_reader.open_hf) and (latest := latest_foreign(location)):
-        location, opener = latest, _opener(latest)
+    with suppress(RefusedError):  # A public bucket need not allow listing.
+        if opener in (None, hf_reader.open_hf) and (latest := latest_foreign(location)):
+            location, opener = latest, _opener(latest)
     if opener is None:
+        if is_url(location):  # Raises if every file was refused, rather than missing.
+            remote.exists(remote.join(location, "config.yaml"), listable=True)
         return None
     with reading(location):
         return opener(location)

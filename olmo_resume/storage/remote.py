@@ -1,9 +1,10 @@
-"""Reads and writes by location: a path, `file`, `http(s)`, `s3`, `r2`, `weka` or `gs`.
+"""Reads and writes by location: a path, `file`, `http(s)`, `s3`, `r2`, `weka`, `gs` or `az`.
 
 What is missing raises FileNotFoundError. A remote fault is tried again for a bounded time, and
 then raises StorageError. No message holds a URL's login or query.
 """
 
+import filecmp
 import os
 import shutil
 import stat
@@ -13,12 +14,16 @@ from urllib.parse import quote
 
 from olmo_resume.errors import StorageError, UserError, require
 from olmo_resume.storage.files import is_url, redact, replacing
+from olmo_resume.storage.retry import RefusedError
 
 if TYPE_CHECKING:
-    from olmo_resume.storage.buckets import Buckets
-    from olmo_resume.storage.web import Web
+    from olmo_resume.storage.objects import Object
 
 Location = str | os.PathLike[str]
+
+# And what finds each one's credentials.
+_BUCKET_SCHEMES = dict.fromkeys(("s3", "r2", "weka"), "botocore")
+_BUCKET_SCHEMES |= {"gs": "google-auth requests", "az": ""}
 
 
 def local_path(location: Location) -> str | None:
@@ -29,22 +34,18 @@ def local_path(location: Location) -> str | None:
     return os.path.expanduser(text)
 
 
-def _transport(location: Location) -> "Web | Buckets":
-    scheme = str(location).partition("://")[0]
-    if scheme.lower() in ("http", "https"):
-        from olmo_resume.storage.web import Web
+def _object(location: Location) -> "Object":
+    url = str(location)
+    scheme = url.partition("://")[0]
+    if scheme.lower() not in ("http", "https") and scheme not in _BUCKET_SCHEMES:
+        raise UserError(
+            f"Cannot reach {redact(url)}. Use a path, or a URL that starts with "
+            f"http, https, {', '.join(_BUCKET_SCHEMES)} or file."
+        )
+    require(redact(url), f"obstore {_BUCKET_SCHEMES.get(scheme, '')}".strip(), "obstore")
+    from olmo_resume.storage.objects import Object
 
-        return Web(str(location))
-    if scheme in ("s3", "r2", "weka", "gs"):
-        modules = ("olmo_core", "boto3", "google.auth")
-        require(redact(str(location)), "ai2-olmo-core boto3 google-auth", *modules)
-        from olmo_resume.storage.buckets import Buckets
-
-        return Buckets(str(location))
-    raise UserError(
-        f"Cannot reach {redact(str(location))}. Use a path, or a URL that starts with "
-        "http, https, s3, r2, weka, gs or file."
-    )
+    return Object(url)
 
 
 def join(base: Location, *parts: str) -> str:
@@ -58,21 +59,26 @@ def join(base: Location, *parts: str) -> str:
     return "/".join([text.rstrip("/"), *(part.strip("/") for part in parts)]) + mark + query
 
 
+def version(url: str) -> tuple[int, str | None]:
+    """A remote file's size, and its ETag or else its date, if the server gives one."""
+    return _object(url).version()
+
+
 def size(location: Location) -> int:
     if (path := local_path(location)) is None:
-        return _transport(location).size()
+        return version(str(location))[0]
     status = os.stat(path)
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(f"{path} is a folder")
     return status.st_size
 
 
-def read_range(location: Location, start: int, length: int) -> bytes:
-    """Return exactly `length` bytes, or raise."""
+def read_range(location: Location, start: int, length: int, version: str | None = None) -> bytes:
+    """Return exactly `length` bytes, or raise. A remote file must still be that `version`."""
     if length == 0:
         return b""
     if (path := local_path(location)) is None:
-        return _transport(location).read_range(start, length)
+        return _object(location).read_range(start, length, version)
     try:
         with open(path, "rb") as file:
             file.seek(start)
@@ -89,13 +95,20 @@ def read_range(location: Location, start: int, length: int) -> bytes:
     return content
 
 
-def exists(location: Location) -> bool:
-    """Whether there is such a file. In a bucket, ask about a folder with `list_names`."""
+def exists(location: Location, *, listable: bool = False) -> bool:
+    """Whether there is such a file. In a bucket, ask about a folder with `list_names`.
+
+    A refusal counts as no, unless the caller knows that it may list the folder.
+    """
     if (path := local_path(location)) is not None:
         return os.path.exists(path)
     try:
         size(location)
     except FileNotFoundError:
+        return False
+    except RefusedError:
+        if listable:
+            raise
         return False
     return True
 
@@ -103,20 +116,28 @@ def exists(location: Location) -> bool:
 def list_names(location: Location) -> list[str]:
     """The sorted names of a folder's files and folders. A bucket's unused prefix has none."""
     path = local_path(location)
-    return sorted(_transport(location).list_names() if path is None else os.listdir(path))
+    return sorted(_object(location).list_names() if path is None else os.listdir(path))
 
 
 def upload(source: Location, location: Location) -> None:
-    """Copy a file there, replacing any other. A reader sees all of it or none."""
+    """Copy a file there, replacing any other, and confirm that the copy is the same.
+
+    A reader sees all of it or none.
+    """
     if (path := local_path(location)) is None:
-        return _transport(location).upload(Path(source))
+        return _object(location).upload(Path(source))
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with replacing(Path(path)) as draft:
         shutil.copyfile(source, draft.name)
+        os.fsync(draft.fileno())
+        if hasattr(os, "posix_fadvise"):  # So that it is read back from the disk.
+            os.posix_fadvise(draft.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        if not filecmp.cmp(source, draft.name, shallow=False):
+            raise StorageError(f"The copy of {source} at {path} differs. Check that disk.")
 
 
 def delete(location: Location) -> None:
     """Remove a file. One that is already gone is no error."""
     if (path := local_path(location)) is None:
-        return _transport(location).delete()
+        return _object(location).delete()
     Path(path).unlink(missing_ok=True)

@@ -28,6 +28,10 @@ class TransientError(Exception):
     """A fault that may pass. Its text is safe to show."""
 
 
+class RefusedError(StorageError):
+    """Status 403, which is also S3's word for a missing key to one who may not list the bucket."""
+
+
 class DeadlinePassed(BaseException):
     """Ends a call that was given up. Not an Exception, which libraries would try again."""
 
@@ -42,7 +46,7 @@ def timeout_seconds() -> float:
     raise UserError(f"{TIMEOUT_VARIABLE} is {text!r}. Set it to a number of seconds, such as 120.")
 
 
-def stop_if_expired(**_: object) -> None:
+def stop_if_expired() -> None:
     if time.monotonic() > getattr(_current, "deadline", math.inf):
         raise DeadlinePassed
 
@@ -91,29 +95,25 @@ def with_retries(verb: str, url: str, attempt: Callable[[], T], size_bytes: int 
     )
 
 
-def error_for_status(verb: str, url: str, status: int) -> Exception:
+def may_pass(status: int) -> bool:
+    return status in (408, 409, 425, 429) or status >= 500
+
+
+def error_for_status(verb: str, url: str, status: int, detail: str = "") -> Exception:
     """What an HTTP status calls for."""
     if status in (404, 410):
         return FileNotFoundError(f"{redact(url)} does not exist")
-    if status in (408, 429) or status >= 500:
-        return TransientError(f"HTTP status {status}")
+    if may_pass(status):
+        return TransientError(f"HTTP status {status}{detail}")
     advice = {
         401: "Check the credentials",
-        403: "Check the credentials, and what they may access",
+        403: "Check the credentials, what they may access, and the name",
         416: "The file is truncated, or was changed while in use: copy it again",
     }.get(status, "Check the URL")
-    return StorageError(f"Cannot {verb} {redact(url)}: HTTP status {status}. {advice}.")
+    kind = RefusedError if status == 403 else StorageError
+    return kind(f"Cannot {verb} {redact(url)}: HTTP status {status}{detail}. {advice}.")
 
 
 def drop_queries(text: str) -> str:
     """Also drop the query from a path with no host, as HTTP libraries print them."""
     return re.sub(r"\?[^\s'\"]+", "", redact(text))
-
-
-def _scrub_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args, record.exc_info = drop_queries(record.getMessage()), None, None
-    return not record.msg.startswith("Connection pool is full")  # Harmless: another is opened.
-
-
-for _name in ("urllib3.connectionpool", "urllib3.connection", "urllib3.util.retry", "olmo_core.io"):
-    logging.getLogger(_name).addFilter(_scrub_record)

@@ -85,7 +85,7 @@ def test_private_disks_swapped_and_then_one_wiped(lab):
 def test_a_throttled_upload_resumes_on_an_empty_disk(lab, s3):  # noqa: F811
     remote = f"--remote_save_folder={s3.url()}"
     with proxy_to(s3) as proxy:
-        proxy.throttles = lambda *_: proxy.throttled < 5
+        proxy.fault = lambda *_: proxy.injected.total() < 5 and "throttle"
         lab.resume("first", remote, "--stop_at=5", environment=proxy.environment)
     assert lab.events("first", "upload")
     lab.resume("empty", remote)
@@ -98,7 +98,7 @@ def test_a_remote_that_never_recovers_costs_no_training(lab, s3):  # noqa: F811
     url = s3.url()
     options = (f"--remote_save_folder={url}", "--checkpoint.upload_timeout=2")
     with proxy_to(s3) as proxy:
-        proxy.throttles = lambda *_: True
+        proxy.fault = lambda *_: "throttle"
         environment = proxy.environment | {"OLMO_RESUME_REMOTE_TIMEOUT": "1"}
         output = lab.train("outage", *options, environment=environment, exit_code=1)
     assert "did not reach s3://" in output, output

@@ -31,9 +31,6 @@ SHARD = "shard-00000.safetensors"
 
 @pytest.fixture
 def proxy(s3, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(
-        "botocore.retries.standard.ExponentialBackoff.delay_amount", lambda *_: 0.05
-    )
     with proxy_to(s3) as proxy, monkeypatch.context() as patch:
         use_environment(patch, proxy.environment)
         proxy.url = s3.url()
@@ -52,11 +49,11 @@ def test_the_test_server_stays_on_loopback(s3):  # noqa: F811
 
 
 def test_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(world, tmp_path, proxy):
-    proxy.throttles = lambda *_: proxy.throttled < 5
+    proxy.fault = lambda *_: proxy.injected.total() < 5 and "throttle"
     store = make_store(world, tmp_path / "a", remote=proxy.url)
     save(store, world, 1)
     store.close()
-    assert proxy.throttled == 5
+    assert proxy.injected == {"throttle": 5}
     assert [notice.event for notice in store.poll()] == ["save", "upload"]
     written = [path.rpartition("/")[2] for method, path in proxy.passed if method == "PUT"]
     assert written == [SHARD, "manifest.json"]
@@ -70,7 +67,7 @@ def test_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(world,
 
 def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
     monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.5")
-    proxy.throttles = lambda method, path: method == "PUT" and "manifest" in path
+    proxy.fault = lambda method, path: method == "PUT" and "manifest" in path and "throttle"
     store = make_store(world, tmp_path, remote=proxy.url, keep=1, upload_timeout=1.0)
     for step in (1, 2, 3):
         save(store, world, step)
@@ -80,7 +77,7 @@ def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
     monkeypatch.delenv("OLMO_RESUME_REMOTE_TIMEOUT")
     assert not is_native(proxy.url)
 
-    proxy.throttles = lambda *_: False
+    proxy.fault = lambda *_: None
     store = make_store(world, tmp_path, remote=proxy.url, keep=1)
     assert store.restore_newest(loader(world)) == 3
     save(store, world, 4)
@@ -89,9 +86,68 @@ def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
     assert list(layout.local_steps(tmp_path)) == [4]
 
 
+@pytest.mark.parametrize(("fault", "name"), [("garble", SHARD), ("flip", "manifest.json")])
+def test_nothing_is_pruned_while_the_store_keeps_other_bytes(
+    world, tmp_path, proxy, monkeypatch, fault, name
+):
+    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.5")
+    proxy.fault = lambda _, path: path.endswith(name) and fault
+    store = make_store(world, tmp_path / "a", remote=proxy.url, keep=1, upload_timeout=1.5)
+    for step in (1, 2):
+        save(store, world, step)
+    with pytest.raises(StorageError, match="Step 1, 2 did not reach"):
+        store.close()
+    assert list(layout.local_steps(tmp_path / "a")) == [1, 2] and proxy.injected[fault]
+
+    monkeypatch.delenv("OLMO_RESUME_REMOTE_TIMEOUT")
+    proxy.fault = lambda *_: None
+    fill(world, tmp_path / "a", [3], remote=proxy.url, keep=1)
+    store = make_store(world, tmp_path / "b")
+    assert [store.restore(f"{proxy.url}/step{n}", loader(world)) for n in (1, 2, 3)] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("name", [SHARD, "manifest.json"])
+def test_an_upload_that_nobody_confirmed_is_sent_again_if_it_is_not_whole(world, tmp_path, name):
+    fill(world, tmp_path / "a", [1], remote=(url := tmp_path / "remote"))
+    with (url / "step1" / name).open("ab") as file:
+        file.write(b"\r\n0\r\n")
+    fill(world, tmp_path / "a", [2], remote=url, keep=1)
+    assert make_store(world, tmp_path / "b").restore(str(url / "step1"), loader(world)) == 1
+    assert len(list(url.glob("damaged/step1.*"))) == 1
+
+
+def test_a_damaged_later_upload_does_not_cost_the_good_one(world, tmp_path):
+    fill(world, tmp_path / "a", [9], remote=(url := tmp_path / "remote"))
+    flip(url / "step9" / SHARD)
+    store = make_store(world, tmp_path / "b", remote=url)
+    save(store, world, 5, ephemeral=True)
+    store.close()
+    assert resume(world, tmp_path / "c", remote=url) == 5
+
+
+def test_a_bare_mount_point_is_an_outage_and_is_not_written_to(world, tmp_path):
+    store = make_store(world, tmp_path / "a", remote=(url := tmp_path / "mount"), upload_timeout=1)
+    save(store, world, 1)
+    assert store._saver.uploader.wait(60)
+    url.rename(tmp_path / "disk")
+    (url / "lost+found").mkdir(parents=True)
+    save(store, world, 2)
+    with pytest.raises(StorageError, match="is empty, and this run has used it"):
+        store.close()
+    assert [path.name for path in url.iterdir()] == ["lost+found"]
+
+
+def test_a_bucket_with_no_prefix_is_resumed(world, tmp_path, s3):  # noqa: F811
+    s3.client().create_bucket(Bucket="whole")
+    fill(world, tmp_path / "a", [1, 2], remote="s3://whole")
+    for url in ("s3://whole", "s3://whole/"):
+        assert resume(world, tmp_path / "b", remote=url) == 2
+        assert make_store(world, tmp_path / "b").restore(url, loader(world)) == 2
+
+
 def test_an_unreachable_remote_never_means_a_fresh_start(world, tmp_path, proxy, monkeypatch):
     monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
-    proxy.throttles = lambda *_: True
+    proxy.fault = lambda *_: "throttle"
     store = make_store(world, tmp_path, remote=proxy.url)
     with pytest.raises(StorageError, match="cannot be reached"):
         store.restore_newest(loader(world))
@@ -109,9 +165,9 @@ def test_a_new_run_that_could_not_look_abandons_nothing_remote(world, tmp_path, 
     store = make_store(world, tmp_path / "b", remote=proxy.url, upload_timeout=0.5)
     with monkeypatch.context() as patch:
         patch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
-        proxy.throttles = lambda *_: True
+        proxy.fault = lambda *_: "throttle"
         start_over(store, overwrite=False)
-    proxy.throttles = lambda *_: False
+    proxy.fault = lambda *_: None
     store.close()
     assert uploaded_steps(proxy.url) == [1]
 

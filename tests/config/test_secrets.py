@@ -50,6 +50,6 @@ def test_logins_are_dropped_and_paths_are_not(text, shown):
 
 
 def test_a_login_with_a_slash_is_refused_unshown(monkeypatch):
-    monkeypatch.setattr("olmo_resume.storage.buckets.with_retries", lambda *_: pytest.fail("sent"))
+    monkeypatch.setattr("olmo_resume.storage.stores._open", lambda *_: pytest.fail("sent"))
     with pytest.raises(UserError, match=r"^s3://bucket/x: .*cannot hold a login"):
         remote.size("s3://KEY:abc/def@bucket/x")

@@ -1,5 +1,6 @@
 """A loopback web server that can be told to misbehave."""
 
+import hashlib
 import re
 import threading
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.logins.append(self.headers["Authorization"])
         self.server.before_reply()
         self.serve(self.server.files.get(self.path.partition("?")[0]))
 
@@ -38,6 +40,10 @@ class Handler(BaseHTTPRequestHandler):
         fault = next(self.server.faults, None)
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         self.close_connection = fault in ("hang", "drop", "cut") or self.command == "PUT"
+        about = {
+            "ETag": f'"{hashlib.sha1(content or b"").hexdigest()}"',
+            "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT",
+        }
         if fault == "hang":
             self.server.closing.wait(60)
         elif fault == "drop":
@@ -45,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
         elif isinstance(fault, int) or content is None:
             self.reply(fault or 404, b"a page about the error")
         elif fault == "no ranges" or not asked:
-            self.reply(200, content)
+            self.reply(200, content, about)
         elif int(asked[1]) >= len(content):
             self.reply(416, headers={"Content-Range": f"bytes */{len(content)}"})
         else:
@@ -53,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             body = content[first : first + int(asked[2]) + 1 - int(asked[1])]
             span = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(content)}"}
             sent = body[:-1] if fault in ("short", "cut") else body
-            self.reply(206, sent, span, promised=len(body) if fault == "cut" else None)
+            self.reply(206, sent, span | about, promised=len(body) if fault == "cut" else None)
 
 
 class Server(ThreadingHTTPServer):
@@ -61,7 +67,7 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, handler):
         super().__init__(("127.0.0.1", 0), handler)
-        self.files, self.faults, self.requests = {}, iter(()), []
+        self.files, self.faults, self.requests, self.logins = {}, iter(()), [], []
         self.closing, self.before_reply = threading.Event(), lambda: None
         self.url = f"http://127.0.0.1:{self.server_port}"
 

@@ -7,7 +7,7 @@ import pytest
 
 from olmo_resume.data.identity import differences
 from olmo_resume.errors import DataError, StorageError, UserError
-from olmo_resume.storage import remote, retry, web
+from olmo_resume.storage import objects, remote, retry
 from tests.data.helpers import dataset, surveyed, tokens, write
 from tests.data.servers import serving
 
@@ -71,9 +71,28 @@ def test_a_server_without_ranges_serves_only_small_files(server, monkeypatch):
     server.faults = itertools.repeat("no ranges")
     assert remote.size(f"{server.url}/a") == 200
     assert remote.read_range(f"{server.url}/a", 10, 20) == CONTENT[10:30]
-    monkeypatch.setattr(web, "_MOST_SKIPPED_BYTES", 5)
-    with pytest.raises(UserError, match="ignores range requests"):
+    monkeypatch.setattr(objects, "_MOST_SKIPPED_BYTES", 5)
+    server.faults = iter(["no ranges"])
+    assert remote.read_range(f"{server.url}/a", 10, 20) == CONTENT[10:30]
+    server.faults = itertools.repeat("no ranges")
+    monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "1")
+    with pytest.raises(StorageError, match="ignores range requests"):
         remote.read_range(f"{server.url}/a", 10, 20)
+
+
+def test_a_file_that_is_replaced_is_not_read_as_the_old_one(server):
+    size, version = remote.version(url := f"{server.url}/a")
+    assert (size, remote.read_range(url, 1, 2, version)) == (200, CONTENT[1:3])
+    server.files["/a"] = CONTENT[::-1]
+    with pytest.raises(StorageError, match="was replaced"):
+        remote.read_range(url, 1, 2, version)
+
+
+def test_a_signed_address_and_a_login_reach_the_server_as_given(server):
+    server.files["/a%2Fb+c"] = CONTENT
+    url = server.url.replace("//", "//me:p%40ss@") + (target := "/a%2Fb+c?sig=x%2By&n=1")
+    assert remote.size(url) == 200
+    assert (server.requests, server.logins) == ([target], ["Basic bWU6cEBzcw=="])
 
 
 def test_what_cannot_work_is_refused_at_once(server, monkeypatch):

@@ -14,10 +14,11 @@ from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.branches import EVERY_RUN, Branch, Tree, run_tag
 from olmo_resume.checkpoint.catalog import UNSHARDED, Entry
 from olmo_resume.checkpoint.folder import expendable, make_folder
-from olmo_resume.checkpoint.manifest import MANIFEST, SHARD_NAME, Head
-from olmo_resume.errors import StorageError
+from olmo_resume.checkpoint.manifest import MANIFEST, SHARD_NAME, Head, read_manifest, shard_name
+from olmo_resume.errors import DamagedCheckpointError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.threads import in_threads
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +38,25 @@ def _delete(location: str) -> None:
         remote.delete(blobs.join(location, name))
 
 
+def _is_whole(location: str) -> bool:
+    """Shards are confirmed before their manifest is sent, but a kill may come before that is
+    confirmed in turn, and the first release confirmed nothing."""
+    try:
+        sizes = [file.size for file in read_manifest(location).files]
+        shards = [blobs.join(location, shard_name(rank)) for rank in range(len(sizes))]
+        return in_threads(blobs.size, shards) == sizes
+    except DamagedCheckpointError:
+        return False
+
+
 class Archive:
     def __init__(self, url: str) -> None:
         self.url = url
         if not is_url(url):
-            make_folder(Path(url))
+            make_folder(Path(url, layout.LOGS))
         self._listing = layout.list_run(url, uploaded=True)
         self._swept = False
+        self._confirmed: set[Head] = set()
 
     def needs(self, head: Head) -> bool:
         """Not if that state is there already, nor if the user has left its branch elsewhere."""
@@ -51,9 +64,21 @@ class Archive:
         tree = Tree(self._listing.branches, [head, *heads])
         kind, branch = attrgetter("run_id", "step", "unsharded"), tree.branch_of(head)
         twins = (h for h in heads if kind(h) == kind(head) and tree.lies_on(h, branch))
-        if any((not h.ephemeral, h.saved_ns) >= (not head.ephemeral, head.saved_ns) for h in twins):
+        worth = (not head.ephemeral, head.saved_ns)
+        if any((not h.ephemeral, h.saved_ns) >= worth and self._confirm(h) for h in twins):
             return False
         return tree.is_current(head) or head in tree.rivals(head.run_id)
+
+    def _confirm(self, head: Head) -> bool:
+        """Whether that save is whole here. If it is not, it counts as damaged from now on."""
+        entries = self._listing.entries
+        for index, entry in enumerate(entries):
+            if entry.head == head and head not in self._confirmed:
+                if head.unsharded or _is_whole(entry.location):
+                    self._confirmed.add(head)
+                else:
+                    entries[index] = Entry(entry.step, entry.location, None, aside=entry.aside)
+        return head in self._confirmed
 
     def require_owner(self, runs: Collection[str]) -> None:
         owners = {run_tag(entry.head.run_id) for entry in self._listing.current if entry.head}
@@ -88,6 +113,7 @@ class Archive:
         tree = self._listing.tree()
         if not old.head:
             parent: tuple[str, ...] = (layout.DAMAGED,)
+            log.warning("%s is damaged, and moves to %s/.", redact(old.location), layout.DAMAGED)
         else:
             ours = old.head.run_id == successor.run_id
             branch = tree.branch_of(successor) if ours else tree.tip(old.head.run_id)
@@ -110,11 +136,12 @@ class Archive:
         name = layout.UNSHARDED_LAST if head.unsharded else MANIFEST
         remote.upload(last_file, blobs.join(location, name))
         self._listing.entries.append(Entry(head.step, location, head))
+        self._confirmed.add(head)
 
     def add_unsharded(self, head: Head, folder: Path) -> str | None:
         """Upload an unsharded save, unless another run or classic OLMo has its name."""
         location = blobs.join(self.url, folder.name)
-        if remote.exists(blobs.join(location, layout.UNSHARDED_LAST)):
+        if remote.exists(blobs.join(location, layout.UNSHARDED_LAST), listable=True):
             there = layout.read_unsharded_head(location)
             if there is None or there.run_id != head.run_id:
                 log.warning("%s is another run's, and is kept.", redact(location))
@@ -127,11 +154,14 @@ class Archive:
         self.publish(head, folder / last, location)
         return location
 
-    def prune(self, waiting: Collection[int], protect_from: int | None) -> None:
-        """Remove ephemeral and replaced checkpoints, and the shards of uploads that were killed."""
+    def prune(self, sent: Head, waiting: Collection[int], protect_from: int | None) -> None:
+        """Remove what this save makes needless, and the shards of uploads that were killed.
+
+        A later save that is here already justifies nothing: a resume may have found it damaged.
+        """
         current = self._listing.current
-        heads = [entry.head for entry in current if entry.head]
-        for entry in expendable(current, heads[-1], -1, protect_from) if heads else ():
+        arrived = any(entry.head == sent for entry in current)
+        for entry in expendable(current, sent, -1, protect_from) if arrived else ():
             _delete(entry.location)
             self._listing.entries.remove(entry)
         if not self._swept:
@@ -139,6 +169,6 @@ class Archive:
             for match in map(layout.STEP_NAME.fullmatch, blobs.names_in(self.url)):
                 if match and match[0] not in whole and int(match[1]) not in waiting:
                     location = blobs.join(self.url, match[0])
-                    if not remote.exists(blobs.join(location, MANIFEST)):
+                    if not remote.exists(blobs.join(location, MANIFEST), listable=True):
                         _delete(location)
             self._swept = True

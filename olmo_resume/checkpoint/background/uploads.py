@@ -178,7 +178,7 @@ class Uploader:
             with self._changed:
                 self._waiting = [other for other in self._waiting if other != head]
             try:
-                archive.prune({other.step for other in self._waiting}, protect_from)
+                archive.prune(head, {other.step for other in self._waiting}, protect_from)
             except (OlmoResumeError, OSError) as error:
                 log.warning("An outdated upload could not be removed. %s", redact(str(error)))
                 self._archive = None
@@ -278,13 +278,16 @@ class Uploader:
         self._sent = {sent for sent in self._sent if sent[0] == head.save_id}
 
         def send(shard: int) -> tuple[int, str] | None:
-            if (head.save_id, to, shard) not in self._sent and not self._cancelled.is_set():
+            target = blobs.join(to, shard_name(shard))
+            # It is gone again if its folder was moved aside after a manifest arrived damaged.
+            there = (head.save_id, to, shard) in self._sent and remote.exists(target)
+            if not there and not self._cancelled.is_set():
                 file = ShardFile(blobs.join(folder, shard_name(shard)), manifest, shard)
                 try:
                     file.check()
                 except DamagedCheckpointError as error:
                     return shard, str(error)
-                remote.upload(file.location, blobs.join(to, shard_name(shard)))
+                remote.upload(file.location, target)
                 self._sent.add((head.save_id, to, shard))
             if self._cancelled.is_set():
                 raise StorageError("The job ended.")

@@ -25,7 +25,7 @@ from olmo_resume.tracking import history, jsonl, merge
 from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, Span, without
 from olmo_resume.tracking.runlog import RunLog
 
-LABEL, REMOTE_LOGS = "log-branch.json", "logs"
+LABEL, REMOTE_LOGS = "log-branch.json", layout.LOGS
 _ENDINGS = {INDICES: "indices.jsonl", METRICS: "metrics.jsonl"}  # A piece is whole with the last.
 _PIECE_NAME = re.compile(r"(([0-9a-f]{16})_(\w+)_([0-9]{1,18})_([0-9]{1,18}))\.metrics\.jsonl")
 
@@ -194,7 +194,8 @@ def _take_in(
 def read_uploaded(url: str, run: str, name: str) -> bytes:
     """The remote folder's copy of one of the run's small files; empty if there is none."""
     location = blobs.join(url, REMOTE_LOGS, f"{run}_{name}")
-    return blobs.read(location, 0, blobs.size(location)) if remote.exists(location) else b""
+    there = remote.exists(location, listable=True)
+    return blobs.read(location, 0, blobs.size(location)) if there else b""
 
 
 def _remote_events(url: str, run: str) -> list[jsonl.Record]:

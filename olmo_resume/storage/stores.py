@@ -1,0 +1,240 @@
+"""Opens the obstore store that a URL lies in, with the settings that each cloud's own tools read.
+
+botocore and google-auth only find endpoints and credentials: obstore knows no AWS profiles, and
+few of Google's kinds of login. Every store is told how to log in, even if that is not at all: left
+to itself, obstore would ask a metadata server.
+"""
+
+import logging
+import os
+import re
+import threading
+from base64 import b64encode
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
+
+from olmo_resume.errors import UserError, require
+from olmo_resume.storage.files import redact
+from olmo_resume.storage.retry import TransientError, drop_queries, timeout_seconds
+
+_SETTINGS = ("AWS_", "S3_", "R2_", "WEKA_", "GOOGLE_", "STORAGE_", "AZURE_", "OLMO_")
+_AZURE_LOGINS = {
+    "AZURE_STORAGE_TOKEN": "bearer_token",
+    "AZURE_STORAGE_ACCOUNT_KEY": "access_key",
+    "AZURE_STORAGE_ACCESS_KEY": "access_key",
+    "AZURE_FEDERATED_TOKEN_FILE": "workload_identity",
+    "AZURE_CLIENT_SECRET": "client_secret",
+    "AZURE_STORAGE_SAS_KEY": "sas_token",
+    "AZURE_STORAGE_SAS_TOKEN": "sas_token",
+}
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
+_opening = threading.Lock()
+_regions: dict[str, str] = {}  # Of the buckets that are not where the profile says.
+
+# Below this level they print request headers, which hold keys and session tokens.
+for _name in ("botocore", "google.auth"):
+    logging.getLogger(_name).setLevel(logging.WARNING)
+
+
+class Place(NamedTuple):
+    store: Any
+    key: str
+    signed: bool  # With credentials that may since have been replaced.
+
+
+def locate(url: str, *, patient: bool = False) -> Place:
+    """A `patient` store waits for an answer as long as a large part may take to send."""
+    scheme, root, key = _split(url)
+    settings = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    try:
+        with _opening:
+            store, signed = _open(scheme, root, patient, settings)
+    except (UserError, TransientError):
+        raise
+    except Exception as error:  # The libraries' errors have no common base.
+        cause = drop_queries(str(error).partition("\n")[0]).rstrip(".")
+        raise UserError(f"Cannot reach {redact(url)}: {cause}. Check the settings.") from None
+    return Place(store, key, signed)
+
+
+def reconnect(url: str, *, find_region: bool) -> None:
+    """Have the next call read the credentials anew."""
+    scheme, bucket, _ = _split(url)
+    if find_region and scheme in ("s3", "r2", "weka"):
+        try:
+            answer = _s3_client(scheme, bucket)[0].head_bucket(Bucket=bucket)
+        except Exception as error:  # A refusal names the region too.
+            answer = getattr(error, "response", None) or {}
+        headers = answer.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+        if region := headers.get("x-amz-bucket-region"):
+            _regions[f"{scheme}://{bucket}"] = region
+    _open.cache_clear()
+
+
+def _split(url: str) -> tuple[str, str, str]:
+    """The scheme, what the store is opened on, and the key within it."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() in ("http", "https"):
+        host, path, query = re.findall(r"^([^/?#]*)([^?#]*)([^#]*)", rest)[0]
+        if re.fullmatch(r"(/\w[\w.~-]*)+", path, re.ASCII):  # Such files share their connections.
+            return "http", f"{scheme}://{host}/{query}", path[1:]
+        return "http", url, ""  # As a key it might be escaped in another way than it was signed.
+    bucket, _, key = rest.rstrip("/").partition("/")
+    if "@" in bucket or ":" in bucket or "?" in rest or "#" in rest:
+        raise UserError(
+            f"{redact(url)}: a bucket URL cannot hold a login, `?` or `#`. "
+            "Give credentials through the environment or a profile."
+        )
+    if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
+        raise UserError(f"Invalid bucket name in {redact(url)}. Check its spelling.")
+    if key and {"", ".", ".."} & set(key.split("/")):
+        raise UserError(f"{redact(url)}: a name in a bucket cannot hold `//`, `/./` or `/../`.")
+    return scheme, bucket, key
+
+
+@lru_cache(4096)  # Each presigned URL is a store of its own.
+def _open(scheme: str, root: str, patient: bool, _settings: object) -> tuple[Any, bool]:
+    seconds = timeout_seconds()
+    client: dict[str, Any] = {
+        "allow_http": True,
+        "timeout": timedelta(days=1),  # `with_retries` bounds the whole call, by its size.
+        "read_timeout": timedelta(seconds=min(seconds / 3, 30) + 600 * patient),
+    }
+    retries = {
+        "retry_timeout": timedelta(seconds=min(seconds / 4, 60) + 240 * patient),
+        "backoff": {"max_backoff": timedelta(seconds=min(max(seconds / 8, 0.11), 5))},
+    }
+    opener = {"http": _web, "gs": _google, "az": _azure}.get(scheme, _s3)
+    return opener(scheme, root, client_options=client, retry_config=retries)
+
+
+def _trust(client_options: dict[str, Any], bundle: str | None) -> None:
+    if bundle := bundle or os.getenv("REQUESTS_CA_BUNDLE") or os.getenv("CURL_CA_BUNDLE"):
+        files = sorted(Path(bundle).glob("*.[0-9]")) if os.path.isdir(bundle) else [Path(bundle)]
+        client_options["root_certificate"] = b"\n".join(file.read_bytes() for file in files)
+
+
+def _web(_: str, url: str, **options: Any) -> tuple[Any, bool]:
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    if login:
+        token = b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
+        options["client_options"]["default_headers"] = {"Authorization": f"Basic {token}"}
+    _trust(options["client_options"], None)
+    return HTTPStore(parts._replace(netloc=host).geturl(), **options), False
+
+
+def _s3_client(scheme: str, bucket: str) -> tuple[Any, Any]:
+    """A client that knows the endpoint and the region, and its session. Neither seeks keys."""
+    from botocore import UNSIGNED
+    from botocore.config import Config
+    from botocore.session import Session
+
+    profile, endpoint = (
+        os.getenv(f"{scheme.upper()}_{end}") for end in ("PROFILE", "ENDPOINT_URL")
+    )
+    if scheme != "s3" and not (profile and endpoint):
+        names = f"{scheme.upper()}_PROFILE and {scheme.upper()}_ENDPOINT_URL"
+        raise UserError(f"Cannot reach {scheme}://{bucket}. Set {names}.")
+    session = Session(profile=profile or None)
+    client = session.create_client(
+        "s3",
+        region_name=_regions.get(f"{scheme}://{bucket}"),
+        endpoint_url=None if scheme == "s3" else endpoint,
+        use_ssl=not int(os.getenv("OLMO_NO_SSL") or 0),
+        config=Config(
+            signature_version=UNSIGNED,
+            retries={"total_max_attempts": 1},
+            connect_timeout=5,
+            read_timeout=10,
+        ),
+    )
+    return client, session
+
+
+def _s3(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
+    require(f"{scheme}://{bucket}", "botocore", "botocore")
+    from botocore.exceptions import CredentialRetrievalError
+
+    client, session = _s3_client(scheme, bucket)
+    endpoint = client.meta.endpoint_url.rstrip("/")
+    if scheme != "s3" or _LOOPBACK.fullmatch(urlsplit(endpoint).hostname or ""):
+        session.get_component("credential_provider").remove("iam-role")  # Good only at Amazon.
+    try:
+        credentials = session.get_credentials()
+    except CredentialRetrievalError as error:  # Of a credential_process, or a container's agent.
+        raise TransientError(f"no credentials from {error.kwargs['provider']}") from None
+
+    def keys() -> Any:
+        key, secret, token, *_ = credentials.get_frozen_credentials()  # Renewed if they are due.
+        # obstore asks again five minutes before this time.
+        until = datetime.now(UTC) + timedelta(minutes=6)
+        return {
+            "access_key_id": key,
+            "secret_access_key": secret,
+            "token": token,
+            "expires_at": until,
+        }
+
+    if virtual := (client.meta.config.s3 or {}).get("addressing_style") == "virtual":
+        endpoint = endpoint.replace("://", f"://{bucket}.", 1)
+    region = client.meta.region_name
+    config: Any = {
+        "endpoint": endpoint,
+        "aws_endpoint_url_s3": endpoint,  # Or that variable would redirect r2 and weka too.
+        "region": "us-east-1" if region in (None, "aws-global") else region,
+        "virtual_hosted_style_request": virtual,
+        "skip_signature": credentials is None,
+        "disable_bulk_delete": True,  # Some look-alikes lack it.
+    }
+    _trust(options["client_options"], session.get_config_variable("ca_bundle"))
+    return S3Store(bucket, config=config, credential_provider=keys, **options), bool(credentials)
+
+
+def _google(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
+    require(f"{scheme}://{bucket}", "google-auth requests", "google.auth", "requests")
+    import google.auth
+    from google.auth.exceptions import DefaultCredentialsError, TransportError
+    from google.auth.transport.requests import Request
+
+    emulator = os.getenv("STORAGE_EMULATOR_HOST")
+    named, credentials = os.getenv("GOOGLE_APPLICATION_CREDENTIALS"), None
+    try:
+        if named or not emulator:
+            credentials, _ = google.auth.default(["https://www.googleapis.com/auth/cloud-platform"])
+    except DefaultCredentialsError:
+        if named:
+            raise
+    except TransportError:
+        raise TransientError("no answer from Google's login service") from None
+
+    def token() -> Any:
+        if credentials is None:  # obstore asks even so at a write, which only an emulator takes.
+            return {"token": "anonymous", "expires_at": None}
+        credentials.refresh(Request())
+        until = credentials.expiry and credentials.expiry.replace(tzinfo=UTC)
+        return {"token": credentials.token, "expires_at": until}
+
+    config: Any = {"skip_signature": not credentials} | ({"base_url": emulator} if emulator else {})
+    _trust(options["client_options"], None)
+    return GCSStore(bucket, config=config, credential_provider=token, **options), bool(credentials)
+
+
+def _azure(scheme: str, container: str, **options: Any) -> tuple[Any, bool]:
+    if not (os.getenv("AZURE_STORAGE_ACCOUNT_NAME") or os.getenv("AZURE_STORAGE_USE_EMULATOR")):
+        raise UserError(f"Cannot reach {scheme}://{container}. Set AZURE_STORAGE_ACCOUNT_NAME.")
+    _trust(options["client_options"], None)
+    # The machine's managed identity is used only on request, as by `az login --identity`.
+    asked = os.getenv("AZURE_CREDENTIAL_TYPE", "auto")
+    found = (kind for variable, kind in _AZURE_LOGINS.items() if os.getenv(variable))
+    if login := next(found, None) if asked in ("", "auto") else asked:
+        return AzureStore(container, credential_type=login, **options), True
+    if not os.getenv("AZURE_STORAGE_USE_EMULATOR"):  # Which has a key that everyone knows.
+        options["skip_signature"] = True
+    options["credential_provider"] = lambda: {"sas_token": "", "expires_at": None}
+    return AzureStore(container, **options), False

@@ -1,0 +1,84 @@
+"""Loads from places that anyone may read, and that answer in their own ways."""
+
+import itertools
+
+import pytest
+
+from olmo_resume.compat.detect import open_foreign
+from olmo_resume.errors import StorageError
+from olmo_resume.storage import retry
+from olmo_resume.storage.hub import hub_file
+from tests.checkpoint.helpers import fill, loader, lone_world, make_store
+from tests.compat.support import FORMATS, assert_same_bits, tensors_of
+from tests.data.servers import Handler, serving
+from tests.s3 import use_environment
+
+
+class Unlistable(Handler):
+    """S3 without the right to list: whatever is not a file is refused."""
+
+    def serve(self, content):
+        return self.reply(403) if content is None else super().serve(content)
+
+
+@pytest.fixture
+def bucket(monkeypatch, tmp_path):
+    """Gives a function that publishes a folder, and returns its URL by each scheme."""
+
+    def publish(folder):
+        for file in filter(lambda path: path.is_file(), folder.rglob("*")):
+            server.files[f"/open/step1/{file.relative_to(folder)}"] = file.read_bytes()
+        return "s3://open/step1", f"{server.url}/open/step1"
+
+    with serving(Unlistable) as server:
+        files = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), f"{tmp_path}/no")
+        use_environment(monkeypatch, files | {"AWS_ENDPOINT_URL": server.url})
+        yield publish
+
+
+def test_our_checkpoint_loads_from_a_bucket_that_refuses_missing_keys(bucket, tmp_path):
+    with lone_world() as world:
+        fill(world, tmp_path / "a", [1])
+        store = make_store(world, tmp_path / "b")
+        for url in bucket(tmp_path / "a/step1"):
+            assert store.restore(url, loader(world)) == 1
+        assert store.catalog_at("s3://open/step1", whole_run=True).current
+
+
+def test_olmos_does_too_and_a_wrong_name_is_not_taken_for_an_empty_folder(bucket, golden, tmp_path):
+    folder = golden / FORMATS["unsharded"]
+    with lone_world() as world:
+        for url in bucket(folder):
+            assert not make_store(world, tmp_path).catalog_at(url).current
+            assert_same_bits(tensors_of(open_foreign(url)), tensors_of(open_foreign(folder)))
+            with pytest.raises(StorageError, match=r"403.*and the name"):
+                open_foreign(url.replace("step1", "step2"))
+
+
+class Hub(Handler):
+    def end_headers(self):
+        self.send_header("X-Repo-Commit", "a" * 40)
+        super().end_headers()
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_and_is_never_the_users_mistake(tmp_path, monkeypatch, status):
+    from huggingface_hub import constants
+
+    with serving(Hub) as server:
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        server.files["/a/b/c"], server.faults = b"text", iter([status, status])
+        assert hub_file("a/b", "c").read_bytes() == b"text"
+        server.faults = itertools.repeat(status)
+        assert hub_file("a/b", "c").read_bytes() == b"text"  # From the cache.
+        monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.3")
+        with pytest.raises(StorageError, match=f"HTTP {status}"):
+            hub_file("a/b", "d")
