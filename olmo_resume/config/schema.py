@@ -36,6 +36,8 @@ class TrainConfig:
     softmax_auxiliary_loss: bool = training(False)
     auxiliary_loss_multiplier: float | None = training(1e-4, least=0)
     fused_loss: bool | None = training(None)
+    loss_denominator: str = training("tokens", "tokens", "targets")  # New.
+    loss_groups: int = training(1, least=1, most=1 << 20)  # New.
     spikes: sections.SpikesConfig = training(sections.SpikesConfig)  # New.
 
     # Ranks and kernels.

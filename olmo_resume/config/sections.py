@@ -131,6 +131,14 @@ class ModelConfig:
 
 
 @dataclass
+class SkipStepConfig:
+    """New: when OLMo-core's SkipStepAdamW drops an update, under its names."""
+
+    rolling_interval_length: int = training(128, least=2, most=1_000_000)
+    sigma_factor: int | float = training(6, least=0)
+
+
+@dataclass
 class OptimizerConfig:
     name: str = training("lionw", "lionw", "adamw")
     learning_rate: float = training(1e-4, least=0)
@@ -143,6 +151,7 @@ class OptimizerConfig:
     no_decay_norm_and_bias: bool | None = training(None)  # Loading folds it into the two above.
     metrics_log_interval: int | None = operational(None, least=1)
     record_update_metrics: bool = operational(False)
+    skip_step: SkipStepConfig | None = training(None)  # New.
 
 
 @dataclass
@@ -211,6 +220,7 @@ class DataConfig:
     datasets: dict[str, list[str]] | None = operational(None, path=True)
     memmap_dtype: str = data_order("uint16", *TOKEN_DTYPES)
     seed: int | None = data_order(None, least=0)
+    chunk_size: int = data_order(1, least=1)  # New.
     pad_direction: str = training("right", "right", "left")
     generate_attention_mask: bool = training(False)
     generate_doc_lengths: bool = training(False)

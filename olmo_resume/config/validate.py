@@ -37,6 +37,17 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
             ["scheduler.name"],
             "scheduler.name: wsd needs scheduler.t_decay, the decay's length. Give 0 for none.",
         )
+    if config.loss_groups > 1 and config.loss_denominator != "targets":
+        yield (
+            ["loss_groups"],
+            "loss_groups needs loss_denominator: targets. Set that, or remove it.",
+        )
+    if config.global_train_batch_size % config.loss_groups:
+        yield (
+            ["loss_groups", "global_train_batch_size"],
+            f"loss_groups ({config.loss_groups}) must divide global_train_batch_size "
+            f"({config.global_train_batch_size}). Set it to 1 for one mean over the whole batch.",
+        )
     if config.checkpoint.replicas > 1 and not config.checkpoint.node_local:
         yield (
             ["checkpoint.replicas"],
@@ -123,6 +134,8 @@ def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
     given = [f"{key}.{x}" for x in ("paths", "datasets", "custom_dataset") if getattr(data, x)]
     if len(given) > 1:
         yield given, f"{' and '.join(given)} exclude each other. Set all but one to null."
+    if data.chunk_size > 1 and (key != "data" or data.custom_dataset):
+        yield [f"{key}.chunk_size"], f"{key}.chunk_size is only for training on files. Remove it."
     if data.label_mask_paths and data.paths and len(data.label_mask_paths) != len(data.paths):
         yield (
             [f"{key}.paths", f"{key}.label_mask_paths"],

@@ -35,6 +35,7 @@ class Batch:
     totals: BatchTotals
     # The sum of the instances' hashes modulo 2**64, so a step's sum ignores the microbatch size.
     digest: int
+    filtered: np.ndarray | None = None  # bool [b]: the instances that a filter took out.
 
     def to(self, device: torch.device | str) -> "Batch":
         moved = {name: t.to(device, non_blocking=True) for name, t in self._tensors().items()}
@@ -118,6 +119,7 @@ def assemble(rows: Rows, indices: np.ndarray, *, pad_id: int, eos_id: int) -> Ba
         indices=indices,
         totals=_totals(rows, labels, pad_id, eos_id),
         digest=_digest(rows, labels, indices),
+        filtered=None if rows.instance_mask is None else ~rows.instance_mask,
     )
 
 

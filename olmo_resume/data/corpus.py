@@ -74,11 +74,14 @@ def check_mask(array: ArrayFile, values: np.ndarray) -> None:
 
 
 class Corpus:
-    """Instances are numbered through the files in order. Each file's tail is dropped."""
+    """Instances are numbered through the files in order. Each file's tail is dropped:
+    all that does not fill a chunk of `chunk_size` instances."""
 
-    def __init__(self, parts: Sequence[Part], sequence_length: int, vocab_size: int) -> None:
+    def __init__(
+        self, parts: Sequence[Part], sequence_length: int, vocab_size: int, chunk_size: int = 1
+    ) -> None:
         self.parts, self.sequence_length, self.vocab_size = parts, sequence_length, vocab_size
-        counts = (part.tokens.count // sequence_length for part in parts)
+        counts = (p.tokens.count // (sequence_length * chunk_size) * chunk_size for p in parts)
         self._starts = list(itertools.accumulate(counts, initial=0))
 
     def __len__(self) -> int:

@@ -69,7 +69,7 @@ class FileDataset(Dataset):
 
     def __init__(self, data: DataConfig, model: ModelConfig, parts: Sequence[Part]) -> None:
         super().__init__(data, model)
-        self._corpus = Corpus(parts, model.max_sequence_length, model.vocab_size)
+        self._corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
         self._pool = None
         arrays = [array for part in parts for array in (part.tokens, part.mask) if array]
         if any(remote.local_path(array.location) is None for array in arrays):

@@ -38,10 +38,12 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
     length = model.max_sequence_length
     parts = open_parts(data, length)
     tokenizer = recorded_tokenizer([part.tokens for part in parts])
-    corpus = Corpus(parts, length, model.vocab_size)
+    corpus = Corpus(parts, length, model.vocab_size, data.chunk_size)
     found = survey_parts(corpus, _small_enough_to_hash(parts), model.eos_token_id)
     if tokenizer:
         found["tokenizer"] = tokenizer
+    if data.chunk_size > 1:
+        found["chunk_size"], length = data.chunk_size, length * data.chunk_size
     short = [part.tokens for part in parts if part.tokens.count < length]
     if found["instances"] == 0:
         raise DataError(

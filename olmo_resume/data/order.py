@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 BLOCK = 1 << 16  # Indices under one checksum.
 # Classic OLMo's file in the same folder is `global_indices.npy`.
-_NAME = re.compile(r"\.?global_indices-epoch(\d+)-(seed\d+-of\d+)\.npy(\.\w+\.tmp)?")
+_NAME = re.compile(r"\.?global_indices-epoch(\d+)-(seed\d+-of\d+(?:-by\d+)?)\.npy(\.\w+\.tmp)?")
 
 
 def locate(
@@ -40,11 +40,13 @@ def locate(
     return progress.aligned(batch_size, instances)
 
 
-def shuffled(instances: int, seed: int, epoch: int) -> np.ndarray:
-    """One epoch's order, as classic OLMo makes it."""
-    order = np.arange(instances, dtype="<u4")
+def shuffled(instances: int, seed: int, epoch: int, chunk_size: int = 1) -> np.ndarray:
+    """One epoch's order, as classic OLMo makes it. A chunk stays together, as in OLMo-core."""
+    order = np.arange(0, instances, chunk_size, dtype="<u4")
     np.random.Generator(np.random.PCG64(seed + epoch)).shuffle(order)
-    return order
+    if chunk_size == 1:
+        return order
+    return np.add.outer(order, np.arange(chunk_size, dtype="<u4")).reshape(-1)
 
 
 class EpochOrder:
@@ -54,20 +56,21 @@ class EpochOrder:
     reads and checks only its own block, so a resume costs the same at any size and position.
     """
 
-    def __init__(self, folder: Path | None, instances: int, seed: int) -> None:
+    def __init__(self, folder: Path | None, instances: int, seed: int, chunk_size: int = 1) -> None:
         if instances >= 2**32:
             raise DataError(
                 f"The data holds {instances:,} instances, and OLMo's order numbers at most "
                 f"{2**32 - 1:,}. Use longer sequences or fewer files."
             )
         self.instances, self.seed, self._folder = instances, seed, folder
+        self.chunk_size = chunk_size
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(
             header, {"descr": "<u4", "fortran_order": False, "shape": (instances,)}
         )
         self._header, self._blocks = header.getvalue(), -(-instances // BLOCK)
         self._lock = threading.Lock()
-        self._shuffled = lru_cache(2)(lambda epoch: shuffled(instances, seed, epoch))
+        self._shuffled = lru_cache(2)(lambda epoch: shuffled(instances, seed, epoch, chunk_size))
         self._block = lru_cache(8)(self._load_block)
 
     def batch(self, epoch: int, position: int, size: int) -> np.ndarray:
@@ -110,7 +113,8 @@ class EpochOrder:
         return block, xxhash.xxh3_64_hexdigest(_block_sums(order))
 
     def _name(self, epoch: int) -> str:
-        return f"global_indices-epoch{epoch}-seed{self.seed}-of{self.instances}.npy"
+        chunks = f"-by{self.chunk_size}" if self.chunk_size > 1 else ""
+        return f"global_indices-epoch{epoch}-seed{self.seed}-of{self.instances}{chunks}.npy"
 
     def _last_checksum(self, epoch: int, sums: bytes) -> bytes:
         # With the name in it, another epoch's file cannot pass for this one.
@@ -141,7 +145,7 @@ class EpochOrder:
         for name in os.listdir(folder):
             if (match := _NAME.fullmatch(name)) and name != self._name(int(match[1])):
                 (folder / name).unlink(missing_ok=True)  # A killed draft, or of other data.
-        order = shuffled(self.instances, self.seed, epoch)
+        order = shuffled(self.instances, self.seed, epoch, self.chunk_size)
         sums = _block_sums(order)
         # What a power cut loses fails its checksum and is built again.
         with replacing(path, durable=False) as file:

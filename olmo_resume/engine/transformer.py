@@ -19,6 +19,7 @@ from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
 from olmo_resume.engine.parallel import build_model, make_plan
@@ -136,8 +137,8 @@ class TransformerEngine(Engine[Optimizer]):
                 loss=loss,
             )
 
-    def loss_settings(self, scale: float) -> LossSettings:
-        return LossSettings(scale, self._z_multiplier, bool(self.config.fused_loss))
+    def loss_settings(self, scale: float, divisors: Tensor | None = None) -> LossSettings:
+        return LossSettings(scale, self._z_multiplier, bool(self.config.fused_loss), divisors)
 
     def probe(self, batch: Batch, start: Progress) -> list[float]:
         """Each instance's mean loss, were this the first microbatch at `start`."""
@@ -157,11 +158,16 @@ class TransformerEngine(Engine[Optimizer]):
     ) -> Measurement:
         """Run the step's forward and backward passes."""
         size, length = len(data.indices), self.config.model.max_sequence_length
-        settings = self.loss_settings(loss_scale / (size * length))
+        targets = None
+        if self.config.loss_denominator == "targets":
+            dealt = data.microbatches, microbatch_size, self.config.loss_groups
+            targets = TargetCounts(*dealt, self.world.device)
 
         def loss(index: int | None) -> tuple[Tensor, Tensor | None]:
             batch = blank if index is None else data.microbatches.get(index, blank)
-            found = self.forward(batch, settings)
+            divisors = targets and targets.of_microbatch(index or 0, len(batch.labels))
+            scale = loss_scale if targets else loss_scale / (size * length)
+            found = self.forward(batch, self.loss_settings(scale, divisors))
             return found.objective, None if batch is blank else torch.stack([found.ce, found.z])
 
         def counts() -> list[int]:
@@ -173,9 +179,15 @@ class TransformerEngine(Engine[Optimizer]):
             self.model.start_checksums()
         sums = self.backward(data.start, loss, (2, size), microbatch_size, counts, loss_scale)
         (ce, z), (flags, digest, *totals) = sums.losses, sums.counts
+
+        def mean(each: np.ndarray, factor: float = 1.0) -> float:
+            if targets:
+                return factor * targets.mean(each)
+            return factor * _exact_sum(each) / (size * length)
+
         return Measurement(
-            loss=_exact_sum(ce) / (size * length),
-            z_loss=self._z_multiplier and self._z_multiplier * _exact_sum(z) / (size * length),
+            loss=mean(ce),
+            z_loss=self._z_multiplier and mean(z, self._z_multiplier),
             instance_losses=ce / length,
             norms=sums.norms,
             total_norm=sums.total_norm,

@@ -17,6 +17,8 @@ class LossSettings:
     scale: float = 1.0  # One over the global batch's tokens, times any fp16 loss scale.
     z_multiplier: float = 0.0
     fused: bool = False  # Make the logits a few rows at a time, never all at once.
+    # Each instance's loss is also divided by its entry. Integers, which FSDP does not cast.
+    divisors: Tensor | None = None
 
 
 class Losses(NamedTuple):
@@ -80,6 +82,10 @@ class _HeadLoss(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden) if learning else None
         grad_weight = grad_bias = None
 
+        weights = counted
+        if settings.divisors is not None:
+            weights = (counted.view(labels.shape) / settings.divisors[:, None]).view(-1, 1)
+
         step = chunk_rows(*hidden.shape) if settings.fused else tokens
         # One buffer holds each chunk's logits, and then their gradients.
         buffer = hidden.new_empty(step, len(weight))
@@ -91,7 +97,7 @@ class _HeadLoss(torch.autograd.Function):
                 torch.addmm(bias, hidden[rows], weight.t(), out=logits)
             if logit_scale != 1.0:
                 logits.mul_(logit_scale)
-            share = counted[rows] * (settings.scale * logit_scale) if learning else None
+            share = weights[rows] * (settings.scale * logit_scale) if learning else None
             cross_entropy(logits, ce[rows], lse[rows], targets[rows], share, settings.z_multiplier)
             if grad_hidden is not None:
                 torch.mm(logits, weight, out=grad_hidden[rows])
@@ -104,7 +110,8 @@ class _HeadLoss(torch.autograd.Function):
                     grad_bias = column_sums if grad_bias is None else grad_bias.add_(column_sums)
 
         ce, z = (torch.where(counted, x, 0).view(labels.shape).sum(1) for x in (ce, lse.square()))
-        total = ce.sum() + settings.z_multiplier * z.sum() if settings.z_multiplier else ce.sum()
+        sums = [(x if settings.divisors is None else x / settings.divisors).sum() for x in (ce, z)]
+        total = sums[0] + settings.z_multiplier * sums[1] if settings.z_multiplier else sums[0]
         ctx.gradients = [grad_hidden, grad_weight, grad_bias]
         ctx.mark_non_differentiable(ce, z)
         return total * settings.scale, ce, z

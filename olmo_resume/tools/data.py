@@ -78,7 +78,8 @@ class RunData:
             )
         seed = self._seed(step)
         if seed not in self._orders:
-            self._orders[seed] = EpochOrder(None, len(self._corpus), seed)
+            chunk_size = self._config.data.chunk_size
+            self._orders[seed] = EpochOrder(None, len(self._corpus), seed, chunk_size)
         return step, self._orders[seed].batch(epoch, position, size).tolist()
 
     def _check_same_data(self, step: int) -> None:
@@ -114,7 +115,7 @@ class RunData:
             parts = open_parts(data, model.max_sequence_length)
         except DataError as error:
             raise DataError(f"{error} If the files have moved, pass --data.paths=[...].") from None
-        return Corpus(parts, model.max_sequence_length, model.vocab_size)
+        return Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
 
     @cached_property
     def _fingerprint(self) -> str:

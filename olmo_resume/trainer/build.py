@@ -36,6 +36,7 @@ from olmo_resume.trainer.resume.selfcheck import SelfCheck
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.guard import SpikeGuard
 from olmo_resume.trainer.spikes.rollback import Rollbacks
+from olmo_resume.trainer.spikes.skip_step import SkipStep
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
 
@@ -101,6 +102,7 @@ def build_trainer(
         TakeOverAtFirstStep(folder),
         check,
         SpikeGuard(config.spikes, engine, data.dataset, state, stepper.measure, recorder, store),
+        SkipStep(lambda: timetable.config, state.skip_history),
         Speedometer(config, world, environment["device"], stopwatch),
         *([Profiler(config, engine.model.module)] if world.rank == 0 else []),
         *(part.callback for part in custom.values()),

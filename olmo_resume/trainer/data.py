@@ -30,8 +30,8 @@ def open_data(config: TrainConfig, world: World, cleanup: ExitStack) -> Training
                 "Add to data.paths, or lower global_train_batch_size."
             )
     orders = None if config.dry_run else Path(config.save_folder, "train_data")
-    order = cleanup.enter_context(closing(EpochOrder(orders, len(dataset), config.data_seed)))
-    return TrainingData(dataset, order, found)
+    order = EpochOrder(orders, len(dataset), config.data_seed, config.data.chunk_size)
+    return TrainingData(dataset, cleanup.enter_context(closing(order)), found)
 
 
 def _survey(config: TrainConfig, world: World) -> Survey:

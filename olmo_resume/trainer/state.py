@@ -12,6 +12,7 @@ from olmo_resume.progress import Progress
 from olmo_resume.trainer.callbacks.custom import CallbackState
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector
+from olmo_resume.trainer.spikes.skip_step import SkipHistory
 from olmo_resume.trainer.steering import Steering
 
 
@@ -22,6 +23,7 @@ class TrainState:
     steering: Steering = field(default_factory=Steering)
     detector: Detector = field(default_factory=Detector)
     batch_stats: BatchStats = field(default_factory=BatchStats)
+    skip_history: SkipHistory = field(default_factory=SkipHistory)
     callbacks: dict[str, CallbackState] = field(default_factory=dict)  # The user's.
     owes_evaluation: bool = False  # A stop cut this step's evaluation short,
     partial_evaluation: str | None = None  # and this is how far it had come.
@@ -30,7 +32,7 @@ class TrainState:
     def parts(self) -> dict[str, Stateful]:
         """By their names in a checkpoint."""
         built_in = {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
-        return {**built_in, **self.callbacks}
+        return {**built_in, "skip_step": self.skip_history, **self.callbacks}
 
     def after_load(self, saved: Description, survey: Survey) -> None:
         """Take the rest from a checkpoint whose parts are loaded. `survey` is this node's."""
@@ -42,7 +44,7 @@ class TrainState:
     def reset(self) -> None:
         """Count from step 0 again, as a new stage of training does."""
         self.progress = Progress()
-        for part in (self.steering, self.detector, self.batch_stats):
+        for part in (self.steering, self.detector, self.batch_stats, self.skip_history):
             part.reset()
         for callback in self.callbacks.values():
             callback.reset()

@@ -27,6 +27,11 @@ FEATURES = {
         "model": {"sliding_windows": [5, -1], "rope_scaling": {"original_length": 8}}
         | {"head_dim": 10, "qkv_bias": True, "attention_layer_norm_by_head": True}
     },
+    "OLMo-core's skipped updates, loss and chunks": {
+        "optimizer": {"skip_step": {"rolling_interval_length": 6, "sigma_factor": 0.5}},
+        "loss_denominator": "targets",
+        "data": {"chunk_size": 2},
+    },
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},

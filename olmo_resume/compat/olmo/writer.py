@@ -38,8 +38,11 @@ _OURS = (
     "stages",
     "save_every",
     "tensorboard",
+    "loss_denominator",
+    "loss_groups",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
+_NEWER_SCHEDULES = ("wsd",)
 NEWER_MODEL_OPTIONS = (
     *("head_dim", "qkv_bias", "attention_layer_norm_by_head"),
     *("sliding_windows", "sliding_rope_theta", "rope_scaling"),
@@ -144,14 +147,15 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     for key in _UNKNOWN_TO_OLMO:
         del values[key]
     for data in (values["data"], *(evaluator["data"] for evaluator in values["evaluators"])):
-        del data["skip"]
+        del data["skip"], data["chunk_size"]
         if data["custom_dataset"] is None:
             del data["custom_dataset"]
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
         if key not in newer_options(config.model):
             del values["model"][key]
     del values["scheduler"]["t_decay"], values["scheduler"]["decay"]
-    if config.scheduler.name == "wsd":
+    del values["optimizer"]["skip_step"]
+    if config.scheduler.name in _NEWER_SCHEDULES:
         values["scheduler"]["name"] = "constant_with_warmup"
     values["model"]["rope_theta"] = round(config.model.rope_theta)
     if config.device_train_microbatch_size == "auto":
@@ -185,8 +189,14 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         lowered |= time(progress.step, progress.tokens) < time(*reset) + config.scheduler.t_warmup
     if lowered:
         limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
-    if config.scheduler.name == "wsd":
-        limits.append("OLMo has no wsd schedule. It will hold the peak rate, with no decay.")
+    if (name := config.scheduler.name) in _NEWER_SCHEDULES:
+        limits.append(f"OLMo has no {name} schedule. It will hold the peak rate, with no decay.")
+    if config.loss_denominator != "tokens":
+        limits.append("OLMo will divide the loss by the batch's tokens, not by its targets.")
+    if config.optimizer.skip_step:
+        limits.append("OLMo has no optimizer.skip_step, and will make every update.")
+    if config.data.chunk_size > 1:
+        limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
     if config.stages:
         limits.append("OLMo has no stages, so it will keep the settings of this one.")
     if config.model.rope and config.model.rope_theta % 1:

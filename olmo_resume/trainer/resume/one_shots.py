@@ -39,6 +39,7 @@ def apply(
         state.steering.microbatch_size = size
     if "reset_optimizer_state" in acting:
         optimizer.reset()
+        state.skip_history.reset()
         if "reset_trainer_state" not in acting:
             state.steering.optimizer_reset = [state.progress.step, state.progress.tokens]
     if acting.get("epoch", state.progress.epoch) != state.progress.epoch:
