@@ -70,6 +70,8 @@ class Bench:
         turns: dict[str, list[dict]] = {name: [] for name in names}
         settings = options.set if options.eager else ["--compile={}", *options.set]
         targets = SPEED_TARGETS | ({"bare": 0.95} if self.on_gpu else {})
+        if self.workload.window:
+            targets["core"] = 1.05
         with ExitStack() as stack:
             running = {}
             for name in names:
@@ -190,6 +192,8 @@ def parse_options() -> argparse.Namespace:
             f"ai2-olmo is not at {classic}. Run `scripts/classic_env.sh .venv-classic`, "
             "or set OLMO_CLASSIC_PYTHON."
         )
+    if options.workload and WORKLOADS[options.workload].window:
+        missing["classic"] = "ai2-olmo has no sliding windows."
     if not find_spec("olmo_core"):
         missing["core"] = "`pip install ai2-olmo-core` installs its peer."
     for case, advice in missing.items():

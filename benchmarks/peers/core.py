@@ -13,7 +13,7 @@ from olmo_core.data import (
     TokenizerConfig,
 )
 from olmo_core.distributed.parallel import DataParallelType
-from olmo_core.nn.attention import AttentionBackendName
+from olmo_core.nn.attention import AttentionBackendName, SlidingWindowAttentionConfig
 from olmo_core.nn.attention.flash_attn_api import has_flash_attn_2, has_flash_attn_3
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.lm_head import LMLossImplementation
@@ -42,6 +42,11 @@ def build_model(shape: ModelConfig) -> torch.nn.Module:
     backend = "torch"
     if shape.flash_attention:
         backend = "flash_3" if has_flash_attn_3() else "flash_2" if has_flash_attn_2() else backend
+    windows = shape.sliding_windows and SlidingWindowAttentionConfig(
+        pattern=shape.sliding_windows,
+        force_full_attention_on_first_layer=False,
+        force_full_attention_on_last_layer=False,
+    )
     config = TransformerConfig.llama_like(
         d_model=shape.d_model,
         n_heads=shape.n_heads,
@@ -52,6 +57,7 @@ def build_model(shape: ModelConfig) -> torch.nn.Module:
         qk_norm=True,
         layer_norm_eps=shape.layer_norm_eps,
         rope_theta=shape.rope_theta,
+        sliding_window=windows,
         attn_backend=AttentionBackendName(backend),
     )
     if torch.cuda.is_available() and find_spec("liger_kernel"):

@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Workload:
-    """An OLMo-2 model and its batch."""
+    """An OLMo 2 model, or with a window an OLMo 3 model, and its batch."""
 
     width: int
     heads: int
@@ -18,6 +18,7 @@ class Workload:
     length: int
     microbatch: int
     microbatches_per_rank: int = 2
+    window: int | None = None
 
     def tokens_per_step(self, ranks: int) -> int:
         return self.length * self.microbatch * self.microbatches_per_rank * ranks
@@ -46,6 +47,8 @@ class Workload:
             "include_bias": False,
             "weight_tying": False,
         } | {f"{place}_dropout": 0.0 for place in ("attention", "residual", "embedding")}
+        if self.window:
+            model["sliding_windows"] = [self.window] * 3 + [-1]
         config = {
             "run_name": "benchmark",
             "model": model,
@@ -71,5 +74,8 @@ WORKLOADS = {
     # 25M parameters, most of them in the blocks, as in a large model.
     "wide": Workload(512, 8, 4, 8_192, 512, 2),
     "gpu": Workload(1024, 16, 12, 50_304, 2048, 4),  # 304M parameters.
+    # As in OLMo 3, three layers of four see half of the sequence, and most work is in the blocks.
+    "olmo3": Workload(256, 4, 4, 4_096, 1024, 1, window=512),  # 6M parameters.
+    "olmo3-gpu": Workload(1024, 8, 12, 50_304, 8192, 1, window=4096),
     "tiny": Workload(32, 2, 2, 256, 32, 2),  # Only shows that the benchmark runs.
 }
