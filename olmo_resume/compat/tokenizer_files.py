@@ -37,7 +37,8 @@ def choose_tokenizer(source: Source, identifier: str | None) -> Tokenizer:
         return tokenizer
     if recorded:
         # The config's own comes first if it is the same, as it may have gained a chat template.
-        nearby = [configured] if configured and on_disk(configured) else []
+        imported = configured == source.description.config.get("load_path")
+        nearby = [configured] if configured and (imported or on_disk(configured)) else []
         found = []
         for place in (*nearby, recorded["copy"]):
             with suppress(OlmoResumeError):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import hub, origin
@@ -59,14 +60,26 @@ def _settings(checkpoint: str) -> Imported:
         location = os.path.abspath(location)
     source = open_foreign(location)
     if source is None or source.format not in _IMPORTERS:
-        raise CheckpointError(
-            f"{redact(checkpoint)} is not a Hugging Face model. A checkpoint of this trainer or of "
-            "classic OLMo needs no import: train with its own config, and pass it as --load_path."
-        )
+        raise CheckpointError(f"Cannot import {redact(checkpoint)}: {_why_not(location, source)}.")
     values, notes = _IMPORTERS[source.format](source, redact(location))
     if redact(location) != location:
         notes.append("The URL's credentials are left out. Pass the whole of it as --load_path.")
     return {"load_path": redact(location)} | values, notes
+
+
+def _why_not(location: str, source: Source | None) -> str:
+    if source or layout.find(location).entries:
+        return (
+            "a checkpoint of this trainer or of classic OLMo needs no import. Train with its own "
+            "config, and pass it as --load_path"
+        )
+    if os.path.isfile(location):
+        return "it is a file. Name the model's folder"
+    if not is_url(location) and not os.path.exists(location):
+        return "there is no such folder. For a model on the Hugging Face Hub, write OWNER/MODEL"
+    if remote.exists(remote.join(location, "adapter_config.json")):
+        return "it is an adapter. Merge it into its base model, save that, and import it"
+    return "it has no config.json. Name the folder that holds that file"
 
 
 def _without_defaults(model: dict[str, Any]) -> dict[str, Any]:

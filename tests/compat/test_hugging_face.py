@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -158,6 +159,7 @@ def published(family, dtype=torch.float32, **settings):
         ("mistral", torch.bfloat16, {"sliding_window": 4, "rope_scaling": HF_YARN}),
         ("mistral", torch.float32, {"sliding_window": None}),
         ("qwen2", torch.bfloat16, {"sliding_window": 4, "tie_word_embeddings": True}),
+        ("qwen2", torch.bfloat16, {"attention_bias": True}),
         ("qwen2", torch.float32, QWEN_WINDOWS | {"rope_scaling": HF_YARN}),
         ("qwen3", torch.bfloat16, QWEN_WINDOWS | {"head_dim": 16}),
         (
@@ -199,6 +201,29 @@ def test_an_export_states_its_rope_whole_for_transformers_4_and_for_5(name, othe
     assert compare(back.description.config, config_to_dict(source.config)) == []
 
 
+_LOGITS_OF_VERSION_4 = """
+import pathlib, sys, torch, transformers
+assert transformers.__version__.startswith("4.")
+for folder in map(pathlib.Path, sys.argv[1:]):
+    tokens, logits = torch.load(folder / "logits.pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+    assert (model(tokens).logits - logits).abs().max() < 1e-5, folder
+"""
+
+
+@pytest.mark.slow
+def test_transformers_4_gives_our_logits_too(tmp_path):
+    packages = "transformers==4.57.6", "huggingface-hub==0.36.2", "tokenizers==0.22.2"
+    install = "install", "--quiet", "--no-deps", "--no-compile", f"--target={tmp_path / 'old'}"
+    subprocess.run([sys.executable, "-m", "pip", *install, *packages], check=True)
+    names = [name for name in MODELS if name != "olmo3, two bases"]  # That export warns.
+    for name in names:
+        folder = exported(source := InMemory(MODELS[name]), tmp_path / name)
+        torch.save((TOKENS, our_logits(source.config.model, source)), folder / "logits.pt")
+    command = [sys.executable, "-c", _LOGITS_OF_VERSION_4, *(tmp_path / name for name in names)]
+    subprocess.run(command, cwd=tmp_path / "old", check=True)
+
+
 def test_an_export_warns_of_a_transformers_that_scales_sliding_layers(
     tmp_path, monkeypatch, caplog
 ):
@@ -221,6 +246,18 @@ def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
     tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
     save_file(tensors, file)
     assert_same_bits(tensors_of(open_foreign(file.parent)), weights_of(source))
+
+
+def test_a_tied_head_that_differs_in_its_last_row_is_refused_by_whoever_reads_that(tmp_path):
+    file = exported(InMemory(LLAMA), tmp_path / "hf") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1, -1] += 1
+    save_file(tensors, file)
+    source = open_foreign(file.parent)
+    source.load(rows_of(source, 0, 2))
+    with pytest.raises(CheckpointError, match=r"lm_head\.weight differs"):
+        source.load(rows_of(source, 1, 2))
 
 
 def test_each_rank_reads_only_its_own_rows(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """`olmo-resume import` of Hugging Face models, from the published folder to an export."""
 
 import json
-import os
 import signal
 from functools import partial
 
@@ -13,13 +12,21 @@ import transformers
 from safetensors.torch import load_file
 
 from olmo_resume.cli.main import main
+from olmo_resume.compat.detect import open_foreign
+from olmo_resume.compat.huggingface.reader import model_of
+from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.config import load_config
-from tests.compat.support import assert_same_bits
+from olmo_resume.config.dump import plain
+from olmo_resume.data.tokenizer import load_tokenizer
+from olmo_resume.errors import OlmoResumeError
+from tests.compat.support import InMemory, assert_same_bits, serving
 from tests.compat.test_hugging_face import QWEN_WINDOWS, published
+from tests.conftest import ROOT, unavailable
 from tests.runs import LENGTH, Lab, assert_same_run
 from tests.trainer import faults
 
 TEMPLATE = "{% for m in messages %}{{ m.content }} <end_of_turn> {% endfor %}"
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * '0'}\nsize 20000\n"
 END_OF_TEXT, END_OF_TURN, START = 100, 101, 102
 
 
@@ -50,6 +57,10 @@ def imported(lab, source, *overrides):
     return load_config(lab.config)
 
 
+def settings_in(folder, name):
+    return json.loads((folder / name).read_text())
+
+
 def first_loss_in_transformers(lab, source, run, length):
     tokens = np.concatenate([np.fromfile(path, np.uint16) for path in lab.paths])
     rows = tokens[: len(tokens) // length * length].reshape(-1, length)
@@ -78,29 +89,89 @@ def test_a_chat_model_is_imported_trained_through_a_kill_and_exported(chat_model
     assert (model.config.vocab_size, model.config.max_position_embeddings) == (300, 32_768)
     assert (model.config.eos_token_id, model.generation_config.temperature) == (END_OF_TURN, 0.7)
     assert model.generation_config.eos_token_id == [END_OF_TURN, 7, END_OF_TEXT]
-    text = model.generate(torch.tensor([[1]]), sequence_bias=[[[END_OF_TURN], 1e4]])
+    text = model.generate(torch.tensor([[1]]), sequence_bias=[[[END_OF_TURN], 1e4]], max_length=9)
     assert text.tolist() == [[1, END_OF_TURN]]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out)
     assert (tokenizer.chat_template, tokenizer.eos_token) == (TEMPLATE, "<eos>")
     assert tokenizer("w3 w4").input_ids == [START, 3, 4]
 
 
-def test_with_no_training_an_export_has_the_same_tensors_and_settings(chat_model, tmp_path):
-    out = tmp_path / "hf"
-    assert main(["export", str(chat_model), str(out), "--format=hf"]) == 0
+@pytest.mark.parametrize("through_a_run", [False, True])
+def test_with_no_training_an_export_has_the_same_tensors_and_settings(
+    chat_model, through_a_run, tmp_path
+):
+    lab, out, source = Lab(tmp_path), tmp_path / "hf", chat_model
+    if through_a_run:
+        imported(lab, source, f"--data.paths={lab.paths}", f"--model.max_sequence_length={LENGTH}")
+        lab.train("run", "--stop_at=0", ranks=1)
+        source = lab / "run"
+    assert main(["export", str(source), str(out), "--format=hf"]) == 0
     files = chat_model.glob("*.safetensors")
     original = {name: value for file in files for name, value in load_file(file).items()}
     assert_same_bits(load_file(out / "model.safetensors"), original)
-    before, after = (
-        json.loads((x / "generation_config.json").read_text()) for x in (chat_model, out)
-    )
+    before, after = (settings_in(x, "generation_config.json") for x in (chat_model, out))
     assert before.items() <= after.items()
+    assert settings_in(out, "config.json").get("pad_token_id") is None
 
 
-def test_a_missing_shard_is_named_and_nothing_is_written(chat_model, tmp_path, capsys):
-    (shard := next(chat_model.glob("model-00002-*"))).unlink()
+def run_like(folder, **settings):
+    """A checkpoint, some steps in, of a model with that folder's shapes."""
+    return InMemory(plain(model_of(open_foreign(folder).description.config["model"])), **settings)
+
+
+def stop_ids_in_export(source, out):
+    write_hf(source, source.config.model, load_tokenizer("bytes"), out)
+    return settings_in(out, "generation_config.json")["eos_token_id"]
+
+
+def test_stop_ids_follow_the_model_and_not_the_tokenizer(chat_model, tmp_path, caplog):
+    chat_model = chat_model.rename(tmp_path / "chat")
+    with serving(tmp_path) as (url, requests):
+        for number, place in enumerate([str(chat_model), f"{url}/chat"]):
+            run = run_like(chat_model, load_path=place, tokenizer={"identifier": place})
+            assert stop_ids_in_export(run, tmp_path / f"hf{number}") == [END_OF_TURN, 7]
+        requests.clear()
+        stop_ids_in_export(run_like(chat_model, load_path=f"{url}/chat"), tmp_path / "other")
+        assert not requests
+    from_scratch = run_like(chat_model, tokenizer={"identifier": str(chat_model)})
+    assert stop_ids_in_export(from_scratch, tmp_path / "scratch") == END_OF_TURN
+    assert "cannot be read now" not in caplog.text
+    gone = str(tmp_path / "gone")
+    run = run_like(chat_model, load_path=gone, tokenizer={"identifier": gone})
+    stop_ids_in_export(run, tmp_path / "hf")
+    assert f"{gone}, which cannot be read now" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gone", "there is no such folder"),
+        ("", "it has no config.json"),
+        ("adapter", "it is an adapter"),
+        ("adapter/adapter_config.json", "it is a file"),
+        (ROOT / "tests/checkpoint/format1/run", "needs no import"),
+        (ROOT / "tests/golden/checkpoints/local/step15", "needs no import"),
+    ],
+)
+def test_what_is_no_model_is_named_for_what_it_is(name, message, tmp_path, capsys):
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_config.json").write_text("{}")
+    assert main(["import", str(tmp_path / name), "--output", str(tmp_path / "run.yaml")]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda shard: shard.unlink(), ": the file is missing"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-1]), ": it is cut short"),
+        (lambda shard: shard.write_text(POINTER), " is a Git LFS pointer"),
+    ],
+)
+def test_a_bad_shard_is_named_and_nothing_is_written(damage, message, chat_model, tmp_path, capsys):
+    damage(shard := next(chat_model.glob("model-00002-*")))
     assert main(["import", str(chat_model), "--output", str(tmp_path / "run.yaml")]) == 2
-    assert f"{shard.name}: the file is missing" in capsys.readouterr().err
+    assert shard.name + message in capsys.readouterr().err
     assert not (tmp_path / "run.yaml").exists()
 
 
@@ -119,8 +190,10 @@ def test_what_must_still_be_set_is_said_and_no_file_is_overwritten(chat_model, t
 @pytest.mark.slow
 def test_a_published_model_has_its_own_loss_and_still_talks_after_training(tmp_path):
     name, length = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
-    if not os.environ.get("OLMO_RESUME_TEST_HUB"):
-        pytest.skip(f"set OLMO_RESUME_TEST_HUB=1 to download {name}")
+    try:
+        open_foreign(name)
+    except OlmoResumeError as error:
+        unavailable(str(error))
     lab = Lab(tmp_path, instances=())
     (lab / "text.txt").write_text("The river runs north through the valley, and then east. " * 40)
     assert (

@@ -15,7 +15,7 @@ from tests.model.build import (
     train_once,
 )
 
-MASKS = ["causal", "documents", "padding"]
+MASKS = ["causal", "documents", "padding", "windows", "windows and documents"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +30,9 @@ def case(device, mask, **options):
     """On a GPU, sequences that span many of a kernel's tiles, whose sums could race."""
     width, length = (256, 2048) if device == "cuda" else (32, 16)
     shape = {"d_model": width, "max_sequence_length": length, "n_kv_heads": 2, "init_std": 0.05}
+    if mask.startswith("windows"):
+        shape["sliding_windows"] = [length // 3, -1]
+        mask = "documents" if "documents" in mask else "causal"
     config = tiny_config(**OLMO2 | shape | options)
     masks = {
         "causal": {},
@@ -80,7 +83,7 @@ def test_the_chosen_kernel_repeats_its_bits_with_dropout_and_when_recomputed(dev
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_candidate_passes_its_check_at_start(device, dtype):
-    config, device = case(device, "causal", flash_attention=True)[0], torch.device(device)
+    config, device = case(device, "windows", flash_attention=True)[0], torch.device(device)
     for kernel in candidates(config, device, dtype, True).kernels:
         check(kernel, config, device, dtype)
 

@@ -24,7 +24,7 @@ def is_hub_name(location: str) -> bool:
     return bool(match and not Path(match[1]).exists() and not _CHECKPOINT_NAME.fullmatch(match[2]))
 
 
-def fetch(location: str) -> str:
+def fetch(location: str, *, weights: bool = True) -> str:
     """Download the config and the weights, and return their folder. Ranks share the cache."""
     feature = f"{location!a} is not a folder, and looking for it on the Hugging Face Hub"
     require(feature, "huggingface-hub", "huggingface_hub")
@@ -41,9 +41,11 @@ def fetch(location: str) -> str:
             f"gives no such model ({answer}). Check the name and HF_TOKEN."
         ) from None
     hf_reader.read_settings(config)  # Refuse another architecture before fetching its weights.
-    log.info("Fetching %s from the Hugging Face Hub, unless it is in the cache", location)
     with suppress(FileNotFoundError):
         download("generation_config.json")
+    if not weights:
+        return str(Path(config).parent)
+    log.info("Fetching %s from the Hugging Face Hub, unless it is in the cache", location)
     for file in (stem + end for stem in hf_reader.WEIGHT_FILES for end in ("", ".index.json")):
         with suppress(FileNotFoundError):  # The reader names what is missing.
             path = download(file)

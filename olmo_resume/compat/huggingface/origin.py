@@ -1,10 +1,14 @@
 """The Hugging Face model that a run began from: a config to train it, and what an export keeps."""
 
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import hub
@@ -15,9 +19,12 @@ from olmo_resume.config import ModelConfig
 from olmo_resume.config.changes import compare
 from olmo_resume.config.dump import plain
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
-from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.model.sizes import parameter_count
 from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
+
+log = logging.getLogger(__name__)
 
 _FIRST_LENGTH = 2048  # Many models state a longest sequence that few could train on.
 _MOST_IN_FP32 = 10**9  # Parameters. Larger models train on GPUs.
@@ -67,7 +74,9 @@ class Origin:
     generation: Json
 
     def special_ids(self, ours: Json) -> Json:
-        return ours | {key: self.config[key] for key in self.config if key.endswith("_token_id")}
+        """Its own. A pad id that it lacked would freeze that embedding in `transformers`."""
+        own = {key: value for key, value in self.config.items() if key.endswith("_token_id")}
+        return {key: value for key, value in ours.items() if key != "pad_token_id"} | own
 
     def generation_config(self, ours: Json, *, trained: bool) -> Json:
         """Its own settings and every stop id, and also ours if documents have ended with that."""
@@ -79,6 +88,14 @@ class Origin:
             settings["eos_token_id"] = list(dict.fromkeys(stops))
         return settings
 
+    def dtype_that_holds(self, tensors: Iterable[Tensor]) -> str | None:
+        """The published dtype, if going back to it loses nothing, as before any training."""
+        name = self.config.get("dtype") or self.config.get("torch_dtype")
+        if name not in ("bfloat16", "float16"):
+            return None
+        dtype = getattr(torch, name)
+        return name if all(x.to(dtype).to(x.dtype).equal(x) for x in tensors) else None
+
     def as_published(self, model: ModelConfig) -> ModelConfig:
         """Training on short sequences does not shorten what the model can read."""
         longest = self.config.get("max_position_embeddings") or 0
@@ -87,23 +104,33 @@ class Origin:
 
 def find_origin(source: Source, model: ModelConfig, tokenizer: Tokenizer) -> Origin | None:
     """The first folder that the run knows of, and that holds a model of this very shape."""
-    for folder in _folders(source, tokenizer):
-        with suppress(CheckpointError):  # A tokenizer may have come with any model, or with none.
+    config = source.description.config
+    start, named = config.get("load_path"), config.get("tokenizer", {}).get("identifier")
+    if source.format == FORMAT:
+        start = named = source.location
+    elif not start and source.description.progress:
+        return None  # Trained from scratch, whichever model its tokenizer came with.
+    # As `import` writes them. Any other `load_path` is no reason to go to the network.
+    imported = start if start == named else None
+    local = (str(x) for x in (start, named, tokenizer.folder) if x and Path(x).is_dir())
+    for place in filter(None, (imported, *local)):
+        with suppress(OlmoResumeError):  # A tokenizer may have come with any model, or with none.
+            folder = hub.fetch(place, weights=False) if hub.is_hub_name(place) else place
             family, stated, _ = read_settings(remote.join(folder, "config.json"))
+            if family == "hf_olmo":
+                return None
             changes = compare({"model": stated}, {"model": plain(model)})
-            if family != "hf_olmo" and all(change.kind != "structural" for change in changes):
+            if all(change.kind != "structural" for change in changes):
                 break
     else:
+        if imported:
+            log.warning(
+                "The run began from %s, which cannot be read now. The export lacks that model's "
+                "generation settings and stop ids, unless --tokenizer names a copy of its folder.",
+                redact(imported),
+            )
         return None
     return Origin(family, _json(folder, "config.json"), _json(folder, "generation_config.json"))
-
-
-def _folders(source: Source, tokenizer: Tokenizer) -> Iterator[str]:
-    config = source.description.config
-    if source.format == FORMAT:
-        yield hub.fetch(source.location) if hub.is_hub_name(source.location) else source.location
-    named = config.get("load_path"), config.get("tokenizer", {}).get("identifier"), tokenizer.folder
-    yield from (str(place) for place in named if place and Path(place).is_dir())
 
 
 def _json(folder: str, name: str) -> Json:

@@ -1,7 +1,10 @@
 """A Hugging Face folder, as weights to start from."""
 
 import json
+from dataclasses import dataclass, field
 from typing import Any
+
+from torch import Tensor
 
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.settings import from_hf_config
@@ -59,6 +62,10 @@ def weight_files(index: str) -> list[str]:
 
 
 def _read_file(location: str) -> dict[str, Stored]:
+    if (whole := Span.of_file(location)).size < 1024 and b"git-lfs" in whole.read():
+        raise CheckpointError(
+            f"{redact(location)} is a Git LFS pointer, not the weights. Run `git lfs pull` there."
+        )
     if location.partition("?")[0].endswith(".safetensors"):
         return read_safetensors(location)
     file = TorchFile.open(location)
@@ -79,16 +86,22 @@ def _read_weights(folder: str) -> dict[str, Stored]:
     raise damaged(folder, "it has a config.json, but no model.safetensors or index of weights")
 
 
-def _check_tied(location: str, head: Stored, stored: dict[str, Stored]) -> None:
-    """A file may hold a tied table under either name, or under both: compare their beginnings."""
-    table = stored.setdefault(_TABLE, head)
-    count = min(head.numel, table.numel, 1 << 16)
-    first, second = (PiecedTensor.whole(x).elements(0, count).float() for x in (head, table))
-    if head.shape != table.shape or not first.equal(second):
-        raise CheckpointError(
-            f"Cannot start from {redact(location)}: its config.json sets tie_word_embeddings, "
-            f"but its {_HEAD} differs from its {_TABLE}. Set that to false, to keep both."
-        )
+@dataclass
+class _TiedTable(PiecedTensor):
+    """A table that the files hold twice. Whoever reads some rows compares them with the head's."""
+
+    head: Stored = field(kw_only=True)
+
+    def elements(self, start: int, stop: int) -> Tensor:
+        found = super().elements(start, stop)
+        head = PiecedTensor.whole(self.head)
+        if head.shape != self.shape or not found.float().equal(head.elements(start, stop).float()):
+            raise CheckpointError(
+                f"Cannot use {redact(self.head.span.location)}: its config.json sets "
+                f"tie_word_embeddings, but its {_HEAD} differs from its {_TABLE}. "
+                "Set that to false, to keep both."
+            )
+        return found
 
 
 def open_hf(location: str) -> ForeignSource:
@@ -100,13 +113,18 @@ def open_hf(location: str) -> ForeignSource:
         for name, tensor in stored.items():
             found.add("model", name, PiecedTensor.whole(tensor))
         return assemble(found, FORMAT, {"model": stated})
-    if model.weight_tying and _HEAD in stored:
-        _check_tied(location, stored.pop(_HEAD), stored)
+    head = stored.pop(_HEAD, None) if model.weight_tying else None
+    if head and _TABLE not in stored:  # A tied table may be saved under either name.
+        stored[_TABLE], head = head, None
     for ours, parts in hf_mapping.tensor_parts(model, family).items():
         for name, shape in parts.items():
             if name not in stored or stored[name].shape != shape:
                 raise damaged(location, f"it lacks the {name} of {shape} that config.json implies")
-        found.add("model", ours, PiecedTensor.whole(*(stored.pop(name) for name in parts)))
+        whole = PiecedTensor.whole(*(stored.pop(name) for name in parts))
+        if head and _TABLE in parts:
+            whole = _TiedTable(whole.shape, whole.dtype, whole.pieces, head=head)
+            whole.elements(0, whole.shape[1])  # Most that differ do so from the first row.
+        found.add("model", ours, whole)
     # Some files keep rotary tables, which follow from the settings.
     if extra := [name for name in stored if not name.endswith(".inv_freq")]:
         raise damaged(location, f"it holds {extra[0]}, which its config.json does not explain")

@@ -41,7 +41,6 @@ def to_hf_config(model: ModelConfig, name: str, dtype: str) -> Json:
         **{theirs: ours[key] for key, theirs in family.keys.items()},
         "intermediate_size": model.mlp_width // 2,
         "hidden_act": "silu",
-        "attention_bias": False,
         "bos_token_id": None,
         "torch_dtype": dtype,
     }
@@ -90,7 +89,8 @@ def from_hf_config(config: Json) -> tuple[str, Json]:
         name = "ministral"
     family = FAMILIES[name]
     config = family.completed(config)
-    _refuse_what_is_not_neutral(config)
+    # Qwen2 has its biases whatever that key says.
+    _refuse_what_is_not_neutral(config | ({"attention_bias": None} if name == "qwen2" else {}))
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"):
         if type(config.get(key)) is not int or (key == "num_hidden_layers" and config[key] > 1e4):
             raise ConfigError(f"its {key} is {config.get(key)!a}, which is no size for a model")

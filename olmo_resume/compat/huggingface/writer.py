@@ -30,6 +30,9 @@ def write_hf(
 ) -> None:
     origin, progress = find_origin(source, model, tokenizer), source.description.progress
     family = hf_mapping.family_of(model, origin and origin.family)
+    trained = source.format != FORMAT and (progress is None or progress.step > 0)
+    if origin and not (dtype or trained or source.format == FORMAT):
+        dtype = origin.dtype_that_holds(source.read(f"model/{n}") for n in weight_names(source))
     tensors = _tensors(source, model, family, dtype)
     model = origin.as_published(model) if origin else model
     config = to_hf_config(model, family, next(iter(tensors.values())).dtype)
@@ -37,7 +40,11 @@ def write_hf(
         log.warning("%s", warning)
     if model.residual_dropout or model.embedding_dropout:
         log.warning("transformers has no residual or embedding dropout. That alters no inference.")
-    trained = source.format != FORMAT and (progress is None or progress.step > 0)
+    if family == "qwen2" and "Qwen2" not in str(tokenizer.settings.get("tokenizer_class")):
+        log.warning(
+            "AutoTokenizer of transformers 5 splits text as Qwen does for any qwen2 model. If this "
+            "tokenizer is not Qwen's, load it with PreTrainedTokenizerFast.from_pretrained."
+        )
     if origin and trained and (added := tokenizer.backend.encode("").tokens):
         log.warning(
             "The tokenizer still adds %s to each text, as the published model expects, although "
