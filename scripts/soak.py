@@ -3,6 +3,9 @@
 Every step is saved. A kill falls on one rank or on the whole job, at a random moment: of start-up,
 of the job's first save, or of the steps and saves after that. The seed fixes the choices, though
 not what the machine is doing when each one lands.
+
+With --bucket each job starts on an empty disk, and the run lasts only in a SeaweedFS server on
+loopback, behind a proxy that injects faults. That needs `weed` on PATH or in WEED, and pytest.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from multiprocessing import forkserver
 from pathlib import Path
 
@@ -25,6 +29,7 @@ import yaml
 
 from olmo_resume.checkpoint.layout import SAVING, local_steps
 from olmo_resume.checkpoint.reader import open_checkpoint
+from olmo_resume.errors import CheckpointError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.tools.gather import gather
 from olmo_resume.tracking import history
@@ -71,7 +76,7 @@ class Soak:
         tokens.tofile(root / "tokens.npy")
         data = {"data": {"paths": [str(root / "tokens.npy")]}}
         (root / "config.yaml").write_text(yaml.safe_dump(SETTINGS | data))
-        self.start_seconds = 1.0
+        self.start_seconds, self.environment = 1.0, {}
 
     def require(self, condition: object, problem: str) -> None:
         if not condition:
@@ -84,7 +89,8 @@ class Soak:
             arguments += ["--checkpoint.node_local=true"]
             disks = self.random.sample(disks, len(disks))  # Nodes come back in any order.
         per_node = 1 if len(disks) > 1 else None
-        return LocalJob(ranks, train, disks, arguments, log=self.log, ranks_per_node=per_node)
+        options = {"ranks_per_node": per_node, "environment": self.environment}
+        return LocalJob(ranks, train, disks, arguments, log=self.log, **options)
 
     def newest_step(self) -> int:
         return max((step for disk in self.disks for step in local_steps(disk / "run")), default=-1)
@@ -92,7 +98,7 @@ class Soak:
     def events(self, kind: str) -> list[dict]:
         return [e for e in history.read_events(self.disks[0] / "run") if e["event"] == kind]
 
-    def drafts(self) -> set[Path]:
+    def drafts(self) -> set[Path] | set[str]:
         return {path for disk in self.disks for path in disk.glob(f"run/{SAVING}*")}
 
     def wait_for(self, condition: Callable[[], object], job: LocalJob) -> None:
@@ -112,10 +118,12 @@ class Soak:
         try:
             if aim != "start":
                 self.wait_for(lambda: re.search("new weights|Resuming", self.log.read_text()), job)
-                used = before < 0 or re.search(rf"from \S*step{before}\b", self.log.read_text())
-                self.require(used, f"the job did not resume from step {before}")
+                used = re.search(r"from \S*step(\d+)", self.log.read_text())
+                self.require(int(used[1] if used else -1) == before, f"step {before} was not used")
                 self.wait_for(lambda: self.drafts() - leftovers or self.newest_step() > before, job)
                 self.start_seconds = min(time.monotonic() - began, 2 * self.start_seconds)
+                if aim == "steps":
+                    self.wait_for(lambda: self.newest_step() > before, job)
             time.sleep(moment * self.start_seconds * {"start": 1, "steps": 0.5, "save": 0.03}[aim])
             self.require(all(p.is_alive() for p in job.processes), "a rank ended by itself")
             job.send(signal.SIGKILL, victim)
@@ -139,9 +147,93 @@ class Soak:
         self.require(len(logged(straight)) == 2 * last, "the uninterrupted run's log is short")
         self.require(all(logged(run) == logged(straight) for run in runs), "the logs differ")
         self.require(tensors(self.root / "final") == tensors(straight), "the final states differ")
+        self.check_end()
+        return last
+
+    def check_end(self) -> None:
         self.require(not self.events("damage"), "a kill left a damaged checkpoint")
         self.require(not self.drafts(), "leftovers remain")
-        return last
+
+
+class BucketSoak(Soak):
+    """After every write to the bucket, and before the next, its newest checkpoint is checked."""
+
+    def __init__(self, root: Path, seed: int, servers: ExitStack) -> None:
+        sys.path.insert(0, str(Path(__file__).parent.parent))
+        from tests import s3
+        from tests.checkpoint.proxy import FAULTS, proxy_to
+
+        super().__init__(root, seed, node_local=False)
+        s3.close_clouds()
+        server = servers.enter_context(s3.running())
+        self.client, self.url = server.client(), server.url()
+        self.proxy = servers.enter_context(proxy_to(server))
+        self.proxy.fault, self.proxy.changed = self.choose_fault, self.check_bucket
+        self.environment, self.faults = self.proxy.environment, list(FAULTS)
+        self.fault_random, self.fault_rate, self.outage = random.Random(seed), 0.0, (0.0, 0.0)
+        self.safe_step = -1
+        self.unfinished: set[str] = set()
+        self.loads: dict[str, bool] = {}  # By the names and ETags of a checkpoint's files.
+
+    def choose_fault(self, _method: str, _path: str) -> str | None:
+        if self.outage[0] < time.monotonic() < self.outage[1]:
+            return "drop"
+        if self.fault_random.random() < self.fault_rate:
+            return self.fault_random.choice(self.faults)
+        return None
+
+    def check_bucket(self) -> None:
+        bucket, prefix = self.url.removeprefix("s3://").split("/")
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=prefix)
+        folders: dict[str, dict[str, str]] = {}
+        for item in pages.search("Contents[]"):
+            if item and (found := re.fullmatch(r"\w+/(step[\w.]+)/(.+)", item["Key"])):
+                folders.setdefault(found[1], {})[found[2]] = item["ETag"]
+        steps = {name: int(name[4:].partition(".")[0]) for name in folders}
+        whole = [name for name in folders if "manifest.json" in folders[name]]
+        whole.sort(key=steps.__getitem__, reverse=True)
+        newest = next((steps[name] for name in whole if self.is_loadable(name, folders[name])), -1)
+        if newest < self.safe_step:  # An older one would not do: step 0 is kept for good.
+            raise RuntimeError(f"step {self.safe_step} is lost, and {newest} is the newest")
+        self.unfinished = {name for name in folders.keys() - whole if steps[name] > newest}
+        self.safe_step = max(newest, self.safe_step)
+        self.tally["states of the bucket checked"] += 1
+
+    def is_loadable(self, name: str, files: dict[str, str]) -> bool:
+        if (key := f"{name} {files}") not in self.loads:
+            with tempfile.TemporaryDirectory(dir=self.root) as scratch:
+                try:
+                    gather([f"{self.url}/{name}"], Path(scratch, "whole"))  # Checks every byte.
+                    self.loads[key] = True
+                except CheckpointError:
+                    self.loads[key] = False
+        return self.loads[key]
+
+    def newest_step(self) -> int:
+        self.require(not self.proxy.errors, f"the bucket fails its check: {self.proxy.errors}")
+        return self.safe_step
+
+    def drafts(self) -> set[str]:
+        return self.unfinished
+
+    def start(self, disks: list[Path], ranks: int, *overrides: str) -> LocalJob:
+        if disks is self.disks:
+            shutil.rmtree(disks[0] / "run", ignore_errors=True)
+            overrides += (f"--remote_save_folder={self.url}", "--save_interval=10")
+            self.fault_rate = self.random.choice((0.02, 0.1, 0.2))
+            begins = time.monotonic() + 2 * self.random.random() * self.start_seconds
+            self.outage = begins, begins + self.random.choice((0, 0, 1))
+        return super().start(disks, ranks, *overrides)
+
+    def kill_once(self) -> None:
+        super().kill_once()
+        self.proxy.settle()  # What a killed job has sent may still arrive.
+
+    def check_end(self) -> None:
+        self.proxy.settle()
+        self.require(self.newest_step() > 0, "nothing was uploaded")
+        self.require(tensors(self.url) == tensors(self.root / "final"), "the bucket's copy differs")
+        self.tally.update({f"faults '{name}'": n for name, n in self.proxy.injected.items()})
 
 
 def logged(run: Path) -> list[str]:
@@ -151,7 +243,7 @@ def logged(run: Path) -> list[str]:
     return [json.dumps(item, sort_keys=True) for item in (*rows, *history.read_indices(run))]
 
 
-def tensors(location: Path) -> dict[str, bytes]:
+def tensors(location: Path | str) -> dict[str, bytes]:
     source = open_checkpoint(location)
     return {name: source.read(name).numpy().tobytes() for name in source.specs}
 
@@ -160,7 +252,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--node-local", action="store_true", help="two nodes with private disks")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--node-local", action="store_true", help="two nodes with private disks")
+    mode.add_argument("--bucket", action="store_true", help="a faulty bucket, and no lasting disk")
     parser.add_argument("--folder", type=Path, help="on the disk to try (default: temporary)")
     args, began = parser.parse_args(), time.monotonic()
     root = Path(tempfile.mkdtemp(prefix="soak-", dir=args.folder)).absolute()
@@ -169,12 +263,16 @@ def main() -> None:
         ["olmo_resume.trainer.job", "olmo_resume.train", "torch._dynamo"]
     )
     forkserver.ensure_running()
-    soak = Soak(root, args.seed, args.node_local)
-    for kills in range(1, args.kills + 1):
-        soak.kill_once()
-        if kills % 10 == 0:
-            print(f"{kills} kills, newest checkpoint at step {soak.newest_step()}", flush=True)
-    steps = soak.finish()
+    with ExitStack() as servers:
+        if args.bucket:
+            soak: Soak = BucketSoak(root, args.seed, servers)
+        else:
+            soak = Soak(root, args.seed, args.node_local)
+        for kills in range(1, args.kills + 1):
+            soak.kill_once()
+            if kills % 10 == 0:
+                print(f"{kills} kills, newest checkpoint at step {soak.newest_step()}", flush=True)
+        steps = soak.finish()
     print(f"{args.kills} kills: {', '.join(f'{n} {what}' for what, n in soak.tally.items())}.")
     print(
         f"All {steps} steps, the final weights and the moments equal the uninterrupted run's, "

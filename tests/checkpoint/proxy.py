@@ -1,6 +1,7 @@
 """A loopback proxy before the test's S3 server, with the faults of real networks and stores."""
 
 import http.client
+import sys
 import threading
 import time
 from collections import Counter
@@ -27,8 +28,12 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with suppress(ConnectionError):
-            super().handle()
+        self.server.clients.add(self)
+        try:
+            with suppress(ConnectionError):
+                super().handle()
+        finally:
+            self.server.clients.remove(self)
 
     def forward(self):
         server, length = self.server, int(self.headers.get("Content-Length", 0))
@@ -88,6 +93,15 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
+    def handle_error(self, *_):
+        self.errors.append(sys.exception())
+
+    def settle(self):
+        """Wait until every client has hung up, and all that it sent has been passed on."""
+        time.sleep(0.1)  # For a connection that is not yet accepted.
+        while self.clients:
+            time.sleep(0.01)
+
 
 @contextmanager
 def serving(server):
@@ -104,11 +118,13 @@ def proxy_to(s3):
     """Set `.fault(method, path)` on it, to give one of FAULTS or None.
 
     It keeps `.passed`, counts `.injected`, and calls `.changed()` after each write or deletion.
+    What those calls raise goes to `.errors`.
     """
     server = _Server(("127.0.0.1", 0), _Handler)
     server.target_port, server.client = int(s3.endpoint.rpartition(":")[2]), s3.client()
     server.fault, server.changed = lambda *_: None, lambda: None
     server.injected, server.passed, server.lock = Counter(), [], threading.Lock()
+    server.clients, server.errors = set(), []
     with serving(server) as endpoint:
         server.environment = {**s3.environment, "AWS_ENDPOINT_URL": endpoint}
         yield server

@@ -10,6 +10,8 @@ from olmo_resume.checkpoint import layout
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.tools.gather import gather
+from olmo_resume.tracking.runlog import RunLog
+from olmo_resume.trainer.resume import logs
 from tests.checkpoint.helpers import (
     fill,
     flip,
@@ -282,3 +284,18 @@ def test_a_web_server_serves_a_checkpoint_or_a_run(world, tmp_path):
         with pytest.raises(DamagedCheckpointError, match="step 2 of this run") as raised:
             store.restore(f"{url}/step1?token=secret", loader(world))
     assert "secret" not in str(raised.value)
+
+
+def test_rows_that_arrived_damaged_just_before_a_kill_are_sent_again(tmp_path, monkeypatch, caplog):
+    log, url = RunLog(tmp_path / "a"), str(tmp_path / "remote")
+    log.event("start", 0, run_id="run")
+    for step in (1, 2, 3):
+        log.append({"step": step})
+    logs.upload(log.folder, url, (), 2)
+    (piece,) = tmp_path.glob("remote/logs/*.metrics.jsonl")
+    flip(piece, at=-1)
+    monkeypatch.setattr(logs, "_confirmed", set())  # As in the next job.
+    logs.upload(log.folder, url, (), 3)
+    (piece,) = tmp_path.glob("remote/logs/*.metrics.jsonl")
+    assert piece.read_bytes() == (log.folder / "metrics.jsonl").read_bytes()
+    assert "is damaged, and is replaced" in caplog.text

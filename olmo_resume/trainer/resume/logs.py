@@ -5,6 +5,7 @@ folder ahead of each checkpoint, and a disk that lacks some fetches just those, 
 """
 
 import json
+import logging
 import re
 import shutil
 import tempfile
@@ -20,14 +21,17 @@ from olmo_resume.checkpoint.nodes import Exchange, Incoming, Outgoing
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import StorageError
 from olmo_resume.storage import remote
-from olmo_resume.storage.files import write_atomically
+from olmo_resume.storage.files import redact, write_atomically
 from olmo_resume.tracking import history, jsonl, merge
 from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, Span, without
 from olmo_resume.tracking.runlog import RunLog
 
+logger = logging.getLogger(__name__)
+
 LABEL, REMOTE_LOGS = "log-branch.json", layout.LOGS
 _ENDINGS = {INDICES: "indices.jsonl", METRICS: "metrics.jsonl"}  # A piece is whole with the last.
 _PIECE_NAME = re.compile(r"(([0-9a-f]{16})_(\w+)_([0-9]{1,18})_([0-9]{1,18}))\.metrics\.jsonl")
+_confirmed: set[str] = set()  # The uploads that this process knows to be whole.
 
 
 class Label(NamedTuple):
@@ -203,17 +207,35 @@ def _remote_events(url: str, run: str) -> list[jsonl.Record]:
     return [record for record in records if record and "event" in record]
 
 
+def _trusted_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:
+    """The uploaded rows. A kill may have come before the last piece was confirmed."""
+    pieces = _remote_pieces(url, label, tree)
+    newest = max(pieces, key=lambda piece: piece.span[1], default=None)
+    if newest and newest.span[0] <= newest.span[1]:
+        location = blobs.join(url, REMOTE_LOGS, f"{newest.location}.{_ENDINGS[METRICS]}")
+        if location not in _confirmed:
+            *lines, rest = blobs.read(location, 0, blobs.size(location)).split(b"\n")
+            if rest or not lines or not all(map(jsonl.decode, lines)):
+                logger.warning("%s is damaged, and is replaced.", redact(location))
+                remote.delete(location)
+                pieces.remove(newest)
+            else:
+                _confirmed.add(location)
+    return pieces
+
+
 def upload(folder: Path, url: str, whole_files: tuple[str, ...], step: int) -> None:
     """Send the rows up to `step` that the remote folder lacks, the events, and `whole_files`."""
     if (label := label_of(folder)) is None:
         return
-    there = _remote_pieces(url, label, Tree(layout.read_branches(str(folder))))
+    there = _trusted_pieces(url, label, Tree(layout.read_branches(str(folder))))
     logged = without(history.logged_steps(folder), [(step + 1, 1 << 62)])
 
     def send(path: Path, name: str) -> None:
         if label_of(folder) != label:
             raise StorageError("The run went back while its log was being uploaded.")
-        remote.upload(path, blobs.join(url, REMOTE_LOGS, f"{label.run}_{name}"))
+        remote.upload(path, location := blobs.join(url, REMOTE_LOGS, f"{label.run}_{name}"))
+        _confirmed.add(location)
 
     with tempfile.TemporaryDirectory(dir=folder, prefix=".copy-") as scratch:
         copy = Path(scratch, "log")
