@@ -53,6 +53,7 @@ class Tokenizer:
                 self.turned_off.append(name)
         self._vocabulary = vocabulary = backend.get_vocab()
         self.vocab_size: int = max(vocabulary.values(), default=-1) + 1
+        self.longest_token = max(map(len, vocabulary), default=0)
         added = backend.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
         self.special = {token.content: number for number, token in added.items() if token.special}
@@ -115,7 +116,8 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
         """With `special_tokens`, a text that quotes one gets its id."""
-        self.backend.encode_special_tokens = not special_tokens
+        if self.backend.encode_special_tokens == special_tokens:  # Not while a thread encodes.
+            self.backend.encode_special_tokens = not special_tokens
         found = _encode(self.backend, texts)
         if not special_tokens and (reserved := self._reserved):
             # Word-level and Unigram models know the special tokens as words too.

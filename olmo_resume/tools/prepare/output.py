@@ -1,0 +1,142 @@
+"""The output folder, whose token files appear only when every task has finished."""
+
+import json
+import logging
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from olmo_resume.data.record import FILE, FOLDER, PARTS, Record, read_record
+from olmo_resume.errors import DataError, StorageError, UserError
+from olmo_resume.storage.files import Lock, locking, sync_folder, write_atomically
+from olmo_resume.tools.prepare.journal import Journal
+
+log = logging.getLogger(__name__)
+
+
+def stage_of(output: Path) -> Path:
+    """Where the tasks work. A folder that exists may be a mount, so then they work inside it."""
+    beside = output.absolute().with_name(f".{output.absolute().name}.prepare")
+    return output / ".prepare" if output.exists() and not beside.exists() else beside
+
+
+def record_in(folder: Path) -> Record | None:
+    with suppress(DataError):  # A damaged one is replaced with the parts.
+        return read_record(folder)
+    return None
+
+
+def refuse_if_taken(output: Path, job: str, *, validation: bool) -> None:
+    found = record_in(output)
+    whose = (
+        "the token files that this command makes" if found and found.job == job else "token files"
+    )
+    for folder in (output, output / "validation")[: 1 + validation]:
+        if any(folder.glob(PARTS)):
+            raise UserError(
+                f"{folder} already holds {whose}, which a run may depend on. "
+                "Choose another --output, or pass --overwrite."
+            )
+
+
+@contextmanager
+def working_on(journal: Journal, output: Path) -> Iterator[None]:
+    """Hold the task's folder. After a failure it stays only if it has work to go on from."""
+    with ExitStack() as stack:
+        try:
+            journal.folder.mkdir(parents=True, exist_ok=True)
+            if stack.enter_context(locking(journal.folder)) is Lock.BUSY:
+                raise StorageError(
+                    f"Another prepare is writing to {output}. Wait for it, or give each task of a "
+                    "job array its own --task."
+                )
+            stack.callback(_remove_if_unused, journal)
+            yield
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise UserError(
+                f"Cannot write to {output}: {error.strerror}. Check --output."
+            ) from None
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to {output}: {error.strerror}. Free space or mend the disk, and run "
+                "the same command to go on."
+            ) from None
+
+
+def _remove_if_unused(journal: Journal) -> None:
+    if not journal.marks:
+        shutil.rmtree(journal.folder, ignore_errors=True)
+        with suppress(OSError):  # Other tasks use it.
+            journal.folder.parent.rmdir()
+
+
+def publish(
+    output: Path, journals: Sequence[Journal], record: Record, files: Mapping[str, bytes]
+) -> None:
+    """Move the tasks' parts into the output, with `files` beside the record. May be repeated."""
+    stage = journals[0].folder.parent
+    target = output if output.exists() else stage / "whole"
+    folders, records = (target, target / "validation"), {}
+    for split, folder in enumerate(folders):
+        parts = {path: n for journal in journals for path, n in journal.parts(split).items()}
+        if parts:
+            records[folder] = _fill(folder, parts, record, files)
+        elif record_in(folder):
+            _clear(folder)
+            shutil.rmtree(folder / FOLDER)
+            with suppress(OSError):
+                folder.rmdir()
+    for folder, written in reversed(records.items()):
+        _write_record(folder, written, "whole")
+    if target != output:
+        target.rename(output)
+        sync_folder(output.parent)
+    shutil.rmtree(stage, ignore_errors=True)
+
+
+def _fill(
+    folder: Path, parts: Mapping[Path, int], record: Record, files: Mapping[str, bytes]
+) -> Record:
+    """The record says throughout that the folder is not whole, so the trainer refuses it."""
+    names = {path: f"part-{number:05d}.npy" for number, path in enumerate(parts)}
+    record = msgspec.structs.replace(record, parts={names[path]: n for path, n in parts.items()})
+    old = record_in(folder)
+    if (
+        old is None
+        or old.job != record.job
+        or old.state == "clearing"
+        or all(map(Path.exists, parts))
+    ):
+        (folder / FOLDER).mkdir(parents=True, exist_ok=True)
+        _write_record(folder, record, "clearing")
+        _clear(folder)
+        for name, content in files.items():
+            (folder / FOLDER / name).parent.mkdir(exist_ok=True)
+            write_atomically(folder / FOLDER / name, content)
+        _write_record(folder, record, "moving")
+    for path, name in reversed(names.items()):
+        if path.exists():
+            path.rename(folder / name)
+        elif not (folder / name).exists():
+            shutil.rmtree(path.parent)
+            raise StorageError(f"{path} has gone. Run the same command to make it again.")
+    sync_folder(folder)
+    return record
+
+
+def _clear(folder: Path) -> None:
+    if old := sorted(folder.glob(PARTS)):
+        log.warning("Removing the %d token file(s) that were in %s.", len(old), folder)
+    for path in (*old, *(folder / FOLDER).rglob("*")):
+        if not path.is_dir() and path.name != FILE:
+            path.unlink()
+
+
+def _write_record(folder: Path, record: Record, state: str) -> None:
+    for draft in (folder / FOLDER).glob(f".{FILE}.*"):  # Left by a kill.
+        draft.unlink()
+    content = msgspec.to_builtins(record) | {"state": state}
+    write_atomically(folder / FOLDER / FILE, json.dumps(content, indent=2) + "\n")

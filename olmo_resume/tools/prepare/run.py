@@ -1,0 +1,200 @@
+"""The whole of `prepare`: check, tokenize this task's share, and publish after the last task."""
+
+import codecs
+import json
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import msgspec
+import tokenizers
+import xxhash
+
+from olmo_resume import __version__
+from olmo_resume.data.record import FOLDER, Record
+from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
+from olmo_resume.errors import DataError, UserError
+from olmo_resume.storage.files import locking
+from olmo_resume.tools.prepare import output as out
+from olmo_resume.tools.prepare.documents import SEPARATORS, FileRead, ReadOptions
+from olmo_resume.tools.prepare.inputs import list_files, share_out
+from olmo_resume.tools.prepare.journal import Journal
+from olmo_resume.tools.prepare.result import LISTING, Prepared
+from olmo_resume.tools.prepare.task import Task
+
+log = logging.getLogger(__name__)
+
+_PUBLISH_WAIT_SECONDS = 600
+
+
+def prepare(
+    inputs: Sequence[Path],
+    tokenizer: str,
+    output: Path,
+    *,
+    text_field: str = "text",
+    split: str = "file",
+    encoding: str | None = None,
+    eos_id: int | None = None,
+    part_tokens: int = 1 << 29,
+    overwrite: bool = False,
+    exclude: Sequence[str] = (),
+    validation: float = 0.0,
+    special_tokens: bool = False,
+    task: tuple[int, int] = (0, 1),
+) -> Prepared:
+    """Write each document's tokens and an EOS to `output/part-NNNNN.npy`, in the inputs' order.
+
+    The bytes depend on the arguments alone. No part appears until all are complete. `task` is this
+    call's number, and how many calls share the work.
+    """
+    output, reading = Path(output).expanduser(), ReadOptions(text_field, split, encoding)
+    _check_options(reading, part_tokens, validation, output)
+    files, left_out = list_files(inputs, output, exclude)
+    encoder = load_tokenizer(tokenizer)
+    eos_id, size = _choose_eos(encoder, tokenizer, eos_id), encoder.vocab_size
+    dtype = "uint16" if size <= 1 << 16 else "uint32"
+    pad_id = eos_id if encoder.pad_id is None else encoder.pad_id
+    result = Prepared([], 0, 0, dtype, tokenizer, size, eos_id, pad_id)
+    result = replace(result, left_out=[each._asdict() for each in left_out])
+
+    saved = encoder.backend.to_str().encode()
+    versions = __version__, tokenizers.__version__, xxhash.xxh3_128_hexdigest(saved)
+    options = repr((versions, reading, eos_id, part_tokens, validation, special_tokens))
+    stage, (number, tasks) = out.stage_of(output), task
+    journals = [
+        Journal(stage / f"task-{at}-of-{tasks}", shares, options, dtype, part_tokens)
+        for at, shares in enumerate(share_out(files, tasks))
+    ]
+    job = xxhash.xxh3_128_hexdigest("".join(journal.keys[-1] for journal in journals).encode())
+    found, mine = out.record_in(output), journals[number]
+    if found and found.job == job and found.state == "whole" and tasks > 1 and not stage.exists():
+        log.info("All tasks had finished.")  # This one was requeued.
+        return _published(output, result)
+    if not overwrite and not (found and found.job == job and stage.exists()):
+        out.refuse_if_taken(output, job, validation=validation > 0)
+
+    with out.working_on(mine, output):
+        work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens)
+        if mine.load():
+            log.warning("The inputs or options have changed since an unfinished attempt.")
+        if unfinished := not mine.is_finished:
+            mine.rewind()
+            if mine.marks:
+                log.info(
+                    "Going on after the %s tokens of an earlier attempt.", f"{sum(mine.tokens):,}"
+                )
+            work.tokenize()
+        with locking(stage, _PUBLISH_WAIT_SECONDS):  # So that exactly one task is the last.
+            if unfinished:
+                work.mark(len(mine.shares), 0)
+            for journal in journals:
+                journal.load()
+            if waiting := [at for at, journal in enumerate(journals) if not journal.is_finished]:
+                return replace(_counted(result, [mine]), waiting_for=waiting)
+            result = _counted(result, journals)
+            if not result.documents:
+                mine.marks = []
+                raise DataError(_nothing_to_train_on(result, files[0]))
+            place = os.path.abspath(os.path.expanduser(tokenizer))
+            name = place if tokenizer != "bytes" and on_disk(place) else tokenizer
+            record = Record(job, "whole", name, encoder.fingerprint, size, eos_id, dtype, {})
+            listing = json.dumps(asdict(result), indent=1, default=str).encode()
+            kept = {"tokenizer.json": saved, LISTING: listing}
+            out.publish(output, journals, record, kept | encoder.side_files(of_the_model=True))
+    _warn_of_what_was_altered(result, encoder, validation, special_tokens)
+    return _published(output, result)
+
+
+def _check_options(reading: ReadOptions, part_tokens: int, validation: float, output: Path) -> None:
+    if reading.split not in SEPARATORS:
+        raise UserError(f"--split must be one of {', '.join(SEPARATORS)}.")
+    if part_tokens < 1:
+        raise UserError("--part-tokens must be at least 1.")
+    if not 0 <= validation < 1:
+        raise UserError("--validation is the share of documents to hold out, such as 0.01 or 1%.")
+    try:
+        "".encode(codecs.lookup(reading.encoding or "utf-8").name)
+    except LookupError:
+        raise UserError(f"There is no encoding {reading.encoding!r}. Try cp1252.") from None
+    if output.exists() and not output.is_dir():
+        raise UserError(f"{output} is a file. Give --output a folder.")
+    if output.parts and output.parts[0].endswith(":"):
+        raise UserError("--output must be a local folder. Upload it afterwards, hidden files too.")
+
+
+def _choose_eos(encoder: Tokenizer, name: str, chosen: int | None) -> int:
+    eos_id = encoder.eos_id if chosen is None else chosen
+    if eos_id is None or not 0 <= eos_id < encoder.vocab_size:
+        special = sorted(encoder.special.items(), key=lambda pair: pair[1])[:8]
+        raise UserError(
+            f"Pass --eos-id with the token that ends a document in {name}: "
+            f"an id from 0 to {encoder.vocab_size - 1}. Its special tokens: "
+            f"{', '.join(f'{number} {token!a}' for token, number in special) or 'none'}."
+        )
+    if eos_id not in encoder.added.values():
+        token = encoder.backend.id_to_token(eos_id)
+        log.warning("Documents end with id %d, %a, which is an ordinary token.", eos_id, token)
+    return eos_id
+
+
+def _counted(result: Prepared, journals: Sequence[Journal]) -> Prepared:
+    read = [file for journal in journals for mark in journal.marks for file in mark.read]
+    held_out = sum(file.held_out for file in read)
+    return replace(
+        result,
+        read=read,
+        documents=sum(file.documents for file in read) - held_out,
+        tokens=sum(journal.last.tokens[0] for journal in journals),
+        validation_documents=held_out,
+        validation_tokens=sum(journal.last.tokens[1] for journal in journals),
+        unknown_tokens=sum(journal.last.unknown for journal in journals),
+    )
+
+
+def _nothing_to_train_on(result: Prepared, first: Path) -> str:
+    if result.validation_documents:
+        return (
+            f"All {result.validation_documents:,} document(s) of {first} and any other input were "
+            "held out. Lower --validation, or cut plain text into documents with --split."
+        )
+    return f"There is no text in {first} or any other input. Check them."
+
+
+def _published(output: Path, result: Prepared) -> Prepared:
+    """The result as the output folder has it."""
+    listing = json.loads((output / FOLDER / LISTING).read_bytes())
+    counts = {key: value for key, value in listing.items() if isinstance(value, int)}
+    paths = {}
+    for key, folder in (("paths", output), ("validation_paths", output / "validation")):
+        record = out.record_in(folder)
+        paths[key] = [folder / name for name in (record.parts if record else ())]
+    return replace(result, read=msgspec.convert(listing["read"], list[FileRead]), **counts, **paths)
+
+
+def _warn_of_what_was_altered(
+    result: Prepared, encoder: Tokenizer, validation: float, special_tokens: bool
+) -> None:
+    if encoder.turned_off:
+        log.warning("The tokenizer's %s was turned off.", " and ".join(encoder.turned_off))
+    if added := encoder.backend.encode("").tokens:
+        log.warning("The tokenizer would add %a to each text. Only an EOS was added.", added)
+    if blank := [file.path for file in result.read if not file.documents]:
+        log.warning("%d file(s), such as %a, hold no text.", len(blank), blank[0])
+    if empty := sum(file.empty for file in result.read):
+        log.warning("%s record(s) with no text were left out.", f"{empty:,}")
+    if result.unknown_tokens:
+        log.warning(
+            "%s of the tokens are the unknown token: the tokenizer lacks what stood there.",
+            f"{result.unknown_tokens:,}",
+        )
+    if not special_tokens and (quoting := sum(file.quoting_eos for file in result.read)):
+        log.warning(
+            "%s document(s) hold %a, which stayed text. If it separates documents there, pass "
+            "--special-tokens.",
+            *(f"{quoting:,}", encoder.backend.id_to_token(result.eos_id)),
+        )
+    if validation and not result.validation_documents:
+        log.warning("No document was held out. Raise --validation, or cut plain text with --split.")

@@ -1,0 +1,238 @@
+"""What `prepare` reads, and what it refuses."""
+
+import bz2
+import gzip
+import lzma
+import os
+import random
+import re
+import threading
+
+import numpy as np
+import pyarrow
+import pytest
+import zstandard
+
+from olmo_resume.cli.main import main
+from olmo_resume.errors import DataError, UserError
+from olmo_resume.tools.prepare import documents, pieces, prepare, task
+from tests.data.helpers import damage
+from tests.prepare.helpers import as_jsonl, as_table, byte_ids, ids_of
+
+TEXTS = ["First café.\nSecond line", "日本語 \U0001f600 a\u2028b", "Third"]
+JSONL = as_jsonl(TEXTS)
+PLAIN = "One café\n\nTwo\nThree\n"
+SAVED_AS = {
+    "plain": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank-lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no-last-newline": lambda text: text.rstrip().encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be-no-bom": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "zstd": lambda text: zstandard.compress(text.encode()),
+    "zstd-frames": lambda text: b"".join(zstandard.compress(c.encode()) for c in text),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+    "bz2": lambda text: bz2.compress(text.encode()),
+    "bz2-streams": lambda text: bz2.compress(text[:9].encode()) + bz2.compress(text[9:].encode()),
+    "lz4": lambda text: pyarrow.compress(text.encode(), "lz4", asbytes=True),
+}
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123456789\n"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_files_as_people_save_them(run, form):
+    assert ids_of(run("a.jsonl", SAVED_AS[form](JSONL))) == byte_ids(TEXTS)
+    assert ids_of(run("no-suffix", SAVED_AS[form](JSONL))) == byte_ids(TEXTS)
+    assert ids_of(run("a.txt", SAVED_AS[form](PLAIN))) == byte_ids([PLAIN.strip()])
+
+
+def test_json_texts_are_stripped_and_empty_ones_skipped(run):
+    lines = b'{"body": " a "}\n\n{"body": " "}\n\xef\xbb\xbf{"body": "\\ud83d\\ude00"}'
+    assert ids_of(run("a.json", lines, text_field="body")) == byte_ids(["a", "\U0001f600"])
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "stream"])
+@pytest.mark.parametrize("kind", ["string", "large_string", "binary", "dictionary"])
+def test_a_column_of_a_table_is_read_and_its_empty_rows_counted(run, caplog, form, kind):
+    values = pyarrow.array([TEXTS[0], None, *TEXTS[1:], " "])
+    values = values.dictionary_encode() if kind == "dictionary" else values.cast(kind)
+    content = as_table(form, values, "body")
+    for name, saved in (("a", content), ("a.gz", gzip.compress(content))):
+        prepared = run(name, saved, text_field="body")
+        assert (ids_of(prepared), prepared.read[0].empty) == (byte_ids(TEXTS), 2)
+    assert "2 record(s) with no text were left out" in caplog.text
+
+
+def test_brotli_csv_and_a_pipe_are_read(run, tmp_path):
+    brotli = pyarrow.compress(JSONL.encode(), "brotli", asbytes=True)
+    assert ids_of(run("a.jsonl.br", brotli)) == byte_ids(TEXTS)
+    for mark in ",;\t":
+        table = f'id{mark}text\r\n1{mark}"a{mark}""b""\nc"\r\n\r\n2{mark}é\r\n'
+        assert ids_of(run("a.csv", table.encode("utf-8-sig"))) == byte_ids([f'a{mark}"b"\nc', "é"])
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[as_table("parquet", TEXTS)]).start()
+    assert ids_of(prepare([pipe], "bytes", tmp_path / "piped")) == byte_ids(TEXTS)
+
+
+@pytest.mark.parametrize("split", ["file", "paragraph", "line"])
+def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
+    monkeypatch.setattr(documents, "BLOCK", 8)
+    monkeypatch.setattr(pieces, "PIECE", 8)
+    monkeypatch.setattr(task, "GROUP_CHARACTERS", 300)
+    separator = {"file": "\0", "paragraph": r"\n[^\S\n]*\n", "line": "\n"}[split]
+    for seed in range(8):
+        text = "".join(random.Random(seed).choices(["a", "bé", " ", "\n", "c" * 20], k=400))
+        expected = [part.strip() for part in re.split(separator, text) if part.strip()]
+        prepared = run("a.txt", text.encode(), split=split)
+        assert (ids_of(prepared), prepared.documents) == (byte_ids(expected), len(expected))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "line 3 has no \"text\".*'body'"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
+        ("a.jsonl", b'{"text": null}', "line 1.*not a string"),
+        ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1.*twice"),
+        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1.*surrogate"),
+        ("a.jsonl", b'\n{"text": "caf\xe9"}', "line 2.*--encoding"),
+        ("a.jsonl", b"[" * 50_000, "line 1.*nested"),
+        ("a.jsonl", b'\n{"text": "' + b"a" * 100_000, "line 2 is longer than the limit"),
+        ("a.txt", b"a\nb\ncaf\xe9", "line 3.*--encoding"),
+        ("a.npy", np.arange(100, dtype="uint16").tobytes(), "binary"),
+        ("a.txt", b" \n", "no text"),
+        ("a.gz", gzip.compress(JSONL.encode())[:-9], "truncated"),
+        ("a.zst", zstandard.compress(JSONL.encode())[:-1], "truncated"),
+        ("a.xz", SAVED_AS["xz"](JSONL)[:-1], "truncated"),
+        ("a.bz2", SAVED_AS["bz2"](JSONL)[:-5], "truncated"),
+        ("a.lz4", SAVED_AS["lz4"](JSONL)[:-2], "truncated"),
+        *((f"a.{end}", b"", "is empty") for end in ("jsonl", "gz", "parquet", "arrow")),
+        ("a.parquet", as_table("parquet", TEXTS)[:-20], "truncated"),
+        ("a.arrow", as_table("arrow", TEXTS)[:-20], "truncated"),
+        ("a.arrow", as_table("stream", TEXTS)[:-8], "truncated"),
+        ("a.parquet", as_table("parquet", TEXTS, "body"), "no column.*'body'.*--text-field"),
+        ("a.parquet", as_table("parquet", [1, 2]), "holds int64, not text"),
+        ("a.arrow", as_table("stream", [["a"]]), "holds list.*not text"),
+        ("a.parquet", as_table("parquet", pyarrow.array([], "string")), "no text"),
+        ("a.parquet", b"<html>Not found</html>", "is not Parquet"),
+        ("a.parquet", POINTER, "Git LFS pointer.*git lfs pull"),
+        ("a.txt", POINTER, "Git LFS pointer"),
+        ("a.zip", b"PK\x03\x04\x14\0", "zip archive.*unzip"),
+        ("a.csv", b"id,body\n1,a", "no one column.*--text-field"),
+        ("a.csv", b'id,text\n1,a\n2,"b', "line 3 is not valid CSV"),
+        ("a.csv", b"id,text\n1,a, b", "line 2 is not valid CSV"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_and_leaves_nothing(run, tmp_path, monkeypatch, name, content, message):
+    monkeypatch.setattr(documents, "LINE_LIMIT", 60_000)
+    with pytest.raises(DataError, match=message) as error:
+        run(name, content)
+    assert name in str(error.value)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_another_encoding_can_be_named(run):
+    assert ids_of(run("a.txt", b"caf\xe9", encoding="cp1252")) == byte_ids(["café"])
+    with pytest.raises(UserError, match="no encoding 'zip'"):
+        run("a.txt", b"a", encoding="zip")
+
+
+def read_whole(path):
+    fragments = documents.read_fragments(path, documents.ReadOptions(), documents.FileRead(""))
+    return [fragment.text.encode() for fragment in fragments]
+
+
+@pytest.mark.parametrize("form", ["plain", "utf-16", "utf-32", "gzip", "zstd", "xz", "bz2", "lz4"])
+def test_damaged_input_gives_clear_errors(tmp_path, form):
+    draw, refused = random.Random(0), 0
+    for name, text in [("a.jsonl", JSONL), ("a.txt", PLAIN)] * 75:
+        (tmp_path / name).write_bytes(damage(SAVED_AS[form](text), draw))
+        try:
+            read_whole(tmp_path / name)
+        except DataError:
+            refused += 1
+    assert refused > 50
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow", "stream"])
+def test_a_table_cut_anywhere_is_refused_and_damage_gives_clear_errors(tmp_path, form):
+    content, draw = as_table(form, TEXTS), random.Random(0)
+    path = tmp_path / "a.arrow"
+    for size in range(0, len(content), 4):
+        path.write_bytes(content[:size])
+        with pytest.raises(DataError):
+            read_whole(path)
+    refused = 0
+    for _ in range(150):
+        path.write_bytes(damage(content, draw))
+        try:
+            read_whole(path)
+        except DataError:
+            refused += 1
+    assert refused > 50
+
+
+def fill(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    ("read", "left_out"),
+    [
+        (
+            {"data/train-00000-of-00002.parquet": "a", "data/train-00001-of-00002.parquet": "b"},
+            ["README.md", ".gitattributes", "load.py", "data/test-00000-of-00001.parquet"],
+        ),
+        (
+            {"train/data-00000-of-00001.arrow": "a"},
+            ["dataset_dict.json", "train/state.json", "validation/data-00000-of-00001.arrow"],
+        ),
+        ({"a.jsonl": "a", "b/c.jsonl": "b"}, ["README.md", "LICENSE", "logo.png"]),
+        ({"notes.md": "a", "test.txt": "b"}, ["README.txt"]),
+    ],
+    ids=["hub", "save_to_disk", "jsonl", "plain"],
+)
+def test_a_dataset_folder_gives_its_data_and_every_file_is_listed(tmp_path, capsys, read, left_out):
+    def content(name, text):
+        if name.endswith((".parquet", ".arrow")):
+            return as_table("parquet" if name.endswith("t") else "stream", [text])
+        return (as_jsonl([text]) if name.endswith(".jsonl") else text).encode()
+
+    folder, files = tmp_path / "set", read | dict.fromkeys(left_out, "not this")
+    fill(folder, {name: content(name, text) for name, text in files.items()})
+    assert main(["prepare", str(folder), "--tokenizer=bytes", f"--output={tmp_path / 'out'}"]) == 0
+    found = np.fromfile(tmp_path / "out/part-00000.npy", "uint16").tolist()
+    assert found == byte_ids(read.values())
+    listing = capsys.readouterr().out
+    assert all(f"# Read {folder / name} as " in listing for name in read)
+    assert all(f"# Left out {folder / name}: " in listing for name in left_out)
+
+
+def test_a_pointer_in_a_folder_stops_it_before_any_work_unless_it_is_excluded(tmp_path, caplog):
+    folder, pointer = tmp_path / "set", "train-1-of-3.parquet"
+    fill(folder, {"README.md": b"# Set", "train-0-of-3.jsonl": JSONL.encode(), pointer: POINTER})
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(DataError, match=f"{pointer} is a"):
+        patch.delattr(task.Task, "_groups")
+        prepare([folder], "bytes", tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [folder]
+    prepared = prepare([folder], "bytes", tmp_path / "out", exclude=["*.parquet", "*.csv"])
+    assert ids_of(prepared) == byte_ids(TEXTS)
+    assert "Only 2 of the 3 files" in caplog.text and "'*.csv' matches no file" in caplog.text
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(run, tmp_path, monkeypatch):
+    def append(*_):
+        with (tmp_path / "a.txt").open("a") as file:
+            file.write("more")
+
+    monkeypatch.setattr(documents, "_check_decoded", lambda text, *_: text == "a" and append())
+    with pytest.raises(DataError, match="changed while it was read"):
+        run("a.txt", b"a")
