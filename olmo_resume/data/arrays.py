@@ -68,7 +68,8 @@ class ArrayFile:
 
     def _read(self, start: int, count: int) -> np.ndarray:
         first_byte = self.offset_bytes + start * self.itemsize
-        raw = remote.read_range(self.location, first_byte, count * self.itemsize)
+        version = self.stamp.get("version")
+        raw = remote.read_range(self.location, first_byte, count * self.itemsize, version)
         return np.frombuffer(raw, self.dtype)
 
     def _read_checked(self, start: int, count: int) -> np.ndarray:
@@ -145,8 +146,11 @@ def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:
     """Measure the file. `raw_dtype`, which `setting` chose, applies if it has no header."""
     name, path = redact(location), remote.local_path(location)
     with _reading(location):
-        stamp = _times(os.stat(path)) if path else {}
-        size = remote.size(location)
+        if path:
+            stamp, size = _times(os.stat(path)), remote.size(location)
+        else:
+            size, version = remote.version(location)
+            stamp = {"version": version}
         head = _head(location, size)
     stamp["head"] = _hash(head)
     count, extra = divmod(size, np.dtype(raw_dtype).itemsize)

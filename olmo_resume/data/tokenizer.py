@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import xxhash
 
 from olmo_resume.errors import ConfigError, StorageError, require
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.hub import hub_file
 
 log = logging.getLogger(__name__)
 
@@ -211,21 +213,19 @@ def _from_hub(identifier: str) -> Path:
         raise ConfigError(f"There is no tokenizer file at {redact(identifier)}. {advice}")
     feature = f"The tokenizer {identifier} is not a file, and fetching it from Hugging Face"
     require(feature, "huggingface-hub", "huggingface_hub")
-    import huggingface_hub as hub
-
-    pinned = {"revision": revision} if revision else {}
     try:
-        path = Path(hub.hf_hub_download(name, "tokenizer.json", **pinned))
-    except Exception as error:  # Its errors share no base class.
-        status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", 0)
-        raise (StorageError if status == 429 or status >= 500 else ConfigError)(
+        path = hub_file(name, "tokenizer.json", revision or None)
+    except FileNotFoundError as error:
+        raise ConfigError(
             f"The tokenizer {identifier} is not a file, and the Hugging Face hub did not give "
-            f"{name} ({f'HTTP {status}' if status else type(error).__name__}). {advice}"
+            f"{name} ({error}). {advice}"
         ) from None
-    for file in (*_SETTINGS, _TEMPLATES[0], *_OF_THE_MODEL):
-        try:
-            hub.hf_hub_download(name, file, **pinned)
-        except Exception as error:
-            if not type(error).__name__.endswith("EntryNotFoundError"):
-                log.warning("Going on without %s of %s (%s).", file, name, type(error).__name__)
+    with suppress(FileNotFoundError):  # It may name the EOS, so an outage is an error.
+        hub_file(name, _SETTINGS[1], revision or None)
+    try:
+        for file in (_SETTINGS[0], _TEMPLATES[0], *_OF_THE_MODEL):
+            with suppress(FileNotFoundError):
+                hub_file(name, file, revision or None)
+    except StorageError as error:
+        log.warning("Going on without the rest of the tokenizer's files. %s", error)
     return path

@@ -67,6 +67,15 @@ def test_a_lasting_fault_ends_in_an_error_without_credentials(server, fault, mon
     assert "hunter2" not in "".join(traceback.format_exception(error.value)) + caplog.text
 
 
+def test_a_token_file_that_is_replaced_on_the_server_is_not_read(server):
+    server.files["/t"] = tokens(80).tobytes()
+    data = dataset([f"{server.url}/t"])
+    data.read([0])
+    server.files["/t"] = tokens(80, seed=1).tobytes()
+    with pytest.raises(StorageError, match="/t was replaced"):
+        data.read([0])
+
+
 def test_a_server_without_ranges_serves_only_small_files(server, monkeypatch):
     server.faults = itertools.repeat("no ranges")
     assert remote.size(f"{server.url}/a") == 200

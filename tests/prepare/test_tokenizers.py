@@ -3,6 +3,7 @@
 import json
 import random
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -157,11 +158,12 @@ def test_the_bytes_backend_agrees_with_the_bytes():
 def test_packaged_names_come_from_the_hub(trained, monkeypatch):
     asked = []
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *a: asked.append(a) or trained[0])
+    path = Path(trained[0])
+    monkeypatch.setattr("olmo_resume.data.tokenizer.hub_file", lambda *a: asked.append(a) or path)
     assert (
         load_tokenizer("tokenizers/allenai_dolma2.json").vocab_size == trained[1].get_vocab_size()
     )
-    assert asked[0] == ("allenai/dolma2-tokenizer", "tokenizer.json")
+    assert asked[0] == ("allenai/dolma2-tokenizer", "tokenizer.json", None)
 
 
 def test_a_bad_tokenizer_is_named(tmp_path):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TextIO
 
-from olmo_resume.errors import DataError, StorageError
+from olmo_resume.errors import DataError, from_os_error
 from olmo_resume.tools.prepare import compression, tables
 
 LINE_LIMIT = 64 << 20  # Characters in one JSON line, or one CSV field.
@@ -76,10 +76,10 @@ def read_fragments(
             "Leave it out, or save it as UTF-8."
         ) from None
     except (*compression.ERRORS, OSError) as error:
-        if getattr(error, "errno", None) is None:
+        if not isinstance(error, OSError) or error.errno is None:
             raise DataError(f"{path} is damaged or truncated ({error}). Copy it again.") from None
-        kind = DataError if isinstance(error, FileNotFoundError | PermissionError) else StorageError
-        raise kind(f"Cannot read {path}: {error.strerror}. Check the file.") from None
+        message = f"Cannot read {path}: {error.strerror}. Check the file."
+        raise from_os_error(error, message, DataError) from None
 
 
 def _read(

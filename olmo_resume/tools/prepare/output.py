@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from olmo_resume.data.record import FILE, FOLDER, PARTS, Record, read_record
-from olmo_resume.errors import DataError, StorageError, UserError
+from olmo_resume.errors import DataError, StorageError, UserError, from_os_error
 from olmo_resume.storage.files import Lock, locking, sync_folder, write_atomically
 from olmo_resume.tools.prepare.journal import Journal
 
@@ -55,14 +55,11 @@ def working_on(journal: Journal, output: Path) -> Iterator[None]:
                 )
             stack.callback(_remove_if_unused, journal)
             yield
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise UserError(
-                f"Cannot write to {output}: {error.strerror}. Check --output."
-            ) from None
         except OSError as error:
-            raise StorageError(
-                f"Cannot write to {output}: {error.strerror}. Free space or mend the disk, and run "
-                "the same command to go on."
+            raise from_os_error(
+                error,
+                f"Cannot write to {output}: {error.strerror}. Check --output and its disk. The "
+                "same command then goes on from where it was.",
             ) from None
 
 

@@ -38,6 +38,8 @@ def read_column(
                     yield from rows.to_pylist()
         except pyarrow.ArrowException as error:
             raise EOFError(str(error).splitlines()[0].rstrip(".")) from None
+        except MemoryError:
+            raise EOFError("it states a batch that is larger than the memory") from None
 
 
 def _batches(file: Any, path: Path, column: str) -> Iterator[Any]:
