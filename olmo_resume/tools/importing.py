@@ -16,6 +16,7 @@ from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.config import ModelConfig, load_config
 from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.overrides import apply_overrides
+from olmo_resume.config.sections import RopeScalingConfig
 from olmo_resume.config.tree import SizeLimit, from_plain
 from olmo_resume.config.validate import obstacles
 from olmo_resume.config.yaml_reader import to_yaml
@@ -29,7 +30,11 @@ Imported = tuple[dict[str, Any], list[str]]  # Settings, and notes on them for t
 _IMPORTERS: dict[str, Callable[[Source, str], Imported]] = {
     hf_reader.FORMAT: origin.starting_config,
 }
-_ALWAYS_SHOWN = ("d_model", "n_heads", "n_layers", "max_sequence_length", "weight_tying")
+_ALWAYS_SHOWN = (
+    *("d_model", "n_heads", "n_layers", "max_sequence_length", "weight_tying"),
+    *("name", "factor", "original_length"),  # Of `rope_scaling`.
+)
+_USUAL_SCALING = plain(RopeScalingConfig())
 
 
 def write_config(checkpoint: str, output: Path, overrides: Sequence[str] = ()) -> list[str]:
@@ -86,6 +91,9 @@ def _without_defaults(model: dict[str, Any]) -> dict[str, Any]:
     usual = plain(ModelConfig())
     usual |= {"n_kv_heads": model["n_heads"], "head_dim": model["d_model"] / model["n_heads"]}
     usual["bias_for_layer_norm"] = model["include_bias"]
+    if scaling := model.get("rope_scaling"):
+        shown = (k for k in scaling if k in _ALWAYS_SHOWN or scaling[k] != _USUAL_SCALING[k])
+        model = model | {"rope_scaling": {key: scaling[key] for key in shown}}
     return {
         key: value
         for key, value in model.items()

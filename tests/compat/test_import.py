@@ -16,11 +16,12 @@ from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface.reader import model_of
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.config import load_config
+from olmo_resume.config.changes import compare
 from olmo_resume.config.dump import plain
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import OlmoResumeError
 from tests.compat.support import InMemory, assert_same_bits, serving
-from tests.compat.test_hugging_face import QWEN_WINDOWS, published
+from tests.compat.test_hugging_face import MODELS, QWEN_WINDOWS, exported, published
 from tests.conftest import ROOT, unavailable
 from tests.runs import LENGTH, Lab, assert_same_run
 from tests.trainer import faults
@@ -67,7 +68,7 @@ def first_loss_in_transformers(lab, source, run, length):
     batch = torch.tensor(rows[lab.indices(run)[1]].astype(int))
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
     with torch.no_grad():
-        return model(batch, labels=batch).loss.item() * (length - 1) / length
+        return model(batch, labels=batch).loss.item()
 
 
 def test_a_chat_model_is_imported_trained_through_a_kill_and_exported(chat_model, tmp_path):
@@ -173,6 +174,22 @@ def test_a_bad_shard_is_named_and_nothing_is_written(damage, message, chat_model
     assert main(["import", str(chat_model), "--output", str(tmp_path / "run.yaml")]) == 2
     assert shard.name + message in capsys.readouterr().err
     assert not (tmp_path / "run.yaml").exists()
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if "llama blocks" not in name])
+def test_the_short_config_builds_the_very_model(name, tmp_path):
+    source = InMemory(MODELS[name])
+    config = imported(Lab(tmp_path, instances=()), exported(source, tmp_path / "hf"))
+    changes = compare({"model": plain(source.config.model)}, {"model": plain(config.model)})
+    assert {change.key for change in changes} <= {"model.vocab_size", "model.flash_attention"}
+
+
+def test_a_models_own_code_is_not_run_and_the_user_is_told(chat_model, tmp_path, capsys):
+    (chat_model / "custom.py").write_text("raise SystemExit(9)")
+    config = settings_in(chat_model, "config.json") | {"auto_map": {"AutoModel": "custom.Model"}}
+    (chat_model / "config.json").write_text(json.dumps(config))
+    imported(Lab(tmp_path, instances=()), chat_model)
+    assert "code of its own, which is not run" in capsys.readouterr().out
 
 
 def test_what_must_still_be_set_is_said_and_no_file_is_overwritten(chat_model, tmp_path, capsys):

@@ -33,7 +33,7 @@ _MOST_IN_FP32 = 10**9  # Parameters. Larger models train on GPUs.
 def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
     """Settings that go on training the model at `location`, and notes on them."""
     stated = source.description.config["model"]
-    model, notes = model_of(stated), []
+    model, notes = model_of(stated), list(source.notes)
     model.max_sequence_length = min(model.max_sequence_length, _FIRST_LENGTH)
     model.flash_attention = not model.alibi
     tokens = model.vocab_size
@@ -58,6 +58,7 @@ def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
         "device_train_microbatch_size": 1,
         "max_duration": "1ep",
         "max_grad_norm": 1.0,
+        "loss_denominator": "targets",
         "fused_loss": True,
         "optimizer": {"name": "adamw", "learning_rate": 2e-5, "weight_decay": 0.1, "eps": 1e-8},
         "scheduler": {"name": "cosine_with_warmup", "t_warmup": 10},

@@ -113,6 +113,10 @@ def open_hf(location: str) -> ForeignSource:
         for name, tensor in stored.items():
             found.add("model", name, PiecedTensor.whole(tensor))
         return assemble(found, FORMAT, {"model": stated})
+    if "auto_map" in json.loads(Span.of_file(remote.join(location, "config.json")).read()):
+        found.notes.append(
+            f"It comes with code of its own, which is not run: it is trained as a plain {family}."
+        )
     head = stored.pop(_HEAD, None) if model.weight_tying else None
     if head and _TABLE not in stored:  # A tied table may be saved under either name.
         stored[_TABLE], head = head, None
