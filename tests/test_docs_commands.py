@@ -19,10 +19,12 @@ def blocks(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "pages", [["README.md"], ["docs/commands.md", "docs/troubleshooting.md"]], ids=lambda p: p[0]
+    "pages",
+    [["README.md"], ["docs/commands.md", "docs/troubleshooting.md"], ["docs/recipes.md"]],
+    ids=lambda pages: pages[0],
 )
 def test_they_run(tmp_path, pages):
-    for name in ("configs", "docs", "scripts"):
+    for name in ("configs", "docs", "scripts", "README.md"):
         (tmp_path / name).symlink_to(ROOT / name)
     path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
     # PET_ is how torchrun takes an option from the environment; here, to use a free port.

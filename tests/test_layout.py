@@ -89,6 +89,7 @@ def lab(tmp_path_factory):
         "plan config.yaml",
         "data run --step 1:2 --text",
         "inspect run --check",
+        "status run",
         "diff run run",
         "report run --output page.html",
     ],

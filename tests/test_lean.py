@@ -39,6 +39,8 @@ WORKING = [
     "prepare tiny.yaml --tokenizer tokenizer.json --eos-id 0 --output words",
     TRAIN,
     "inspect runs/tiny --check",
+    "average runs/tiny runs/tiny --output mean",
+    "status runs/tiny",
     "export runs/tiny exported --format hf",
     "verify tiny.yaml --steps 4 --nproc 1 --wandb={} --model.n_layers=1 --evaluators=[]",
 ]
@@ -51,6 +53,7 @@ REFUSED = {
     f"{TRAIN} --save_folder=refused --load_path=owner/model": "huggingface-hub",
     "inspect s3://bucket/run": BUCKETS,
     "prepare tiny.yaml --tokenizer owner/tokenizer --output hub": "huggingface-hub",
+    f"{TRAIN} --save_folder=refused --tensorboard": "tensorboard",
     "report runs/tiny": "plotly",
 }
 

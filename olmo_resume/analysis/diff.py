@@ -130,12 +130,16 @@ def _explain(
     settings = _different_settings(runs, step)
     environment = _different_environment(runs, step)
     # What was done to a run just before this step, which its config need not show.
-    notes, resumed, inexact = [], [], False
+    notes, resumed, inexact, in_stages = [], [], False, 0
     for name, run, launch in zip("AB", runs, launches, strict=True):
         if launch and launch.resume and launch.step == step - 1:
             resumed.append(name)
             inexact |= any(change.kind == "one_shot" for change in launch.changes)
             notes += [f"{name} resumed at step {step - 1}", *launch.resume.reasons]
+        if (stage := run.stage_of(step)) and stage.stage:
+            began = stage.changes and stage.step == step - 1
+            notes.append(f"{name} {'began' if began else 'was in'} stage {stage.stage}")
+            in_stages += not began
         notes += [
             f"{name} rolled back to step {event.to_step} after a spike at step {event.onset}"
             for past in run.current
@@ -156,7 +160,7 @@ def _explain(
         detail += f" ({'; '.join(map(str, named))})." if named else "."
         if len({str(launch.start.data) for launch in launches if launch}) > 1:
             detail += " Their token files differ."
-        elif resumed and not settings and len(notes) == len(resumed):  # Nothing but a resume.
+        elif resumed and not settings and len(notes) == len(resumed) + in_stages:  # Just a resume.
             detail += " No setting accounts for it: this points to a faulty restore."
     elif direct or inexact:
         cause = "setting"
@@ -195,8 +199,7 @@ def _settings_at(run: Timeline, step: int) -> dict[str, Any] | None:
     if not (path := run.folder / "config.yaml").is_file():
         return None
     settings = config_to_dict(config_from_dict(read_yaml(path)))
-    for change in run.changes_after(step):
-        change.undo(settings)
+    run.rewind(settings, step)
     if (writer := run.launch_of(step)) and writer.start.microbatch_size:  # What `auto` chose.
         settings["device_train_microbatch_size"] = writer.start.microbatch_size
     return settings

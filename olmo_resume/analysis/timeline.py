@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from olmo_resume.config.stages import value_at
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tracking.history import EVENTS, METRICS, read_events
 
@@ -20,12 +21,16 @@ class SettingChange(Struct):
         return f"{self.key}: {self.old} -> {self.new}"
 
     def undo(self, settings: dict[str, Any]) -> None:
-        *sections, name = self.key.split(".")
-        for section in sections:
-            if not isinstance(settings.get(section), dict):
-                settings[section] = {}
-            settings = settings[section]
-        settings[name] = self.old
+        put(settings, self.key, self.old)
+
+
+def put(settings: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(settings.get(section), dict):
+            settings[section] = {}
+        settings = settings[section]
+    settings[name] = value
 
 
 class Instance(Struct):
@@ -69,6 +74,8 @@ class Event(Struct):
     batches: list[int] | None = None
     state: str | None = None
     reason: str | None = None
+    stage: int | None = None
+    staged: dict[str, Any] | None = None  # The value in force of each key that a stage sets.
 
 
 class Launch:
@@ -119,6 +126,22 @@ class Timeline:
     def launch_of(self, step: int) -> Launch | None:
         """The launch that wrote the row which the log now has for this step."""
         return next((at for at in reversed(self.current) if at.lowest_step < step), None)
+
+    def stage_of(self, step: int) -> Event | None:
+        """The event that says which stage this step was in. None if the run had no stages."""
+        launch = self.launch_of(step)
+        events = reversed(launch.events) if launch else ()
+        return next((e for e in events if e.staged is not None and e.step < step), None)
+
+    def rewind(self, settings: dict[str, Any], step: int) -> None:
+        """Turn config.yaml's settings into those that were in force at this step."""
+        for change in self.changes_after(step):
+            change.undo(settings)
+        stage = self.stage_of(step)
+        for key, value in ((stage and stage.staged) or {}).items():
+            if value_at(settings, key) != value:
+                put(settings, key, value)
+        settings["stages"] = []
 
     def changes_after(self, step: int) -> list[SettingChange]:
         """Newest first. config.yaml is the last launch's: undo these to get the step's settings."""

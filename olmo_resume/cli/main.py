@@ -16,8 +16,8 @@ from olmo_resume.tracking.text import printable
 
 COMMANDS = (
     *("init", "import", "prepare", "plan"),
-    *("data", "inspect", "export", "gather"),
-    *("verify", "diff", "replay", "report"),
+    *("data", "inspect", "export", "gather", "average", "eval"),
+    *("verify", "diff", "replay", "report", "status"),
 )
 _ABOUT = "Tools around a trainer whose runs resume bit for bit, on any number of ranks."
 _EPILOG = """\

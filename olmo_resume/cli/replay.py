@@ -23,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
 
     result = replay(args.run, args.step, args.overrides, args.nproc)
     lines = [f"Ran from {result['checkpoint']} to step {args.step}, on {result['ranks']} rank(s)."]
+    if "stage" in result:
+        lines.append(f"That step is in stage {result['stage']}.")
     if result["identical"]:
         lines.append("The bits match the run's log.")
     else:

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat import average
 from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.olmo import core_sharded as olmo_core
@@ -25,6 +26,7 @@ def _lacks_index(location: str) -> ForeignSource:
 
 # The first file that exists decides. Files are asked for by name, as HTTP cannot list a folder.
 _MARKERS: dict[str, Opener] = {
+    average.INDEX: average.open_average,
     "model_and_optim/.metadata": dcp.open_torch_new,
     ".metadata": dcp.open_olmo_core_dcp,
     "model/metadata.json": olmo_core.open_olmo_core,
@@ -55,25 +57,28 @@ def _opener(location: str) -> Opener | None:
 
 
 def latest_foreign(folder: str | os.PathLike[str]) -> str | None:
-    """The newest of OLMo's checkpoints in a run folder: the highest step, sharded if both are."""
+    return next((location for _, location in foreign_checkpoints(folder)), None)
+
+
+def foreign_checkpoints(folder: str | os.PathLike[str]) -> Iterator[tuple[int, str]]:
+    """The steps and places of OLMo's checkpoints in a run folder: newest, and sharded, first."""
     folder = remote.local_path(folder) or str(folder)
     listable = os.path.isdir(folder) or (is_url(folder) and not folder.lower().startswith("http"))
     if not listable:
-        return None
+        return
     with reading(folder):
         try:
             names = remote.list_names(folder)
         except FileNotFoundError:
-            return None
+            return
     steps = [(int(m[1]), not m[2], m[0]) for name in names if (m := _STEP.fullmatch(name))]
-    for *_, name in sorted(steps, reverse=True):
+    for step, _, name in sorted(steps, reverse=True):
         location = remote.join(folder, name)
         # A local save gets its name when it is whole; an upload is whole once it has its config.
         if is_url(folder) and not remote.exists(remote.join(location, "config.yaml")):
             continue
         if _opener(location):
-            return location
-    return None
+            yield step, location
 
 
 def open_foreign(location: str | os.PathLike[str]) -> Source | None:

@@ -92,11 +92,22 @@ def _same(key: str, before: Any, after: Any) -> bool:
             return parse_duration(before) == parse_duration(after)
         except ConfigError:
             return before == after
+    if key == "stages":
+        return _with_file_names(before) == _with_file_names(after)
     if key == "fused_loss":
         return bool(before) == bool(after)
     # These two ask for whatever the checkpoint has.
     keeps = (key, after) in (("threads", None), ("device_train_microbatch_size", "auto"))
     return keeps or before == after
+
+
+def _with_file_names(value: Any, key: str = "") -> Any:
+    """The files of a stage may move, as the run's own may."""
+    if isinstance(value, dict):
+        return {name: _with_file_names(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_with_file_names(each, key) for each in value]
+    return value.rpartition("/")[2] if key.endswith("paths") and isinstance(value, str) else value
 
 
 def _by_the_setting_changed(found: list[Change], old: Values, new: Values) -> list[Change]:

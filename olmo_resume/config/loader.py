@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from olmo_resume.config.dump import plain
+from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.duration import parse_duration, parse_seconds
 from olmo_resume.config.fields import Rules
 from olmo_resume.config.overrides import apply_overrides
@@ -43,6 +43,17 @@ def load_config(
 def config_from_dict(mapping: Mapping[str, Any], source: str = "config") -> TrainConfig:
     """Check values that are already resolved, such as a checkpoint's. Errors name `source`."""
     return _build(from_plain(mapping, source, SizeLimit()))
+
+
+def with_overrides(config: TrainConfig, overrides: Sequence[str]) -> TrainConfig:
+    """A checked copy of the config, with these overrides from the command line."""
+    from olmo_resume.config.interpolation import resolve
+
+    tree = from_plain(escape(plain(config)), "config", SizeLimit())
+    apply_overrides(tree, overrides)
+    add_defaults(tree, TrainConfig)
+    resolve(tree, (), None)
+    return _build(tree)
 
 
 def stage_configs(config: TrainConfig) -> list[TrainConfig]:

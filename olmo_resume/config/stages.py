@@ -29,6 +29,7 @@ STAGED = {
     ),
     "engine": (
         *("optimizer.weight_decay", "optimizer.betas", "optimizer.eps", "model.rope_theta"),
+        *("model.rope_scaling", "model.sliding_rope_theta", "model.sliding_windows"),
         *("model.attention_dropout", "model.residual_dropout", "model.embedding_dropout"),
         *("softmax_auxiliary_loss", "auxiliary_loss_multiplier", "fused_loss", "precision"),
         *("activation_checkpointing", *_SHAPES_THE_BATCH),
@@ -125,6 +126,9 @@ def _check_settings(staged: TrainConfig, changes: dict[str, Node], first: TrainC
                 raise node.error(
                     key, "would change an epoch. Give max_duration in steps or tokens."
                 )
+            if staged.device_train_microbatch_size == "auto" and model.max_sequence_length > length:
+                problem = "needs more memory than `auto` measures at the first start."
+                raise node.error(key, f"{problem} Set device_train_microbatch_size in the stage.")
         elif key == "device_train_microbatch_size" and node.value == "auto":
             raise node.error(key, "must be a number: `auto` is measured only at the first start.")
         elif key == "precision" and node.value is None:

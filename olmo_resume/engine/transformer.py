@@ -1,5 +1,6 @@
 """The engine with the model, loss and optimizer that a config describes."""
 
+import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -15,6 +16,7 @@ from torch import Tensor
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch, BatchTotals
 from olmo_resume.data.loader import StepData
+from olmo_resume.distributed import randomness
 from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.transfer import Fetch
@@ -86,6 +88,24 @@ class TransformerEngine(Engine[Optimizer]):
     @property
     def weights(self) -> dict[str, Shard]:
         return {f"model/{name}": shard for name, shard in self.model.parameters.items()}
+
+    def rebuild(self) -> None:
+        """Build the model anew from the config, around the same state, as a resume would.
+
+        The state waits on the host, so that the device never holds two models.
+        """
+        state, trainable = self.optimizer.state_dict(), self.trainable.state_dict()
+        held = {name: shard.local.to("cpu") for name, shard in self.tensors.items()}
+        del self.model, self.trainable, self.optimizer, self._digesters
+        gc.unfreeze()  # The loop has put the model out of the collector's sight.
+        gc.collect()
+        with randomness.undisturbed(self.world.device):
+            TransformerEngine.__init__(self, self.config, self.world)
+            self.check_kernels()
+        self.optimizer.load_state_dict(state)
+        self.trainable.load_state_dict(trainable)
+        for name, shard in self.tensors.items():
+            shard.local.copy_(held.pop(name))
 
     def check_kernels(self) -> None:
         world, (*faster, plainest) = self.world, self.plan.attention

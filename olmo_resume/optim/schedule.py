@@ -171,7 +171,9 @@ class Schedule:
             return
         first = max(int(settings.t_warmup), self.time(now.step, now.tokens) if begins else 0)
         left = max(self._end(now.step, now.tokens) - first, 0)
-        if (settings.t_decay or 0) > left:
+        # A branch or stage that was meant for a token count begins up to a step after it.
+        slack = self.time(0, _tokens_per_step(self.config) - 1) if first > settings.t_warmup else 0
+        if (settings.t_decay or 0) > left + slack:
             after = (
                 "scheduler.t_warmup" if first == int(settings.t_warmup) else f"step {now.step:,}"
             )

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from olmo_resume.analysis.timeline import Timeline
+from olmo_resume.analysis.timeline import Timeline, put
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml, load_config
 from olmo_resume.config.dump import plain
+from olmo_resume.config.stages import value_at
 from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.launch.local import LocalJob
@@ -32,7 +33,7 @@ from olmo_resume.trainer.spikes.decisions import read_decisions
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
     *("remote_save_folder", "wandb", "save_interval", "save_interval_ephemeral", "time_limit"),
-    *("save_interval_unsharded", "stop_after", "early_stopping_factor"),
+    *("save_interval_unsharded", "save_every", "stop_after", "early_stopping_factor"),
     *("module_outputs_save_steps", "epoch", "fast_forward_batches"),
 )
 _ONE_SHOTS_IDLE = {
@@ -58,7 +59,7 @@ def replay(
         raise UserError(f"{folder} has no checkpoint before step {step}. Choose a later step.")
     start = max(earlier)
     with tempfile.TemporaryDirectory(prefix="olmo-resume-replay-") as scratch:
-        config = _config_of(timeline, start, step, overrides, scratch)
+        config = _config_of(timeline, earlier[start], start, step, overrides, scratch)
         arguments = config, folder, earlier[start], Path(scratch, "result.json")
         if "RANK" in os.environ:
             _replay_as_rank(*arguments)
@@ -73,11 +74,13 @@ def replay(
         result = json.loads(arguments[-1].read_text())
     if "error" in result:
         raise (UserError if result["exit_code"] == 2 else OlmoResumeError)(result["error"])
+    if stage := timeline.stage_of(step):
+        result["stage"] = stage.stage
     return {"step": step, "checkpoint": str(earlier[start]), "from_step": start, **result}
 
 
 def _config_of(
-    timeline: Timeline, start: int, step: int, overrides: Sequence[str], scratch: str
+    timeline: Timeline, saved: Path, start: int, step: int, overrides: Sequence[str], scratch: str
 ) -> TrainConfig:
     """The settings that the step ran under: today's, with later changes undone."""
     folder = timeline.folder
@@ -95,9 +98,20 @@ def _config_of(
     for change in timeline.changes_after(step):
         if change.kind != "one_shot":
             change.undo(settings)
+    staged = {key for stage in settings["stages"] for key in stage["set"]}
+    for key in staged & {change.key for change in timeline.changes_after(step)}:
+        # What an edit replaced may have been a later stage's value, and not the config's own.
+        at_start = (
+            c.new for at in timeline.current if at.step == start for c in at.changes if c.key == key
+        )
+        put(
+            settings,
+            key,
+            [value_at(read_manifest(str(saved)).description.config, key), *at_start][-1],
+        )
     settings |= {"save_folder": scratch, "stop_at": step, "evaluators": [], "dry_run": False}
     settings |= {"callbacks": [], "sinks": []}  # A run folder alone may not have code imported.
-    settings |= {"python_profiling": False, "torch_profiling": False}
+    settings |= {"python_profiling": False, "torch_profiling": False, "tensorboard": False}
     settings["checkpoint"] |= {"node_local": False, "replicas": 1}
     path = Path(scratch, "replayed.yaml")
     path.write_text(config_to_yaml(config_from_dict(settings)))

@@ -12,6 +12,7 @@ from olmo_resume.config.changes import compare
 from olmo_resume.config.validate import notices
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.launch.stopping import StopWatcher
@@ -37,6 +38,7 @@ from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.guard import SpikeGuard
 from olmo_resume.trainer.spikes.rollback import Rollbacks
 from olmo_resume.trainer.spikes.skip_step import SkipStep
+from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
 
@@ -53,7 +55,7 @@ _PER_NODE = (
 
 
 def build_trainer(
-    config: TrainConfig,
+    declared: TrainConfig,
     world: World,
     recorder: Recorder,
     watcher: StopWatcher,
@@ -61,7 +63,8 @@ def build_trainer(
     cleanup: ExitStack,
 ) -> tuple[Start, Loop]:
     """Wire up the start, which loads the state, and the loop. `beat` feeds the watchdog."""
-    environment = describe_environment(world.device)
+    environment, stages = describe_environment(world.device), Stages(declared)
+    config = stages.config
     _check_ranks_agree(config, world, recorder, environment)
     for line in notices(config):
         log.info("%s", line)
@@ -83,11 +86,12 @@ def build_trainer(
 
     state, stopwatch = TrainState(callbacks=custom), Stopwatch()
     timetable = Timetable(config, len(data.dataset), state)
-    folder = RunFolder(config, world, store, recorder)
+    folder = RunFolder(declared, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
-    restorer = Restorer(engine, state, timetable, data, environment, recorder.warn, beat)
+    restorer = Restorer(engine, state, timetable, stages, data, environment, recorder.warn, beat)
     checkpointer = Checkpointer(
-        config, engine, state, timetable, data, environment, store, recorder, check.take_probe, beat
+        *(config, stages, engine, state, timetable, data, environment, store, recorder),
+        *(check.take_probe, beat),
     )
     rollbacks = Rollbacks(config.spikes, state, folder, restorer, checkpointer)
     stepper = Stepper(config, engine, data, state, timetable, beat)
@@ -95,29 +99,47 @@ def build_trainer(
         world,
         watcher,
         cancelled=lambda: recorder.cancel_requested,
+        overdue=checkpointer.is_overdue,
         errors=lambda: (stepper.error, store.error, recorder.error),
     )
     evaluators = build_evaluators(config, world)
+    evaluation = Evaluation(
+        config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
+    )
+    speedometer = Speedometer(config, world, environment["device"], stopwatch)
+    for later in stages.each_changing("engine"):
+        make_plan(later, world)  # What cannot be built is refused now, and not at its stage.
+    for later in stages.each_changing("evaluators"):
+        build_evaluators(later, world)
+    for _ in stages.each_changing("data"):
+        raise ConfigError("A stage cannot change the data. Remove that from it.")
+    stages.rebuilds = {
+        "reader": stepper.follow_stage,
+        "engine": lambda: _rebuild_engine(engine, environment, beat),
+        "evaluators": evaluation.follow_stage,
+        "speedometer": speedometer.follow_stage,
+    }
     callbacks: list[Callback] = [
         TakeOverAtFirstStep(folder),
         check,
-        SpikeGuard(config.spikes, engine, data.dataset, state, stepper.measure, recorder, store),
+        SpikeGuard(
+            config.spikes, engine, data.dataset, state, stepper.measure, recorder, store, stages
+        ),
         SkipStep(lambda: timetable.config, state.skip_history),
-        Speedometer(config, world, environment["device"], stopwatch),
-        *([Profiler(config, engine.model.module)] if world.rank == 0 else []),
+        speedometer,
+        *([Profiler(config, engine)] if world.rank == 0 else []),
         *(part.callback for part in custom.values()),
         *([AgreeOnRequests(world)] if custom else []),
-        Evaluation(
-            config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
-        ),
+        evaluation,
         EarlyStopping(config, state.steering),
         *caches,
         GarbageCollector(config.gen1_gc_interval),
     ]
     loop = Loop(
-        state, timetable, stepper, checkpointer, rollbacks, requests, recorder, stopwatch, callbacks
+        *(state, timetable, stages, stepper, checkpointer, rollbacks, requests, recorder),
+        *(stopwatch, callbacks),
     )
-    return Start(config, world, state, timetable, folder, restorer, checkpointer, check), loop
+    return Start(declared, world, state, timetable, folder, restorer, checkpointer, check), loop
 
 
 def _build_engine(
@@ -138,6 +160,14 @@ def _build_engine(
     for line in engine.plan.notes:
         log.info("%s", line)
     return engine
+
+
+def _rebuild_engine(
+    engine: TransformerEngine, environment: dict[str, Any], beat: Callable[[str], None]
+) -> None:
+    beat("building the model")
+    engine.rebuild()
+    environment |= engine.use_kernels(environment)
 
 
 def _check_ranks_agree(

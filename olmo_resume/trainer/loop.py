@@ -12,6 +12,7 @@ from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.rollback import Rollbacks
+from olmo_resume.trainer.stages import Stages, in_words
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
 
@@ -29,6 +30,7 @@ class Loop:
 
     state: TrainState
     timetable: Timetable
+    stages: Stages
     stepper: Stepper
     checkpointer: Checkpointer
     rollbacks: Rollbacks
@@ -41,6 +43,8 @@ class Loop:
         """Step until there is a reason to end. The last step is left for `finish` to save."""
         self._start()
         while (ending := self._ending()) is None:
+            if self.stages.is_due(self.state.progress):
+                self._begin_stage()
             for callback in self.callbacks:
                 callback.before_step(self.state.progress.step + 1)
             with self.stopwatch.timing("data"):
@@ -77,6 +81,7 @@ class Loop:
         self.recorder.start(self._first_step, self.timetable.last_step)
         for callback in self.callbacks:
             callback.on_start(self._first_step)
+        self.checkpointer.start_clock()
         self.requests.share()  # A signal may have come during start-up.
 
     def _ending(self) -> Ending | None:
@@ -91,6 +96,16 @@ class Loop:
         if config.stop_after is not None and step >= self._first_step + config.stop_after:
             return Ending("stopped", "stop_after was reached")
         return Ending(request.state, request.reason) if request and not request.save_only else None
+
+    def _begin_stage(self) -> None:
+        self._write_row()
+        stages, progress = self.stages, self.state.progress
+        changes = stages.begin(progress)
+        log.info(
+            "Stage %d begins after step %d: %s.", stages.number, progress.step, in_words(changes)
+        )
+        changed = [change._asdict() for change in changes]
+        self.recorder.event("stage", progress.step, **stages.fields, changes=changed)
 
     def _review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
         """The first callback to object decides."""
@@ -133,8 +148,11 @@ class Loop:
     def _go_back(self, verdict: Verdict, data: StepData) -> None:
         for callback in self.callbacks:
             callback.before_rollback()
+        stage = self.stages.number
         if verdict is Verdict.ROLL_BACK:
             self.rollbacks.roll_back(data.start.next_batch)
         else:
             self.rollbacks.reload()
+        if self.stages.number != stage:
+            self.recorder.event("stage", self.state.progress.step, **self.stages.fields)
         self.recorder.start(self.state.progress.step, self.timetable.last_step)

@@ -11,7 +11,7 @@ from olmo_resume.config.imports import instantiate
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import Digests
-from olmo_resume.errors import OlmoResumeError
+from olmo_resume.errors import OlmoResumeError, require
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.tracking.console import Console
 from olmo_resume.tracking.runlog import RunLog
@@ -51,7 +51,12 @@ class Recorder:
         self._held: list[Callable[[Sink], None]] = []  # What only the console has had so far.
 
     def build_sinks(self) -> None:
-        """Make the user's sinks early, so that a mistake in them costs no time."""
+        """Make the optional sinks early, so that a mistake in them costs no time."""
+        if self._config.tensorboard and self._rank == 0:
+            require("tensorboard: true", "tensorboard", "tensorboard")
+            from olmo_resume.tracking.tensorboard import TensorBoardSink
+
+            self._custom.append(TensorBoardSink(Path(self._config.save_folder)))
         for number, entry in enumerate(self._config.sinks if self._rank == 0 else []):
             self._custom.append(instantiate(entry, Sink, f"sinks.{number}"))
 

@@ -12,16 +12,18 @@ class Requests:
         world: World,
         watcher: StopWatcher,
         cancelled: Callable[[], bool],
+        overdue: Callable[[], bool],
         errors: Callable[[], Sequence[Exception | None]],
     ) -> None:
         self._world, self._watcher = world, watcher
-        self._cancelled, self._errors = cancelled, errors
+        self._cancelled, self._overdue, self._errors = cancelled, overdue, errors
         self.agreed: Request | None = None
 
     def own(self) -> Request | None:
         if self._cancelled():
             return Request(False, "stopped", "the run was cancelled by a tag in W&B")
-        return self._watcher.request()
+        timed = Request(True, "stopped", "save_every has passed") if self._overdue() else None
+        return self._watcher.request() or timed
 
     def vote(self) -> bool:
         """Whether this rank has anything to share. It travels with the step's sums, at no cost."""

@@ -1,5 +1,7 @@
 """When the run saves, and what goes into a checkpoint."""
 
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -8,11 +10,13 @@ from typing import Any
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.config.duration import parse_seconds
 from olmo_resume.engine.stateful import save_parts
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.unsharded import LiveState
 
@@ -22,6 +26,7 @@ class Checkpointer:
     """Its methods are collective. The step's row must be written before a save."""
 
     config: TrainConfig
+    stages: Stages
     engine: TransformerEngine
     state: TrainState
     timetable: Timetable
@@ -32,6 +37,15 @@ class Checkpointer:
     take_probe: Callable[[], dict[str, Any] | None]
     beat: Callable[[str], None]
     saved: Progress | None = None  # The last position that this run's folder has a checkpoint of.
+    _deadline: float = math.inf
+
+    def start_clock(self) -> None:
+        if self.config.save_every is not None:
+            self._deadline = time.monotonic() + parse_seconds(self.config.save_every)
+
+    def is_overdue(self) -> bool:
+        """Whether `save_every` has passed. Not collective: clocks differ, so ranks must vote."""
+        return time.monotonic() >= self._deadline
 
     def due(self, *, asked: bool) -> list[Callable[[], None]]:
         """The saves that the step just taken calls for."""
@@ -55,6 +69,7 @@ class Checkpointer:
         description, protected = self._describe(probe=probe), self.timetable.earliest_rollback
         self.engine.save(self.store, description, ephemeral=ephemeral, protect_from=protected)
         self.saved = self.state.progress
+        self.start_clock()
 
     def save_unsharded(self) -> None:
         description = self._describe()
@@ -108,6 +123,7 @@ class Checkpointer:
         parts["order"] = engine.world.on_rank_zero(
             lambda: {"epoch": epoch, "checksum": self.data.order.checksum(epoch)}
         )
+        parts |= self.stages.saved_parts()
         parts["digests"] = engine.digests.get()
         if probe and (found := self.take_probe()):
             parts["probe"] = found

@@ -61,7 +61,15 @@ class Stepper:
         return self.state.steering.loss_scale if self._scaled else 1.0
 
     def close(self) -> None:
-        self._loader.close()
+        """Stop reading ahead. Another `read` begins again, under the settings then in force."""
+        vars(self).pop("_blank", None)
+        if (loader := vars(self).pop("_loader", None)) is not None:
+            loader.close()
+
+    def follow_stage(self) -> None:
+        self.close()
+        if isinstance(size := self.config.device_train_microbatch_size, int):
+            self.state.steering.microbatch_size = size
 
     def read(self) -> StepData:
         """The next batch. A rank that cannot read it runs on blanks, so that no other hangs."""

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from olmo_resume.config import config_from_dict
-from olmo_resume.optim.schedule import Schedule, last_step
+from olmo_resume.errors import ConfigError
+from olmo_resume.optim.schedule import Schedule, last_step, spans
 from olmo_resume.progress import Progress
 
 
@@ -80,3 +81,62 @@ def test_a_schedule_in_epochs_keeps_olmos_length_where_data_was_passed_over_unco
     config = config_from_dict({"max_duration": "2ep", "global_train_batch_size": 8})
     tokens = 120 * 8 * config.model.max_sequence_length
     assert Schedule.at(config, Progress(120, 1, 400, tokens), 800).max_steps == 200
+
+
+def wsd(duration=100, stages=(), **scheduler):
+    return config_from_dict(
+        {
+            "scheduler": {"name": "wsd", "t_warmup": 10, "t_decay": 20, "alpha_f": 0} | scheduler,
+            "optimizer": {"learning_rate": 1.0},
+            "max_duration": duration,
+            "global_train_batch_size": 2,
+            "model": {"max_sequence_length": 5},
+            "stages": list(stages),
+        }
+    )
+
+
+def rates_of(config):
+    """Each step's rate, as the trainer works it out."""
+    rates = []
+    for span in spans(config, Progress(), None):
+        now = span.start
+        for _ in range(span.steps):
+            schedule = Schedule.at(span.config, now, None)
+            now = now.after_step(span.config.global_train_batch_size, 5)
+            rates.append(schedule.learning_rate(now.step, now.tokens))
+    return rates
+
+
+@pytest.mark.parametrize("floor", [0, 0.1])
+@pytest.mark.parametrize(
+    ("decay", "share"), [("linear", 0.75), ("cosine", 0.8536), ("1-sqrt", 0.5)]
+)
+def test_wsd_holds_the_peak_decays_and_then_stays_at_its_floor(decay, share, floor):
+    rates = rates_of(wsd(110, t_max=100, decay=decay, alpha_f=floor))
+    assert rates[8] < 1 and set(rates[9:80]) == {1} and rates[80] < 1
+    assert rates[84] == pytest.approx(floor + (1 - floor) * share, abs=1e-4)
+    assert rates[98] > floor and set(rates[99:]) == {floor}
+
+
+@pytest.mark.parametrize("duration", [100, "3700T", "3690T"])
+@pytest.mark.parametrize(("units", "warmup", "decay"), [("steps", 20, 30), ("tokens", 500, 1200)])
+def test_wsd_keeps_its_lengths_when_a_stage_raises_the_batch_size(duration, units, warmup, decay):
+    stages = [{"at": 10, "set": {"global_train_batch_size": 8}}]
+    rates = rates_of(wsd(duration, stages, units=units, t_warmup=warmup, t_decay=decay))
+    assert len(rates) == 100 and rates.index(1) == 19
+    assert rates[68] == 1 > rates[70] and rates[-2] > rates[-1] == 0
+
+
+def test_wsd_with_no_warmup_starts_at_the_full_rate():
+    assert rates_of(wsd(t_warmup=0))[0] == 1
+
+
+def test_a_decay_longer_than_what_follows_the_warmup_is_refused():
+    Schedule.at(wsd(t_decay=90), Progress(), None).check_decay(Progress())
+    with pytest.raises(ConfigError, match=r"scheduler\.t_decay is 91 steps, but only 90"):
+        Schedule.at(wsd(t_decay=91), Progress(), None).check_decay(Progress())
+
+
+def test_lengths_in_tokens_may_be_written_with_an_exponent():
+    assert wsd(units="tokens", t_decay=5e10).scheduler.t_decay == 50_000_000_000

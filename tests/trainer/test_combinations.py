@@ -32,6 +32,14 @@ FEATURES = {
         "loss_denominator": "targets",
         "data": {"chunk_size": 2},
     },
+    "stages under wsd": {
+        "scheduler": {"name": "wsd", "t_decay": 4},
+        "stages": [
+            {"at": 5, "set": {"global_train_batch_size": 10, "optimizer.learning_rate": 2e-3}},
+            {"at": 8, "set": {"device_train_microbatch_size": 3, "model.residual_dropout": 0.2}},
+        ],
+    },
+    "TensorBoard, and saves by the clock": {"tensorboard": True, "save_every": "0.2s"},
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},

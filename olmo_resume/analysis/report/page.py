@@ -30,6 +30,7 @@ _CURVES = {
     "lr": "optim/learning_rate_group0",
     "speed": "throughput/tokens_per_second",
 }
+_MARKS = {"resume": "resume", "change": "change", "stage": "change", "rollback": "rollback"}
 
 
 def write_report(
@@ -121,6 +122,8 @@ def _describe_event(event: Event) -> str | None:
             return "Exact" if event.exact else f"Not exact: {'; '.join(event.reasons)}"
         case "change":
             return "; ".join(str(at) for at in event.changes if at.kind != "operational")
+        case "stage" if event.changes:
+            return f"Stage {event.stage}: {'; '.join(map(str, event.changes))}"
         case "check":
             return ": ".join(filter(None, [event.result, event.detail or event.cause]))
         case "rollback":
@@ -138,9 +141,9 @@ def _plot(
     run: dict[str, Any], rows: Columns, branches: dict[str, Columns], window: int
 ) -> dict[str, Any]:
     marks = [
-        {"kind": event["event"], "step": event["step"], "text": event["text"]}
+        {"kind": _MARKS[event["event"]], "step": event["step"], "text": event["text"]}
         for event in run["events"]
-        if event["event"] in ("resume", "change", "rollback")
+        if event["event"] in _MARKS
     ] + [
         {"kind": "spike", "step": spike["step"], "text": spike.get("cause", ""), "number": number}
         for number, spike in enumerate(run["spikes"])

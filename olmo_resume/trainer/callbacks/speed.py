@@ -48,11 +48,17 @@ class Speedometer(Callback):
         self, config: TrainConfig, world: World, device_name: str, stopwatch: Stopwatch
     ) -> None:
         self._ranks, self._on_gpu = world.size, world.device.type == "cuda"
-        self._tokens = config.global_train_batch_size * config.model.max_sequence_length
-        self._flops_per_token = flops_per_token(config.model)
+        self._config = config
         self._peak = config.speed_monitor.gpu_flops_available or peak_flops(device_name)
         self._window: deque[float] = deque(maxlen=config.speed_monitor.window_size)
         self._steps, self._spent = 0, stopwatch.seconds
+        self.follow_stage()
+
+    def follow_stage(self) -> None:
+        config = self._config
+        self._tokens = config.global_train_batch_size * config.model.max_sequence_length
+        self._flops_per_token = flops_per_token(config.model)
+        self._window.clear()
 
     def on_start(self, number: int) -> None:
         self._last = time.perf_counter()

@@ -13,7 +13,7 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.tracking.history import read_events
 from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.callbacks.speed import Stopwatch
-from olmo_resume.trainer.evaluation.evaluators import Evaluator, Tally, evaluate
+from olmo_resume.trainer.evaluation.evaluators import Evaluator, Tally, build_evaluators, evaluate
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.state import Timetable, TrainState
@@ -35,6 +35,9 @@ class Evaluation(Callback):
     recorder: Recorder
     stopwatch: Stopwatch
     beat: Callable[[str], None]
+
+    def follow_stage(self) -> None:
+        self.evaluators = build_evaluators(self.config, self.engine.world)
 
     def on_start(self, number: int) -> None:
         if self.state.owes_evaluation:

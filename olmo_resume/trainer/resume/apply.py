@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from olmo_resume.checkpoint.branches import run_tag
 from olmo_resume.checkpoint.catalog import Catalog
@@ -18,6 +19,11 @@ from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_nam
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.resume.restore import Restorer
+from olmo_resume.trainer.resume.schedule_checks import (
+    check_schedule,
+    moves_the_schedule,
+    spare_the_trunk,
+)
 from olmo_resume.trainer.resume.selfcheck import SelfCheck, rows_to_expect
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.decisions import (
@@ -39,11 +45,12 @@ class Resumed:
     rollbacks_ahead: list[Rollback]
     plan: Plan
     digests: dict[str, str]  # Of the state as it was loaded.
+    reschedules: bool  # The checkpoint's steps go on under another schedule.
 
 
 @dataclass
 class Start:
-    config: TrainConfig
+    config: TrainConfig  # As it was given, with all its stages.
     world: World
     state: TrainState
     timetable: Timetable
@@ -67,6 +74,8 @@ class Start:
             return False
         if resumed is None:
             self.restorer.begin_afresh()
+        replaced = resumed.source.description if resumed and resumed.reschedules else None
+        check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
         self.restorer.choose_microbatch_size()
         state.run_id, folder.store.branch = plan.run_id, plan.branch
         if resumed is None:
@@ -88,6 +97,9 @@ class Start:
         step, steering = saved.progress.step if saved.progress else 0, saved.parts.get("steering")
         made = steering["rollbacks"] if steering else []
         restarts = one_shots.restarts_the_count(continuation.acting)
+        keys = [change.key for change in continuation.changes]
+        if moves_the_schedule(self.timetable.config, keys) or "stages" in keys:
+            spare_the_trunk(self.folder, catalog, saved)
         ahead: list[Rollback] = []
         if place != "outside" and not restarts:
             ahead = rollbacks_ahead(self.folder, catalog, made, continuation.settings_digest, step)
@@ -104,7 +116,8 @@ class Start:
         plan = decide(catalog, self.config, situation, origin)
         digests = {} if plan.writes == "never" else self.restorer.restore(source, continuation)
         self.state.owes_evaluation = not restarts and "owes_evaluation" in saved.parts
-        return Resumed(source, continuation, ahead, plan, digests)
+        reschedules = not restarts and moves_the_schedule(self.timetable.config, keys)
+        return Resumed(source, continuation, ahead, plan, digests, reschedules)
 
     def _has_ended(self, catalog: Catalog, source: Source, rollbacks: list[Rollback]) -> bool:
         """Whether every disk says that the run ended here, and nothing more is asked of it."""
@@ -128,7 +141,8 @@ class Start:
         # Until its first save, such a folder would pass for one that has never held a run.
         emptied = bool(resumed and held and not (plan.continues and min(held) <= progress.step))
         in_folder = progress.step in held
-        take_over = partial(self._take_over, plan, catalog, time_ns, progress.step, resumed)
+        stage = self.restorer.stages.fields
+        take_over = partial(self._take_over, plan, catalog, time_ns, progress.step, stage, resumed)
         if resumed and not resumed.continuation.reasons:
             earlier_rows = partial(self._earlier_rows, plan, catalog, resumed.source)
             self.self_check.expected_rows = self.world.on_rank_zero(earlier_rows)
@@ -168,6 +182,7 @@ class Start:
         catalog: Catalog,
         time_ns: int,
         step: int,
+        stage: dict[str, Any],
         resumed: Resumed | None,
         emptied: bool = False,
     ) -> None:
@@ -203,6 +218,7 @@ class Start:
             job_ns=time_ns,
             branch=plan.branch,
             reason=plan.reason,
+            **stage,
         )
         if resumed:
             self._record(resumed, step, name if abandoned else None)

@@ -57,14 +57,14 @@ def _has_used(folder: Path, url: str) -> bool:
     return any(str(place).startswith(f"{url}/") for place in places)
 
 
-def _canonical(location: str) -> str:
+def canonical(location: str) -> str:
     location = blobs.plain(location)
     return redact(location) if is_url(location) else os.path.realpath(location)
 
 
 def _is_run_folder(config: TrainConfig, location: str) -> bool:
     folders = filter(None, (config.save_folder, config.remote_save_folder))
-    return _canonical(location) in map(_canonical, folders)
+    return canonical(location) in map(canonical, folders)
 
 
 def _load_path_kind(config: TrainConfig) -> Literal["this run", "its latest link", "elsewhere"]:
@@ -115,14 +115,14 @@ def _open_other(world: World, location: str) -> Source:
 
 
 def _unsharded_head(catalog: Catalog, location: str) -> Head | None:
-    known = (c for c in catalog.checkpoints if _canonical(c.location) == _canonical(location))
+    known = (c for c in catalog.checkpoints if canonical(c.location) == canonical(location))
     return next((checkpoint.head for checkpoint in known), None)
 
 
 def place_of(
     folder: RunFolder, catalog: Catalog, source: Source
 ) -> Literal["inside", "copy", "outside"]:
-    parent = os.path.dirname(_canonical(source.location))
+    parent = os.path.dirname(canonical(source.location))
     above, name = os.path.split(os.path.dirname(parent))
     run_folder = above if name == layout.ABANDONED else parent
     if folder.world.any(_is_run_folder(folder.config, run_folder)):

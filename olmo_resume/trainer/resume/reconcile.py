@@ -30,6 +30,10 @@ _KERNELS = (
     "bits",
 )
 _IN_THE_FIRST_RELEASE = {"bits": 1, "kernels": []}  # Which did not record these.
+_SAME_MODEL = (
+    "Put the setting back to continue it, or start a new model with --load_path=null and a new "
+    "--save_folder."
+)
 _FRESH_DATA = (
     "To train these weights on other data from its start, pass --restore_dataloader=false with "
     "a new --save_folder, and name the checkpoint as --load_path."
@@ -87,7 +91,7 @@ def reconcile(
     threads = new["threads"] = config.threads or saved.environment.get("threads", 1)
     old["threads"] = saved.environment.get("threads", threads)
     changes = compare(old, new)
-    _refuse_other_model(engine, source, changes)
+    refuse_other_model(engine, source, changes, _SAME_MODEL)
 
     other_data = _other_data(config, data, source, changes)
     wanted = one_shots.set_in(config)
@@ -173,7 +177,9 @@ def _was(change: Change) -> str:
     return f"{change.key} was {change.old!r} and is now {change.new!r}"
 
 
-def _refuse_other_model(engine: TransformerEngine, source: Source, changes: list[Change]) -> None:
+def refuse_other_model(
+    engine: TransformerEngine, source: Source, changes: list[Change], advice: str
+) -> None:
     found = [_was(change) for change in changes if change.kind == "structural"]
     if not found:
         ours = {name: shard.shape for name, shard in engine.weights.items()}
@@ -185,10 +191,7 @@ def _refuse_other_model(engine: TransformerEngine, source: Source, changes: list
             if ours.get(name) != theirs.get(name)
         ][:3]
     if found:
-        raise ConfigError(
-            f"{source.location} holds another model: {'; '.join(found)}. Put the setting back to "
-            "continue it, or start a new model with --load_path=null and a new --save_folder."
-        )
+        raise ConfigError(f"{source.location} holds another model: {'; '.join(found)}. {advice}")
 
 
 def _refuse_other_optimizer(

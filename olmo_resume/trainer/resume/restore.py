@@ -8,11 +8,12 @@ import torch
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.errors import DataError
+from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
 from olmo_resume.trainer.resume.reconcile import Continuation, reconcile
+from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 
 
@@ -23,6 +24,7 @@ class Restorer:
     engine: TransformerEngine
     state: TrainState
     timetable: Timetable
+    stages: Stages
     data: TrainingData
     environment: dict[str, Any]
     warn: Callable[..., None]
@@ -43,6 +45,25 @@ class Restorer:
     def reconcile(
         self, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None
     ) -> Continuation:
+        """Go to the checkpoint's stage, and compare it with the settings there."""
+        stages, saved = self.stages, source.description
+        problem = stages.follow(saved, own=own)
+        may_restart = one_shots.restarts_the_count(one_shots.set_in(stages.config))
+        if may_restart or not problem:
+            continuation = self._compare(source, own, toward)
+            if one_shots.restarts_the_count(continuation.acting):  # Stages count from 0 again too.
+                if not stages.number:
+                    return continuation
+                stages.restart()
+                return self._compare(source, own, toward)
+            if not problem:
+                return continuation
+        raise ConfigError(
+            f"Cannot go on from {source.location}: {problem}. Put the stages back as they were. To "
+            "change a setting from here on, override it, or add a stage at this step or later."
+        )
+
+    def _compare(self, source: Source, own: bool, toward: Mapping[str, Any] | None) -> Continuation:
         environment = self.environment | self.engine.kernels.choose(source.description.environment)
         return reconcile(
             source, self.engine, self.data, environment, self.warn, own=own, toward=toward

@@ -15,6 +15,7 @@ from olmo_resume.trainer.callbacks.base import Callback, Verdict
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.spikes import diagnosis
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
+from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import TrainState
 
 
@@ -27,6 +28,7 @@ class SpikeGuard(Callback):
     measure: Callable[[StepData], Measurement]
     recorder: Recorder
     store: CheckpointStore
+    stages: Stages
 
     def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
         """If the hardware erred, the measurement that comes back is a better one."""
@@ -127,6 +129,11 @@ class SpikeGuard(Callback):
         by_loss = kind != "onset" or scores.loss > self.settings.threshold
         metric = "train/CrossEntropyLoss" if by_loss else "optim/total_grad_norm"
         value = measured.loss if by_loss else measured.total_norm
+        if self.stages.number:
+            fields |= {
+                "stage": self.stages.number,
+                "detail": f"{fields.get('detail')}; in {self.stages}",
+            }
         self.recorder.event("spike", step, kind=kind, metric=metric, value=value, **fields)
         message = {
             "onset": f"Spike at step {step}: {metric} is {value:.4g}. "

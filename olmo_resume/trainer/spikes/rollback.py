@@ -87,7 +87,7 @@ class Rollbacks:
         state, folder, restorer = self.state, self.folder, self.restorer
         decisions, size = state.steering.rollbacks, state.steering.microbatch_size
         floor = state.steering.floor  # Before it, the settings were not these.
-        steering = state.steering.state_dict()
+        steering, stage = state.steering.state_dict(), restorer.stages.number
         lost = TrainingError(
             f"Cannot roll back: {folder.path} has no good checkpoint from step {floor} to {step}. "
             "Resume from an earlier one by hand, with data.skip or a lower learning rate."
@@ -106,6 +106,8 @@ class Rollbacks:
         if not any(floor <= saved <= step for saved in folder.store.steps()):
             raise lost
         folder.store.restore_newest(load, at_most=step)
+        if restorer.stages.number != stage:
+            size = state.steering.microbatch_size or size
         state.steering.rollbacks, state.steering.microbatch_size = decisions, size
         self.checkpointer.saved = state.progress
         # Only now: if no checkpoint had loaded, the later ones would be all that the run has.

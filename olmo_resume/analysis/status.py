@@ -1,0 +1,119 @@
+"""How a run is doing, from its folder alone. Nothing there is changed."""
+
+import fcntl
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from olmo_resume.analysis.timeline import Timeline
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.manifest import read_manifest
+from olmo_resume.config import TrainConfig, config_from_dict, read_yaml
+from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.optim.schedule import spans
+from olmo_resume.progress import Progress
+from olmo_resume.tracking import history
+
+
+def run_status(folder: Path) -> dict[str, Any]:
+    """The result is JSON, with None for what is not known."""
+    if not (folder / ".lock").exists() or history.read_events(folder):
+        Timeline(folder)  # Refuses what is no run folder. A job that is starting has only a lock.
+    status, row = history.read_status(folder) or {}, history.last_row(folder) or {}
+    config, now = _config(folder), time.time()
+    times = (_number(status, "time"), _number(row, "throughput/time"))
+    heard = max(filter(None, times), default=None)
+    state, quiet_seconds = status.get("state", "unknown"), heard and max(now - heard, 0.0)
+    alive = _is_locked(folder)
+    if not alive and state == "running" and (alive is None or not _ran_here(folder)):
+        # Another machine's lock may not show here. A job that is silent for longer ends itself.
+        alive = (quiet_seconds or 0) < (config or TrainConfig()).hang_timeout
+    if state == "running" and not alive:
+        state = "dead"
+    elif alive and not status:
+        state = "starting"
+
+    saves = layout.list_run(str(folder)).current
+    saved = saves[-1] if saves else None
+    step, tokens = row.get("step", status.get("step", 0)), _number(row, "throughput/total_tokens")
+    speed = _number(row, "throughput/tokens_per_second")
+    last_step, tokens_left, stage = _rest(config, row, step, saved and saved.location)
+    return {
+        "state": state,
+        "alive": bool(alive),
+        "reason": status.get("reason"),
+        "step": step,
+        "last_step": last_step,
+        "stage": stage,
+        "tokens": tokens,
+        "loss": _number(row, "train/CrossEntropyLoss"),
+        "tokens_per_second": speed,
+        "seconds_since_heard": quiet_seconds,
+        "saved_step": saved and saved.step,
+        "checkpoint": saved and saved.location,
+        "seconds_since_save": saved and _age(saved.location, now),
+        "seconds_left": tokens_left / speed if tokens_left is not None and speed else None,
+    }
+
+
+def _number(record: dict[str, Any], key: str) -> Any:
+    return record[key] if type(record.get(key)) in (int, float) else None
+
+
+def _config(folder: Path) -> TrainConfig | None:
+    with suppress(ConfigError):
+        return config_from_dict(read_yaml(folder / "config.yaml"))
+    return None
+
+
+def _age(checkpoint: str, now: float) -> float | None:
+    with suppress(OSError):  # A live job may have pruned it just now.
+        return max(now - Path(checkpoint).stat().st_mtime, 0.0)
+    return None
+
+
+def _is_locked(folder: Path) -> bool | None:
+    """None where that cannot be told. A starting job waits longer than this holds the lock."""
+    try:
+        with (folder / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, FileNotFoundError) as error:
+        return isinstance(error, BlockingIOError)
+    except OSError:
+        return None
+    return False
+
+
+def _ran_here(folder: Path) -> bool:
+    starts = [event for event in history.read_events(folder) if event["event"] == "start"]
+    nodes = starts[-1].get("nodes") if starts else None
+    return not nodes or nodes[0].get("host") == socket.gethostname()
+
+
+def _rest(
+    config: TrainConfig | None, row: dict[str, Any], step: int, checkpoint: str | None
+) -> tuple[int | None, int | None, int | None]:
+    """The last step, the tokens until then, and the stage of the next step."""
+    if config is None:
+        return None, None, None
+    keys = "data/epoch", "data/position", "data/batch_size", "throughput/total_tokens"
+    epoch, position, size, tokens = (_number(row, key) or 0 for key in keys)
+    progress, instances = Progress(step, epoch, position + size, tokens), None
+    with suppress(CheckpointError):
+        if checkpoint:
+            saved = read_manifest(checkpoint).description
+            instances = saved.data.get("instances")
+            progress = progress if row else saved.progress or progress
+    rest = spans(config, progress, instances)
+    stage = rest[0].stage if config.stages else None
+    if rest[-1].steps is None:
+        return None, None, stage
+    last = rest[-1].config
+    end = rest[-1].steps * last.global_train_batch_size * last.model.max_sequence_length
+    return (
+        rest[-1].start.step + rest[-1].steps,
+        rest[-1].start.tokens + end - progress.tokens,
+        stage,
+    )

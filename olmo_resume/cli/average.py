@@ -1,0 +1,26 @@
+"""`olmo-resume average`."""
+
+import argparse
+
+from olmo_resume.cli.common import show
+
+HELP = "average the weights of checkpoints, for load_path, eval and export"
+EXAMPLE = "olmo-resume average runs/anneal-1 runs/anneal-2 runs/anneal-3 --output runs/soup"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "checkpoints",
+        metavar="CHECKPOINT",
+        nargs="+",
+        help="a checkpoint of any format that load_path takes, or a run folder for its newest",
+    )
+    parser.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    from olmo_resume.tools.average import average
+
+    sources = average(args.checkpoints, args.output)
+    show(f"Wrote {args.output}, the average of:", *(f"  {each.location}" for each in sources))
+    return 0

@@ -1,0 +1,111 @@
+"""Runs the evaluators on saved weights. Nothing is written."""
+
+import copy
+import gc
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat.detect import foreign_checkpoints
+from olmo_resume.compat.olmo.writer import config_of
+from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
+from olmo_resume.config.loader import with_overrides
+from olmo_resume.distributed.world import World, join_world
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.tools.export import open_any
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate
+from olmo_resume.trainer.job import prepare_process
+from olmo_resume.trainer.resume.reconcile import refuse_other_model
+
+log = logging.getLogger(__name__)
+
+# What `--config` supplies. The model is always the checkpoint's.
+_FROM_THE_FILE = (
+    *("evaluators", "eval_subset_num_batches", "device_eval_batch_size"),
+    *("tokenizer", "precision", "fsdp", "seed"),
+)
+
+
+def checkpoints_of(run: str) -> list[str]:
+    """One location for each saved step of a run's history, oldest first."""
+    found = [] if run.startswith("hf://") else Catalog([layout.find(run)]).current
+    by_step = {} if found else dict(reversed(list(foreign_checkpoints(run))))
+    by_step |= {checkpoint.step: checkpoint.location for checkpoint in reversed(found)}
+    return [by_step[step] for step in sorted(by_step)] or [run]
+
+
+def evaluate_checkpoints(
+    locations: Sequence[str],
+    overrides: Sequence[str] = (),
+    config_path: Path | None = None,
+) -> Iterator[tuple[Source, dict[str, float]]]:
+    """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
+    given = config_path and load_config(config_path, unneeded=("save_folder", "load_path"))
+    newest = open_any(locations[-1])
+    last = _settings(newest, given, overrides)
+    prepare_process(last)
+    scorer, failure = None, None
+    with join_world(last.hang_timeout) as world:
+        try:
+            for location in locations:
+                with world.together():
+                    source = open_any(location)
+                    config = _settings(source, given or config_of(newest), overrides)
+                if scorer is None or scorer.engine.config != config:
+                    scorer = None
+                    gc.collect()  # Two models may not fit.
+                    scorer = _Scorer(config, world)
+                yield source, scorer.score(source)
+        except OlmoResumeError as error:  # Every rank has met it, so they can part in order.
+            failure = error
+    if failure:
+        raise failure
+
+
+def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str]) -> TrainConfig:
+    """The checkpoint's settings, less those that only training needs."""
+    saved, defaults = config_of(source), TrainConfig()
+    kept = ("model", "compile", "determinism", "threads", "distributed_strategy", "single")
+    config = replace(
+        defaults,
+        **{key: getattr(saved, key) for key in (*kept, "hang_timeout")},
+        **{key: copy.deepcopy(getattr(given or saved, key)) for key in _FROM_THE_FILE},
+        optimizer=OptimizerConfig(),  # The one with the least state.
+    )
+    if config.fsdp is not None:  # The replicas of a hybrid layout may not fit these ranks.
+        config.fsdp.sharding_strategy = "FULL_SHARD"
+    config.precision = config.precision or "fp32"
+    config = with_overrides(config, overrides)
+    if not config.evaluators:
+        raise ConfigError(
+            f"{source.location} names no evaluators. Pass a config that has some as --config, or "
+            "an override such as --evaluators='[{label: held, data: {paths: [held.npy]}}]'."
+        )
+    return config
+
+
+class _Scorer:
+    def __init__(self, config: TrainConfig, world: World) -> None:
+        self.evaluators = build_evaluators(config, world)
+        self.engine = TransformerEngine(config, world)
+        self.engine.check_kernels()
+
+    def score(self, source: Source) -> dict[str, float]:
+        """With the kernels and threads that trained it, so the scores are those in its log."""
+        engine, environment = self.engine, source.description.environment
+        for note in source.notes if engine.world.rank == 0 else ():
+            log.info("%s: %s", source.location, note)
+        refuse_other_model(engine, source, [], "Leave out the overrides of the model's shape.")
+        torch.set_num_threads(engine.config.threads or environment.get("threads", 1))
+        engine.use_kernels(environment)
+        with engine.world.together():
+            source.load(engine.weights)
+        with engine.evaluating():
+            return evaluate(self.evaluators, engine.forward, engine.world) or {}

@@ -1,0 +1,88 @@
+"""Refuses a start whose schedule does not fit, or whose cooldown would write into its trunk."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.checkpoint.source import Description
+from olmo_resume.config import TrainConfig, config_from_dict
+from olmo_resume.errors import ConfigError
+from olmo_resume.optim.schedule import Schedule, spans
+from olmo_resume.storage.files import redact
+from olmo_resume.trainer.resume.find import canonical
+from olmo_resume.trainer.resume.folder import RunFolder
+from olmo_resume.trainer.state import Timetable
+
+_MOST_UNREMARKED_RISE = 1.1
+
+
+def moves_the_schedule(config: TrainConfig, keys: Iterable[str]) -> bool:
+    moves_decay = ("max_duration",) if config.scheduler.name == "wsd" else ()
+    return any(key.startswith(("scheduler.", *moves_decay)) for key in keys)
+
+
+def check_schedule(
+    timetable: Timetable, stage: int, replaces: Description | None, warn: Callable[..., None]
+) -> None:
+    """Check this stage and each to come. `replaces` is the checkpoint, if its schedule differs."""
+    config, instances, now = timetable.config, timetable.instances, timetable.next_start
+    rest = spans(config, now, instances)
+    before, earlier = _schedule_of(replaces, instances), 0
+    if before and config.scheduler.name == "wsd" and not rest[0].stage:
+        _warn_of_a_rise(before, timetable, warn)
+    for span in rest:
+        sets = (key for each in config.stages[earlier : span.stage] for key in each.set)
+        is_new = moves_the_schedule(span.config, sets) or (span is rest[0] and bool(replaces))
+        schedule = Schedule.at(span.config, span.start, instances)
+        # A decay that is under way may be reshaped, and one that a later stage replaces is moot.
+        begins = is_new and not (before and before.is_decaying(span.start))
+        where = f"In stages[{stage + span.stage - 1}], " if span.stage else ""
+        if span.steps:
+            schedule.check_decay(span.start, where, begins=begins)
+        before, earlier = schedule, span.stage
+    if config.stages[rest[-1].stage :]:
+        unreached = stage + rest[-1].stage, config.stages[rest[-1].stage].at
+        warn("The run ends before stages[%d], which is at %s.", *unreached)
+    elif rest[-1].stage and not rest[-1].steps:
+        warn("The run ends before stages[%d] takes a step.", stage + rest[-1].stage - 1)
+
+
+def _schedule_of(saved: Description | None, instances: int) -> Schedule | None:
+    with suppress(ConfigError):  # Other software may state too little.
+        if saved and saved.progress and "scheduler" in saved.config:
+            return Schedule.at(config_from_dict(saved.config), saved.progress, instances)
+    return None
+
+
+def _warn_of_a_rise(before: Schedule, timetable: Timetable, warn: Callable[..., None]) -> None:
+    start = timetable.next_start
+    after = timetable.after(start)
+    old, new = (
+        each.learning_rate(after.step, after.tokens) for each in (before, timetable.schedule(start))
+    )
+    if new > _MOST_UNREMARKED_RISE * old:
+        warn(
+            "The learning rate rises from %.4g to %.4g at step %d. To cool down from where it "
+            "was, pass --optimizer.learning_rate=%.4g.",
+            *(old, new, after.step, old),
+        )
+
+
+def spare_the_trunk(folder: RunFolder, catalog: Catalog, saved: Description) -> None:
+    """Collective, for a start with another schedule than its checkpoint's.
+
+    A remote folder holds one history, so a branch there would replace the run's.
+    """
+    config, theirs = folder.config, saved.config.get("remote_save_folder")
+    if not (config.remote_save_folder and config.load_path) or any(folder.statuses()):
+        return
+    shared = bool(theirs) and canonical(str(theirs)) == canonical(config.remote_save_folder)
+    shared |= bool(saved.run_id) and saved.run_id == catalog.run_id
+    trunk = saved.config.get("save_folder") or "."
+    if not folder.world.any(not shared or canonical(trunk) == canonical(config.save_folder)):
+        raise ConfigError(
+            f"This start gives the run of {trunk} another schedule in a new save_folder, but keeps "
+            f"its remote_save_folder, {redact(config.remote_save_folder)}, where it would replace "
+            "that run's checkpoints. Pass another --remote_save_folder, or null. To change that "
+            "run itself, use its own save_folder, or leave load_path out."
+        )

@@ -1,0 +1,166 @@
+"""Takes a run from stage to stage, and back to the stage of any checkpoint that it loads."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from olmo_resume.checkpoint.source import Description
+from olmo_resume.config import TrainConfig, config_to_dict, stage_configs
+from olmo_resume.config.changes import Change
+from olmo_resume.config.dump import plain
+from olmo_resume.config.stages import STAGED, parts_using, value_at
+from olmo_resume.optim.schedule import has_reached
+from olmo_resume.progress import Progress
+
+Stage = dict[str, Any]  # As `config_to_dict` gives it.
+_PATHS = re.compile(r"(\b|_)paths\b")
+
+
+class Stages:
+    """Owns `config`, the settings in force, which the trainer's parts share.
+
+    Its values are replaced at a boundary. A part that keeps anything made from them registers
+    under `rebuilds`, and is called at any change, or at those that `STAGED` lists under its name.
+    A checkpoint is of the stage that trained its last step, so a resume compares like with like,
+    and the next stage begins as it would have anyway.
+    """
+
+    def __init__(self, declared: TrainConfig) -> None:
+        self.declared, self._stored = declared, config_to_dict(declared)
+        self.config = copy.deepcopy(declared) if declared.stages else declared
+        self.number = 0  # How many stages have begun.
+        self.rebuilds: dict[str, Callable[[], None]] = {}  # Collective, and called in this order.
+        self._keys = _keys(self._stored["stages"])
+        self._configs = stage_configs(declared)
+        self._replaced: dict[str, Any] = {}  # The config's own values, when a stage last set them.
+
+    @property
+    def in_force(self) -> dict[str, Any]:
+        """The present value of each key that any stage sets."""
+        settings = config_to_dict(self.config) if self._keys else {}
+        return {key: value_at(settings, key) for key in self._keys}
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What an event says of the stage, in a run that has any."""
+        return {"stage": self.number, "staged": self.in_force} if self._keys else {}
+
+    def __str__(self) -> str:
+        if not self.number:
+            return "stage 0"
+        stage = self.declared.stages[self.number - 1]
+        return f"stage {self.number}, which began at {stage.at} and set {', '.join(stage.set)}"
+
+    def each_changing(self, part: str) -> list[TrainConfig]:
+        """The configs of the stages that set something which this part is made from."""
+        pairs = zip(self.declared.stages, self._configs[1:], strict=True)
+        return [c for stage, c in pairs if any(part in parts_using(key) for key in stage.set)]
+
+    def is_due(self, progress: Progress) -> bool:
+        """Whether another stage begins before the next step."""
+        return bool(self.config.stages) and has_reached(progress, self.config.stages[0].at)
+
+    def begin(self, progress: Progress) -> list[Change]:
+        """Go on to the stage of the next step, past any that are too short to hold one."""
+        number = self.number
+        for stage in self.config.stages:
+            if not has_reached(progress, stage.at):
+                break
+            self._replaced |= {key: value_at(self._stored, key) for key in stage.set}
+            number += 1
+        return self._switch(number)
+
+    def follow(self, saved: Description, *, own: bool) -> str | None:
+        """Go to a checkpoint's stage. If the config rewrites its past, say how, and go to none."""
+        part, declared = saved.parts.get("stages", {}), self._stored["stages"]
+        past = part.get("past", [])
+        if not own and not any(_is_past(stage, saved) for stage in declared):
+            past = []  # A new run, which takes none of the old one's stages along.
+        if (problem := _rewritten(past, declared, saved)) or not past:
+            self.restart()
+            return problem
+        # Of a stage and an edit to the config's own value, the later one holds.
+        self._replaced, settings = dict(part["replaced"]), plain(self.declared)
+        edits = {
+            key: value_at(settings, key)
+            for key, old in self._replaced.items()
+            if _less_paths({key: old}) != _less_paths({key: value_at(self._stored, key)})
+        }
+        stages = list(self.declared.stages)
+        for number, stage in enumerate(stages[: len(past)]):
+            stages[number] = replace(stage, set={k: edits.get(k, v) for k, v in stage.set.items()})
+        self._configs = stage_configs(replace(self.declared, stages=stages))
+        self._switch(len(past))
+        return None
+
+    def restart(self) -> None:
+        """Go back to before the first stage."""
+        self._configs, self._replaced = stage_configs(self.declared), {}
+        self._switch(0)
+
+    def saved_parts(self) -> dict[str, Any]:
+        """A checkpoint's config lists the stages to come. This is what it knows of the others."""
+        past = self._stored["stages"][: self.number]
+        return {"stages": {"past": past, "replaced": dict(self._replaced)}} if past else {}
+
+    def _switch(self, number: int) -> list[Change]:
+        """Put that stage's settings in force, and rebuild what depends on those that change."""
+        old, target = self.in_force, self._configs[number]
+        for key in self._keys:
+            holder, source, (name, *inner) = self.config, target, key.split(".")
+            if inner:  # Sections stay the same objects, since parts hold those too.
+                holder, source, name = getattr(holder, name), getattr(source, name), inner[0]
+            name = name.partition("[")[0]
+            setattr(holder, name, copy.deepcopy(getattr(source, name)))
+        self.number, self.config.stages = number, target.stages
+        pairs = ((key, old[key], new) for key, new in self.in_force.items())
+        changes = [Change(key, was, new, "training") for key, was, new in pairs if was != new]
+        stale = {part for change in changes for part in parts_using(change.key)}
+        for part, rebuild in self.rebuilds.items():
+            if part in stale or (changes and part not in STAGED):
+                rebuild()
+        return changes
+
+
+def in_words(changes: Iterable[Change]) -> str:
+    told = (f"{c.key} {json.dumps(c.old)[:200]} -> {json.dumps(c.new)[:200]}" for c in changes)
+    return "; ".join(told) or "no setting changes"
+
+
+def _keys(stages: list[Stage]) -> list[str]:
+    return list(dict.fromkeys(key for stage in stages for key in stage["set"]))
+
+
+def _less_paths(values: Any) -> Any:
+    """Files may move: it is their content that is compared, elsewhere."""
+    if not isinstance(values, dict):
+        return values
+    return {key: None if _PATHS.search(key) else _less_paths(each) for key, each in values.items()}
+
+
+def _is_past(stage: Stage, saved: Description) -> bool:
+    """Whether the stage would have applied to the checkpoint's last step."""
+    if not (now := saved.progress) or stage in saved.config.get("stages", []):
+        return False
+    if stage in saved.parts.get("stages", {}).get("past", []):
+        return True
+    size = saved.config.get("global_train_batch_size", 0)
+    tokens = size * saved.config.get("model", {}).get("max_sequence_length", 0)
+    return has_reached(Progress(now.step - 1, tokens=now.tokens - max(tokens, 1)), stage["at"])
+
+
+def _rewritten(past: list[Stage], declared: list[Stage], saved: Description) -> str | None:
+    for number, stage in enumerate(past):
+        now = declared[number] if number < len(declared) else None
+        if _less_paths(now) != _less_paths(stage):
+            became = f"is now {json.dumps(now)[:500]}" if now else "is gone from the config"
+            return f"stages[{number}] is past. It was {json.dumps(stage)[:500]}, and {became}"
+    for number, stage in enumerate(declared[len(past) :], len(past)):
+        if _is_past(stage, saved):
+            return (
+                f"stages[{number}] is at {stage['at']}, which is past: the run went on without it"
+            )
+    return None

@@ -1,0 +1,124 @@
+"""A staged run is the run that was stopped at each stage and resumed with overrides."""
+
+import json
+import math
+import signal
+from functools import partial
+
+import pytest
+
+from olmo_resume.cli.main import main as command
+from olmo_resume.config import config_from_dict
+from olmo_resume.errors import ConfigError
+from tests.runs import SETTINGS, Lab, assert_same_run, merged
+from tests.trainer import faults
+
+FIRST = {"global_train_batch_size": 12, "optimizer.learning_rate": 1e-3}
+SECOND = {
+    **{"device_train_microbatch_size": 3, "optimizer.weight_decay": 0.3, "precision": "amp_bf16"},
+    **{"model.residual_dropout": 0.0, "model.rope_theta": 500, "auxiliary_loss_multiplier": 0.01},
+    **{"scheduler.name": "wsd", "scheduler.t_decay": 4, "max_duration": 12},
+}
+# 3 steps of 128 tokens and 3 of 192 make 960: the second stage begins after step 6.
+STAGES = [{"at": 3, "set": FIRST}, {"at": "900T", "set": SECOND}]
+
+
+def flags(*settings):
+    return [f"--{key}={value}" for each in settings for key, value in each.items()]
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    settings = {"max_duration": 8, "save_interval": 2, "checkpoint": {"on_mismatch": "stop"}}
+    lab = Lab(tmp_path_factory.mktemp("stages"), stages=STAGES, **settings)
+    lab.output = lab.train("staged", ranks=1)
+    return lab
+
+
+def test_a_staged_run_equals_one_resumed_with_overrides(lab):
+    lab.train("by hand", "--stages=[]", "--stop_at=3", ranks=1)
+    lab.resume("by hand", "--stages=[]", "--stop_at=6", *flags(FIRST), ranks=1)
+    lab.resume("by hand", "--stages=[]", *flags(FIRST, SECOND), ranks=1)
+    assert_same_run(lab / "by hand", lab / "staged")
+    assert [row["data/batch_size"] for row in lab.rows("staged")] == [8] * 3 + [12] * 9
+    assert "Stage 1 begins after step 3: global_train_batch_size 8 -> 12;" in lab.output
+
+
+def spiking(killed_after, argv):
+    faults.poison(8, math.nan)
+    return faults.killed_after(killed_after, argv)
+
+
+def test_a_rollback_goes_back_across_both_stages(lab):
+    """And a stop at a boundary, and a kill in the steps that are run again, change nothing."""
+    rolls_back = "--spikes.action=rollback", "--spikes.rollback_steps=6"
+    lab.train("rolled", *rolls_back, "--stop_at=6", ranks=2)
+    killed = {"work": partial(spiking, 5), "exit_code": -signal.SIGKILL}
+    assert "exact continuation" in lab.resume("rolled", *rolls_back, ranks=1, **killed)
+    lab.resume("rolled", *rolls_back, work=partial(spiking, None), ranks=1)
+    lab.train("skipping", "--data.skip=[[8]]", ranks=1)
+    assert [event["to_step"] for event in lab.events("rolled", "rollback")] == [2]
+    assert_same_run(lab / "skipping", lab / "rolled")
+    assert "in stage 2, which began at 900T" in lab.events("rolled", "spike")[0]["detail"]
+
+
+@pytest.mark.parametrize(
+    ("edit", "told"),
+    [
+        ("--stages.0.at=2", "stages[0] is past"),
+        ("--stages=[]", "is gone from the config"),
+    ],
+)
+def test_an_edit_to_a_stage_that_is_past_is_refused(lab, edit, told):
+    assert told in lab.resume("staged", edit, ranks=1, exit_code=2)
+
+
+def test_an_override_outranks_a_past_stage_and_the_tools_follow_both(lab, capsys):
+    lab.train("edited", f"--load_path={lab / 'staged/step2'}", "--stop_at=4", ranks=1)
+    lab.resume("edited", "--global_train_batch_size=10", "--stop_at=5", ranks=1)
+    output = lab.resume("edited", "--global_train_batch_size=10", "--stop_at=8", ranks=1)
+    assert "This is an exact continuation" in output
+    assert [row["data/batch_size"] for row in lab.rows("edited")] == [8, 12, 10, 10, 10, 10]
+    assert command(["diff", str(lab / "staged"), str(lab / "edited"), "--json"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert result["settings"] == [{"key": "global_train_batch_size", "a": 12, "b": 10}]
+    assert "A was in stage 1" in result["notes"]
+    assert command(["replay", str(lab / "staged"), "--step=7"]) == 0
+    assert "in stage 2" in capsys.readouterr().out
+    assert command(["report", str(lab / "staged"), "--output", str(lab / "page.html")]) == 0
+    assert "Stage 1: global_train_batch_size: 8" in (lab / "page.html").read_text()
+
+
+def test_a_start_that_counts_from_zero_has_its_stages_ahead(lab):
+    start = f"--load_path={lab / 'staged'}", "--restore_dataloader=false"
+    lab.train("again", *start, "--stop_at=4", ranks=1)
+    assert [row["data/batch_size"] for row in lab.rows("again")] == [8, 8, 8, 12]
+
+
+def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab):
+    output = lab.train("long", "--stages.1.set={scheduler.t_decay: 7}", ranks=1, exit_code=2)
+    assert "In stages[1], scheduler.t_decay is 7 steps, but only 6 are left after step 6" in output
+    assert not lab.rows("long")
+
+
+@pytest.mark.parametrize(
+    ("stages", "told"),
+    [
+        ([{"at": 5, "set": {"model.d_model": 64}}], "model.d_model cannot change during a run"),
+        ([{"at": 5, "set": {"model": {"n_layers": 1}}}], "model.n_layers cannot change"),
+        ([{"at": 5, "set": {"seed": 1}}], "seed cannot change"),
+        ([{"at": 5, "set": {"save_folder": "b"}}], "save_folder cannot change"),
+        ([{"at": 5, "set": {"optimizer.name": "lionw"}}], "optimizer.name cannot change"),
+        ([{"at": 5, "set": {"optimizer.lerning_rate": 1}}], "learning_rate"),
+        ([{"at": 5, "set": {"global_train_batch_size": 0}}], r"stages\[0\].*batch_size"),
+        ([{"at": 5, "set": {"scheduler.name": "wsd"}}], "needs scheduler.t_decay"),
+        ([{"at": 5, "set": {}}], "sets nothing"),
+        ([{"at": 5}], "set"),
+        ([{"at": "2ep", "set": FIRST}], "Write a step"),
+        ([{"at": -1, "set": FIRST}], "at"),
+        ([{"at": 5, "set": FIRST}, {"at": 5, "set": FIRST}], "List the stages in order"),
+    ],
+)
+def test_a_stage_that_cannot_hold_is_refused_as_the_config_is_read(stages, told):
+    with pytest.raises(ConfigError, match=told):
+        config_from_dict(merged(SETTINGS, {"stages": stages}))
