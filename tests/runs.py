@@ -125,10 +125,13 @@ def exact_rows(folder):
 
 def saved_bytes(location):
     """Every tensor of a checkpoint, or of a run's newest one."""
+    import torch
+
     from olmo_resume.checkpoint.reader import open_checkpoint
 
     source = open_checkpoint(str(location))
-    return {name: source.read(name).numpy().tobytes() for name in source.specs}
+    flat = {name: source.read(name).reshape(-1) for name in source.specs}
+    return {name: tensor.view(torch.uint8).numpy().tobytes() for name, tensor in flat.items()}
 
 
 def assert_same_run(reference, other):

@@ -17,10 +17,10 @@ def lazy_tensor(
 ) -> LazyTensor:
     """Some rows of a tensor, by default all, to be read when they are written."""
     spec = source.specs[name]
-    span, kind = rows or range(spec.shape[0]), dtype or spec.dtype
+    span, kind = rows or range(spec.shape[0] if spec.shape else 1), dtype or spec.dtype
 
     def chunks() -> Iterator[memoryview]:
         tensor = source.read_rows(name, span.start, span.stop).to(getattr(torch, kind))
         yield tensor.reshape(-1).view(torch.uint8).numpy().data
 
-    return LazyTensor(kind, (len(span), *spec.shape[1:]), chunks)
+    return LazyTensor(kind, spec.shape and (len(span), *spec.shape[1:]), chunks)

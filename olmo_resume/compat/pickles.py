@@ -20,6 +20,8 @@ STORAGE_DTYPES = {
     "BFloat16Storage": "bfloat16",
     "LongStorage": "int64",
     "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
     "ByteStorage": "uint8",
     "BoolStorage": "bool",
 }

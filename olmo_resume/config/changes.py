@@ -7,7 +7,7 @@ from olmo_resume.config.dump import plain
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.fields import section_of, settings_of
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.sections import ModelConfig
+from olmo_resume.config.sections import ModelConfig, OptimizerConfig
 from olmo_resume.errors import ConfigError
 
 Values = Mapping[str, Any]
@@ -29,6 +29,8 @@ def compare(old: Values, new: Values) -> list[Change]:
     found = []
     if "seed" in old and "model" in old:  # A whole config, perhaps from before some options came.
         old = {**old, "model": plain(ModelConfig()) | old["model"]}
+        if "optimizer" in old:
+            old = {**old, "optimizer": plain(OptimizerConfig()) | old["optimizer"]}
     for key, kind, before, after in _pairs(TrainConfig, old, new, ""):
         if key.rpartition(".")[0] == "model":
             name = key.removeprefix("model.")

@@ -139,8 +139,30 @@ class SkipStepConfig:
 
 
 @dataclass
+class CustomOptimizerConfig:
+    """New: the user's own optimizer, made as `name(groups, lr=..., **args)`."""
+
+    name: str = training()
+    args: dict[str, Any] | None = training(None)
+
+
+@dataclass
+class GroupConfig:
+    """New: parameters with settings of their own. Null leaves one to the optimizer's."""
+
+    params: list[str] = training()
+    optimizer: str | None = training(None, "adamw", "lionw", "muon")
+    learning_rate: float | None = training(None, least=0)
+    weight_decay: float | None = training(None, least=0)
+    betas: tuple[float, float] | None = training(None, least=0, below=1)
+    eps: float | None = training(None, least=0)
+    split: list[int] | None = training(None, least=1)
+    args: dict[str, Any] | None = training(None)
+
+
+@dataclass
 class OptimizerConfig:
-    name: str = training("lionw", "lionw", "adamw")
+    name: str = training("lionw", "lionw", "adamw", "muon")
     learning_rate: float = training(1e-4, least=0)
     weight_decay: float = training(0.01, least=0)
     betas: tuple[float, float] = training((0.9, 0.95), least=0, below=1)
@@ -152,6 +174,24 @@ class OptimizerConfig:
     metrics_log_interval: int | None = operational(None, least=1)
     record_update_metrics: bool = operational(False)
     skip_step: SkipStepConfig | None = training(None)  # New.
+    custom: CustomOptimizerConfig | None = training(None)  # New.
+    groups: list[GroupConfig] = training([])  # New.
+    # New: Muon's, under the names of `torch.optim.Muon`.
+    momentum: float = training(0.95, least=0, below=1)
+    nesterov: bool = training(True)
+    ns_steps: int = training(5, least=1, most=99)
+    ns_coefficients: list[float] = training([3.4445, -4.775, 2.0315])
+    adjust_lr_fn: str | None = training(None, "original", "match_rms_adamw")
+
+    @property
+    def rules(self) -> set[str]:
+        """Those that may update some parameter: adamw, lionw, muon or custom."""
+        main = {"muon", "adamw"} if self.name == "muon" else {self.name}
+        own = {group.optimizer for group in self.groups if group.optimizer}
+        return own | ({"custom"} if self.custom else main)
+
+
+MUON_SETTINGS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "adjust_lr_fn")
 
 
 @dataclass

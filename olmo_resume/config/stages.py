@@ -20,15 +20,19 @@ _SHAPES_THE_BATCH = ("model.max_sequence_length", "data.generate_doc_lengths")
 STAGED = {
     "nothing": (
         *("global_train_batch_size", "device_train_microbatch_size", "max_duration"),
-        *("optimizer.learning_rate", "scheduler", "max_grad_norm", "max_grad_norm_ratio"),
+        *("scheduler", "max_grad_norm", "max_grad_norm_ratio"),
         *("eval_interval", "save_interval", "save_interval_ephemeral", "save_interval_unsharded"),
     ),
     "data": (
         *("data.sources", "data.paths", "data.label_mask_paths", "data.instance_filter"),
         *("data.generate_attention_mask", *_SHAPES_THE_BATCH),
     ),
+    "optimizer": (
+        *("optimizer.learning_rate", "optimizer.weight_decay", "optimizer.betas"),
+        *("optimizer.eps", "optimizer.momentum"),
+    ),
     "engine": (
-        *("optimizer.weight_decay", "optimizer.betas", "optimizer.eps", "model.rope_theta"),
+        "model.rope_theta",
         *("model.rope_scaling", "model.sliding_rope_theta", "model.sliding_windows"),
         *("model.attention_dropout", "model.residual_dropout", "model.embedding_dropout"),
         *("softmax_auxiliary_loss", "auxiliary_loss_multiplier", "fused_loss", "precision"),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_resume.config.fields import Setting, settings_of
+from olmo_resume.config.optimizers import optimizer_conflicts, optimizer_notices
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
 from olmo_resume.config.tree import quoted
@@ -19,6 +20,8 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
     """Settings that are each valid, and cannot hold together."""
     for names, problem in _model_conflicts(config.model):
         yield [f"model.{name}" for name in names], problem
+    for names, problem in optimizer_conflicts(config.optimizer):
+        yield [f"optimizer.{name}" for name in names], problem
     yield from _data_conflicts(config.data, "data")
     for index, evaluator in enumerate(config.evaluators):
         key = f"evaluators.{index}.data"
@@ -206,6 +209,7 @@ def notices(config: TrainConfig) -> list[str]:
     names = {scheduler.name, *(stage.set.get("scheduler.name") for stage in config.stages)}
     if has_decay and "wsd" not in names:
         lines.append("scheduler.t_decay and scheduler.decay act only under scheduler.name: wsd.")
+    lines += optimizer_notices(config.optimizer)
     if config.model.block_type == "llama" and config.model.norm_after:
         lines.append("model.norm_after has no effect on the llama block, as in OLMo.")
     return lines

@@ -39,6 +39,20 @@ def keyed(device: torch.device, *key: object) -> Iterator[None]:
             generator.set_state(state)
 
 
+@contextmanager
+def all_keyed(device: torch.device, *key: object) -> Iterator[None]:
+    """As `keyed`, for users' code, which may also draw from Python's and NumPy's generators."""
+    python, numpy, seed = random.getstate(), np.random.get_state(), key_of(*key)
+    random.seed(seed)
+    np.random.seed(seed % (1 << 32))
+    try:
+        with keyed(device, *key):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def seed_rank(device: torch.device, *key: object) -> None:
     """Seed the Python, NumPy, CPU and device generators, which only users' own code draws from."""
     seed = key_of(*key)

@@ -3,13 +3,15 @@
 import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
@@ -17,7 +19,7 @@ from olmo_resume.distributed import norms, randomness
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.transfer import Fetch, send
-from olmo_resume.engine.stateful import Stateful, load_parts
+from olmo_resume.engine.stateful import Stateful, load_parts, save_parts, tensors_in
 from olmo_resume.engine.trainable import Trainable
 from olmo_resume.errors import UserError
 from olmo_resume.progress import Progress
@@ -32,6 +34,10 @@ class OptimizerState(Stateful, Protocol):
 
     @property
     def moments(self) -> dict[str, Shard]: ...
+
+    @property
+    def parts(self) -> Mapping[str, Stateful]:
+        """Further parts of a checkpoint, which hold tensors of their own."""
 
 
 OptimizerT = TypeVar("OptimizerT", bound=OptimizerState)
@@ -57,6 +63,11 @@ class Engine(Generic[OptimizerT]):
     def __init__(self, model: ShardedModel, seed: int) -> None:
         self.model, self.world, self.seed = model, model.world, seed
         self.trainable = Trainable(model)
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        self.model.reshard()
+        return cast(DTensor, next(self.model.module.parameters())).device_mesh
 
     @property
     def weights(self) -> dict[str, Shard]:
@@ -143,18 +154,28 @@ class Engine(Generic[OptimizerT]):
         finally:
             self.model.module.train()
 
+    def contents(self, description: Description) -> tuple[Description, dict[str, Shard]]:
+        """The description with the optimizer's further parts, and all the tensors to save."""
+        parts = description.parts | save_parts(self.optimizer.parts)
+        return replace(description, parts=parts), self.tensors | tensors_in(parts)
+
     def save(self, store: CheckpointStore, description: Description, **options: Any) -> None:
         """Copy the tensors and this rank's generators, for the store to write."""
-        store.save(description, self.tensors, randomness.capture_rank(self.world.device), **options)
+        generators = randomness.capture_rank(self.world.device)
+        store.save(*self.contents(description), generators, **options)
 
     def load(
         self, source: Source, parts: Mapping[str, Stateful], *, moments: bool = True
     ) -> bytes | None:
         """Load the parts and the tensors. Return this rank's generators, for `seed_generators`."""
         with self.world.together():
-            load_parts(parts, source)
+            rooms = load_parts({**parts, **(self.optimizer.parts if moments else {})}, source)
         with self.world.together():
-            source.load(self.tensors if moments else self.weights)
+            further = {name: shard for room in rooms for name, shard in room.tensors.items()}
+            source.load((self.tensors if moments else self.weights) | further)
+        with self.world.together():
+            for room in rooms:
+                room.finish()
         with self.world.together():
             generators = source.rank_state(self.world.rank)
         return generators

@@ -18,6 +18,7 @@ from olmo_resume.data.batch import Batch, BatchTotals
 from olmo_resume.data.loader import StepData
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.digests import Digester, as_hex
+from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.distributed.world import World
@@ -25,6 +26,7 @@ from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
 from olmo_resume.engine.parallel import build_model, make_plan
+from olmo_resume.engine.roles import roles_of
 from olmo_resume.kernels import selection
 from olmo_resume.model import attention
 from olmo_resume.model.init import initial_rows
@@ -72,14 +74,22 @@ class TransformerEngine(Engine[Optimizer]):
     kernels: UsableKernels  # As `check_kernels` found them.
 
     def __init__(self, config: TrainConfig, world: World) -> None:
+        self._build(config, world)
+        module = self.model.module
+        self.optimizer = Optimizer(
+            config.optimizer,
+            self.model.parameters,
+            fused=config.determinism == "off",
+            roles=roles_of(module, config.model),
+            frozen=[name for name, trains in self.model.trainable.items() if not trains],
+            owners=Owners.of(self.mesh),
+            world=world,
+            seed=config.seed,
+        )
+
+    def _build(self, config: TrainConfig, world: World) -> None:
         self.config, self.plan = config, make_plan(config, world)
         super().__init__(build_model(config, world, self.plan), config.seed)
-        self.optimizer = Optimizer(
-            config.optimizer, self.model.parameters, fused=config.determinism == "off"
-        )
-        self._digesters = [
-            Digester(s, world.device) for s in (self.weights, self.optimizer.moments)
-        ]
         self._z_multiplier = 0.0
         if config.softmax_auxiliary_loss:
             multiplier = config.auxiliary_loss_multiplier
@@ -92,19 +102,20 @@ class TransformerEngine(Engine[Optimizer]):
     def rebuild(self) -> None:
         """Build the model anew from the config, around the same state, as a resume would.
 
-        The state waits on the host, so that the device never holds two models.
+        The weights wait on the host, so that the device never holds two models.
         """
-        state, trainable = self.optimizer.state_dict(), self.trainable.state_dict()
-        held = {name: shard.local.to("cpu") for name, shard in self.tensors.items()}
-        del self.model, self.trainable, self.optimizer, self._digesters
+        held = {name: shard.local.to("cpu") for name, shard in self.weights.items()}
+        trainable = self.trainable.state_dict()
+        self.optimizer.parameters = {}
+        del self.model, self.trainable
         gc.unfreeze()  # The loop has put the model out of the collector's sight.
         gc.collect()
         with randomness.undisturbed(self.world.device):
-            TransformerEngine.__init__(self, self.config, self.world)
+            self._build(self.config, self.world)
             self.check_kernels()
-        self.optimizer.load_state_dict(state)
+        self.optimizer.configure(self.config.optimizer, self.model.parameters)
         self.trainable.load_state_dict(trainable)
-        for name, shard in self.tensors.items():
+        for name, shard in self.weights.items():
             shard.local.copy_(held.pop(name))
 
     def check_kernels(self) -> None:
@@ -131,7 +142,13 @@ class TransformerEngine(Engine[Optimizer]):
                 )
 
     def local_digests(self) -> Tensor:
-        return torch.stack([digester.local() for digester in self._digesters])
+        """Buffers are left out: a callback may change them after the update."""
+        weights = {f"model/{name}": shard for name, shard in self.model.parameters.items()}
+        held = weights, self.optimizer.moments
+        found = torch.stack([Digester(shards, self.world.device).local() for shards in held])
+        for part in self.optimizer.parts.values():
+            found[1] += part.local_digest() * next(iter(weights.values())).primary
+        return found
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""

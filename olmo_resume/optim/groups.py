@@ -1,29 +1,110 @@
-"""Which parameters decay, by OLMo's rules."""
+"""How each parameter is updated: by the first group whose pattern it matches, or by its role."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Literal, NamedTuple
 
 from olmo_resume.config import OptimizerConfig
+from olmo_resume.config.sections import GroupConfig
+from olmo_resume.config.suggest import nearest
+from olmo_resume.errors import ConfigError
+
+
+class Role(NamedTuple):
+    """A `vector` is a norm's weight, a bias or the like. A `kernel` is a convolution's."""
+
+    kind: Literal["matrix", "vector", "embedding", "head", "kernel"]
+    split: tuple[int, ...] = ()  # The heights of the matrices that are fused in it.
 
 
 class Group(NamedTuple):
     names: list[str]
+    rule: str  # adamw, lionw, muon or custom.
     weight_decay: float
+    lr_factor: float
+    betas: tuple[float, float]
+    eps: float
+    split: tuple[int, ...]  # In proportion. Empty leaves it to each parameter's role.
+    args: dict[str, Any]
 
 
-def _decays(name: str, config: OptimizerConfig) -> bool:
-    module, kind = name.split(".")[-2:]
-    legacy = config.no_decay_norm_and_bias
+def role_by_name(name: str) -> Role:
+    """In the built-in model."""
+    module, kind = ["", *name.split(".")][-2:]
     if kind == "bias" or module == "ln_f" or module.endswith("norm"):
-        return config.decay_norm_and_bias if legacy is None else not legacy
+        return Role("vector")
     if module in ("wte", "wpe"):
+        return Role("embedding")
+    return Role("head" if name == "transformer.ff_out.weight" else "matrix")
+
+
+def _decays(role: Role, config: OptimizerConfig) -> bool:
+    """By OLMo's rules."""
+    legacy = config.no_decay_norm_and_bias
+    if role.kind == "vector":
+        return config.decay_norm_and_bias if legacy is None else not legacy
+    if role.kind == "embedding":
         return config.decay_embeddings if legacy is None else not legacy
     return True
 
 
-def parameter_groups(names: Iterable[str], config: OptimizerConfig) -> list[Group]:
-    """The decayed group, then the undecayed one. An empty group is left out."""
+def _rule(role: Role, config: OptimizerConfig) -> str:
+    if config.custom:
+        return "custom"
+    return "adamw" if config.name == "muon" and role.kind != "matrix" else config.name
+
+
+def _matches(names: list[str], config: OptimizerConfig) -> dict[str, int]:
+    """The number of the first group that each name matches, if any."""
+    found: dict[str, int] = {}
+    for number, group in enumerate(config.groups):
+        for pattern in group.params:
+            if not (matched := [name for name in names if fnmatchcase(name, pattern)]):
+                example = nearest(pattern, names) or names[len(names) // 2]
+                raise ConfigError(
+                    f"optimizer.groups.{number}.params: {pattern!r} matches no parameter. A "
+                    f"pattern covers a whole name, such as {example}, and * stands for any text."
+                )
+            found = dict.fromkeys(matched, number) | found
+        if number not in found.values():
+            raise ConfigError(
+                f"optimizer.groups.{number} has no parameter: each goes to the first group that "
+                "it matches. Move this one up, or remove it."
+            )
+    return found
+
+
+def parameter_groups(
+    names: Iterable[str], config: OptimizerConfig, roles: Mapping[str, Role] | None = None
+) -> list[Group]:
+    """First those that match no pattern, the decayed before the others. None is empty."""
     ordered = sorted(names)
-    decayed = Group([name for name in ordered if _decays(name, config)], config.weight_decay)
-    spared = Group([name for name in ordered if not _decays(name, config)], 0.0)
-    return [group for group in (decayed, spared) if group.names]
+    numbers, members = _matches(ordered, config), dict[tuple[int, bool, bool, str], list[str]]()
+    for name in ordered:
+        role, number = roles[name] if roles else role_by_name(name), numbers.get(name, -1)
+        own = config.groups[number] if number >= 0 else GroupConfig([])
+        spared = own.weight_decay is None and not _decays(role, config)
+        rule = own.optimizer or _rule(role, config)
+        members.setdefault((number, spared, rule != config.name, rule), []).append(name)
+    return [
+        _group(found, rule, spared, config.groups[n] if n >= 0 else GroupConfig([]), config)
+        for (n, spared, _, rule), found in sorted(members.items())
+    ]
+
+
+def _group(
+    names: list[str], rule: str, spared: bool, own: GroupConfig, config: OptimizerConfig
+) -> Group:
+    decay = config.weight_decay
+    if rule == "custom" and config.custom:
+        decay = (config.custom.args or {}).get("weight_decay", decay)
+    return Group(
+        names,
+        rule,
+        weight_decay=0.0 if spared else decay if own.weight_decay is None else own.weight_decay,
+        lr_factor=1.0 if own.learning_rate is None else own.learning_rate / config.learning_rate,
+        betas=own.betas or config.betas,
+        eps=config.eps if own.eps is None else own.eps,
+        split=tuple(own.split or ()),
+        args=own.args or {},
+    )

@@ -33,7 +33,7 @@ class ParameterStatistics:
         learning_rate: float,
         loss_scale: float,
     ) -> None:
-        self._lion = optimizer.config.name == "lionw"
+        self._lion = optimizer.config.name == "lionw" and not optimizer.config.custom
         self._units = {"grad": 1 / loss_scale, "step": learning_rate}
         self._sizes, summaries = {}, []
         for key, shard in self._tensors(optimizer, gradients, factors):
@@ -51,8 +51,9 @@ class ParameterStatistics:
             yield f"grad/{name}", gradient
             yield f"param/{name}", optimizer.parameters[name]
             if optimizer.config.record_update_metrics:
-                clipped = gradient.local * factors[name]
-                yield f"step/{name}", gradient.holding(optimizer.direction(name, clipped))
+                direction = optimizer.direction(name, gradient.local * factors[name])
+                if direction is not None:
+                    yield f"step/{name}", gradient.holding(direction)
         if not self._lion:
             yield from optimizer.moments.items()
 

@@ -14,6 +14,7 @@ class StockOptimizer:
     def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module, rank: int) -> None:
         self._optimizer, self._rank = optimizer, rank
         self._parameters = dict(model.named_parameters())
+        self.parts: dict[str, Any] = {}
 
     @property
     def moments(self) -> dict[str, Shard]:

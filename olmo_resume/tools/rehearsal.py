@@ -49,9 +49,10 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
         with _Ledger(nodes) as ledger:
             engine = TransformerEngine(config, world)
             _step(engine, size, rounds, ledger)
+        owned = {k: v for part in engine.optimizer.parts.values() for k, v in part.tensors.items()}
         weights, moments = (
             sum(shard.local.nbytes for shard in shards.values())
-            for shards in (engine.weights, engine.optimizer.moments)
+            for shards in (engine.weights, engine.optimizer.moments | owned)
         )
     gradient_bytes = parameter_count(config.model) * engine.plan.layout.reduce_dtype.itemsize
     sent = ledger.sent
@@ -163,8 +164,9 @@ class _Ledger(TorchDispatchMode):
         sent, between = _ring_shares(nodes)
         if "alltoall" in name:
             rows = args[3]  # From each rank. Every rank receives alike, but not every one sends so.
-            sent = 1 - rows[0] / sum(rows)
-            between = sum(n for n, node in zip(rows, nodes, strict=True) if node) / sum(rows)
+            total = max(sum(rows), 1)  # An owner's exchange may bring this rank nothing.
+            sent = 1 - rows[0] / total
+            between = sum(n for n, node in zip(rows, nodes, strict=True) if node) / total
         elif "allreduce" in name:
             size *= 2  # A reduce-scatter, and then an all-gather.
         kind = "weights" if "allgather" in name else "sums"

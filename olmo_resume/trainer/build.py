@@ -1,6 +1,7 @@
 """Builds a run's parts, and checks that every node has built the same."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -17,6 +18,7 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.model.sizes import parameter_count
+from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
 from olmo_resume.trainer.callbacks.custom import AgreeOnRequests, build_custom
@@ -115,6 +117,7 @@ def build_trainer(
         raise ConfigError("A stage cannot change the data. Remove that from it.")
     stages.rebuilds = {
         "reader": stepper.follow_stage,
+        "optimizer": lambda: engine.optimizer.configure(config.optimizer),
         "engine": lambda: _rebuild_engine(engine, environment, beat),
         "evaluators": evaluation.follow_stage,
         "speedometer": speedometer.follow_stage,
@@ -159,7 +162,22 @@ def _build_engine(
     )
     for line in engine.plan.notes:
         log.info("%s", line)
+    _check_optimizer(engine.optimizer, world)
     return engine
+
+
+def _check_optimizer(optimizer: Optimizer, world: World) -> None:
+    with world.together():
+        warnings = optimizer.check(world.device)
+    for line in warnings if world.rank == 0 else ():
+        log.warning("%s", line)
+    sizes = Counter[str]()
+    for name, shard in optimizer.parameters.items():
+        sizes[optimizer.rule_of(name)] += shard.numel
+    if len(sizes) > 1 or optimizer.config.name == "muon":
+        log.info(
+            "Optimizers: %s.", ", ".join(f"{k} for {n:,} parameters" for k, n in sizes.items())
+        )
 
 
 def _rebuild_engine(

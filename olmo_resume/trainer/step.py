@@ -153,8 +153,8 @@ class Stepper:
         if config.data.instance_filter is not None:  # OLMo's name; the count is the whole batch's.
             row["train/masked_instances_local_rank"] = measured.totals.masked_instances
         row["optim/total_grad_norm"] = measured.total_norm
-        for number in range(len(self.engine.optimizer.groups)):
-            row[f"optim/learning_rate_group{number}"] = rate
+        for number, group in enumerate(self.engine.optimizer.groups):
+            row[f"optim/learning_rate_group{number}"] = rate * group.lr_factor
         if config.max_grad_norm is not None:
             row["optim/max_grad_norm"] = config.max_grad_norm * clip_factor
         sources = self.data.dataset.sources(data.indices)

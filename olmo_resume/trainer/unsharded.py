@@ -10,6 +10,7 @@ from torch import Tensor
 
 from olmo_resume.checkpoint.layout import SIDECAR
 from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.checkpoint.reader import dtype_name
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.compat.olmo.writer import write_unsharded
 from olmo_resume.distributed.randomness import capture_rank
@@ -24,11 +25,11 @@ class LiveState(Source):
     def __init__(
         self, engine: TransformerEngine, description: Description, beat: Callable[[str], None]
     ) -> None:
-        self._world, self._tensors, self._beat = engine.world, engine.tensors, beat
+        self._world, self._beat = engine.world, beat
+        self.description, self._tensors = engine.contents(description)
         self._rank_states = self._world.gather(capture_rank(self._world.device))
         self.location, self.format = engine.config.save_folder, "live"
-        self.description = description
-        self.specs = {name: TensorSpec(s.shape, "float32") for name, s in self._tensors.items()}
+        self.specs = {n: TensorSpec(s.shape, dtype_name(s.local)) for n, s in self._tensors.items()}
 
     def rank_state(self, rank: int) -> bytes | None:
         return self._rank_states[rank] if rank < len(self._rank_states) else None
@@ -56,10 +57,12 @@ class LiveState(Source):
     def _collect(self, name: str, start: int, stop: int) -> Tensor:
         self._beat("unsharded save")
         shard = self._tensors[name]
-        rows = shard.local.new_zeros((stop - start, *shard.shape[1:]))
-        first, last = max(start, shard.first_row), min(stop, shard.first_row + len(shard.local))
+        local = torch.atleast_1d(shard.local)
+        rows = local.new_zeros((stop - start, *shard.shape[1:]), device=self._world.device)
+        first, last = max(start, shard.first_row), min(stop, shard.first_row + len(local))
         if shard.primary and first < last:
-            held = shard.local[first - shard.first_row : last - shard.first_row]
+            held = local[first - shard.first_row : last - shard.first_row]
             rows[first - start : last - start] = held
-        dist.reduce(rows.view(torch.int32), 0)  # As integers: adding 0.0 would turn -0.0 to 0.0.
+        # As integers: adding 0.0 would turn -0.0 to 0.0.
+        dist.reduce(rows.view(-1).view(torch.uint8 if rows.itemsize < 4 else torch.int32), 0)
         return rows

@@ -8,7 +8,7 @@ import re
 from olmo_resume.compat.olmo.writer import NEWER_MODEL_OPTIONS
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.fields import all_settings, section_of
-from olmo_resume.config.sections import RopeScalingConfig
+from olmo_resume.config.sections import MUON_SETTINGS, RopeScalingConfig
 from tests.conftest import ROOT
 
 NEW = ("determinism", "reduce_group_size", "threads", "hang_timeout", "data.skip")
@@ -19,6 +19,8 @@ NEW += ("stages", "stages[].at", "stages[].set", "scheduler.t_decay", "scheduler
 NEW += ("save_every", "tensorboard")
 NEW += ("loss_denominator", "loss_groups", "data.chunk_size", "scheduler.olmo_core")
 NEW += tuple(key for key, _ in all_settings(TrainConfig) if "skip_step" in key)
+NEW += tuple(f"optimizer.{key}" for key in MUON_SETTINGS)
+NEW += tuple(k for k, _ in all_settings(TrainConfig) if re.match(r"optimizer.(custom|groups)", k))
 
 
 def documented_settings():

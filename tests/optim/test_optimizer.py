@@ -62,7 +62,7 @@ def test_decay_groups():
     block = ["att_proj.weight", "att_proj.bias", "q_norm.weight"]
     names = ["wte.weight", "ff_out.weight", "ln_f.weight", *(f"blocks.0.{n}" for n in block)]
     decayed, spared = parameter_groups(names, OptimizerConfig(weight_decay=0.1))
-    assert decayed == (["blocks.0.att_proj.weight", "ff_out.weight"], 0.1)
+    assert decayed[:3] == (["blocks.0.att_proj.weight", "ff_out.weight"], "lionw", 0.1)
     assert (len(spared.names), spared.weight_decay) == (4, 0.0)
     everything = OptimizerConfig(decay_embeddings=True, decay_norm_and_bias=True)
     assert [group.names for group in parameter_groups(names, everything)] == [sorted(names)]

@@ -19,6 +19,12 @@ FEATURES = {
     "bf16": {"precision": "amp_bf16"},
     "the fused loss": {"fused_loss": True},
     "lion": {"optimizer": {"name": "lionw"}},
+    "Muon for a group": {
+        "optimizer": {"groups": [{"params": "*_proj.weight", "optimizer": "muon"}]}
+    },
+    "a random optimizer": {
+        "optimizer": {"custom": {"name": "examples.new_optimizer.NoisyRowNorm"}}
+    },
     "adaptive clipping": {"max_grad_norm_ratio": 1.1},
     "recomputation": {"activation_checkpointing": "whole_layer"},
     "a short microbatch": {"global_train_batch_size": 7, "reduce_group_size": 3},

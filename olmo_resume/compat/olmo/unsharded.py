@@ -7,7 +7,7 @@ from typing import Any
 
 from olmo_resume.checkpoint.layout import SIDECAR
 from olmo_resume.compat.olmo import sidecar
-from olmo_resume.compat.olmo.names import state_by_name
+from olmo_resume.compat.olmo.names import bare, state_by_name
 from olmo_resume.compat.olmo.state import (
     MOMENTS,
     SCALARS,
@@ -107,10 +107,31 @@ def _first_moment_is_lost(found: Contents) -> bool:
 
 
 def _described_by_sidecar(found: Contents) -> ForeignSource:
-    description, rank_states = sidecar.read_sidecar(found.path(SIDECAR))
-    source = assemble(found, FORMAT, description.config)
+    description, rank_states, names = sidecar.read_sidecar(found.path(SIDECAR))
     saved = description.progress
-    if saved and dataclasses.replace(saved, fast_forwarded=0) != source.description.progress:
+    if names:
+        tensors = _with_further_tensors(found, names)
+        source = ForeignSource(found.location, FORMAT, description, tensors, found.notes)
+        agree = saved and found.counters and found.counters.values["global_step"] == saved.step
+    else:
+        source = assemble(found, FORMAT, description.config)
+        agree = (
+            saved and dataclasses.replace(saved, fast_forwarded=0) == source.description.progress
+        )
+    if saved and not agree:
         raise damaged(found.location, f"train.pt and {SIDECAR} are not of the same save")
     source.description, source.rank_states = description, rank_states
     return source
+
+
+def _with_further_tensors(found: Contents, names: dict[str, str]) -> dict[str, PiecedTensor]:
+    """Those of a model, an optimizer or callbacks that are not OLMo's."""
+    ours = {bare(theirs): name for theirs, name in names.items()}
+    if ours.keys() != {name for _, name in found.tensors}:
+        raise damaged(found.location, f"model.pt and {SIDECAR} are not of the same save")
+    if not remote.exists(location := found.path(sidecar.FURTHER_TENSORS)):
+        raise damaged(found.location, f"{sidecar.FURTHER_TENSORS} is missing")
+    tensors = {f"{kind}/{ours[name]}": tensor for (kind, name), tensor in found.tensors.items()}
+    file = TorchFile.open(location)
+    with reading(location):
+        return tensors | {n: PiecedTensor.whole(file.tensor(v)) for n, v in file.content.items()}

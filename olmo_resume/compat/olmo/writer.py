@@ -11,12 +11,13 @@ from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.compat.huggingface.reader import model_of
 from olmo_resume.compat.olmo.config import UPSTREAM_Z_MULTIPLIER
 from olmo_resume.compat.olmo.names import grouped
-from olmo_resume.compat.olmo.sidecar import write_sidecar
+from olmo_resume.compat.olmo.sidecar import FURTHER_TENSORS, write_sidecar
 from olmo_resume.compat.olmo.state import MOMENTS
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.torch_file import LazyTensor, write_torch_file
 from olmo_resume.config import ModelConfig, TrainConfig, config_from_dict, config_to_yaml
 from olmo_resume.config.fields import settings_of
+from olmo_resume.config.sections import MUON_SETTINGS
 from olmo_resume.config.yaml_reader import parse, to_yaml
 from olmo_resume.errors import CheckpointError
 from olmo_resume.optim.groups import parameter_groups
@@ -80,12 +81,30 @@ def write_unsharded(source: Source, out: Path, head: Head | None = None) -> None
     with new_folder(out) as draft:
         weights = {theirs: lazy_tensor(source, f"model/{ours}") for ours, theirs in names.items()}
         write_torch_file(draft / "model.pt", weights)
-        if "optimizer" in source.description.parts:
+        kinds = ["model"]
+        if _olmo_has_the_optimizer(source.description, config):
             write_torch_file(draft / "optim.pt", _optimizer_state(source, config, names))
+            kinds += MOMENTS
+        further = [name for name in source.specs if name.partition("/")[0] not in kinds]
+        unusual = further or config.optimizer.custom or _is_custom(source.description)
+        if unusual:
+            write_torch_file(draft / FURTHER_TENSORS, {n: lazy_tensor(source, n) for n in further})
         write_torch_file(draft / "train.pt", _trainer_state(progress or Progress()))
-        write_sidecar(source, draft, head)
+        write_sidecar(source, draft, head, {v: k for k, v in names.items()} if unusual else None)
         text = _config_for_olmo(config, source.description.parts.get("steering", {}))
         (draft / "config.yaml").write_text(text, encoding="utf-8")
+
+
+def _is_custom(description: Description) -> bool:
+    return bool(description.config.get("model", {}).get("custom"))
+
+
+def _olmo_has_the_optimizer(description: Description, config: TrainConfig) -> bool:
+    """Its own have one rule, two groups and one count for all parameters."""
+    settings, saved = config.optimizer, description.parts.get("optimizer")
+    if saved is None or settings.groups or settings.rules - {"adamw", "lionw"}:
+        return False
+    return not (saved.keys() & {"missed", "stateless"} or _is_custom(description))
 
 
 def _scalar(value: float) -> LazyTensor:
@@ -154,7 +173,10 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
         if key not in newer_options(config.model):
             del values["model"][key]
     del values["scheduler"]["t_decay"], values["scheduler"]["decay"]
-    del values["optimizer"]["skip_step"]
+    for key in ("skip_step", "custom", "groups", *MUON_SETTINGS):
+        del values["optimizer"][key]
+    if config.optimizer.name == "muon":
+        values["optimizer"]["name"] = "adamw"
     if config.scheduler.name in _NEWER_SCHEDULES:
         values["scheduler"]["name"] = "constant_with_warmup"
     values["model"]["rope_theta"] = round(config.model.rope_theta)
@@ -171,6 +193,8 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
     progress, limits = description.progress or Progress(), []
     if "optimizer" not in description.parts:
         limits.append("It has no optimizer state, so OLMo needs --reset_optimizer_state.")
+    elif not _olmo_has_the_optimizer(description, config):
+        limits.append("OLMo has no such optimizer. It needs --reset_optimizer_state, for its own.")
     if config.softmax_auxiliary_loss and config.auxiliary_loss_multiplier != UPSTREAM_Z_MULTIPLIER:
         stated = config.auxiliary_loss_multiplier
         limits.append(f"OLMo will use a Z-loss multiplier of 1e-4, not {stated}.")

@@ -148,7 +148,7 @@ def _begins_a_stage(
         return False
     ended = saved.progress.step >= (last_step(config, saved.progress, len(data.dataset)) or 0)
     renamed = any(Path(old).name != Path(new).name for old, new in _renamed(config, saved))
-    return ended or renamed or any(change.key == "optimizer.name" for change in changes)
+    return ended or renamed or any(map(_is_another_optimizer, changes))
 
 
 def _file_names(settings: dict[str, Any]) -> list[str]:
@@ -194,13 +194,19 @@ def refuse_other_model(
         raise ConfigError(f"{source.location} holds another model: {'; '.join(found)}. {advice}")
 
 
+def _is_another_optimizer(change: Change) -> bool:
+    if change.key == "optimizer.custom.name":  # The class may have moved to another module.
+        return change.old.rpartition(".")[2] != change.new.rpartition(".")[2]
+    return change.key in ("optimizer.name", "optimizer.custom")
+
+
 def _refuse_other_optimizer(
     engine: TransformerEngine, source: Source, changes: list[Change]
 ) -> None:
-    found = [_was(change) for change in changes if change.key == "optimizer.name"]
-    missing = [name for name in engine.optimizer.moments if name not in source.specs]
-    if found or missing or "optimizer" not in source.description.parts:
-        cause = found[0] if found else f"it lacks {missing[0] if missing else 'the step count'}"
+    found = [_was(change) for change in changes if _is_another_optimizer(change)]
+    missing = engine.optimizer.lacks(source.description.parts, source.specs)
+    if found or missing:
+        cause = found[0] if found else f"it lacks {missing}"
         raise CheckpointError(
             f"Cannot restore the optimizer from {source.location}: {cause}. "
             "Pass --reset_optimizer_state to go on with fresh moments."

@@ -1,0 +1,54 @@
+"""What each parameter of a model is for, as far as an optimizer cares."""
+
+from torch import nn
+
+from olmo_resume.config import ModelConfig
+from olmo_resume.model.block import Block
+from olmo_resume.optim.groups import Role, role_by_name
+
+
+def roles_of(model: nn.Module, config: ModelConfig) -> dict[str, Role]:
+    parameters, roles = dict(model.named_parameters()), {}
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    head, splits = _head(model, config), _splits(model, config)
+    for name, parameter in parameters.items():
+        module = model.get_submodule(name.rpartition(".")[0])
+        if parameter.ndim < 2 or role_by_name(name).kind == "vector":
+            roles[name] = Role("vector")
+        elif id(parameter) in tables:
+            roles[name] = Role("embedding")
+        elif parameter is head:
+            roles[name] = Role("head")
+        elif isinstance(module, nn.modules.conv._ConvNd):
+            roles[name] = Role("kernel")
+        else:
+            roles[name] = Role("matrix", splits.get(id(parameter), ()))
+    return roles
+
+
+def _head(model: nn.Module, config: ModelConfig) -> nn.Parameter | None:
+    """The last matrix with a row for each token, unless the model says which it is."""
+    everything = dict(model.named_parameters(remove_duplicate=False))
+    for module in model.modules():
+        if found := getattr(module, "get_output_embeddings", lambda: None)():
+            return found.weight
+    for name in everything:
+        if name.endswith("transformer.wte.weight"):
+            return everything.get(name.removesuffix("wte.weight") + "ff_out.weight")
+    heights = config.vocab_size, config.embedding_rows
+    return next(
+        (p for p in reversed(everything.values()) if p.ndim == 2 and len(p) in heights), None
+    )
+
+
+def _splits(model: nn.Module, config: ModelConfig) -> dict[int, tuple[int, ...]]:
+    """Queries, keys and values share one weight, as do SwiGLU's gates and values."""
+    gated = (config.mlp_width // 2,) * 2 if config.activation_type == "swiglu" else ()
+    found = {}
+    for block in (each for each in model.modules() if isinstance(each, Block)):
+        for name, heights in (("att_proj", tuple(block.widths)), ("ff_proj", gated)):
+            # A fork may have wrapped the layer, or put one of another size in its place.
+            for weight in getattr(block, name).parameters() if hasattr(block, name) else ():
+                if weight.shape == (sum(heights), config.d_model):
+                    found[id(weight)] = heights
+    return found

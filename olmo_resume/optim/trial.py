@@ -1,0 +1,162 @@
+"""Tries a user's optimizer on small stand-ins, to find what the owner method cannot keep."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from olmo_resume.distributed import randomness
+from olmo_resume.distributed.packing import unpack
+from olmo_resume.errors import ConfigError
+from olmo_resume.optim.owned import Factory, Solo
+
+LONGEST_SIDE = 128
+_STEPS = 8
+_NEEDS = "Only an optimizer that updates each parameter on its own can be exact on any rank count"
+
+Settings = Callable[[str], Mapping[str, Any]]
+
+
+def choose_stand_ins(
+    shapes: Mapping[str, tuple[int, ...]], kind: Callable[[str], object]
+) -> dict[str, tuple[int, ...]]:
+    """Two parameters of each kind and number of dimensions, cut down to a small size."""
+    alike: dict[object, list[str]] = {}
+    for name, shape in shapes.items():
+        alike.setdefault((kind(name), len(shape)), []).append(name)
+    chosen = [name for names in alike.values() for name in names[:2]]
+    return {name: tuple(min(side, LONGEST_SIDE) for side in shapes[name]) for name in chosen}
+
+
+def refuse_closure(kind: Any, label: str) -> None:
+    step = getattr(kind, "step", None)
+    closure = step and inspect.signature(step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise ConfigError(
+            f"{label} needs a closure, as one that couples parameters through the loss does. "
+            f"{_NEEDS}. Choose another."
+        )
+
+
+def try_optimizer(
+    factory: Factory,
+    shapes: Mapping[str, tuple[int, ...]],
+    settings: Settings,
+    device: torch.device,
+    label: str,
+) -> str | None:
+    """Refuse one that couples parameters. Return a warning if a resume will not be exact."""
+    trial = _Trial(factory, shapes, settings, device)
+    with randomness.all_keyed(device, "trial"):
+        with _NoCollectives(label):
+            refuse_closure(trial.together(None, 1.0, None, steps=0)[0], label)
+            for name in shapes:
+                trial.alone(name, steps=1)
+        first = {name: trial.alone(name) for name in shapes}
+        if not all(_same(trial.alone(name), first[name]) for name in shapes):
+            return (
+                f"{label} gives other bits each time that it is tried, so this run will not resume "
+                "exactly. It may have a generator of its own: draw from torch's instead."
+            )
+        # Some estimate a step size, and leave their first guess only under a large rate.
+        for rate in (None, 1.0):
+            usual = trial.together(None, 1.0, rate)[1]
+            for name in dict.fromkeys([*shapes][:: max(len(shapes) - 1, 1)]):
+                if not _same(trial.together(name, 300.0, rate)[1][name], usual[name]):
+                    raise ConfigError(
+                        f"{label} couples parameters: its update of {name} changed with the other "
+                        f"parameters' gradients. {_NEEDS}. Choose another, or turn off what "
+                        "couples them. To clip by the global norm, use max_grad_norm."
+                    )
+        if not all(_same(trial.alone(name, reload=True), first[name]) for name in shapes):
+            return (
+                f"{label} has hidden state: after a save and a load it took another step, so this "
+                "run will not resume exactly. Keep all that it remembers in self.state or "
+                "self.param_groups, and draw from torch's generator and not one of its own."
+            )
+    return None
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+
+
+class _Trial:
+    def __init__(
+        self,
+        factory: Factory,
+        shapes: Mapping[str, tuple[int, ...]],
+        settings: Settings,
+        device: torch.device,
+    ) -> None:
+        self._factory, self._settings, self._device = factory, settings, device
+        generator = torch.Generator().manual_seed(0)
+        self._noise = {
+            name: 0.02 * torch.randn(_STEPS + 2, *shape, generator=generator).to(device)
+            for name, shape in shapes.items()
+        }
+
+    def _weight(self, name: str) -> Tensor:
+        return self._noise[name][-1].clone()
+
+    def _gradient(self, name: str, step: int) -> Tensor:
+        """They share a direction, as real ones do."""
+        return self._noise[name][-2] + 0.3 * self._noise[name][step]
+
+    def alone(self, name: str, steps: int = 4, reload: bool = False) -> Tensor:
+        weight, solo = self._weight(name), None
+        for step in range(steps):
+            if solo is not None and reload and step == 2:
+                solo = self._reloaded(solo)
+            with randomness.all_keyed(self._device, "trial", step):
+                solo = solo or Solo(self._factory, name, weight)
+                weight = solo.step(weight.clone(), self._gradient(name, step), self._settings(name))
+        assert solo is not None
+        solo.packed()
+        return weight
+
+    def _reloaded(self, solo: Solo) -> Solo:
+        packed = solo.packed()
+        room = unpack(packed, self._device, None)
+        for name, shard in room.tensors.items():
+            shard.local.copy_(packed.tensors[name].local)
+        fresh = Solo(self._factory, solo.name, torch.zeros_like(self._weight(solo.name)))
+        fresh.load(room.finish())
+        return fresh
+
+    def together(
+        self, kept: str | None, scale: float, rate: float | None, steps: int = _STEPS
+    ) -> tuple[torch.optim.Optimizer, dict[str, Tensor]]:
+        """One optimizer for all. The gradients of all but `kept` are scaled, and half reversed."""
+        parameters = {name: nn.Parameter(self._weight(name)) for name in self._noise}
+        with randomness.all_keyed(self._device, "trial"):
+            optimizer = self._factory(parameters)
+            for group in optimizer.param_groups if rate else ():
+                group["lr"] = rate
+            for step in range(steps):
+                for name, parameter in parameters.items():
+                    factor = 1.0 if kept in (None, name) else scale * (-1) ** step
+                    parameter.grad = self._gradient(name, step) * factor
+                optimizer.step()
+        return optimizer, {name: parameter.detach() for name, parameter in parameters.items()}
+
+
+class _NoCollectives(TorchDispatchMode):
+    """Owners step at different times, so a collective in a step would hang the job."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self._label = label
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if "c10d" in operator.namespace:
+            raise ConfigError(
+                f"{self._label} talks to other ranks. It is given whole tensors on one rank, so "
+                "use its form for a single device."
+            )
+        return operator(*args, **kwargs or {})
