@@ -141,11 +141,17 @@ def _less_paths(values: Any) -> Any:
     return {key: None if _PATHS.search(key) else _less_paths(each) for key, each in values.items()}
 
 
+def _steering(stage: Stage) -> Any:
+    """What the stage did to the run's steps."""
+    steers = {key: v for key, v in stage["set"].items() if not key.startswith(("save_", "eval_"))}
+    return stage["at"], _less_paths(steers)
+
+
 def _is_past(stage: Stage, saved: Description) -> bool:
     """Whether the stage would have applied to the checkpoint's last step."""
     if not (now := saved.progress) or stage in saved.config.get("stages", []):
         return False
-    if stage in saved.parts.get("stages", {}).get("past", []):
+    if _steering(stage) in map(_steering, saved.parts.get("stages", {}).get("past", [])):
         return True
     size = saved.config.get("global_train_batch_size", 0)
     tokens = size * saved.config.get("model", {}).get("max_sequence_length", 0)
@@ -155,7 +161,7 @@ def _is_past(stage: Stage, saved: Description) -> bool:
 def _rewritten(past: list[Stage], declared: list[Stage], saved: Description) -> str | None:
     for number, stage in enumerate(past):
         now = declared[number] if number < len(declared) else None
-        if _less_paths(now) != _less_paths(stage):
+        if not now or _steering(now) != _steering(stage):
             became = f"is now {json.dumps(now)[:500]}" if now else "is gone from the config"
             return f"stages[{number}] is past. It was {json.dumps(stage)[:500]}, and {became}"
     for number, stage in enumerate(declared[len(past) :], len(past)):

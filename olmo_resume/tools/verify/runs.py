@@ -122,6 +122,13 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         try_load_latest_save=True,
         save_overwrite=False,
         no_pre_train_checkpoint=True,
+        stages=[
+            replace(
+                each, set={k: None if k.startswith("save_") else v for k, v in each.set.items()}
+            )
+            for each in config.stages
+        ],
+        save_every=None,
         save_interval=None,
         save_interval_ephemeral=None,
         save_interval_unsharded=None,
