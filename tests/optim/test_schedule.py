@@ -128,6 +128,11 @@ def test_wsd_keeps_its_lengths_when_a_stage_raises_the_batch_size(duration, unit
     assert rates[68] == 1 > rates[70] and rates[-2] > rates[-1] == 0
 
 
+def test_a_decay_knows_of_a_batch_size_that_rises_within_it():
+    stages = [{"at": 90, "set": {"global_train_batch_size": 8}}]
+    assert rates_of(wsd("1300T", stages)) == rates_of(wsd(100))
+
+
 def test_wsd_with_no_warmup_starts_at_the_full_rate():
     assert rates_of(wsd(t_warmup=0))[0] == 1
 
