@@ -25,7 +25,7 @@ from olmo_resume.checkpoint.reader import NativeSource
 from olmo_resume.checkpoint.restore import Restored, restore_first_good
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.config import TrainConfig
-from olmo_resume.distributed.shards import Shard
+from olmo_resume.distributed.shards import Shard, share_out
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, StorageError
 from olmo_resume.storage.files import is_url, redact
@@ -302,6 +302,7 @@ class CheckpointStore:
         """
         self._follow_tip(description.run_id)
         head = self._next_head(description, ephemeral=ephemeral)
+        tensors = share_out(tensors, self._world.rank, self._world.size)
         self._start_saver().save(head, description, tensors, rank_state, protect_from)
         if not self._config.checkpoint.background:
             self.wait()

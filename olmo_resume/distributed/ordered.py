@@ -10,7 +10,7 @@ consecutive owners, so no buffer is ever reordered. Both stages use the communic
 the weights: several in use at once can deadlock.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from olmo_resume.distributed.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import outdated
 from olmo_resume.distributed.world import World
 from olmo_resume.kernels.sums import add_rows
@@ -31,31 +32,36 @@ def nodes_hold_whole_groups(nodes: Sequence[int], group_size: int) -> bool:
 
 
 class Route(NamedTuple):
-    """How many rows this rank receives from each rank, and sends to each."""
+    """How many rows this rank receives from each rank of `group`, and sends to each."""
 
     receives: list[int]
     sends: list[int]
+    group: dist.ProcessGroup
 
 
 class Exchange:
     """What the sums of all of a model's units share: the round, and the transfers in flight."""
 
-    def __init__(self, world: World, group_size: int) -> None:
-        self.rank, self.ranks, self.group_size = world.rank, world.size, group_size
-        self.first = 0  # The microbatch that rank 0 holds in this round.
-        self.microbatches = 1
+    def __init__(self, world: World, replica: dist.ProcessGroup, assignment: Assignment) -> None:
+        self.rank, self.ranks = replica.rank(), replica.size()
+        self.assignment, self.group_size = assignment, assignment.group_size
+        self.terms, self.now = 1, next(assignment.rounds(1, world.rank))
         self.checksums: Tensor | None = None  # Of what each rank sent here, if wanted.
         self._in_flight: list[tuple[Any, Callable[[], None]]] = []
         self.within_group: Route | None = None
-        self.to_owners = Route([1] * self.ranks, [1] * self.ranks)
-        if nodes_hold_whole_groups(world.nodes, group_size):
+        self.to_owners = Route([1] * self.ranks, [1] * self.ranks, replica)
+        group_size, firsts = self.group_size, range(0, world.size, self.ranks)
+        if all(
+            nodes_hold_whole_groups(world.nodes[i : i + self.ranks], group_size) for i in firsts
+        ):
             groups, peers = self.ranks // group_size, range(self.ranks)
             group, place = divmod(self.rank, group_size)
             members = [groups * (peer // group_size == group) for peer in peers]
-            self.within_group = Route(members, members)
+            self.within_group = Route(members, members, replica)
             self.to_owners = Route(
                 receives=[int(peer % group_size == self.rank // groups) for peer in peers],
                 sends=[int(peer // groups == place) for peer in peers],
+                group=replica,
             )
         if world.device.type == "cuda" and self.ranks > 1:
             self._connect(world.device)
@@ -71,13 +77,16 @@ class Exchange:
 
     def transfer(self, rows: Tensor, route: Route, then: Callable[[Tensor], None]) -> None:
         """Send the rows, and hand on those that arrive, while the backward pass runs on."""
-        received = torch.empty_like(rows)
+        received = rows.new_empty(sum(route.receives), rows.shape[1])
         # On a GPU this is FSDP's side stream, so queueing all of the work holds nothing up.
         work = dist.all_to_all_single(received, rows, *route, async_op=not rows.is_cuda)
+        self.follow(work, partial(then, received))
+
+    def follow(self, work: Any, then: Callable[[], None] = lambda: None) -> None:
         if work is None:
-            then(received)
+            then()
         else:
-            self._in_flight.append((work, partial(then, received)))
+            self._in_flight.append((work, then))
 
     def advance(self) -> None:
         """Wait for the transfers in flight. Each may start its second stage."""
@@ -92,6 +101,18 @@ class Exchange:
 
     def checksums_of(self, sender: int, count: int) -> Tensor | None:
         return None if self.checksums is None else self.checksums[sender : sender + count]
+
+    def by_group(self, now: Round, rows: Tensor) -> Iterator[tuple[int, Tensor, bool, Any]]:
+        """Each group of a round: its number, rows, whether it began earlier, and checksums.
+
+        Row i is microbatch `now.first + i`. Those past the round's end come from idle ranks.
+        """
+        size, start, end = self.group_size, now.first, min(now.first + len(rows), now.end)
+        while start < end:
+            members = rows[start - now.first : min(start - start % size + size, end) - now.first]
+            checksums = self.checksums_of(start - now.first, len(members))
+            yield start // size, members, start % size > 0, checksums
+            start += len(members)
 
 
 class OrderedSum:
@@ -121,59 +142,59 @@ class OrderedSum:
         op: Any,
         async_op: bool = False,
     ) -> None:
-        exchange, first = self._exchange, self._exchange.first
+        exchange, now = self._exchange, self._exchange.now
         if exchange.ranks == 1:
             raise outdated("its FSDP would count each gradient twice on one rank")
         total, rows = self._expose_total(output_tensor), input_tensor.view(exchange.ranks, -1)
         exchange.advance()
         if exchange.within_group is None:
-            exchange.transfer(
-                rows, exchange.to_owners, partial(self._add_microbatches, total, first)
-            )
+            exchange.transfer(rows, exchange.to_owners, partial(self._add_microbatches, total, now))
         else:
-            exchange.transfer(rows, exchange.within_group, partial(self._add_group, total, first))
+            exchange.transfer(rows, exchange.within_group, partial(self._add_group, total, now))
 
     def on_one_rank(self, gradient: Tensor) -> None:
         """FSDP2 skips the collective on one rank, but still calls its all-reduce hook."""
         if gradient.is_cuda:
             gradient.record_stream(torch.cuda.current_stream())  # It was allocated on another.
         rows = gradient.detach()[None]
-        self._add_microbatches(self._expose_total(gradient), self._exchange.first, rows)
+        self._exchange.advance()
+        self._add_microbatches(self._expose_total(gradient), self._exchange.now, rows)
 
     def _expose_total(self, output: Tensor) -> Tensor:
         """Point FSDP2's output, which it cuts into `.grad` views, at the running fp32 total."""
         if self._total is None or len(self._total) != len(output):  # Frozen parts are not sent.
-            self._total = torch.empty_like(output, dtype=torch.float32)
+            self._total = self._allocate_total(output)
         output.data = self._total
         return self._total
 
-    def _add_microbatches(self, total: Tensor, first: int, rows: Tensor) -> None:
-        """Row i is microbatch `first + i`. Those past the last come from idle ranks."""
-        exchange = self._exchange
-        size, count = exchange.group_size, exchange.microbatches
-        end = min(first + len(rows), count)
-        for group in range(first // size, -(-end // size)):
-            start, stop = max(group * size, first), min((group + 1) * size, end)
-            members = rows[start - first : stop - first]
-            checksums = exchange.checksums_of(start - first, len(members))
+    def _allocate_total(self, like: Tensor) -> Tensor:
+        return torch.empty_like(like, dtype=torch.float32)
+
+    def _add_microbatches(self, total: Tensor, now: Round, rows: Tensor) -> None:
+        size = self._exchange.group_size
+        for group, members, began, checksums in self._exchange.by_group(now, rows):
             if group == 0:
-                add_rows(total, members, start > 0, checksums)
+                add_rows(total, members, began, checksums)
                 continue
             sums = torch.empty_like(total) if self._group is None else self._group
-            add_rows(sums, members, start > group * size, checksums)
-            self._group = sums if stop % size and stop < count else None
-            if self._group is None:
+            add_rows(sums, members, began, checksums)
+            goes_on = now.first + len(rows) < min((group + 1) * size, self._exchange.terms)
+            self._group = sums if goes_on else None
+            if not goes_on:
                 add_rows(total, sums[None], True, None)
 
-    def _add_group(self, total: Tensor, first: int, rows: Tensor) -> None:
+    def _add_group(self, total: Tensor, now: Round, rows: Tensor) -> None:
         """Add this group's microbatches for some of the owners, and send each its sum."""
         exchange, size = self._exchange, self._exchange.group_size
-        leader = exchange.rank // size * size
-        members = rows.view(size, -1)[: max(exchange.microbatches - first - leader, 0)]
+        leader, left = exchange.rank // size * size, max(now.end - now.first, 0)
+        members = rows.view(size, -1)[: max(left - leader, 0)]
         sums = rows.new_empty(len(rows) // size, len(total), dtype=torch.float32)
         if len(members):
             add_rows(sums.view(-1), members, False, exchange.checksums_of(leader, len(members)))
-        groups = -(-(exchange.microbatches - first) // size)
+        groups = -(-left // size)
         exchange.transfer(
-            sums, exchange.to_owners, lambda got: add_rows(total, got[:groups], first > 0, None)
+            sums, exchange.to_owners, lambda got: self._add_groups(total, now, got[:groups])
         )
+
+    def _add_groups(self, total: Tensor, now: Round, sums: Tensor) -> None:
+        add_rows(total, sums, now.first > 0, None)

@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from olmo_resume.distributed.calls import CallOrder
 from olmo_resume.distributed.ordered import Exchange, OrderedSum
 from olmo_resume.distributed.passes import Passes
+from olmo_resume.distributed.replicas import ReplicaExchange, ReplicatedSum
+from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.torch_versions import notice_unfrozen_parameters, outdated
 from olmo_resume.distributed.world import World
@@ -23,12 +25,18 @@ class Layout:
     """How a model is spread over the ranks."""
 
     reduce_group_size: int | None = 8  # None leaves the order of sums to the stock collectives.
-    replicas: int = 1  # Copies of the sharded model. More than one rules out ordered sums.
+    replicas: int = 1  # Copies of the sharded model.
+    pieces: int = 1  # Of each microbatch, along the sequence. Each is a term of the sum.
     compute_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype = torch.float32  # In which gradients are added.
     reshard_after_forward: bool = True
     reshard_between_rounds: bool = True
     sync_replicas_each_round: bool = False
+
+    def assignment(self, ranks: int) -> Assignment:
+        if self.reduce_group_size is None:
+            return Assignment(ranks, pieces=self.pieces)
+        return Assignment(ranks, self.replicas, self.reduce_group_size, self.pieces)
 
 
 class ShardedModel:
@@ -47,10 +55,15 @@ class ShardedModel:
         regular: bool = False,
     ) -> None:
         self.module, self.world, self.layout = module, world, layout
-        self.exchange = None
+        self.assignment, mesh = layout.assignment(world.size), world.mesh(layout.replicas)
+        self.exchange = self._across = None
+        if (
+            self.assignment.replicas > 1
+        ):  # FSDP2 sees only this replica, and so sends no all-reduce.
+            self._across = ReplicaExchange(mesh.get_group("replicate"), world.device)
+            mesh = mesh["shard"]
         if layout.reduce_group_size is not None:
-            self.exchange = Exchange(world, layout.reduce_group_size)
-        mesh = world.mesh(layout.replicas)
+            self.exchange = Exchange(world, mesh.get_group(), self.assignment)
         # Ordered sums widen the gradients as they add them, which loses no bit.
         sent_as = layout.reduce_dtype if self.exchange is None else layout.compute_dtype
         # Activations keep the dtype that the model gave them, wherever the units' edges fall.
@@ -58,7 +71,7 @@ class ShardedModel:
         self._units: list[Any] = [*units, module]
         for unit in self._units:
             # The root's parameters are the first that the backward pass needs.
-            reshard = layout.reshard_after_forward and unit is not module and world.size > 1
+            reshard = layout.reshard_after_forward and unit is not module and mesh.size() > 1
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
             self._replace_averaging(unit)
         self.passes = None if regular else Passes(self._units, CallOrder(world))
@@ -78,13 +91,15 @@ class ShardedModel:
 
     def _replace_averaging(self, unit: FSDPModule) -> None:
         """Losses are already divided by the global batch, so gradients are only added."""
-        if self.world.size > 1:
+        if self.assignment.width > 1:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
         if self.exchange is not None:
             summer: Any = OrderedSum(self.exchange)
+            if self._across is not None:
+                summer = ReplicatedSum(self.exchange, self._across)
             unit.set_custom_reduce_scatter(summer)
-            if self.world.size == 1:
+            if self.assignment.width == 1:
                 unit.set_all_reduce_hook(summer.on_one_rank)
 
     @property
@@ -109,34 +124,33 @@ class ShardedModel:
             for name in module._non_persistent_buffers_set
         }
 
-    def rounds(self, microbatches: int) -> Iterator[int | None]:
-        """Yield this rank's microbatch for each round; run one forward and backward for each.
+    def rounds(self, terms: int) -> Iterator[int | None]:
+        """Yield this rank's term for each round; run one forward and backward for each.
 
-        None means that none is left for this rank. It must still run both passes, to join the
-        collectives, with a loss whose gradient is zero.
+        A term is a microbatch, or one of its `layout.pieces`. None means that none is left for
+        this rank. It must still run both passes, to join the collectives, with a gradient of zero.
         """
-        root, layout, ranks = self._units[-1], self.layout, self.world.size
+        root, layout, rank = self._units[-1], self.layout, self.world.rank
         if self._trainable != (trainable := self.trainable):
             self._trainable = trainable
             for unit in self._units:
                 notice_unfrozen_parameters(unit)
-        for first in range(0, microbatches, ranks):
-            last = first + ranks >= microbatches
-            if first == 0 or self.exchange is not None:  # Ordered sums keep their own totals.
+        for number, now in enumerate(self.assignment.rounds(terms, rank)):
+            if number == 0 or self.exchange is not None:  # Ordered sums keep their own totals.
                 for parameter in self._parameters.values():
                     parameter.grad = None
             if self.exchange is not None:
-                self.exchange.first, self.exchange.microbatches = first, microbatches
+                self.exchange.now, self.exchange.terms = now, terms
             if not layout.reshard_between_rounds:
-                root.set_reshard_after_backward(last)
-            if layout.replicas > 1:
-                root.set_requires_all_reduce(last or layout.sync_replicas_each_round)
-            index = first + self.world.rank
-            idle, passes = index >= microbatches, self.passes
-            with passes.round(first_of_step=first == 0, idle=idle) if passes else nullcontext():
-                yield None if idle else index
-        if self.exchange is not None:
-            self.exchange.finish()
+                root.set_reshard_after_backward(now.ends_step)
+            if layout.replicas > 1 and self.exchange is None:
+                root.set_requires_all_reduce(now.ends_step or layout.sync_replicas_each_round)
+            term, passes = self.assignment.term(now, rank), self.passes
+            idle = term is None
+            with passes.round(first_of_step=number == 0, idle=idle) if passes else nullcontext():
+                yield term
+        for exchange in filter(None, (self.exchange, self._across)):
+            exchange.finish()
         if not self._views_checked:
             self._check_views()
 
@@ -170,7 +184,7 @@ class ShardedModel:
     def start_checksums(self) -> None:
         """Have the sums note what each rank sends, so that a fault can be traced to it."""
         if self.exchange is not None:
-            size, device = self.world.size, self.world.device
+            size, device = self.exchange.ranks, self.world.device
             self.exchange.checksums = torch.zeros(size, dtype=torch.int32, device=device)
 
     def checksums(self) -> list[Tensor]:
@@ -178,8 +192,8 @@ class ShardedModel:
         if self.exchange is None or self.exchange.checksums is None:
             return []
         by_sender = self.exchange.checksums.long()
-        dist.all_reduce(by_sender)
-        return [by_sender[self.world.rank]]
+        dist.all_reduce(by_sender, group=self.exchange.to_owners.group)
+        return [by_sender[self.exchange.rank]]
 
     def reshard(self) -> None:
         """Drop gathered weights. A forward pass with no backward leaves some, soon to be stale."""

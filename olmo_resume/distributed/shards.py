@@ -1,9 +1,12 @@
 """One rank's rows of a tensor: the form in which state is updated, digested and saved."""
 
+import heapq
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -15,6 +18,7 @@ class Shard:
     shape: tuple[int, ...]  # Of the whole tensor.
     first_row: int = 0
     primary: bool = True  # Where several ranks hold these rows, one counts and saves them.
+    replicas: int = 1  # Copies of the sharded tensor. Each lies on a run of consecutive ranks.
 
     @property
     def numel(self) -> int:
@@ -32,14 +36,26 @@ def shard_of(tensor: Tensor, rank: int = 0) -> Shard:
 
     if not isinstance(tensor, DTensor):
         return Shard(tensor.detach(), tuple(tensor.shape), primary=rank == 0)
-    mesh, first_row, primary = tensor.device_mesh, 0, True
+    mesh, first_row, width = tensor.device_mesh, 0, 1
     for axis, placement in enumerate(tensor.placements):
-        index = mesh.get_local_rank(axis)
-        if placement.is_replicate():
-            primary = primary and index == 0
-        elif placement.is_shard(0) and axis == mesh.ndim - 1:
-            first_row = min(index * -(-tensor.shape[0] // mesh.size(axis)), tensor.shape[0])
-        else:
+        if placement.is_shard(0) and axis == mesh.ndim - 1:
+            index, width = mesh.get_local_rank(axis), mesh.size(axis)
+            first_row = min(index * -(-tensor.shape[0] // width), tensor.shape[0])
+        elif not placement.is_replicate():
             raise ValueError(f"Only tensors sharded by rows are supported, not {tensor.placements}")
+    primary, replicas = dist.get_rank() < width, dist.get_world_size() // width
     with torch.no_grad():
-        return Shard(tensor.to_local().detach(), tuple(tensor.shape), first_row, primary)
+        return Shard(tensor.to_local().detach(), tuple(tensor.shape), first_row, primary, replicas)
+
+
+def share_out(tensors: Mapping[str, Shard], rank: int, ranks: int) -> dict[str, Shard]:
+    """Make each tensor primary in the replica that has the least to save so far."""
+    shared = {name: shard for name, shard in tensors.items() if shard.replicas > 1}
+    replicas = min((shard.replicas for shard in shared.values()), default=1)
+    loads = [(0, replica) for replica in range(replicas)]
+    for name, shard in sorted(shared.items(), key=lambda item: (-item[1].numel, item[0])):
+        load, replica = loads[0]
+        heapq.heapreplace(loads, (load + shard.numel, replica))
+        width = ranks // shard.replicas
+        shared[name] = replace(shard, primary=rank // width == replica)
+    return {**tensors, **shared}

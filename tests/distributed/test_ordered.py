@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from olmo_resume.distributed import ordered
+from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from tests.ranks import on_ranks
 
@@ -45,9 +46,10 @@ def in_the_promised_order(count, group, dtype=None):
     )
 
 
-def summed(world, count, group, dtype=None):
-    module = Taps(*(Tap() for _ in range(UNITS)))
-    model = ShardedModel(module, list(module), world, Layout(group, compute_dtype=dtype))
+def summed(world, count, group, dtype=None, replicas=1, units=UNITS):
+    module = Taps(*(Tap() for _ in range(units)))
+    layout = Layout(group, replicas, compute_dtype=dtype)
+    model = ShardedModel(module, list(module), world, layout)
     for _ in range(2):  # A second step must not see the first one's totals.
         for index in model.rounds(count):
             junk = torch.full((SIZE,), torch.nan)  # An idle rank's gradient must never be added.
@@ -104,13 +106,43 @@ def test_gradients_are_added_in_groups_from_left_to_right(ranks, per_node):
     on_ranks(ranks, check_every_case, ranks_per_node=per_node)
 
 
+def check_replicas(world, counts):
+    for replicas, (count, group) in product(counts, [*CASES, (24, 1), (16, 4)]):
+        dtype, units = (torch.bfloat16, UNITS) if count % 2 else (None, 1)
+        expected = in_the_promised_order(count, group, dtype)
+        for gradient in summed(world, count, group, dtype, replicas, units):
+            assert torch.equal(gradient, expected[: len(gradient)]), (replicas, count, group)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "replicas"), [(4, (2, 4)), pytest.param(8, (2,), marks=pytest.mark.slow)]
+)
+def test_replicas_add_in_the_same_order(ranks, replicas):
+    on_ranks(ranks, check_replicas, replicas, ranks_per_node=2)
+
+
+def test_each_term_runs_once_and_the_pieces_of_a_microbatch_run_together():
+    for width, replicas, group, pieces in product((1, 2, 6, 8), (1, 2, 3), (1, 3, 8), (1, 2, 3)):
+        plan, ranks = Assignment(width * replicas, replicas, group, pieces), width * replicas
+        for count in (1, 5, 24) if width % pieces == 0 else ():
+            table = [
+                [plan.term(now, rank) for now in plan.rounds(count * pieces, rank)]
+                for rank in range(ranks)
+            ]
+            run = [term for terms in zip(*table, strict=True) for term in terms if term is not None]
+            assert sorted(run) == list(range(count * pieces))
+            for rank, terms in enumerate(table):
+                leads = table[rank - rank % pieces]
+                assert terms == [None if t is None else t + rank % pieces for t in leads]
+
+
 def with_and_without_the_first_stage(world):
     exchange, results = dist.all_to_all_single, []
 
-    def counting(output, rows, receives, sends, **options):
+    def counting(output, rows, receives, sends, group, **options):
         away = sum(n for n, node in zip(sends, world.nodes, strict=True) if node != world.node)
         sent.append(away * rows[0].nbytes)
-        return exchange(output, rows, receives, sends, **options)
+        return exchange(output, rows, receives, sends, group, **options)
 
     for staged in (True, False):
         sent = []
