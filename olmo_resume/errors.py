@@ -4,6 +4,7 @@ A message names the cause, the file or setting, and the next step.
 """
 
 import errno
+import resource
 from importlib.util import find_spec
 
 
@@ -50,11 +51,34 @@ _MISTAKES = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EACC
 _MISTAKES |= {errno.ELOOP, errno.ENAMETOOLONG}
 
 
+def may_pass_by_itself(error: OSError) -> bool:
+    return error.errno not in _MISTAKES
+
+
 def from_os_error(
     error: OSError, message: str, mistake: type[UserError] = UserError
 ) -> OlmoResumeError:
     """A wrong path or permission is the user's to change. Any other failure may pass."""
-    return mistake(message) if error.errno in _MISTAKES else StorageError(message)
+    return StorageError(message) if may_pass_by_itself(error) else mistake(message)
+
+
+def machine_fault(error: BaseException) -> OlmoResumeError | None:
+    """The message for an error that is no bug, wherever it is met. torch gives it only in words."""
+    if "Too many open files" in str(error) and "in system" not in str(error):
+        return too_few_files()
+    faults = errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.EROFS, errno.ENFILE
+    if isinstance(error, OSError) and error.errno in faults:
+        place = f"{error.filename}: " if error.filename else ""
+        return StorageError(f"{place}{error.strerror}. Check that disk and its free space.")
+    return None
+
+
+def too_few_files() -> UserError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    return UserError(
+        f"This job needs more open files than the hard limit of {limit:,} allows. Raise it "
+        "(`ulimit -Hn`), as to 65,536."
+    )
 
 
 def require(feature: str, install: str, *modules: str) -> None:

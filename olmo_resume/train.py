@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from olmo_resume.errors import OlmoResumeError, UserError
+from olmo_resume.errors import OlmoResumeError, UserError, machine_fault
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.launch.stopping import StopWatcher
 
@@ -60,6 +60,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_code
     except Crash as crash:
         return crash.exit_code
+    except (OSError, RuntimeError) as error:
+        if (fault := machine_fault(error)) is None:
+            raise
+        _report(fault)
+        return fault.exit_code
 
 
 def _report(error: OlmoResumeError) -> None:

@@ -5,6 +5,8 @@ import os
 import pkgutil
 import re
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from olmo_resume.errors import UserError
+from olmo_resume.launch.local import free_port
 from olmo_resume.launch.stopping import SIGNALS, StopWatcher
 from tests.runs import Lab, assert_same_run, exact_rows, main, write_tokens
 
@@ -297,3 +300,18 @@ def test_the_trainer_names_a_hung_rank_and_records_the_failure(lab):
     status = lab.status("hung")
     assert status["state"] == "failed" and "waiting for rank 1 on " in status["reason"]
     assert "Stack of rank 1" in output and "in wrapped" in output
+
+
+@pytest.mark.slow
+def test_after_ctrl_c_under_torchrun_the_last_line_says_how_to_go_on(tmp_path):
+    lab = Lab(tmp_path, max_duration=100_000)
+    command = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
+    command += ["-m", "olmo_resume.train", lab.config, f"--save_folder={lab / 'run'}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, **pipes) as torchrun:
+        while torchrun.poll() is None and not lab.rows("run"):
+            time.sleep(0.05)
+        torchrun.send_signal(signal.SIGINT)
+        last_line = torchrun.communicate(timeout=120)[0].splitlines()[-1]
+    assert last_line.startswith(f"Step {ending(lab, 'run')[1]} is saved in {lab / 'run'}. ")
+    assert last_line.endswith("the same command with --try_load_latest_save.")

@@ -8,6 +8,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
 from olmo_resume.checkpoint import layout
@@ -17,6 +18,11 @@ from olmo_resume.checkpoint.manifest import MANIFEST, Head, read_head
 from olmo_resume.storage.files import sync_folder, write_atomically
 
 log = logging.getLogger(__name__)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def _token() -> str:
@@ -60,6 +66,8 @@ def clear_leftovers(folder: Path, *, keep: Path) -> None:
     """Remove what killed saves, removals and resumes left behind."""
     for name in os.listdir(folder):
         if name.startswith((layout.SAVING, layout.REMOVING, layout.FETCHING)) and name != keep.name:
+            if name.startswith(layout.SAVING):
+                log.info("Removing %s, a save that was never finished.", folder / name)
             delete(folder / name)
 
 
@@ -97,7 +105,7 @@ def point_latest(folder: Path) -> None:
             elif link.is_symlink() and not link.exists():
                 link.unlink()
     except OSError as error:
-        log.warning("Could not update %s: %s. Resuming does not need it.", link, error)
+        _warn_once(f"Could not update {link}: {error.strerror}. Resuming does not need it.")
 
 
 def arrange(

@@ -22,7 +22,7 @@ from olmo_resume.checkpoint.manifest import (
     read_head,
 )
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError
-from olmo_resume.storage import remote
+from olmo_resume.storage import disks, remote
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.storage.retry import RefusedError
 from olmo_resume.storage.threads import in_threads
@@ -47,6 +47,7 @@ def require_mounted(remote_folder: str, *, used: bool) -> None:
     there and the run has never used it."""
     if is_url(remote_folder):
         return
+    disks.require_reachable(remote_folder)
     if any(n in (LOGS, BRANCHES) or n.startswith("step") for n in blobs.names_in(remote_folder)):
         return
     if used or not os.path.isdir(os.path.dirname(os.path.abspath(remote_folder))):
@@ -129,6 +130,12 @@ def _scan_abandoned(folder: str, branches: Iterable[Branch], uploaded: bool) -> 
                 yield replace(entry, head=head, aside=True)
 
 
+def emptied_steps(folder: Path) -> list[str]:
+    """The names of the checkpoints that have lost every file, as to a purge of old ones."""
+    names = filter(STEP_NAME.fullmatch, sorted(blobs.names_in(str(folder))))
+    return [name for name in names if not blobs.names_in(str(folder / name))]
+
+
 def unpublished(folder: str, head: Head) -> str:
     """Where a save's files lie until it is committed."""
     return os.path.join(folder, SAVING + suffixed_name(head.step, head.save_id))
@@ -171,6 +178,8 @@ def find(location: str, *, trust_link: bool = True) -> Listing:
     if location.lower().startswith(("http://", "https://")):  # These cannot be listed.
         places = (location, blobs.join(location, LATEST))
         return next((_alone(place) for place in places if is_checkpoint(place)), Listing())
+    if not is_url(location):
+        disks.require_reachable(location)
     folder, name = os.path.split(location)
     if name == LATEST:
         return _follow_latest(location, folder or ".", trust_link)

@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from olmo_resume.config.dump import escape
 from olmo_resume.config.resolvers import quote_arguments, resolvers
 from olmo_resume.config.tree import Node, SizeLimit, from_plain, join, quoted
-from olmo_resume.errors import OlmoResumeError
+from olmo_resume.errors import OlmoResumeError, StorageError, machine_fault
 from olmo_resume.storage.files import redact
 
 MAX_CHARACTERS = 16_384  # In one interpolated value, before it is expanded.
@@ -55,6 +55,8 @@ def resolve(tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | 
             if OmegaConf.is_config(found := parent[keys[-1]]):
                 found = OmegaConf.to_container(found, resolve=True)
         except (OmegaConfBaseException, RecursionError) as error:
+            if outage := _outage_behind(error):
+                failures.append(outage)
             reason = str(error).partition("\n")[0].rpartition("while resolving interpolation: ")[2]
             reason = redact(reason.strip('".'))[:500]
             problem = f"is {quoted(node.value)}, which cannot be resolved: {reason}."
@@ -93,4 +95,13 @@ def _too_large(text: str, chain_length: int) -> str | None:
         return f"has brackets nested over {MAX_BRACKETS} deep."
     if "oc.create" in text:
         return "uses oc.create, which could be of any size. Write the mapping or list out."
+    return None
+
+
+def _outage_behind(error: BaseException | None) -> OlmoResumeError | None:
+    """OmegaConf wraps whatever a resolver raises, but a failing store is no mistake."""
+    while error is not None:
+        if outage := error if isinstance(error, StorageError) else machine_fault(error):
+            return outage
+        error = error.__context__
     return None

@@ -9,6 +9,7 @@ from functools import partial
 from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError
 from olmo_resume.storage import remote
+from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import is_url
 
 _BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
@@ -28,6 +29,7 @@ def path_glob(unmatched: list[str] | None, *patterns: object) -> list[str]:
     found = []
     for pattern in patterns:
         if not (matches := sorted(glob.glob(os.path.expanduser(str(pattern))))):
+            require_reachable(os.path.expanduser(str(pattern)))
             problem = (
                 f"no file matches {quoted(pattern)} from {os.getcwd()}. "
                 "`olmo-resume prepare` makes token files of your text, and "
@@ -54,6 +56,7 @@ def path_last_checkpoint(folder: object) -> str:
     try:
         names = remote.list_names(base)
     except (FileNotFoundError, NotADirectoryError):
+        require_reachable(base)
         names = []
     matches = filter(None, (re.fullmatch(r"step([0-9]+)(-unsharded)?", name) for name in names))
     for match in sorted(matches, key=lambda each: (int(each[1]), not each[2]), reverse=True):

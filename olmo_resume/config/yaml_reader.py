@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from olmo_resume.config.tree import MAX_BYTES, Node, SizeLimit, quoted
-from olmo_resume.errors import ConfigError
+from olmo_resume.errors import ConfigError, StorageError, may_pass_by_itself
+from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import redact
 
 _TAG = "tag:yaml.org,2002:"
@@ -110,6 +111,10 @@ def read_tree(path: str | os.PathLike[str]) -> Node:
         raise ConfigError(f"{name}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
+        if isinstance(error, OSError):
+            require_reachable(os.path.expanduser(path))
+            if may_pass_by_itself(error):
+                raise StorageError(f"Cannot read {name}: {reason}. Check its disk.") from None
         raise ConfigError(f"Cannot read the config {name}: {reason}. Name a YAML file.") from None
     tree = parse(re.sub(r"\r+\n?", "\n", text).removesuffix("\x1a"), name)
     if not isinstance(tree.value, dict):

@@ -14,8 +14,9 @@ import numpy as np
 import xxhash
 
 from olmo_resume.data.headers import HEAD_BYTES, read_header, refuse_other_formats
-from olmo_resume.errors import DataError, StorageError
+from olmo_resume.errors import DataError, StorageError, from_os_error
 from olmo_resume.storage import remote
+from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import TransientError, with_retries
 
@@ -130,6 +131,8 @@ def _reading(location: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
+        if path := remote.local_path(location):
+            require_reachable(path)
         raise DataError(
             f"The data file {redact(location)} does not exist. Check the path (relative ones "
             "start at the working directory), or make token files with `olmo-resume prepare`."
@@ -140,6 +143,9 @@ def _reading(location: str) -> Iterator[None]:
         ) from None
     except PermissionError:
         raise DataError(f"{location} cannot be read. Check its permissions.") from None
+    except OSError as error:
+        message = f"Cannot read {location}: {error.strerror}. Check the path and its disk."
+        raise from_os_error(error, message, DataError) from None
 
 
 def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:

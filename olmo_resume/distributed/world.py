@@ -16,11 +16,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from olmo_resume.errors import OlmoResumeError, StorageError, UserError
+from olmo_resume.errors import OlmoResumeError, StorageError, UserError, too_few_files
 
 T = TypeVar("T")
 
 _SECONDS_FOR_THREADS_TO_SETTLE = 0.25
+_FEWEST_FILES = 32  # Open at once, beside a socket to each rank.
 _PATIENCE = timedelta(days=7)
 SHARE_GPUS = "OLMO_RESUME_SHARE_GPUS"  # Set to 1, it lets ranks outnumber GPUs, over gloo.
 
@@ -123,6 +124,8 @@ def _shares_gpus() -> bool:
 def _allow_many_sockets() -> None:
     """gloo connects every rank to every other, and the usual limit is 1,024 open files."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if 0 <= hard < _FEWEST_FILES + int(os.environ.get("WORLD_SIZE", 1)):
+        raise too_few_files()
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 

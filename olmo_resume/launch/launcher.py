@@ -3,12 +3,20 @@ where the run folder is. Imports no torch."""
 
 import json
 import os
+import subprocess
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.storage.files import redact, write_atomically
+
+_ECHO_AFTER = """
+import os, select, sys
+if select.select([int(sys.argv[1])], [], [], 600)[0]:
+    os.write(2, os.fsencode(sys.argv[2]) + b"\\n")
+"""
 
 
 def is_restartable() -> bool:
@@ -23,3 +31,17 @@ def tell_launcher(state: str, step: int, reason: str | None, **fields: Any) -> N
         status = {"state": state, "step": step, "reason": reason and redact(reason)}
         with suppress(OSError):  # The script takes silence for a crash, which is the safe reading.
             write_atomically(Path(path), json.dumps(status | {"time": time.time()} | fields))
+
+
+def say_after_torchrun(text: str) -> None:
+    """Once its ranks have ended, a signalled torchrun prints a traceback that reads like a crash.
+    Leave a process behind to have the last word."""
+    environment = os.environ
+    own_launcher = "OLMO_RESUME_JOB_FOLDER" in environment  # `node.py` prints no traceback.
+    first = "TORCHELASTIC_RUN_ID" in environment and environment.get("RANK") == "0"
+    if first and not own_launcher and not is_restartable():  # Or the job may go on.
+        with suppress(OSError, AttributeError):  # It takes Linux 5.3.
+            torchrun = os.pidfd_open(os.getppid())
+            command = [sys.executable, "-I", "-S", "-c", _ECHO_AFTER, str(torchrun), text]
+            subprocess.Popen(command, pass_fds=[torchrun], start_new_session=True)
+            os.close(torchrun)

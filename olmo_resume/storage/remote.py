@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from olmo_resume.errors import StorageError, UserError, require
+from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import is_url, redact, replacing
 from olmo_resume.storage.retry import RefusedError
 
@@ -101,7 +102,9 @@ def exists(location: Location, *, listable: bool = False) -> bool:
     A refusal counts as no, unless the caller knows that it may list the folder.
     """
     if (path := local_path(location)) is not None:
-        return os.path.exists(path)
+        if not (found := os.path.exists(path)):
+            require_reachable(path)
+        return found
     try:
         size(location)
     except FileNotFoundError:

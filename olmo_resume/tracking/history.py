@@ -27,8 +27,16 @@ def last_row(folder: Path) -> Record | None:
 
 def read_events(folder: Path) -> list[Record]:
     """Every event in order of time, those of abandoned branches included."""
-    records = jsonl.read(Path(folder, EVENTS))
-    return [record for record in records if isinstance(record.get("event"), str)]
+    records = list(jsonl.read(path := Path(folder, EVENTS)))
+    events = [record for record in records if isinstance(record.get("event"), str)]
+    jsonl.warn_of_damage(path, len(records) - len(events))
+    for event in events:
+        if event["event"] == "rollback" and type(event.get("to_step")) is not int:
+            raise DataError(
+                f"{path} is damaged: the rollback at step {event['step']} has no to_step. "
+                "Restore the file from a copy, or remove that line."
+            )
+    return events
 
 
 def logged_steps(folder: Path) -> list[Span]:

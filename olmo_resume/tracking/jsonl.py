@@ -86,7 +86,7 @@ def is_damage(unreadable_line: bytes) -> bool:
     return unreadable_line.endswith(b"\n") and not unreadable_line.isspace()
 
 
-def warn_of_damage(path: Path, lines: int) -> None:
+def warn_of_damage(path: Path | str, lines: int) -> None:
     # A node that loses power can leave zeros in a log, and that must not stop a resume.
     if lines:
         log.warning("Passed over %d damaged line(s) in %s.", lines, path)
@@ -144,6 +144,7 @@ def repair_last_line(file: BinaryIO) -> None:
     if not (line := read_line(file)):
         return
     if decode(line) is None:
+        log.info("Dropping the last line of %s, which was cut short.", file.name)
         file.truncate(start)
     else:
         file.write(b"\n")

@@ -6,7 +6,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -60,7 +60,14 @@ class RunLog(Sink):
         record = {"state": state, "step": step, "reason": reason, "time": time.time(), **fields}
         with self._writing(STATUS) as path:
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, jsonl.encode(scrub(record)))
+            content = jsonl.encode(scrub(record))
+            try:
+                write_atomically(path, content)
+            except OSError:  # On a full disk the old file's block is all the room there is.
+                with suppress(OSError), path.open("r+b") as file:
+                    file.write(content)
+                    file.truncate()
+                raise
 
     def sync(self) -> None:
         """Make the logs durable, so that no checkpoint outlives the rows that led to it."""

@@ -14,8 +14,8 @@ import torch
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.determinism import choose_kernels, keep_freed_memory
 from olmo_resume.distributed.world import World, join_world
-from olmo_resume.errors import ConfigError, OlmoResumeError
-from olmo_resume.launch.launcher import is_restartable
+from olmo_resume.errors import ConfigError, OlmoResumeError, machine_fault
+from olmo_resume.launch.launcher import is_restartable, say_after_torchrun
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
 from olmo_resume.trainer.build import build_trainer
@@ -86,9 +86,10 @@ class _Job:
                 return self._run(cleanup)
             except Exception as error:
                 if isinstance(error, OlmoResumeError) and self._together:
+                    error = machine_fault(error) or error
                     self._report_failure(str(error), error.exit_code)
                     return error.exit_code
-                report = self._watchdog.explain(error)
+                report = self._watchdog.explain(machine_fault(error) or error)
                 if isinstance(error, torch.OutOfMemoryError):
                     report += "\nLower device_train_microbatch_size, or set fused_loss."
                 self._report_failure(report)
@@ -112,13 +113,24 @@ class _Job:
             self._report(ending.state, ending.reason)
             log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
         assert self._loop is not None
-        if ending is None or ending.state != "preempted":
-            self._loop.checkpointer.close()
-            return 0
+        signalled = ending is not None and ending.reason.startswith("received")
+        preempted = ending is not None and ending.state == "preempted"
+        farewell = self._how_to_go_on() if signalled and self._recorder.is_open else None
+        if farewell:  # Now, as torchrun may not wait for the uploads.
+            say_after_torchrun(farewell)
         # A job that is to be requeued must end before Slurm ends it.
-        self._loop.checkpointer.close(spare_seconds)
+        self._loop.checkpointer.close(spare_seconds if preempted else None)
+        if farewell:
+            log.info("%s", farewell)
         # To an elastic job's other nodes, 0 would mean that the work is done.
-        return os.EX_TEMPFAIL if ending.reason.startswith("received") and is_restartable() else 0
+        return os.EX_TEMPFAIL if preempted and signalled and is_restartable() else 0
+
+    def _how_to_go_on(self) -> str:
+        flag = "" if self._config.try_load_latest_save else " with --try_load_latest_save"
+        return (
+            f"Step {self._step} is saved in {self._config.save_folder}. "
+            f"To resume, run the same command{flag}."
+        )
 
     def _train(self, cleanup: ExitStack) -> Ending | None:
         """Build, resume or begin, and loop. None means that there was nothing to train."""

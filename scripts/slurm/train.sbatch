@@ -17,7 +17,10 @@
 
 set -uo pipefail
 
-say() { printf '%(%F %T)T job %s: %s\n' -1 "$SLURM_JOB_ID" "$*"; }
+# One task of an array has the array's id, by which Slurm's commands would act on them all.
+this_job() { echo "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"; }
+
+say() { printf '%(%F %T)T job %s: %s\n' -1 "$(this_job)" "$*"; }
 
 # Prints the value of one NAME=VALUE field of what `scontrol show` wrote to stdin.
 field() { grep -Eo "(^| )$1=[^ ]*" | head -n 1 | cut -d= -f2-; }
@@ -45,6 +48,10 @@ launch() {
     # One task a node, with all of the job's CPUs there. When one ends, the others get a minute.
     local options=(--nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES"
         --ntasks-per-node=1 --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=60 --export=ALL)
+    # `sbatch --cpus-per-task` leaves these behind, and they would cancel --whole.
+    unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK
+    # Container engines mount the home folder, whose packages would hide the image's.
+    [[ -n ${CONTAINER:-} ]] && export PYTHONNOUSERSITE=1
     local container=()
     case ${CONTAINER:-} in
     "")
@@ -66,7 +73,7 @@ launch() {
     export MASTER_ADDR=${MASTER_ADDR:-$first_node} MASTER_PORT PYTHONUNBUFFERED=1
 
     # Signals for this shell go to the step through Slurm: srun itself would kill it on SIGTERM.
-    trap 'say "passing on a signal"; scancel --signal=USR1 "$SLURM_JOB_ID" 2>/dev/null' USR1 TERM
+    trap 'say "passing on a signal"; scancel --signal=USR1 "$(this_job)" 2>/dev/null' USR1 TERM
     srun "${options[@]}" "${container[@]}" "$python" -m olmo_resume.launch.node "$@" &
     local step=$!
     while kill -0 "$step" 2>/dev/null; do
@@ -104,7 +111,7 @@ main() {
     ((saved)) && export OLMO_RESUME_EXPECT_CHECKPOINT=1
 
     local end # Slurm sets this variable itself only from 23.02 on.
-    end=$(SLURM_TIME_FORMAT=%s retry scontrol show job "$SLURM_JOB_ID" | field EndTime)
+    end=$(SLURM_TIME_FORMAT=%s retry scontrol show job "$(this_job)" | field EndTime)
     [[ $end =~ ^[0-9]+$ ]] && export SLURM_JOB_END_TIME=$end
 
     say "attempt $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST"
@@ -119,7 +126,7 @@ main() {
     [[ -n $verdict ]] && end_job "$verdict" "not requeued: the error above would only recur"
 
     [[ $state == *preempted* && ${step:-0} -gt 0 || $(statuses saved_step) == *[1-9]* ]] && saved=1
-    job=$(retry scontrol show job "$SLURM_JOB_ID")
+    job=$(retry scontrol show job "$(this_job)")
     local job_state preempted=false
     job_state=$(field JobState <<<"$job")
     [[ $(field PreemptTime <<<"$job") =~ [0-9] ]] && preempted=true
@@ -139,7 +146,7 @@ main() {
 
     [[ $state == preempted ]] || state="failed (exit code $code)"
     say "$state at step ${step:-0}; requeueing"
-    retry scontrol requeue "$SLURM_JOB_ID" ||
+    retry scontrol requeue "$(this_job)" ||
         end_job 1 "Slurm refused to requeue. Submit the same command again to resume"
 }
 

@@ -16,7 +16,7 @@ set -uo pipefail
 
 # Slurm runs a copy of this file, but remembers where it came from.
 submitted=$(scontrol show job "${SLURM_JOB_ID:?Submit this script with sbatch.}" |
-    sed -n 's/^ *Command=\(.*\.sbatch\)\( .*\)\{0,1\}$/\1/p')
+    sed -n 's/^ *Command=\(.*\.sbatch\)\( .*\)\{0,1\}$/\1/p' | tail -n 1)
 submitted=${submitted%%.sbatch *}
 # shellcheck source-path=SCRIPTDIR source=train.sbatch
 source "$(dirname "$submitted")/train.sbatch" || exit 2

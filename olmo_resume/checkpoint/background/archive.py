@@ -67,7 +67,12 @@ class Archive:
         worth = (not head.ephemeral, head.saved_ns)
         if any((not h.ephemeral, h.saved_ns) >= worth and self._confirm(h) for h in twins):
             return False
-        return tree.is_current(head) or head in tree.rivals(head.run_id)
+        if not (wanted := tree.is_current(head) or head in tree.rivals(head.run_id)):
+            log.warning(
+                "Step %d is not uploaded: in %s the run has left its branch.",
+                *(head.step, redact(self.url)),
+            )
+        return wanted
 
     def _confirm(self, head: Head) -> bool:
         """Whether that save is whole here. If it is not, it counts as damaged from now on."""
@@ -169,6 +174,8 @@ class Archive:
             for match in map(layout.STEP_NAME.fullmatch, blobs.names_in(self.url)):
                 if match and match[0] not in whole and int(match[1]) not in waiting:
                     location = blobs.join(self.url, match[0])
-                    if not remote.exists(blobs.join(location, MANIFEST), listable=True):
+                    has_manifest = remote.exists(blobs.join(location, MANIFEST), listable=True)
+                    if not has_manifest and _files(location) != [MANIFEST]:
+                        log.info("Removing the shards in %s: it has no manifest.", redact(location))
                         _delete(location)
             self._swept = True

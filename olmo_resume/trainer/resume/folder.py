@@ -3,17 +3,21 @@
 import errno
 import logging
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.world import World
-from olmo_resume.errors import UserError
+from olmo_resume.errors import StorageError, UserError, from_os_error
+from olmo_resume.storage import activity, disks
 from olmo_resume.storage.files import Lock, locking, write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.trainer.callbacks.base import Callback, Step
@@ -23,7 +27,7 @@ from olmo_resume.trainer.resume import logs
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_SECONDS_TO_WAIT_FOR_LOCK = 5.0  # The ranks of a job that was just killed may still be dying.
+_SECONDS_TO_WAIT_FOR_LOCK, _SECONDS_BETWEEN_LOOKS = 60.0, 2.0
 
 
 @contextmanager
@@ -32,24 +36,50 @@ def locked(folder: Path) -> Iterator[Callable[[], None]]:
 
     Yields a check to make before writing, which raises if the path no longer leads to it.
     """
+    disks.require_reachable(folder)
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(locking(folder / ".lock", _SECONDS_TO_WAIT_FOR_LOCK))
+            if stack.enter_context(_lock(folder)) is Lock.UNSUPPORTED:
+                log.warning("%s has no locks: start only one trainer on it.", folder)
             held = stack.enter_context((folder / ".lock").open("rb"))
         except OSError as error:
-            raise UserError(
-                f"Cannot write to save_folder {folder}: {error.strerror}. "
-                "Pass another --save_folder."
-            ) from None
-        if lock is Lock.BUSY:
+            message = f"Cannot write to save_folder {folder}: {error.strerror}."
+            advice = "Check that disk, or pass another --save_folder."
+            raise from_os_error(error, f"{message} {advice}") from None
+        disks.check_features(folder / f"{layout.REMOVING}{uuid.uuid4().hex[:8]}")
+        if empty := layout.emptied_steps(folder):
+            log.warning(
+                "Passing over %s in %s: there is no file in there. Has the disk been purged?",
+                *(", ".join(empty), folder),
+            )
+        yield lambda: _check_held(folder, held.fileno())
+
+
+@contextmanager
+def _lock(folder: Path) -> Iterator[Lock]:
+    """A live trainer shows itself by its rows. A dead node's lock goes when the server says."""
+    path, began, row = folder / ".lock", time.monotonic(), None
+    while True:
+        with locking(path, _SECONDS_BETWEEN_LOOKS) as lock:
+            if lock is not Lock.BUSY:
+                yield lock
+                return
+        activity.note()  # This wait has its own limit.
+        before, row = row, history.last_row(folder) or {}
+        if before is None:
+            log.info("Waiting up to %g s for the lock %s.", _SECONDS_TO_WAIT_FOR_LOCK, path)
+        elif before.get("step") != row.get("step"):
             raise UserError(
                 f"Another trainer is running in {folder}. Stop it first (creating the file "
                 f"{folder / 'STOP'} asks it to), or pass another --save_folder."
             )
-        if lock is Lock.UNSUPPORTED:
-            log.warning("%s has no locks: start only one trainer on it.", folder)
-        yield lambda: _check_held(folder, held.fileno())
+        if time.monotonic() - began >= _SECONDS_TO_WAIT_FOR_LOCK:
+            raise StorageError(
+                f"The lock {path} is still held after {_SECONDS_TO_WAIT_FOR_LOCK:g} s, and no step "
+                "was logged. If its node has died, the file server will release it: start again. "
+                "If another trainer is running there, stop that first."
+            )
 
 
 def _check_held(folder: Path, descriptor: int) -> None:

@@ -10,7 +10,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -56,8 +55,12 @@ class Piece(NamedTuple):
 
 
 def _read_label(folder: Path) -> Label | None:
-    with suppress(FileNotFoundError, ValueError, TypeError):
+    try:
         return Label(**json.loads((folder / LABEL).read_bytes()))
+    except FileNotFoundError:
+        pass
+    except (ValueError, TypeError):
+        logger.warning("%s is damaged, so its log's branch is taken from events.", folder / LABEL)
     return None
 
 
@@ -203,8 +206,10 @@ def read_uploaded(url: str, run: str, name: str) -> bytes:
 
 
 def _remote_events(url: str, run: str) -> list[jsonl.Record]:
-    records = map(jsonl.decode, read_uploaded(url, run, EVENTS).splitlines())
-    return [record for record in records if record and "event" in record]
+    records = list(map(jsonl.decode, read_uploaded(url, run, EVENTS).splitlines()))
+    events = [record for record in records if record and "event" in record]
+    jsonl.warn_of_damage(f"the events in {redact(url)}", len(records) - len(events))
+    return events
 
 
 def _trusted_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:

@@ -1,6 +1,7 @@
 """`rollbacks.json`, which carries a rollback over a kill that comes before the next save."""
 
 import json
+import logging
 from pathlib import Path
 
 from olmo_resume.checkpoint.branches import run_tag
@@ -11,6 +12,8 @@ from olmo_resume.trainer.resume import logs
 from olmo_resume.trainer.resume.decide import still_holds
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.steering import Rollback
+
+log = logging.getLogger(__name__)
 
 DECISIONS = "rollbacks.json"
 
@@ -31,7 +34,7 @@ def rollbacks_ahead(
     found, run = folder.on_each_disk(read_decisions), run_tag(catalog.run_id)
     if (remote := folder.store.remote) and not catalog.outage:
         uploaded = folder.world.on_rank_zero(lambda: logs.read_uploaded(remote.url, run, DECISIONS))
-        found.append(_parse(uploaded))
+        found.append(_parse(uploaded, f"The uploaded {DECISIONS}"))
     fitting = []
     for written in found:
         before, ahead = written[: len(made)], written[len(made) :]
@@ -48,10 +51,10 @@ def write_decisions(folder: RunFolder, decisions: list[Rollback]) -> None:
 
 def read_decisions(run_folder: Path) -> list[Rollback]:
     with jsonl.reading(run_folder / DECISIONS) as file:
-        return _parse(file.read(1 << 20))
+        return _parse(file.read(1 << 20), str(run_folder / DECISIONS))
 
 
-def _parse(content: bytes) -> list[Rollback]:
+def _parse(content: bytes, name: str) -> list[Rollback]:
     try:
         found = json.loads(content)
         types = Rollback.__annotations__
@@ -59,4 +62,6 @@ def _parse(content: bytes) -> list[Rollback]:
             return list(found)
     except (ValueError, TypeError, AttributeError, RecursionError):
         pass
+    if content:
+        log.warning("%s is damaged. A rollback since the last save will be decided anew.", name)
     return []
