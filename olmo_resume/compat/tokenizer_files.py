@@ -1,15 +1,20 @@
 """The tokenizer of a Hugging Face export: which one it is, and its files."""
 
+import atexit
 import json
 import logging
+import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat.stored import Span
 from olmo_resume.config import ModelConfig
-from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
+from olmo_resume.data.tokenizer import FILES, Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
+from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
@@ -23,12 +28,26 @@ _OVERRIDING = (
 )
 
 
+def open_tokenizer(identifier: str) -> Tokenizer:
+    """As `load_tokenizer`, but also from the URL of a model's folder."""
+    if (path := remote.local_path(identifier)) is not None or identifier.startswith("hf://"):
+        return load_tokenizer(path or identifier)
+    folder = Path(tempfile.mkdtemp(prefix="tokenizer-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name in FILES:
+        if remote.exists(file := remote.join(identifier, name)):
+            (folder / name).write_bytes(Span.of_file(file).read())
+    if not on_disk(str(folder)):
+        raise ConfigError(f"There is no tokenizer.json in {redact(identifier)}.")
+    return load_tokenizer(str(folder))
+
+
 def choose_tokenizer(source: Source, identifier: str | None) -> Tokenizer:
     """The one named, or the one that `prepare` recorded for the run's data, or the config's."""
     recorded = (source.description.data or {}).get("tokenizer")
     configured = source.description.config.get("tokenizer", {}).get("identifier")
     if identifier:
-        tokenizer = load_tokenizer(identifier)
+        tokenizer = open_tokenizer(identifier)
         if recorded and tokenizer.fingerprint != recorded["fingerprint"]:
             log.warning(
                 "%s is not the tokenizer that made the run's data, which was %s.",
@@ -42,10 +61,10 @@ def choose_tokenizer(source: Source, identifier: str | None) -> Tokenizer:
         found = []
         for place in (*nearby, recorded["copy"]):
             with suppress(OlmoResumeError):
-                found.append(load_tokenizer(place))
+                found.append(open_tokenizer(place))
         found = [each for each in found if each.fingerprint == recorded["fingerprint"]]
         with suppress(OlmoResumeError):
-            found = found or [load_tokenizer(recorded["identifier"])]
+            found = found or [open_tokenizer(recorded["identifier"])]
         if found and found[0].fingerprint == recorded["fingerprint"]:
             return next((each for each in found if each.settings), found[0])
         raise UserError(
@@ -56,7 +75,7 @@ def choose_tokenizer(source: Source, identifier: str | None) -> Tokenizer:
     if configured is None:
         raise UserError(f"{redact(source.location)} does not name its tokenizer. {_ADVICE}")
     try:
-        return load_tokenizer(configured)
+        return open_tokenizer(configured)
     except UserError as error:
         raise UserError(f"Cannot load the run's own tokenizer. {error}\n{_ADVICE}") from None
 

@@ -33,6 +33,7 @@ _PAD_NAMES = ("<|padding|>", "<|pad|>", "<pad>", "[PAD]")
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _OF_THE_MODEL = ("config.json", "generation_config.json")
+FILES = ("tokenizer.json", *_SETTINGS, *_TEMPLATES[:2], *_OF_THE_MODEL)  # Those with fixed names.
 # Records hold hashes of its ids: changing it would make every tokenizer look like another.
 _PROBE = "It's 12345.6 o'clock,  HE said:\n\n\tcafe\u0301 \ufb01n \u65e5\u672c (x_y) "
 

@@ -1,6 +1,7 @@
 """Write any checkpoint as bare weights, for classic OLMo, or for Hugging Face."""
 
 import logging
+import os
 from pathlib import Path
 
 from olmo_resume.checkpoint import layout
@@ -8,8 +9,8 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface import mapping as hf_mapping
+from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
 from olmo_resume.compat.output import lazy_tensor, weight_names
@@ -63,7 +64,8 @@ def export(
     else:
         model = olmo_writer.config_of(source).model
         hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
-        tokenizer = tokenizer or (checkpoint if hub.is_hub_name(checkpoint) else None)
+        if source.format == hf_reader.FORMAT and not os.path.isdir(source.location):
+            tokenizer = tokenizer or checkpoint
         write_hf(source, model, choose_tokenizer(source, tokenizer), out, dtype)
     return source
 

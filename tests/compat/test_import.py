@@ -71,7 +71,7 @@ def first_loss_in_transformers(lab, source, run, length):
         return model(batch, labels=batch).loss.item()
 
 
-def test_a_chat_model_is_imported_trained_through_a_kill_and_exported(chat_model, tmp_path):
+def test_a_chat_model_is_imported_trained_through_a_kill_averaged_and_exported(chat_model, tmp_path):
     lab = Lab(tmp_path)
     short = f"--model.max_sequence_length={LENGTH}", "--max_duration=4", "--save_interval=2"
     config = imported(lab, chat_model, f"--data.paths={lab.paths}", *short)
@@ -84,8 +84,9 @@ def test_a_chat_model_is_imported_trained_through_a_kill_and_exported(chat_model
     lab.train("moved", ranks=2)
     assert_same_run(lab / "straight", lab / "moved")
 
-    out = lab / "hf"
-    assert main(["export", str(lab / "moved"), str(out), "--format=hf"]) == 0
+    out, last_two = lab / "hf", [str(lab / f"moved/step{step}") for step in (2, 4)]
+    assert main(["average", *last_two, "--output", str(lab / "mean")]) == 0
+    assert main(["export", str(lab / "mean"), str(out), "--format=hf"]) == 0
     model = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert (model.config.vocab_size, model.config.max_position_embeddings) == (300, 32_768)
     assert (model.config.eos_token_id, model.generation_config.temperature) == (END_OF_TURN, 0.7)
@@ -113,6 +114,16 @@ def test_with_no_training_an_export_has_the_same_tensors_and_settings(
     before, after = (settings_in(x, "generation_config.json") for x in (chat_model, out))
     assert before.items() <= after.items()
     assert settings_in(out, "config.json").get("pad_token_id") is None
+
+
+def test_a_model_at_a_url_brings_its_tokenizer(chat_model, tmp_path):
+    chat_model.rename(tmp_path / "chat")
+    with serving(tmp_path) as (url, _):
+        config = imported(Lab(tmp_path, instances=()), f"{url}/chat")
+        assert main(["export", config.load_path, str(tmp_path / "hf"), "--format=hf"]) == 0
+    assert config.model.eos_token_id == END_OF_TEXT
+    assert (tmp_path / "hf/chat_template.jinja").read_text() == TEMPLATE
+    assert settings_in(tmp_path / "hf", "generation_config.json")["temperature"] == 0.7
 
 
 def run_like(folder, **settings):
@@ -221,8 +232,9 @@ def test_a_published_model_has_its_own_loss_and_still_talks_after_training(tmp_p
     short = f"--model.max_sequence_length={length}", "--global_train_batch_size=2"
     imported(lab, name, f"--data.paths={lab.paths}", *short, "--max_duration=3")
     saves = "--save_interval=1", "--save_num_checkpoints_to_keep=1", "--checkpoint.async=false"
+    saves += ("--no_pre_train_checkpoint",)
     lab.train("run", *saves, work=partial(faults.killed_after, 2), exit_code=-signal.SIGKILL)
-    assert "Exact continuation" in lab.train("run", "--checkpoint.on_mismatch=stop", ranks=1)
+    assert "This is an exact continuation" in lab.train("run", "--checkpoint.on_mismatch=stop", ranks=1)
     expected = first_loss_in_transformers(lab, name, "run", length)
     assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
 

@@ -15,11 +15,12 @@ from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface.reader import FORMAT, model_of, read_settings
 from olmo_resume.compat.huggingface.settings import Json, token_ids
 from olmo_resume.compat.stored import Span, reading
+from olmo_resume.compat.tokenizer_files import open_tokenizer
 from olmo_resume.config import ModelConfig
 from olmo_resume.config.changes import compare
 from olmo_resume.config.dump import plain
-from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
-from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.data.tokenizer import Tokenizer
+from olmo_resume.errors import OlmoResumeError, UserError
 from olmo_resume.model.sizes import parameter_count
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
@@ -38,13 +39,13 @@ def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
     model.flash_attention = not model.alibi
     tokens = model.vocab_size
     try:
-        tokenizer = load_tokenizer(location)
+        tokenizer = open_tokenizer(location)
         tokens = tokenizer.vocab_size
         if tokenizer.eos_id is not None:  # As `prepare` ends a document.
             model.eos_token_id = tokenizer.eos_id
         if "pad_token_id" not in stated:
             model.pad_token_id = tokenizer.pad_id or model.eos_token_id
-    except ConfigError as error:
+    except UserError as error:
         notes.append(f"{error} An export will need it as --tokenizer.")
     notes.append(
         "The model's settings are its own. The rest, and model.max_sequence_length, are only a "

@@ -35,7 +35,7 @@ def to_hf_config(model: ModelConfig, name: str, dtype: str) -> Json:
     family, windows = FAMILIES[name], model.windows
     ours = vars(model) | {"n_kv_heads": model.kv_heads, "head_dim": model.head_size}
     ours["embedding_size"] = model.embedding_rows
-    config = {
+    config: Json = {
         "architectures": [family.architecture],
         "model_type": name,
         **{theirs: ours[key] for key, theirs in family.keys.items()},

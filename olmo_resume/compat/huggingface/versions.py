@@ -31,7 +31,7 @@ def _scales_sliding_layers(config: Json) -> bool:
 
     if not hasattr(transformers, "Olmo3Model"):
         return False
-    tiny = {
+    tiny: Json = {
         **{"vocab_size": 8, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1},
         **{"num_attention_heads": 1, "num_key_value_heads": 1, "pad_token_id": None},
         **{"eos_token_id": None, "layer_types": [SLIDING], "initializer_range": 1.0},
@@ -41,6 +41,7 @@ def _scales_sliding_layers(config: Json) -> bool:
     for scaling in (None, dict(config["rope_scaling"])):
         with torch.random.fork_rng([]), torch.no_grad():
             torch.manual_seed(0)
-            layer = transformers.Olmo3Model(transformers.Olmo3Config(**tiny, rope_scaling=scaling))
+            tiny["rope_scaling"] = scaling
+            layer = transformers.Olmo3Model(transformers.Olmo3Config(**tiny))
             outputs.append(layer(torch.arange(8)[None]).last_hidden_state)
     return not torch.equal(*outputs)

@@ -29,7 +29,7 @@ def write_hf(
     source: Source, model: ModelConfig, tokenizer: Tokenizer, out: Path, dtype: str | None = None
 ) -> None:
     origin, progress = find_origin(source, model, tokenizer), source.description.progress
-    family = hf_mapping.family_of(model, origin and origin.family)
+    family = hf_mapping.family_of(model, origin.family if origin else None)
     trained = source.format != FORMAT and (progress is None or progress.step > 0)
     if origin and not (dtype or trained or source.format == FORMAT):
         dtype = origin.dtype_that_holds(source.read(f"model/{n}") for n in weight_names(source))
