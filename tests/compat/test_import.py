@@ -71,7 +71,9 @@ def first_loss_in_transformers(lab, source, run, length):
         return model(batch, labels=batch).loss.item()
 
 
-def test_a_chat_model_is_imported_trained_through_a_kill_averaged_and_exported(chat_model, tmp_path):
+def test_a_chat_model_is_imported_trained_through_a_kill_averaged_and_exported(
+    chat_model, tmp_path
+):
     lab = Lab(tmp_path)
     short = f"--model.max_sequence_length={LENGTH}", "--max_duration=4", "--save_interval=2"
     config = imported(lab, chat_model, f"--data.paths={lab.paths}", *short)
@@ -234,7 +236,9 @@ def test_a_published_model_has_its_own_loss_and_still_talks_after_training(tmp_p
     saves = "--save_interval=1", "--save_num_checkpoints_to_keep=1", "--checkpoint.async=false"
     saves += ("--no_pre_train_checkpoint",)
     lab.train("run", *saves, work=partial(faults.killed_after, 2), exit_code=-signal.SIGKILL)
-    assert "This is an exact continuation" in lab.train("run", "--checkpoint.on_mismatch=stop", ranks=1)
+    assert "This is an exact continuation" in lab.train(
+        "run", "--checkpoint.on_mismatch=stop", ranks=1
+    )
     expected = first_loss_in_transformers(lab, name, "run", length)
     assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
 
