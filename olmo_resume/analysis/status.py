@@ -12,6 +12,7 @@ from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.config import TrainConfig, config_from_dict, read_yaml
 from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.optim.course import tokens_by
 from olmo_resume.optim.schedule import spans
 from olmo_resume.progress import Progress
 from olmo_resume.tracking import history

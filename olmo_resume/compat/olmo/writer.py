@@ -211,6 +211,8 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
     if reset := steering.get("optimizer_reset"):
         time = Schedule(config, None).time
         lowered |= time(progress.step, progress.tokens) < time(*reset) + config.scheduler.t_warmup
+    if config.stages:
+        limits.append(f"OLMo has no stages. It will not begin the one at {config.stages[0].at}.")
     if lowered:
         limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
     if (name := config.scheduler.name) in _NEWER_SCHEDULES:

@@ -1,24 +1,22 @@
 """Refuses a start whose schedule does not fit, or whose cooldown would write into its trunk."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.config import TrainConfig, config_from_dict
+from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.schedule import Schedule, spans
+from olmo_resume.optim.course import check_course, moves_the_schedule
+from olmo_resume.optim.schedule import Schedule
 from olmo_resume.storage.files import redact
 from olmo_resume.trainer.resume.find import canonical
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.state import Timetable
 
+__all__ = ["check_schedule", "moves_the_schedule", "spare_the_trunk"]
+
 _MOST_UNREMARKED_RISE = 1.1
-
-
-def moves_the_schedule(config: TrainConfig, keys: Iterable[str]) -> bool:
-    moves_decay = ("max_duration",) if config.scheduler.name == "wsd" else ()
-    return any(key.startswith(("scheduler.", *moves_decay)) for key in keys)
 
 
 def check_schedule(
@@ -26,25 +24,11 @@ def check_schedule(
 ) -> None:
     """Check this stage and each to come. `replaces` is the checkpoint, if its schedule differs."""
     config, instances, now = timetable.config, timetable.instances, timetable.next_start
-    rest = spans(config, now, instances)
-    before, earlier = _schedule_of(replaces, instances), 0
-    if before and config.scheduler.name == "wsd" and not rest[0].stage:
+    before = _schedule_of(replaces, instances)
+    for warning in check_course(config, now, instances, stage, before):
+        warn("%s", warning)
+    if before and config.scheduler.name == "wsd":
         _warn_of_a_rise(before, timetable, warn)
-    for span in rest:
-        sets = (key for each in config.stages[earlier : span.stage] for key in each.set)
-        is_new = moves_the_schedule(span.config, sets) or (span is rest[0] and bool(replaces))
-        schedule = Schedule.at(span.config, span.start, instances)
-        # A decay that is under way may be reshaped, and one that a later stage replaces is moot.
-        begins = is_new and not (before and before.is_decaying(span.start))
-        where = f"In stages[{stage + span.stage - 1}], " if span.stage else ""
-        if span.steps:
-            schedule.check_decay(span.start, where, begins=begins)
-        before, earlier = schedule, span.stage
-    if config.stages[rest[-1].stage :]:
-        unreached = stage + rest[-1].stage, config.stages[rest[-1].stage].at
-        warn("The run ends before stages[%d], which is at %s.", *unreached)
-    elif rest[-1].stage and not rest[-1].steps:
-        warn("The run ends before stages[%d] takes a step.", stage + rest[-1].stage - 1)
 
 
 def _schedule_of(saved: Description | None, instances: int) -> Schedule | None:
