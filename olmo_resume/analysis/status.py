@@ -10,7 +10,7 @@ from typing import Any
 from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.manifest import read_manifest
-from olmo_resume.config import TrainConfig, config_from_dict, read_yaml
+from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict, read_yaml
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.optim.course import tokens_by
 from olmo_resume.optim.schedule import spans
@@ -20,10 +20,12 @@ from olmo_resume.tracking import history
 
 def run_status(folder: Path) -> dict[str, Any]:
     """The result is JSON, with None for what is not known."""
-    if not (folder / ".lock").exists() or history.read_events(folder):
-        Timeline(folder)  # Refuses what is no run folder. A job that is starting has only a lock.
+    is_new = (folder / ".lock").exists() and not history.read_events(folder)
+    timeline = None if is_new else Timeline(folder)  # It refuses what is no run folder.
     status, row = history.read_status(folder) or {}, history.last_row(folder) or {}
-    config, now = _config(folder), time.time()
+    step, tokens = row.get("step", status.get("step", 0)), _number(row, "throughput/total_tokens")
+    stage = timeline and timeline.stage_of(step + 1)
+    config, now = _config(folder, timeline, step + 1), time.time()
     times = (_number(status, "time"), _number(row, "throughput/time"))
     heard = max(filter(None, times), default=None)
     state, quiet_seconds = status.get("state", "unknown"), heard and max(now - heard, 0.0)
@@ -38,16 +40,15 @@ def run_status(folder: Path) -> dict[str, Any]:
 
     saves = layout.list_run(str(folder)).current
     saved = saves[-1] if saves else None
-    step, tokens = row.get("step", status.get("step", 0)), _number(row, "throughput/total_tokens")
     speed = _number(row, "throughput/tokens_per_second")
-    last_step, tokens_left, stage = _rest(config, row, step, saved and saved.location)
+    last_step, tokens_left = _rest(config, row, step, saved and saved.location)
     return {
         "state": state,
         "alive": bool(alive),
         "reason": status.get("reason"),
         "step": step,
         "last_step": last_step,
-        "stage": stage,
+        "stage": stage and stage.stage,
         "tokens": tokens,
         "loss": _number(row, "train/CrossEntropyLoss"),
         "tokens_per_second": speed,
@@ -63,9 +64,15 @@ def _number(record: dict[str, Any], key: str) -> Any:
     return record[key] if type(record.get(key)) in (int, float) else None
 
 
-def _config(folder: Path) -> TrainConfig | None:
+def _config(folder: Path, timeline: Timeline | None, step: int) -> TrainConfig | None:
+    """The settings in force at that step, and the stages to come."""
     with suppress(ConfigError):
-        return config_from_dict(read_yaml(folder / "config.yaml"))
+        settings = config_to_dict(config_from_dict(read_yaml(folder / "config.yaml")))
+        if timeline and (event := timeline.stage_of(step)):
+            coming = settings["stages"][event.stage :]
+            timeline.rewind(settings, step)
+            settings["stages"] = coming
+        return config_from_dict(settings)
     return None
 
 
@@ -95,10 +102,10 @@ def _ran_here(folder: Path) -> bool:
 
 def _rest(
     config: TrainConfig | None, row: dict[str, Any], step: int, checkpoint: str | None
-) -> tuple[int | None, int | None, int | None]:
-    """The last step, the tokens until then, and the stage of the next step."""
+) -> tuple[int | None, int | None]:
+    """The last step, and the tokens until then."""
     if config is None:
-        return None, None, None
+        return None, None
     keys = "data/epoch", "data/position", "data/batch_size", "throughput/total_tokens"
     epoch, position, size, tokens = (_number(row, key) or 0 for key in keys)
     progress, instances = Progress(step, epoch, position + size, tokens), None
@@ -108,13 +115,7 @@ def _rest(
             instances = saved.data.get("instances")
             progress = progress if row else saved.progress or progress
     rest = spans(config, progress, instances)
-    stage = rest[0].stage if config.stages else None
-    if rest[-1].steps is None:
-        return None, None, stage
-    last = rest[-1].config
-    end = rest[-1].steps * last.global_train_batch_size * last.model.max_sequence_length
-    return (
-        rest[-1].start.step + rest[-1].steps,
-        rest[-1].start.tokens + end - progress.tokens,
-        stage,
-    )
+    if (steps := rest[-1].steps) is None:
+        return None, None
+    last_step = rest[-1].start.step + steps
+    return last_step, tokens_by(rest, last_step) - progress.tokens

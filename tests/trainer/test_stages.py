@@ -10,6 +10,8 @@ import pytest
 from olmo_resume.cli.main import main as command
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
+from olmo_resume.optim.course import check_course
+from olmo_resume.progress import Progress
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 from tests.trainer import faults
 
@@ -74,16 +76,21 @@ def test_an_edit_to_a_stage_that_is_past_is_refused(lab, edit, told):
 
 
 def test_an_override_outranks_a_past_stage_and_the_tools_follow_both(lab, capsys):
-    lab.train("edited", f"--load_path={lab / 'staged/step2'}", "--stop_at=4", ranks=1)
+    lab.train("edited", "--stop_at=4", ranks=1)
     lab.resume("edited", "--global_train_batch_size=10", "--stop_at=5", ranks=1)
     output = lab.resume("edited", "--global_train_batch_size=10", "--stop_at=8", ranks=1)
     assert "This is an exact continuation" in output
-    assert [row["data/batch_size"] for row in lab.rows("edited")] == [8, 12, 10, 10, 10, 10]
+    assert [row["data/batch_size"] for row in lab.rows("edited")] == [8, 8, 8, 12] + [10] * 4
     assert command(["diff", str(lab / "staged"), str(lab / "edited"), "--json"]) == 1
     result = json.loads(capsys.readouterr().out)
     assert result["settings"] == [{"key": "global_train_batch_size", "a": 12, "b": 10}]
     assert "A was in stage 1" in result["notes"]
-    assert command(["replay", str(lab / "staged"), "--step=7"]) == 0
+    assert command(["status", str(lab / "edited"), "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["stage"], result["last_step"]) == (2, 12)
+    assert result["seconds_left"] * result["tokens_per_second"] == pytest.approx(4 * 10 * 16)
+    assert command(["replay", str(lab / "edited"), "--step=3"]) == 0  # Before stage and edit.
+    assert command(["replay", str(lab / "edited"), "--step=8"]) == 0
     assert "in stage 2" in capsys.readouterr().out
     assert command(["report", str(lab / "staged"), "--output", str(lab / "page.html")]) == 0
     assert "Stage 1: global_train_batch_size: 8" in (lab / "page.html").read_text()
@@ -93,6 +100,18 @@ def test_a_start_that_counts_from_zero_has_its_stages_ahead(lab):
     start = f"--load_path={lab / 'staged'}", "--restore_dataloader=false"
     lab.train("again", *start, "--stop_at=4", ranks=1)
     assert [row["data/batch_size"] for row in lab.rows("again")] == [8, 8, 8, 12]
+
+
+def test_a_stage_that_the_run_never_trains_in_is_named():
+    def check(at, **settings):
+        stages = [{"at": 5, "set": FIRST}, {"at": at, "set": settings}]
+        return check_course(config_from_dict(SETTINGS | {"stages": stages}), Progress(), None)
+
+    assert check(29, max_grad_norm=2) == check(30, max_duration=31) == []
+    for at in (30, 31, "1e6T"):
+        assert "ends at step 30, so stages[1]" in check(at, max_grad_norm=2)[0]
+    with pytest.raises(ConfigError, match="Count max_duration from the start"):
+        check(20, max_duration=10)
 
 
 def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab):

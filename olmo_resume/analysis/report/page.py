@@ -17,7 +17,7 @@ from olmo_resume.analysis.report import curves, lost_time
 from olmo_resume.analysis.report.spikes import describe_rollback, describe_spikes
 from olmo_resume.analysis.timeline import Event, Timeline
 from olmo_resume.analysis.variance import rolling_variance
-from olmo_resume.errors import UserError
+from olmo_resume.errors import UserError, from_os_error
 from olmo_resume.storage.files import write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.tracking.columns import Columns, present, read_columns
@@ -72,7 +72,8 @@ def write_report(
     try:
         write_atomically(output, page.encode(errors="backslashreplace"), durable=False)
     except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another.") from error
+        message = f"Cannot write {output}: {error.strerror}. Choose another."
+        raise from_os_error(error, message) from error
     return runs
 
 
