@@ -6,11 +6,13 @@ It ends when its input does, so the rows of a trainer that was killed are still 
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +22,8 @@ from olmo_resume.tracking.text import scrub
 
 AXIS = "global_step"  # W&B drops a row whose own `step` goes back, as it does after a rollback.
 CANCEL_TAGS = {"cancel", "canceled", "cancelled"}
+DEFAULT_ENTITY = "ai2-llm"  # OLMo's.
+LONGEST_TAG = 64
 RECONNECT_SECONDS = 600.0
 MARK_SECONDS = 60.0  # Well above the interval at which the client flushes its file.
 TAG_CHECK_SECONDS = 5.0
@@ -29,6 +33,22 @@ TIMEOUT_SECONDS = {"init_timeout": 15.0, "finish_timeout": 15.0}
 
 def is_wanted(row: dict[str, Any], log_interval: int) -> bool:
     return row["step"] % log_interval == 0 or any(key.startswith("eval/") for key in row)
+
+
+def _last_step_in(offline_file: str) -> int | None:
+    """The client has no reader for its files, but a row's step stands in them as plain text."""
+    with suppress(OSError), open(offline_file, "rb") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - (8 << 20), 0))
+        found = re.findall(AXIS.encode() + rb"\x82\x01(.)(\d+)", file.read(), re.DOTALL)
+        return next((int(text) for size, text in reversed(found) if ord(size) == len(text)), None)
+    return None
+
+
+def _stop_service() -> None:
+    import wandb
+
+    with suppress(Exception, SystemExit):  # It may have died.
+        wandb.teardown()
 
 
 class Client:
@@ -42,6 +62,11 @@ class Client:
         self.marked_at = time.monotonic()
         self.reconnect_at: float | None = None
         self.check_tags = threading.Event()
+        self.summary: dict[str, Any] = {}
+        self.tags = [tag for tag in job["tags"] if 0 < len(tag) <= LONGEST_TAG]
+        if unfit := [tag for tag in job["tags"] if tag not in self.tags]:
+            text = f"W&B takes tags of 1 to {LONGEST_TAG} characters, so these are left out"
+            self.tell(f"{text}: {unfit}", logging.WARNING)
         self.connect()
         self.step_to_mark = self.last_step
         threading.Thread(target=self.watch_tags, daemon=True).start()
@@ -58,8 +83,21 @@ class Client:
             self.open(offline=wandb.setup().settings.mode in ("offline", "dryrun"))
             self.reconnect_at = None
         except Exception as error:
-            wandb.teardown()  # Stops the attempt, which would go on in the background.
-            self.open(offline=True)
+            _stop_service()  # Or the attempt would go on in the background.
+            refused = re.search(r"\b40[34]\b|permission|not found", str(error), re.IGNORECASE)
+            if refused and self.job["entity"] == DEFAULT_ENTITY:
+                self.tell(
+                    f"W&B refuses the default entity, {DEFAULT_ENTITY}, so your own is used. "
+                    "Set wandb.entity to choose another.",
+                    logging.WARNING,
+                )
+                self.job["entity"] = None
+                return self.connect()
+            try:
+                self.open(offline=True)
+            except Exception as refusal:
+                self.tell(f"W&B refuses its settings: {refusal}", logging.WARNING)
+                raise
             if self.reconnect_at is None:
                 self.tell(
                     f"Cannot log to W&B: {str(error).strip()}\nTraining goes on. Rows are kept "
@@ -82,7 +120,7 @@ class Client:
             config=self.job["config"],
             dir=self.folder,
             mode="offline" if offline else None,
-            resume=None if offline else "allow",
+            resume="allow",  # Offline too, or a sync would keep only the last job's rows.
             allow_val_change=True,
             settings=wandb.Settings(
                 **timeouts,
@@ -97,7 +135,7 @@ class Client:
             ),
         )
         # Tags given to `init` would replace those added by hand, the cancel tag among them.
-        run.tags = tuple(dict.fromkeys([*(run.tags or ()), *self.job["tags"]]))
+        run.tags = tuple(dict.fromkeys([*(run.tags or ()), *self.tags]))
         run.define_metric(AXIS)
         run.define_metric("*", step_metric=AXIS)
         self.last_step = 0
@@ -112,18 +150,51 @@ class Client:
         if self.reconnect_at is not None and time.monotonic() > self.reconnect_at:
             self.finish(0)
             self.connect()
-        step, interval = row["step"], self.job["log_interval"]
-        if step - self.last_step > interval:  # Lost to a kill, an outage or a full queue.
-            for missed in read_rows(self.folder, self.last_step + 1, step - 1):
-                if is_wanted(missed, interval):
-                    self.log(missed)
+        if row["step"] - self.last_step > self.job["log_interval"]:
+            self.catch_up(row["step"] - 1)
         self.log(row)
+
+    def catch_up(self, step: int) -> None:
+        """Send the rows that were lost to a kill, an outage or a full queue."""
+        for missed in read_rows(self.folder, self.last_step + 1, step):
+            if is_wanted(missed, self.job["log_interval"]):
+                self.log(missed)
+
+    def take(self, message: dict[str, Any]) -> None:
+        """The client works through `wandb-core`, which ends at the SIGTERM that Slurm sends to
+        every process. Then another is started, and told what the first did not keep."""
+        try:
+            self.act(message)
+        except Exception as error:
+            print(scrub(f"Starting wandb-core again: {error!r}"), file=sys.stderr)
+            sent, old = self.last_step, self.run
+            _stop_service()
+            if old.offline and (kept := _last_step_in(old.settings.sync_file)):
+                self.write_mark(kept)
+            self.connect()
+            self.catch_up(sent)
+            self.run.summary.update(self.summary)
+            self.act(message)
+
+    def act(self, message: dict[str, Any]) -> None:
+        if "row" in message:
+            self.row(message["row"])
+        elif "summary" in message:
+            self.summary |= message["summary"]
+            self.run.summary.update(message["summary"])
+        elif "check_tags" in message:
+            self.check_tags.set()
+        else:
+            failed = self.summary.get("status/state") == "failed"
+            self.run.define_metric(AXIS)  # Unlike `finish`, it fails if nobody listens.
+            self.finish(int(failed or not message["finish"]))
 
     def log(self, row: dict[str, Any]) -> None:
         # A table such as `data/sources` would become one chart for each file.
         values = {key: value for key, value in row.items() if not isinstance(value, dict | list)}
-        self.last_step = values[AXIS] = values.pop("step")
+        values[AXIS] = values.pop("step")
         self.run.log(values)
+        self.last_step = row["step"]
         if time.monotonic() - self.marked_at > MARK_SECONDS:
             self.write_mark(min(self.step_to_mark, self.last_step))
             self.step_to_mark, self.marked_at = self.last_step, time.monotonic()
@@ -173,17 +244,11 @@ def main() -> None:
     job = next(messages)
     # The client of a killed trainer may still be finishing the same W&B run.
     with locking(Path(job["folder"], "wandb", f".{job['id']}.lock"), sum(TIMEOUT_SECONDS.values())):
-        client, failed, finished = Client(job, replies), False, False
-        for message in messages:
-            if "row" in message:
-                client.row(message["row"])
-            elif "summary" in message:
-                client.run.summary.update(message["summary"])
-                failed |= message["summary"].get("status/state") == "failed"
-            elif "check_tags" in message:
-                client.check_tags.set()
-            finished = "finish" in message
-        client.finish(0 if finished and not failed else 1)
+        client = Client(job, replies)
+        for message in chain(messages, [{"finish": False}]):  # A killed trainer sends none.
+            client.take(message)
+            if "finish" in message:
+                break
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from olmo_resume.config import config_from_dict
@@ -105,6 +106,7 @@ def test_one_run_keeps_every_row_through_a_rollback_and_a_resume(tmp_path, offli
     assert {(r.run_id, r.project, r.entity, r.run_group, r.display_name) for r in runs} == {
         ("abc123", "p", "me", "g", "n")
     }
+    assert all(run.resume for run in runs)  # Or a sync would keep only the last job.
     assert list(runs[-1].tags) == ["watching"]
     assert wandb_files.values(runs[0].config.update)["load_path"] == "https://host.invalid/step1"
     axes = {(at.glob_name, at.step_metric) for at in wandb_files.read(tmp_path, "metric")}
@@ -225,3 +227,30 @@ def test_an_outage_at_the_end_is_announced(tmp_path, online, monkeypatch, caplog
     sink.close()
     assert "did not take the last rows in time" in caplog.text
     assert steps_of(wandb_files.rows(tmp_path)) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("mode", "last"), [("offline", 9), ("online", 9), ("offline", 5)])
+def test_rows_arrive_though_sigterm_reaches_every_process(tmp_path, request, mode, last):
+    server = request.getfixturevalue(mode)
+    sink = start(tmp_path)
+    train(tmp_path, sink, range(1, 6))
+    wait_for(lambda: any(tmp_path.glob("wandb/*run-*/*.wandb")))
+    time.sleep(0.5)
+    (service,) = psutil.Process(sink._worker.pid).children()
+    sink._worker.terminate()
+    service.terminate()
+    wait_for(lambda: service.status() == psutil.STATUS_ZOMBIE)
+    if last > 5:
+        train(tmp_path, sink, range(6, last + 1))
+    sink.close()
+    assert steps_of(server.rows if server else wandb_files.rows(tmp_path)) == [*range(1, last + 1)]
+    assert wandb_files.read(tmp_path, "exit")[-1].exit_code == 0
+
+
+def test_a_refused_default_entity_and_a_long_tag_cost_only_a_warning(tmp_path, online, caplog):
+    config = config_from_dict({"wandb": {"project": "p", "tags": ["short", "x" * 70]}})
+    sink = WandbSink(config, "abc123", tmp_path, 0)
+    train(tmp_path, sink, range(1, 4))
+    sink.close()
+    assert (steps_of(online.rows), online.tags) == ([1, 2, 3], ["short"])
+    assert "your own is used" in caplog.text and "x" * 70 in caplog.text

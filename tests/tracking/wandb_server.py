@@ -50,9 +50,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers["Content-Encoding"] == "gzip":
             body = gzip.decompress(body)
         self.server.bodies.append(body)
-        down = self.server.down
-        reply = json.dumps({} if down else self.server.answer(self.path, json.loads(body))).encode()
-        self.send_response(503 if down else 200)
+        request, status, answer = json.loads(body), 503, {}
+        if (request.get("variables") or {}).get("entity") == "ai2-llm":
+            status, answer = 403, {"errors": [{"message": "permission denied"}]}
+        elif not self.server.down:
+            status, answer = 200, self.server.answer(self.path, request)
+        reply = json.dumps(answer).encode()
+        self.send_response(status)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
