@@ -104,7 +104,7 @@ def main() -> None:
             small = ours(write(Path(scratch, f"small.{form}"), tenth), tokenizer)[1]
             print(
                 f"{form}: {statistics.median(ratios):.2f} of the peer's speed "
-                f"({min(ratios):.2f} to {max(ratios):.2f}); lastly {tokens / seconds:,.0f} tokens/s.\n"
+                f"({min(ratios):.2f} to {max(ratios):.2f}), {tokens / seconds:,.0f} tokens/s.\n"
                 f"{form}: peak memory {max(peaks):.0f} MB, and {small:.0f} MB on a tenth of the "
                 f"input: {max(peaks) / small:.2f} times."
             )

@@ -15,6 +15,11 @@ _VALUES_PER_DEGREE = 1.94
 FEWEST_STEPS = 12  # Five degrees of freedom. A variance from fewer says nothing.
 
 
+def _counted(values: np.ndarray) -> np.ndarray:
+    """A loss of exactly 0 is that of a step with no targets."""
+    return np.isfinite(values) & (values != 0)
+
+
 def _squared_noise(values: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
         return np.diff(values, 2) ** 2 / 6
@@ -23,13 +28,13 @@ def _squared_noise(values: np.ndarray) -> np.ndarray:
 def detrended_variance(values: Sequence[float] | np.ndarray) -> float:
     """The variance of the finite values around their trend. NaN with fewer than three."""
     array = np.asarray(values, np.float64)
-    squares = _squared_noise(array[np.isfinite(array)])
+    squares = _squared_noise(array[_counted(array)])
     return float(squares.mean()) if len(squares) else math.nan
 
 
 def rolling_variance(values: np.ndarray, window: int) -> np.ndarray:
     """The detrended variance of the `window` finite values that end at each one, else NaN."""
-    finite = np.flatnonzero(np.isfinite(values))
+    finite = np.flatnonzero(_counted(values))
     result = np.full(len(values), math.nan)
     if len(finite) >= window:
         # Running sums would be quicker, but one huge spike would swamp every later window.
@@ -44,7 +49,7 @@ def compare_variance(a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
     There is no ratio unless each has FEWEST_STEPS values.
     """
     first, second = detrended_variance(a), detrended_variance(b)
-    counts = [int(np.isfinite(values).sum()) for values in (a, b)]
+    counts = [int(_counted(values).sum()) for values in (a, b)]
     ratio, significant = math.nan, False
     if min(counts) >= FEWEST_STEPS:
         ratio = 1.0 if first == second else second / first if first else math.nan

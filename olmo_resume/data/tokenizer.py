@@ -27,6 +27,7 @@ PACKAGED = {
         "allenai/eleuther-ai-gpt-neox-20b-pii-special"
     ),
 }
+_LARGEST_FILE_BYTES = 512 << 20
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _PAD_NAMES = ("<|padding|>", "<|pad|>", "<pad>", "[PAD]")
 # What a tokenizer's folder may hold beside it. A later file of settings overrides an earlier one.
@@ -108,13 +109,15 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and of how sample texts are split, not of the file's layout."""
-        tokens = sorted(self._vocabulary, key=lambda token: (self._vocabulary[token], token))
+        vocabulary, ids = self._vocabulary, sorted(self._vocabulary.values())
+        # Tokens that share an id go by name. Sorting by name is slow, and seldom needed.
+        tokens = sorted(vocabulary) if len(set(ids)) < len(ids) else list(vocabulary)
+        tokens.sort(key=vocabulary.__getitem__)
         words = [token for token in tokens[:: len(tokens) // 500 + 1] if token not in self.added]
         try:
             sample = self.encode_batch([_PROBE, " ".join(words), "".join(words)])
         except ConfigError:  # A closed vocabulary, with no unknown token.
             sample = []
-        ids = [self._vocabulary[token] for token in tokens]
         return xxhash.xxh3_64_hexdigest(json.dumps([tokens, ids, sample]).encode())
 
     def encode_batch(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
@@ -187,6 +190,10 @@ def load_tokenizer(identifier: str) -> Tokenizer:
     if identifier == "bytes":
         return ByteTokenizer()
     path = on_disk(identifier) or _from_hub(identifier)
+    if (size := path.stat().st_size) > _LARGEST_FILE_BYTES:
+        raise ConfigError(
+            f"{path} holds {size:,} bytes, too many for a tokenizer. Give a tokenizer.json."
+        )
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.

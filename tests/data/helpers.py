@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 
 from olmo_resume.config import DataConfig, ModelConfig
@@ -18,6 +20,17 @@ def tokens(count, seed=0, dtype="uint16"):
 def write(path, values, dtype=None):
     np.asarray(values, dtype).tofile(path)
     return str(path)
+
+
+def with_a_header(form, ids):
+    """The bytes of a token file of `llm.c` or `litgpt`, which may be `wide`."""
+    wide = form.endswith("wide")
+    if form.startswith("llm.c"):
+        head = struct.pack("<3i", *((20240801, 7) if wide else (20240520, 1)), len(ids))
+        head = head.ljust(1024, b"\0")
+    else:
+        head = b"LITPKDS" + struct.pack("<QBQ", 1, 4 if wide else 8, len(ids))
+    return head + np.asarray(ids, "uint32" if wide else "uint16").tobytes()
 
 
 def surveyed(paths, length=8, **settings):

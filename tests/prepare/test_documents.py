@@ -71,8 +71,9 @@ def test_brotli_csv_and_a_pipe_are_read(run, tmp_path):
     brotli = pyarrow.compress(JSONL.encode(), "brotli", asbytes=True)
     assert ids_of(run("a.jsonl.br", brotli)) == byte_ids(TEXTS)
     for mark in ",;\t":
-        table = f'id{mark}text\r\n1{mark}"a{mark}""b""\nc"\r\n\r\n2{mark}é\r\n'
+        table = f'ID{mark}Text\r\n1{mark}"a{mark}""b""\nc"\r\n \r\n\r\n2{mark}é\r\n'
         assert ids_of(run("a.csv", table.encode("utf-8-sig"))) == byte_ids([f'a{mark}"b"\nc', "é"])
+    assert ids_of(run("a.csv", b"a,b\nc", split="line")) == byte_ids(["a,b", "c"])
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[as_table("parquet", TEXTS)]).start()
     assert ids_of(prepare([pipe], "bytes", tmp_path / "piped")) == byte_ids(TEXTS)

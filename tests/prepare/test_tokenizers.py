@@ -1,6 +1,7 @@
 """Whatever a tokenizer's file asks for, a text has one list of ids."""
 
 import json
+import os
 import random
 import tracemalloc
 from pathlib import Path
@@ -171,4 +172,7 @@ def test_a_bad_tokenizer_is_named(tmp_path):
         load_tokenizer("absent.json")
     (tmp_path / "t.json").write_text("{}")
     with pytest.raises(ConfigError, match=r"Cannot load the tokenizer .*t\.json"):
+        load_tokenizer(str(tmp_path / "t.json"))
+    os.truncate(tmp_path / "t.json", 1 << 30)
+    with pytest.raises(ConfigError, match="too many for a tokenizer"):
         load_tokenizer(str(tmp_path / "t.json"))

@@ -38,6 +38,7 @@ def test_the_variance_is_that_of_the_noise_whatever_the_trend():
     curve = 2 + 9 * np.exp(-np.arange(20_000) / 500) + noise
     assert detrended_variance(curve) == pytest.approx(1e-4, rel=0.04)
     assert detrended_variance([1.0, 2.0, math.nan, 3.0, 4.0]) == 0
+    assert detrended_variance([1.0, 2.0, 0.0, 3.0, 4.0]) == 0  # A step with no targets.
     assert math.isnan(detrended_variance([1.0, 2.0]))
     curve[100] = 1e30
     assert rolling_variance(curve, 50)[999] == pytest.approx(detrended_variance(curve[950:1000]))

@@ -110,7 +110,8 @@ def _read(
     if _is_json(path, start, field):
         tally.format = "JSON Lines"
         return _records(_json_documents(text, path, field), tally)
-    if CSV_NAME.search(path.name):
+    as_lines = reading.split != "file" and field.lower() not in start.partition("\n")[0].lower()
+    if CSV_NAME.search(path.name) and not as_lines:
         tally.format = "CSV"
         return _records(_csv_documents(text, path, field), tally)
     return _text_documents(text, path, SEPARATORS[reading.split])
@@ -204,16 +205,20 @@ def _csv_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
     header = text.readline(BLOCK)
     _check_decoded(header, path, 1)
     marks = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
+    if field not in header:
+        header, field = header.lower(), field.lower()
     columns = {m: [name.strip() for name in next(csv.reader([header], delimiter=m))] for m in marks}
     mark = next((mark for mark in marks if columns[mark].count(field) == 1), None)
     if mark is None:
         raise DataError(
             f'{path} has no one column "{field}" in its first line, {header.strip()[:100]!a}. Name '
-            "the right one with --text-field, or rename the file to .txt to read it as plain text."
+            "the right one with --text-field, or read it as plain text with --split line."
         )
     names, rows = columns[mark], csv.reader(text, delimiter=mark, strict=True)
     try:
-        for row in filter(None, rows):
+        for row in rows:
+            if len(row) < len(names) and not "".join(row).strip():
+                continue
             if len(row) != len(names):
                 raise csv.Error(f"it has {len(row)} fields, and the first line {len(names)}")
             _check_decoded(document := row[names.index(field)], path, rows.line_num + 1)
