@@ -11,6 +11,7 @@ from olmo_resume.analysis import noise
 from olmo_resume.analysis.timeline import SettingChange, Timeline
 from olmo_resume.config import config_from_dict, config_to_dict, read_yaml
 from olmo_resume.config.changes import compare
+from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.tracking import history
 from olmo_resume.tracking.columns import Columns, present, read_columns, select
 from olmo_resume.tracking.compare import Mismatch, causal_order, first_mismatch
@@ -158,9 +159,13 @@ def _explain(
         named = [change for change in settings if change.key.startswith(_ACTS_THROUGH[cause])]
         detail = f"The runs used {'other data' if cause == 'data' else 'other learning rates'}"
         detail += f" ({'; '.join(map(str, named))})." if named else "."
+        if edits := _different_data(runs, step) if cause == "data" else []:
+            detail += f" From A's data to B's, {'; '.join(edits)}."
         if len({str(launch.start.data) for launch in launches if launch}) > 1:
             detail += " Their token files differ."
-        elif resumed and not settings and len(notes) == len(resumed) + in_stages:  # Just a resume.
+        elif (
+            resumed and not settings and not edits and len(notes) == len(resumed) + in_stages
+        ):  # Just a resume.
             detail += " No setting accounts for it: this points to a faulty restore."
     elif direct or inexact:
         cause = "setting"
@@ -186,6 +191,11 @@ def _explain(
         "environment": environment,
         "findings": noise.data_findings(tails[0], tails[1], launches[0], launches[1]),
     }
+
+
+def _different_data(runs: tuple[Timeline, Timeline], step: int) -> list[str]:
+    a, b = (run.data_of(step) for run in runs)
+    return changes_between(a["survey"], b["survey"]).in_words if a and b else []
 
 
 def _different_settings(runs: tuple[Timeline, Timeline], step: int) -> list[SettingChange]:

@@ -18,7 +18,11 @@ class SettingChange(Struct):
     kind: str = "training"
 
     def __str__(self) -> str:
-        return f"{self.key}: {self.old} -> {self.new}"
+        old, new = (
+            text if len(text) <= 200 else f"{text[:200]}..."
+            for text in map(str, (self.old, self.new))
+        )
+        return f"{self.key}: {old} -> {new}"
 
     def undo(self, settings: dict[str, Any]) -> None:
         put(settings, self.key, self.old)
@@ -36,7 +40,8 @@ def put(settings: dict[str, Any], key: str, value: Any) -> None:
 class Instance(Struct):
     index: int
     loss: float | None = None
-    source: str | None = None
+    source: str | None = None  # Its file,
+    label: str | None = None  # and the name of its source or dataset.
     tokens: list[int] = field(default_factory=list)
 
 
@@ -76,6 +81,8 @@ class Event(Struct):
     reason: str | None = None
     stage: int | None = None
     staged: dict[str, Any] | None = None  # The value in force of each key that a stage sets.
+    id: str | None = None
+    content: dict[str, Any] | None = None
 
 
 class Launch:
@@ -132,6 +139,17 @@ class Timeline:
         launch = self.launch_of(step)
         events = reversed(launch.events) if launch else ()
         return next((e for e in events if e.staged is not None and e.step < step), None)
+
+    def data_of(self, step: int) -> dict[str, Any] | None:
+        """The survey of the files that this step read, and its mixture, if the log has them."""
+        if (launch := self.launch_of(step)) is None:
+            return None
+        logged = [event for each in self.launches for event in each.named("data") if event.content]
+        if opening := next((e for e in reversed(launch.named("data")) if e.step < step), None):
+            return next((event.content for event in logged if event.id == opening.id), None)
+        # A job of the first release, whose files the job that edited them has logged.
+        plain = (e.content for e in logged if e.data == launch.start.data)
+        return next((each for each in plain if each and not each.get("mixture")), None)
 
     def rewind(self, settings: dict[str, Any], step: int) -> None:
         """Turn config.yaml's settings into those that were in force at this step."""

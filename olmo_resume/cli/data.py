@@ -1,12 +1,17 @@
 """`olmo-resume data`."""
 
 import argparse
+import logging
 import re
 import textwrap
+from contextlib import closing
 from typing import Any
 
 from olmo_resume.cli.common import as_json, local_path
+from olmo_resume.errors import OlmoResumeError
 from olmo_resume.tracking.text import printable
+
+log = logging.getLogger(__name__)
 
 HELP = "show the instances that a run's steps trained on"
 EXAMPLE = "olmo-resume data runs/tiny --step 10:12 --text"
@@ -25,24 +30,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", type=local_path, metavar="RUN", help="the run's save_folder")
     add("--step", required=True, type=_step_range, metavar="N[:M]", help="steps N to M, inclusive")
     add("--text", action="store_true", help="decode each instance with the run's tokenizer")
-    add("--json", action="store_true", help="print one JSON object a step")
+    add(
+        "--json",
+        action="store_true",
+        help="print one JSON object a step, with each instance's file",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.data import RunData
 
-    data = RunData(args.run, args.overrides)
-    for step, indices in data.steps(*args.step):
-        record: dict[str, Any] = {"step": step, "indices": indices}
-        if args.text:
-            record["instances"] = data.instances(step, indices)
-        print(as_json(record, indent=None) if args.json else _in_words(record))
+    with closing(RunData(args.run, args.overrides)) as data:
+        locates = args.text or args.json
+        for step, indices in data.steps(*args.step):
+            record: dict[str, Any] = {"step": step, "indices": indices}
+            try:
+                if locates:
+                    record["instances"] = data.instances(step, indices, text=args.text)
+            except OlmoResumeError as error:
+                if args.text:
+                    raise
+                log.warning("The instances' files are not shown. %s", error)
+                locates = False
+            print(as_json(record, indent=None) if args.json else _in_words(record))
     return 0
 
 
 def _in_words(record: dict[str, Any]) -> str:
     lines = [f"step {record['step']}: {' '.join(map(str, record['indices']))}"]
-    for each in record.get("instances", ()):
-        lines.append(f"  instance {each['index']}: {each['source']}, from token {each['start']:,}")
+    for number, each in zip(record["indices"], record.get("instances", ()), strict=False):
+        source = "" if each["source"] == each["path"] else f" ({each['source']})"
+        lines.append(f"  instance {number}: {each['path']}{source}, from token {each['start']:,}")
         lines.append(textwrap.indent(each["text"], "    | ", lambda line: True))
     return printable("\n".join(lines))

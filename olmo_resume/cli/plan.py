@@ -48,6 +48,11 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if result["instances"] is not None:
         data += f", {result['instances']:,} instances, {result['steps_per_epoch']:,} steps an epoch"
     yield "Data", data
+    for name, source in result["sources"].items():
+        size = "its passes need the sizes of all files, which a --dry_run reads"
+        if source["passes"] is not None:
+            size = f"{source['instances']:,} instances, {source['passes']:,.2f} passes by the end"
+        yield f"  {name}", f"{source['share']:.1%} of the weight; {size}"
     batch = f"{result['global_batch']:,} instances, {result['tokens_per_step']:,} tokens"
     if result["microbatches"]:
         batch += f", in {result['microbatches']:,} microbatch(es)"

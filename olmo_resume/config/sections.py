@@ -253,6 +253,16 @@ class CustomDatasetConfig:
 
 
 @dataclass
+class SourceConfig:
+    """A resume compares these by the files' content, in data/mixture/changes.py."""
+
+    paths: list[str] = operational([], path=True)
+    label_mask_paths: list[str] | None = operational(None, path=True)
+    weight: float = training(1.0, least=0)
+    max_passes: float | None = training(None, above=0)
+
+
+@dataclass
 class DataConfig:
     # Files may move, so their names are operational. It is their content that must not change.
     paths: list[str] | None = operational(None, path=True)
@@ -273,6 +283,13 @@ class DataConfig:
     pin_memory: bool = obsolete("batches are always pinned on a GPU", False)
     persistent_workers: bool = obsolete("readers are threads that hold no state", False)
     skip: list[Any] = training([])  # New: ranges of batch numbers, as `parse_range` reads them.
+    sources: dict[str, SourceConfig | None] | None = operational(None)  # New.
+    on_change: str = operational("refuse", "refuse", "continue")  # New.
+
+    @property
+    def listed_sources(self) -> dict[str, SourceConfig]:
+        """By sorted name, and without those that an override has set to null."""
+        return {name: each for name, each in sorted((self.sources or {}).items()) if each}
 
     @property
     def skip_ranges(self) -> list[tuple[int, int]]:

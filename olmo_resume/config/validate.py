@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,13 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
     for index, evaluator in enumerate(config.evaluators):
         key = f"evaluators.{index}.data"
         yield from _data_conflicts(evaluator.data, key)
+        if evaluator.data.listed_sources:
+            yield (
+                [f"{key}.sources"],
+                f"{key}.sources is only for training data. Use {key}.datasets.",
+            )
+        if evaluator.data.on_change != "refuse":
+            yield [f"{key}.on_change"], f"{key}.on_change is only for training data. Remove it."
         if evaluator.data.skip:
             yield [f"{key}.skip"], f"{key}.skip is only for training data. Remove it."
     start, peak = config.scheduler.warmup_min_lr, config.optimizer.learning_rate
@@ -135,6 +143,7 @@ def _attention_conflicts(model: ModelConfig) -> Iterator[Conflict]:
 
 def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
     given = [f"{key}.{x}" for x in ("paths", "datasets", "custom_dataset") if getattr(data, x)]
+    given += [f"{key}.sources"] if data.listed_sources else []
     if len(given) > 1:
         yield given, f"{' and '.join(given)} exclude each other. Set all but one to null."
     if data.chunk_size > 1 and (key != "data" or data.custom_dataset):
@@ -145,11 +154,32 @@ def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
             f"{key}.label_mask_paths names {len(data.label_mask_paths)} files and {key}.paths "
             f"{len(data.paths)}. Give one mask file for each token file.",
         )
+    if data.listed_sources:
+        yield from _source_conflicts(data, key)
     if (rule := data.instance_filter) and rule.repetition_min_period > rule.repetition_max_period:
         yield (
             [f"{key}.instance_filter.repetition_{end}_period" for end in ("min", "max")],
             f"{key}.instance_filter.repetition_min_period is above repetition_max_period.",
         )
+
+
+def _source_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
+    keys = [f"{key}.sources"]
+    for name, source in data.listed_sources.items():
+        here, masks = f"{key}.sources.{name}", source.label_mask_paths
+        if not re.fullmatch(r"[\w.+-]{1,100}", name):
+            yield keys, f"The source {quoted(name)} needs a name of letters, digits and . _ + -"
+        if not source.paths:
+            yield keys, f"{here} is empty. Give it paths, or set it to null to remove it."
+        if masks and len(masks) != len(source.paths):
+            counts = f"names {len(masks)} files and {here}.paths {len(source.paths)}"
+            yield keys, f"{here}.label_mask_paths {counts}. Give one for each token file."
+    if not any(source.weight for source in data.listed_sources.values()):
+        yield keys, f"Every weight under {key}.sources is zero. Give at least one a weight above 0."
+    if data.label_mask_paths:
+        yield keys, f"{key}.label_mask_paths is for {key}.paths. Give each source its own."
+    if data.chunk_size > 1:
+        yield keys, f"{key}.chunk_size is only for {key}.paths. Set it to 1."
 
 
 def check_trainable(config: TrainConfig) -> None:
@@ -185,7 +215,7 @@ def obstacles(config: TrainConfig) -> Iterator[str]:
 
 
 def _has_source(data: DataConfig) -> bool:
-    return bool(data.paths or data.datasets or data.custom_dataset)
+    return bool(data.paths or data.datasets or data.listed_sources or data.custom_dataset)
 
 
 def notices(config: TrainConfig) -> list[str]:

@@ -36,7 +36,13 @@ class Part:
 
 
 def list_entries(data: DataConfig) -> list[Entry]:
-    """The files in OLMo's order: as listed, or by sorted label."""
+    """The files in OLMo's order: as listed, or by sorted label. A source's name is a label too."""
+    if sources := data.listed_sources:
+        return [
+            Entry(path, mask, name)
+            for name, source in sources.items()
+            for path, mask in itertools.zip_longest(source.paths, source.label_mask_paths or ())
+        ]
     if bool(data.paths) == bool(data.datasets):
         raise ConfigError("Name the token files in exactly one of data.paths and data.datasets.")
     labelled: list[tuple[str, str | None]] = [(path, None) for path in data.paths or ()]

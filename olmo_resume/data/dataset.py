@@ -12,6 +12,7 @@ from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, list_entries
 from olmo_resume.data.custom import CustomRows
 from olmo_resume.data.identity import Survey, survey_files
+from olmo_resume.data.mixture.listing import numbering
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
@@ -41,7 +42,7 @@ class Dataset(ABC):
         """How many of the instances each file gave, largest first."""
 
     def label_of(self, index: int) -> str | None:
-        """The instance's key in `data.datasets`, if the config uses that."""
+        """The instance's key in `data.datasets` or `data.sources`, if the config uses one."""
         return None
 
     def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
@@ -82,7 +83,11 @@ class FileDataset(Dataset):
     def _rows(self, indices: list[int]) -> Rows:
         each = self._pool.map if self._pool else map
         ids, masks = zip(*each(self._corpus.read, indices), strict=True)
-        return Rows(np.array(ids, np.int64), None if masks[0] is None else np.array(masks))
+        if all(mask is None for mask in masks):
+            return Rows(np.array(ids, np.int64))
+        everything = np.ones(len(ids[0]), bool)  # For a source with no masks, beside one with them.
+        kept = [everything if mask is None else mask for mask in masks]
+        return Rows(np.array(ids, np.int64), np.array(kept))
 
     def blank(self, size: int) -> Batch:
         return Batch.blank(
@@ -164,4 +169,4 @@ def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Datase
         )
         for entry, found in zip(list_entries(data), survey["files"], strict=True)
     ]
-    return FileDataset(data, model, parts)
+    return FileDataset(data, model, [parts[place] for place in numbering(survey)])

@@ -17,6 +17,7 @@ import xxhash
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, check_mask, open_parts
+from olmo_resume.data.mixture.listing import check_sources, with_weights
 from olmo_resume.data.record import recorded_tokenizer
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
@@ -45,6 +46,13 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
     if data.chunk_size > 1:
         found["chunk_size"], length = data.chunk_size, length * data.chunk_size
     short = [part.tokens for part in parts if part.tokens.count < length]
+    if data.listed_sources:
+        for file, part in zip(found["files"], parts, strict=True):
+            file["source"] = part.label
+        found = with_weights(found, data) | {
+            "fingerprint": fingerprint(length, found["files"], True)
+        }
+        check_sources(found)
     if found["instances"] == 0:
         raise DataError(
             f"No data file holds one instance of {length:,} tokens: {short[0].name} has "
@@ -67,13 +75,18 @@ def survey_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = Non
     """Sample every file, and read those in `whole` to their end."""
     describe = partial(_describe_part, whole, corpus.vocab_size, eos_id)
     files = in_threads(describe, corpus.parts, CONCURRENT_READS)
-    keys = json.dumps([corpus.sequence_length, [_key(file) for file in files]])
     return {
-        "fingerprint": xxhash.xxh3_64_hexdigest(keys.encode()),
+        "fingerprint": fingerprint(corpus.sequence_length, files),
         "instances": len(corpus),
         "sequence_length": corpus.sequence_length,
         "files": files,
     }
+
+
+def fingerprint(length: int, files: list[dict], in_any_order: bool = False) -> str:
+    keys = [_key(file) for file in files]
+    text = json.dumps([length, sorted(keys, key=str) if in_any_order else keys])
+    return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
@@ -107,6 +120,10 @@ def _describe_part(
     return described | seen
 
 
+def sample_hash(array: ArrayFile) -> str:
+    return _describe(array, False, lambda *_: None)[0]["sample"]
+
+
 def _describe(
     array: ArrayFile, whole: bool, check: Callable[[np.ndarray, int], None]
 ) -> tuple[dict[str, Any], np.ndarray]:
@@ -126,14 +143,14 @@ def _describe(
         windows = [read(start, WINDOW_VALUES) for start in starts]
         sample = np.concatenate([*windows, read(last, array.count - last)])
     # Hashes are of the values, so that a copy with a header or a wider type is the same data.
-    sample_hash = xxhash.xxh3_64_hexdigest(sample.astype("<u4").data)
-    whole_hash = sample_hash if small else None
+    sampled = xxhash.xxh3_64_hexdigest(sample.astype("<u4").data)
+    whole_hash = sampled if small else None
     if whole and not small:
         hasher = xxhash.xxh3_64()
         for start in range(0, array.count, _CHUNK_VALUES):
             hasher.update(read(start, _CHUNK_VALUES).astype("<u4", copy=False).data)
         whole_hash = hasher.hexdigest()
-    return {"path": array.name, **array.layout, "sample": sample_hash, "whole": whole_hash}, sample
+    return {"path": array.name, **array.layout, "sample": sampled, "whole": whole_hash}, sample
 
 
 def _key(file: dict[str, Any]) -> tuple:
@@ -149,10 +166,13 @@ def differences(old: Survey, new: Survey) -> list[str]:
         found.append(
             f"the sequence length was {old['sequence_length']} and is {new['sequence_length']}"
         )
-    changes = _file_differences(old["files"], new["files"])
+    return found + shortened(_file_differences(old["files"], new["files"]))
+
+
+def shortened(changes: list[str]) -> list[str]:
     if len(changes) > _SHOWN + 1:
-        changes[_SHOWN:] = [f"{len(changes) - _SHOWN:,} more files differ"]
-    return found + changes
+        return [*changes[:_SHOWN], f"{len(changes) - _SHOWN:,} more files differ"]
+    return changes
 
 
 def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
@@ -166,17 +186,23 @@ def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
             *(f"{path} was removed" for path in removed),
         ]
     found, old_places = [], {_key(file): place for place, file in enumerate(old, 1)}
+    same_files = old_keys == new_keys
     for place, (before, now) in enumerate(zip(old, new, strict=True), 1):
-        if old_keys == new_keys and _key(before) != _key(now):
+        if same_files and _key(before) != _key(now):
             was = old_places[_key(now)]
             found.append(f"the order changed: {now['path']} was file {was} and is file {place}")
-        elif change := _change(before, now, "tokens"):
-            found.append(change)
-        elif ("mask" in before) != ("mask" in now):
-            found.append(f"{now['path']} has {'gained' if 'mask' in now else 'lost'} a label mask")
-        elif "mask" in now and (change := _change(before["mask"], now["mask"], "mask entries")):
+        elif change := file_change(before, now):
             found.append(change)
     return found
+
+
+def file_change(before: dict, now: dict) -> str | None:
+    """How one token file or its mask has changed, if it has."""
+    if change := _change(before, now, "tokens"):
+        return change
+    if ("mask" in before) != ("mask" in now):
+        return f"{now['path']} has {'gained' if 'mask' in now else 'lost'} a label mask"
+    return _change(before["mask"], now["mask"], "mask entries") if "mask" in now else None
 
 
 def _extra_paths(files: list[dict], counts: Counter) -> list[str]:

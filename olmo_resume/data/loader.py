@@ -9,10 +9,12 @@ import torch
 
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.dataset import Dataset
-from olmo_resume.data.order import EpochOrder, locate
+from olmo_resume.data.order import BatchSource, locate
 from olmo_resume.errors import StorageError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.threads import ThreadPool
+
+_Place = tuple[int, int, int]  # A batch's epoch, position and number.
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,12 @@ class Loader:
     def __init__(
         self,
         dataset: Dataset,
-        order: EpochOrder,
+        order: BatchSource,
         *,
         batch_size: int,
         microbatch_size: int,
         sequence_length: int,
+        instances: int | None = None,
         rank: int = 0,
         ranks: int = 1,
         threads: int = 1,
@@ -50,13 +53,14 @@ class Loader:
         pin: bool = False,
         timeout: float | None = None,
     ) -> None:
-        locate(Progress(), batch_size, len(dataset))  # Refuses less data than one batch.
-        self._dataset, self._order = dataset, order
+        self._instances = instances or len(dataset)  # In an epoch.
+        locate(Progress(), batch_size, self._instances)  # Refuses less data than one batch.
+        self.dataset, self.order = dataset, order
         self._batch_size, self._microbatch_size = batch_size, microbatch_size
         self._sequence_length, self._prefetch = sequence_length, prefetch
         self._numbers = range(rank, -(-batch_size // microbatch_size), ranks)
         self._pin, self._timeout_seconds = pin and torch.cuda.is_available(), timeout or None
-        self._pending: dict[tuple[int, int], _Pending] = {}
+        self._pending: dict[_Place, _Pending] = {}
         if self._pin:
             # A new thread starts on GPU 0, where pinning would open a context for every rank.
             device = torch.cuda.current_device()
@@ -65,15 +69,15 @@ class Loader:
             self._pool = ThreadPool(threads)
 
     def load(self, progress: Progress, skip: Sequence[tuple[int, int]] = ()) -> StepData:
-        starts = [locate(progress, self._batch_size, len(self._dataset), skip)]
+        starts = [locate(progress, self._batch_size, self._instances, skip)]
         for _ in range(self._prefetch):
             after = starts[-1].after_step(self._batch_size, self._sequence_length)
-            starts.append(locate(after, self._batch_size, len(self._dataset), skip))
-        places = [(start.epoch, start.position) for start in starts]
+            starts.append(locate(after, self._batch_size, self._instances, skip))
+        places = [(start.epoch, start.position, start.next_batch) for start in starts]
         self._keep_only(places)
-        for place in places:
+        for place, start in zip(places, starts, strict=True):
             if place not in self._pending:
-                self._pending[place] = self._request(*place)
+                self._pending[place] = self._request(start)
         pending = self._pending.pop(places[0])
         if self._timeout_seconds and wait(pending.futures, self._timeout_seconds).not_done:
             raise StorageError(
@@ -87,14 +91,14 @@ class Loader:
         self._keep_only([])
         self._pool.close()
 
-    def _keep_only(self, places: list[tuple[int, int]]) -> None:
+    def _keep_only(self, places: list[_Place]) -> None:
         for place in self._pending.keys() - places:
             for future in self._pending.pop(place).futures:
                 future.cancel()
 
-    def _request(self, epoch: int, position: int) -> _Pending:
+    def _request(self, start: Progress) -> _Pending:
         # Jobs start in order, so a microbatch never waits for indices that have no thread.
-        indices = self._pool.submit(self._order.batch, epoch, position, self._batch_size)
+        indices = self._pool.submit(self.order.batch_at, start, self._batch_size)
         return _Pending(
             indices, {n: self._pool.submit(self._read, indices, n) for n in self._numbers}
         )
@@ -102,4 +106,4 @@ class Loader:
     def _read(self, indices: Future[np.ndarray], number: int) -> Batch:
         first = number * self._microbatch_size
         chosen = indices.result()[first : first + self._microbatch_size]
-        return self._dataset.read(chosen, pin=self._pin)
+        return self.dataset.read(chosen, pin=self._pin)

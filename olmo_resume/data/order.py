@@ -9,6 +9,7 @@ import threading
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import xxhash
@@ -22,6 +23,13 @@ log = logging.getLogger(__name__)
 BLOCK = 1 << 16  # Indices under one checksum.
 # Classic OLMo's file in the same folder is `global_indices.npy`.
 _NAME = re.compile(r"\.?global_indices-epoch(\d+)-(seed\d+-of\d+(?:-by\d+)?)\.npy(\.\w+\.tmp)?")
+
+
+class BatchSource(Protocol):
+    """Any batch as a function of saved state. Any thread may ask, for any batch, in any order."""
+
+    def batch_at(self, start: Progress, size: int) -> np.ndarray:
+        """The instance numbers of the batch that begins here."""
 
 
 def locate(
@@ -82,6 +90,9 @@ class EpochOrder:
             for n in numbers
         ]
         return np.concatenate(pieces, dtype=np.int64)
+
+    def batch_at(self, start: Progress, size: int) -> np.ndarray:
+        return self.batch(start.epoch, start.position, size)
 
     def checksum(self, epoch: int) -> str:
         """The identity of the epoch's whole order."""

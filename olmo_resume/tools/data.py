@@ -1,18 +1,35 @@
 """What a run's steps trained on."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
 
 from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.config import TrainConfig, load_config
-from olmo_resume.data.corpus import Corpus, open_parts
-from olmo_resume.data.identity import survey_parts
+from olmo_resume.data.arrays import ArrayFile, open_array
+from olmo_resume.data.corpus import Corpus, list_entries, open_parts
+from olmo_resume.data.identity import Survey, sample_hash, survey_parts
+from olmo_resume.data.mixture.listing import FileTable
+from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.data.mixture.state import Mixture
+from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import DataError, UserError
+from olmo_resume.progress import Progress
+from olmo_resume.storage.files import redact
 from olmo_resume.tracking import history
+
+
+class _Data(NamedTuple):
+    survey: Survey
+    table: FileTable
+    order: MixtureOrder | None
 
 
 class RunData:
@@ -20,9 +37,14 @@ class RunData:
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
         self._folder, self._overrides = folder, overrides
-        self._orders: dict[int, EpochOrder] = {}
+        self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
+        self._opened: dict[tuple[int, str], ArrayFile] = {}
+        self._last: tuple[dict[str, Any], _Data] | None = None
         if overrides:
             self._config  # noqa: B018  A misspelt flag is reported even if no setting is needed.
+
+    def close(self) -> None:
+        self._lists.close()
 
     def steps(self, first: int, last: int) -> Iterator[tuple[int, list[int]]]:
         """Each step's global batch: as recorded, or else computed from the step's position."""
@@ -43,14 +65,21 @@ class RunData:
                 coming = next(recorded, None)
             yield coming if coming and coming[0] == row["step"] else self._recompute(row)
 
-    def instances(self, step: int, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """The file, the position in it and the text of each instance."""
-        self._check_same_data(step)
-        found = []
-        for index in indices:
-            part, start = self._corpus.find(index)
-            text = self._tokenizer.decode(self._corpus.read(index)[0].tolist())
-            found.append({"index": index, "source": part.tokens.name, "start": start, "text": text})
+    def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
+        """Each instance's file and its index there. With `text`, also where it begins, and that."""
+        data, found = self._data_of(step), []
+        table, length = data.table, data.survey["sequence_length"]
+        if not all(0 <= index < table.starts[-1] for index in indices):
+            raise self._not_its_own(step)
+        for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
+            file, index = table.files[place], number - int(table.starts[place])
+            instance = {"path": file["path"], "index": index}
+            if "source" in file or text:
+                instance["source"] = file.get("source", file["path"])
+            if text:
+                ids = self._open(file, step).read(index * length, length)
+                instance |= {"start": index * length, "text": self._tokenizer.decode(ids.tolist())}
+            found.append(instance)
         return found
 
     def _check_range(self, first: int, last: int) -> None:
@@ -67,28 +96,69 @@ class RunData:
 
     def _recompute(self, row: dict[str, Any]) -> tuple[int, list[int]]:
         step = row["step"]
-        self._check_same_data(step)
+        data = self._data_of(step)
         place: list[Any] = [row.get(f"data/{key}") for key in ("epoch", "position", "batch_size")]
         epoch, position, size = place
         whole = all(type(number) is int and number >= 0 for number in place)
-        if not whole or not position < position + size <= len(self._corpus):
-            raise DataError(
-                f"Step {step} of {self._folder} has neither indices nor a position in this data. "
-                "Check that metrics.jsonl and config.yaml are the run's own."
-            )
-        seed = self._seed(step)
-        if seed not in self._orders:
-            chunk_size = self._config.data.chunk_size
-            self._orders[seed] = EpochOrder(None, len(self._corpus), seed, chunk_size)
-        return step, self._orders[seed].batch(epoch, position, size).tolist()
+        if not whole or not position < position + size <= data.survey["instances"]:
+            raise self._not_its_own(step)
+        if data.order is None:
+            shape = data.survey["instances"], self._seed(step), data.survey.get("chunk_size", 1)
+            return step, self._epoch_order(*shape).batch(epoch, position, size).tolist()
+        batch = row.get("data/batch")
+        if type(batch) is not int or batch < data.order.mixture.first_batch:
+            raise self._not_its_own(step)
+        start = Progress(step - 1, fast_forwarded=batch - step)
+        return step, data.order.batch_at(start, size).tolist()
 
-    def _check_same_data(self, step: int) -> None:
-        launch = self._timeline.launch_of(step)
-        if launch and launch.start.data not in (None, self._fingerprint):
+    def _not_its_own(self, step: int) -> DataError:
+        return DataError(
+            f"What {self._folder} has logged of step {step} does not fit its data. "
+            "Check that its logs and config.yaml are the run's own."
+        )
+
+    def _data_of(self, step: int) -> _Data:
+        if (logged := self._timeline.data_of(step)) is None:
+            logged, launch = self._configured, self._timeline.launch_of(step)
+            if launch and launch.start.data not in (None, logged["survey"]["fingerprint"]):
+                raise self._other_files(step)
+        if self._last is None or self._last[0] is not logged:
+            try:
+                mixture = msgspec.convert(logged["mixture"], Mixture | None)
+                order = mixture and MixtureOrder(mixture, self._lists)
+                self._last = logged, _Data(logged["survey"], FileTable(logged["survey"]), order)
+            except (KeyError, TypeError, ValueError):
+                raise self._not_its_own(step) from None
+        return self._last[1]
+
+    def _other_files(self, step: int) -> DataError:
+        return DataError(
+            f"The files that {self._folder / 'config.yaml'} names are not the data that step "
+            f"{step} trained on. Name those files with {self._override}."
+        )
+
+    @property
+    def _override(self) -> str:
+        return f"--data.{'sources.NAME.' if self._config.data.listed_sources else ''}paths=[...]"
+
+    def _open(self, file: dict[str, Any], step: int) -> ArrayFile:
+        """The file with this content: where it lay then, or else wherever the config has it."""
+        content, data = (file["count"], file["sample"]), self._config.data
+        listed = [entry.path for entry in list_entries(data)] if content not in self._opened else []
+        signed = [path for path in listed if redact(path) == file["path"]]
+        for location in (*signed, file["path"], *listed):
+            if content in self._opened:
+                break
+            with suppress(DataError):
+                array = open_array(location, data.memmap_dtype, "memmap_dtype")
+                for each in filter(None, (array, array.unparsed)):
+                    self._opened[each.count, sample_hash(each)] = each
+        if content not in self._opened:
             raise DataError(
-                f"The files that {self._folder / 'config.yaml'} names are not the data that step "
-                f"{step} trained on. Name those files with --data.paths=[...]."
+                f"{file['path']} is gone, or is not the file that step {step} trained on. "
+                f"If it has moved, pass {self._override}."
             )
+        return self._opened[content]
 
     def _seed(self, step: int) -> int:
         settings = {"seed": self._config.seed, "data.seed": self._config.data.seed}
@@ -104,22 +174,26 @@ class RunData:
         return load_config(self._folder / "config.yaml", self._overrides)
 
     @cached_property
-    def _corpus(self) -> Corpus:
+    def _configured(self) -> dict[str, Any]:
+        """For a step whose files the log does not list, as the first release's does not."""
         data, model = self._config.data, self._config.model
         if data.custom_dataset is not None:
             raise UserError(
                 f"{self._folder} uses data.custom_dataset, whose code this command does not run. "
                 "It shows the indices that save_data_indices recorded; look them up in that class."
             )
+        if data.listed_sources:
+            raise DataError(
+                f"{self._folder / history.EVENTS} lacks the `data` event that lists the step's "
+                "files. Try another node's folder."
+            )
         try:
             parts = open_parts(data, model.max_sequence_length)
         except DataError as error:
             raise DataError(f"{error} If the files have moved, pass --data.paths=[...].") from None
-        return Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return survey_parts(self._corpus, whole=set())["fingerprint"]
+        corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
+        survey = survey_parts(corpus, whole=set()) | {"chunk_size": data.chunk_size}
+        return {"survey": survey, "mixture": None}
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

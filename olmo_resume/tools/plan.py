@@ -1,18 +1,15 @@
 """What a config would do, worked out with no network, no tokens read and no weights made."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from olmo_resume.config import DataConfig, TrainConfig, load_config
+from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.model.sizes import flops_per_token, parameter_count
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
-from olmo_resume.storage.remote import local_path
+from olmo_resume.tools.plan_data import count_files, count_instances, plan_sources
 
 # Their resolvers look at the cluster's disks and buckets, and no figure here depends on them.
 _PLACES = ("save_folder", "remote_save_folder", "load_path")
@@ -25,9 +22,8 @@ def plan(
     """The figures of a fresh run, as JSON. None where one needs the data's size, unknown here."""
     unmatched: list[str] = []
     config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=unmatched)
-    paths = _data_paths(config.data)
     if instances is None:
-        instances = _count_instances(config, paths)
+        instances = count_instances(config)
     batch_size = config.global_train_batch_size
     tokens_per_step = batch_size * config.model.max_sequence_length
     max_steps = last_step(config, Progress(), instances)
@@ -45,13 +41,16 @@ def plan(
             f"{-microbatches % ranks:,} of {ranks:,} ranks idle in the last round of each step, "
             f"as there are {microbatches:,} microbatches."
         )
+    sources, of_sources = plan_sources(config, instances)
+    notes += of_sources
     notes += [f"Before training: {problem}." for problem in unmatched]
     return {
         "run_name": config.run_name,
         "parameters": parameters,
         "flops_per_token": flops_per_token(config.model),
-        "data_paths": len(paths),
+        "data_paths": count_files(config),
         "instances": instances,
+        "sources": sources,
         "steps_per_epoch": None if instances is None else instances // batch_size,
         "global_batch": batch_size,
         "microbatches": microbatches,
@@ -70,20 +69,6 @@ def plan(
         "per_rank": None if ranks is None else _rehearse(config, ranks),
         "notes": notes,
     }
-
-
-def _data_paths(data: DataConfig) -> list[str]:
-    return data.paths or [path for paths in (data.datasets or {}).values() for path in paths]
-
-
-def _count_instances(config: TrainConfig, paths: list[str]) -> int | None:
-    """From the sizes of the files, if all are on this machine. A NumPy header counts as tokens."""
-    files = [local_path(path) for path in paths]
-    found = [file for file in files if file is not None and os.path.isfile(file)]
-    if not found or len(found) < len(files):
-        return None
-    instance_bytes = np.dtype(config.data.memmap_dtype).itemsize * config.model.max_sequence_length
-    return sum(os.path.getsize(file) // instance_bytes for file in found)
 
 
 def _learning_rates(

@@ -28,6 +28,7 @@ from olmo_resume.tracking.sink import Sink
 from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.resume.data_change import FILE_SETTINGS
 from olmo_resume.trainer.spikes.decisions import read_decisions
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
@@ -99,7 +100,11 @@ def _config_of(
         if change.kind != "one_shot":
             change.undo(settings)
     staged = {key for stage in settings["stages"] for key in stage["set"]}
-    for key in staged & {change.key for change in timeline.changes_after(step)}:
+    edited = any(
+        c.key in FILE_SETTINGS for at in timeline.current if at.step == start for c in at.changes
+    )
+    settings["data"]["on_change"] = "continue" if edited else "refuse"
+    for key in {*staged, *FILE_SETTINGS} & {change.key for change in timeline.changes_after(step)}:
         # What an edit replaced may have been a later stage's value, and not the config's own.
         at_start = (
             c.new for at in timeline.current if at.step == start for c in at.changes if c.key == key

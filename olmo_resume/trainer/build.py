@@ -22,11 +22,12 @@ from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
 from olmo_resume.trainer.callbacks.custom import AgreeOnRequests, build_custom
+from olmo_resume.trainer.callbacks.data_log import DataLog
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
-from olmo_resume.trainer.data import open_data
+from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.evaluation.callback import Evaluation
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators
 from olmo_resume.trainer.loop import Loop
@@ -53,6 +54,7 @@ _PER_NODE = (
     *("save_folder", "load_path", "run_name", "tokenizer.", "sinks"),
     *("wandb.name", "wandb.group", "wandb.tags"),
     *("data.paths", "data.label_mask_paths", "data.datasets", "data.num_workers"),
+    "data.sources",  # Its weights are compared along with its files.
 )
 
 
@@ -74,7 +76,7 @@ def build_trainer(
     with world.together():
         recorder.build_sinks()
     beat("sizing the data")
-    data, path = open_data(config, world, cleanup), Path(config.save_folder)
+    data, path = TrainingData(config, world, cleanup), Path(config.save_folder)
     store = CheckpointStore(config, world)
     with world.together():
         if recorder.keeps_folder:
@@ -87,7 +89,7 @@ def build_trainer(
     engine = _build_engine(config, world, environment)
 
     state, stopwatch = TrainState(callbacks=custom), Stopwatch()
-    timetable = Timetable(config, len(data.dataset), state)
+    timetable = Timetable(config, data, state)
     folder = RunFolder(declared, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
     restorer = Restorer(engine, state, timetable, stages, data, environment, recorder.warn, beat)
@@ -113,21 +115,19 @@ def build_trainer(
         make_plan(later, world)  # What cannot be built is refused now, and not at its stage.
     for later in stages.each_changing("evaluators"):
         build_evaluators(later, world)
-    for _ in stages.each_changing("data"):
-        raise ConfigError("A stage cannot change the data. Remove that from it.")
     stages.rebuilds = {
         "reader": stepper.follow_stage,
         "optimizer": lambda: engine.optimizer.configure(config.optimizer),
+        "data": data.reopen,
         "engine": lambda: _rebuild_engine(engine, environment, beat),
         "evaluators": evaluation.follow_stage,
         "speedometer": speedometer.follow_stage,
     }
     callbacks: list[Callback] = [
         TakeOverAtFirstStep(folder),
+        DataLog(data, state.mixture, recorder),
         check,
-        SpikeGuard(
-            config.spikes, engine, data.dataset, state, stepper.measure, recorder, store, stages
-        ),
+        SpikeGuard(config.spikes, engine, data, state, stepper.measure, recorder, store, stages),
         SkipStep(lambda: timetable.config, state.skip_history),
         speedometer,
         *([Profiler(config, engine)] if world.rank == 0 else []),

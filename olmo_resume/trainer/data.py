@@ -1,37 +1,69 @@
 """Opens the training data, and checks that every node has the same."""
 
 from contextlib import ExitStack, closing
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.dataset import Dataset, open_dataset, survey
-from olmo_resume.data.identity import Survey, differences
+from olmo_resume.data.corpus import list_entries
+from olmo_resume.data.dataset import open_dataset, survey
+from olmo_resume.data.identity import Survey
+from olmo_resume.data.mixture.changes import changes_between
+from olmo_resume.data.mixture.listing import FileTable, instances_in_use, with_weights
+from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.data.mixture.state import Mixture
+from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
 
 
-class TrainingData(NamedTuple):
-    dataset: Dataset
-    order: EpochOrder
-    survey: Survey  # The files' sizes and fingerprints.
+class TrainingData:
+    """The data of the settings in force. A stage replaces its attributes, so keep none of them."""
 
+    order: EpochOrder | MixtureOrder  # As `follow` chose it.
+    last_edit: tuple[Survey, list[str]] | None = None  # The data before it, and what changed.
 
-def open_data(config: TrainConfig, world: World, cleanup: ExitStack) -> TrainingData:
-    found = _survey(config, world)
-    with world.together():
-        dataset = open_dataset(config.data, config.model, found)
-        if len(dataset) < config.global_train_batch_size:
+    def __init__(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
+        self.config, self.world = config, world
+        self._folder = None if config.dry_run else Path(config.save_folder, "train_data")
+        self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
+        self._surveys: dict[object, Survey] = {}
+        self._epoch_order = lru_cache(1)(partial(EpochOrder, self._folder))
+        self.reopen()
+
+    def reopen(self) -> None:
+        """Open what the config now names. Collective."""
+        config, self.survey = self.config, self.survey_of(self.config)
+        with self.world.together():
+            self.dataset = open_dataset(config.data, config.model, self.survey)
+        self.instances = instances_in_use(self.survey)  # In an epoch.
+        self.table = FileTable(self.survey) if "sources" in self.survey else None
+
+    def survey_of(self, config: TrainConfig) -> Survey:
+        """The sizes and fingerprints of the files of any stage, read once a job. Collective."""
+        data, length = config.data, config.model.max_sequence_length
+        with self.world.together():
+            key = length, data.chunk_size, data.custom_dataset is None and (*list_entries(data),)
+        if self.world.any(key not in self._surveys):
+            self._surveys[key] = _survey(config, self.world)
+        found = with_weights(self._surveys[key], data)
+        if (instances := instances_in_use(found)) < config.global_train_batch_size:
             raise DataError(
-                f"The data holds {len(dataset):,} instances of "
-                f"{config.model.max_sequence_length:,} tokens, less than one batch of "
-                f"{config.global_train_batch_size:,}. "
-                "Add to data.paths, or lower global_train_batch_size."
+                f"The data holds {instances:,} instances of {length:,} tokens, less than one "
+                f"batch of {config.global_train_batch_size:,}. Add to "
+                f"data.{'sources' if 'sources' in found else 'paths'}, or lower "
+                "global_train_batch_size."
             )
-    orders = None if config.dry_run else Path(config.save_folder, "train_data")
-    order = EpochOrder(orders, len(dataset), config.data_seed, config.data.chunk_size)
-    return TrainingData(dataset, cleanup.enter_context(closing(order)), found)
+        return found
+
+    def follow(self, mixture: Mixture | None) -> None:
+        """Take the batches from this mixture, or with None in OLMo's order."""
+        self.order = MixtureOrder(mixture, self.lists) if mixture else self.plain_order(self.survey)
+
+    def plain_order(self, found: Survey) -> EpochOrder:
+        seed, chunk_size = self.config.data_seed, found.get("chunk_size", 1)
+        return self._epoch_order(found["instances"], seed, chunk_size)
 
 
 def _survey(config: TrainConfig, world: World) -> Survey:
@@ -40,7 +72,7 @@ def _survey(config: TrainConfig, world: World) -> Survey:
         mine = survey(config.data, config.model) if world.leads_node else {}
     first = world.broadcast(mine)
     with world.together():
-        if mine and (found := differences(first, mine)):
+        if mine and mine != first and (found := changes_between(first, mine).in_words):
             raise DataError(
                 f"Rank {world.rank} on {world.hosts[world.rank]} sees other data than rank 0 on "
                 f"{world.hosts[0]}: {'; '.join(found)}. Copy the same files to every node."

@@ -8,6 +8,7 @@ from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import Measurement
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict
 from olmo_resume.trainer.callbacks.speed import Stopwatch
+from olmo_resume.trainer.data_edits import carry_over
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
@@ -100,7 +101,9 @@ class Loop:
     def _begin_stage(self) -> None:
         self._write_row()
         stages, progress = self.stages, self.state.progress
+        data, earlier = self.timetable.data, self.timetable.data.survey
         changes = stages.begin(progress)
+        carry_over(data, self.state, earlier)
         log.info(
             "Stage %d begins after step %d: %s.", stages.number, progress.step, in_words(changes)
         )

@@ -11,6 +11,7 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.duration import parse_seconds
+from olmo_resume.data.order import EpochOrder
 from olmo_resume.engine.stateful import save_parts
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
@@ -120,9 +121,9 @@ class Checkpointer:
         with engine.world.together():  # Before any rank writes.
             self.store.check_folder()
         parts = save_parts({"optimizer": engine.optimizer, **state.parts})
-        parts["order"] = engine.world.on_rank_zero(
-            lambda: {"epoch": epoch, "checksum": self.data.order.checksum(epoch)}
-        )
+        if isinstance(order := self.data.order, EpochOrder):  # NumPy made it, and might change.
+            checksum = engine.world.on_rank_zero(partial(order.checksum, epoch))
+            parts["order"] = {"epoch": epoch, "checksum": checksum}
         parts |= self.stages.saved_parts()
         parts["digests"] = engine.digests.get()
         if probe and (found := self.take_probe()):

@@ -4,12 +4,13 @@ from dataclasses import dataclass, field
 
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.mixture.state import MixtureState
 from olmo_resume.data.order import locate
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
 from olmo_resume.trainer.callbacks.custom import CallbackState
+from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector
 from olmo_resume.trainer.spikes.skip_step import SkipHistory
@@ -24,6 +25,7 @@ class TrainState:
     detector: Detector = field(default_factory=Detector)
     batch_stats: BatchStats = field(default_factory=BatchStats)
     skip_history: SkipHistory = field(default_factory=SkipHistory)
+    mixture: MixtureState = field(default_factory=MixtureState)
     callbacks: dict[str, CallbackState] = field(default_factory=dict)  # The user's.
     owes_evaluation: bool = False  # A stop cut this step's evaluation short,
     partial_evaluation: str | None = None  # and this is how far it had come.
@@ -32,19 +34,24 @@ class TrainState:
     def parts(self) -> dict[str, Stateful]:
         """By their names in a checkpoint."""
         built_in = {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
-        return {**built_in, "skip_step": self.skip_history, **self.callbacks}
+        newer = {"skip_step": self.skip_history, "mixture": self.mixture}
+        return {**built_in, **newer, **self.callbacks}
 
-    def after_load(self, saved: Description, survey: Survey) -> None:
-        """Take the rest from a checkpoint whose parts are loaded. `survey` is this node's."""
+    def after_load(self, saved: Description) -> None:
+        """Take the rest from a checkpoint whose parts are loaded."""
         self.progress = saved.progress or Progress()
         self.partial_evaluation = saved.parts.get("partial_evaluation")
-        files = zip(saved.data.get("files", []), survey.get("files", []), strict=False)
-        self.batch_stats.rename_sources({old["path"]: new["path"] for old, new in files})
 
     def reset(self) -> None:
         """Count from step 0 again, as a new stage of training does."""
         self.progress = Progress()
-        for part in (self.steering, self.detector, self.batch_stats, self.skip_history):
+        for part in (
+            self.steering,
+            self.detector,
+            self.batch_stats,
+            self.skip_history,
+            self.mixture,
+        ):
             part.reset()
         for callback in self.callbacks.values():
             callback.reset()
@@ -55,8 +62,12 @@ class Timetable:
     """Where the next batch begins, at what rate, and when the run ends. It stores none of it."""
 
     config: TrainConfig
-    instances: int
+    data: TrainingData
     state: TrainState
+
+    @property
+    def instances(self) -> int:
+        return self.data.instances
 
     @property
     def skipped_ranges(self) -> list[tuple[int, int]]:

@@ -14,6 +14,7 @@ from olmo_resume.data.loader import Loader, StepData
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.optim.statistics import ParameterStatistics
+from olmo_resume.trainer.callbacks.data_log import count_sources
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import OpenRow
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
@@ -39,6 +40,7 @@ class Stepper:
             batch_size=config.global_train_batch_size,
             microbatch_size=self.state.steering.microbatch_size,
             sequence_length=config.model.max_sequence_length,
+            instances=self.data.instances,
             rank=world.rank,
             ranks=world.size,
             threads=max(config.data.num_workers, 1),
@@ -74,6 +76,8 @@ class Stepper:
     def read(self) -> StepData:
         """The next batch. A rank that cannot read it runs on blanks, so that no other hangs."""
         self.beat("data")
+        if self._loader.order is not self.data.order:  # The state was loaded again.
+            self.close()
         try:
             return self._loader.load(self.state.progress, self.timetable.skipped_ranges)
         except OlmoResumeError as error:
@@ -101,6 +105,7 @@ class Stepper:
         after, rate = timetable.after(start), timetable.learning_rate(start)
         clip_factor = timetable.schedule(start).clip_factor(after.step, after.tokens)
         row = self._row(data, measured, rate, clip_factor) | {"optim/skipped": int(not update)}
+        row |= count_sources(self.data, self.state.mixture.tokens, data, measured)
         details = self._update(measured, after.step, rate, clip_factor) if update else dict
         if self._scaled:
             row["optim/loss_scale"] = steering.loss_scale

@@ -16,6 +16,7 @@ NEW = ("determinism", "reduce_group_size", "threads", "hang_timeout", "data.skip
 NEW += tuple(key for key, _ in all_settings(RopeScalingConfig, "model.rope_scaling."))
 NEW += tuple(f"model.{key}" for key in NEWER_MODEL_OPTIONS)
 NEW += ("stages", "stages[].at", "stages[].set", "scheduler.t_decay", "scheduler.decay")
+NEW += ("data.on_change", *(key for key, _ in all_settings(TrainConfig) if "data.sources" in key))
 NEW += ("save_every", "tensorboard")
 NEW += ("loss_denominator", "loss_groups", "data.chunk_size", "scheduler.olmo_core")
 NEW += tuple(key for key, _ in all_settings(TrainConfig) if "skip_step" in key)

@@ -41,10 +41,10 @@ def printed(capsys, run, *arguments):
 
 
 def test_indices_are_as_recorded_or_else_recomputed(run, capsys):
+    path = str(run / "a.npy")
     assert printed(capsys, run, "--step", "3:5") == [
-        {"step": 3, "indices": batch(3)},
-        {"step": 4, "indices": [0, 9, 1]},
-        {"step": 5, "indices": batch(5)},
+        {"step": step, "indices": each, "instances": [{"path": path, "index": i} for i in each]}
+        for step, each in {3: batch(3), 4: [0, 9, 1], 5: batch(5)}.items()
     ]
 
 
@@ -64,7 +64,7 @@ def test_other_data_on_an_abandoned_branch_does_not_count(run, capsys):
     log.event("start", 5)
     log.event("resume", 5, save_id="kept")
     log.close()
-    assert printed(capsys, run, "--step", "3") == [{"step": 3, "indices": batch(3)}]
+    assert printed(capsys, run, "--step", "3")[0]["indices"] == batch(3)
 
 
 def test_text_is_escaped_and_needs_no_torch(run):

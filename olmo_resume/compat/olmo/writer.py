@@ -166,7 +166,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     for key in _UNKNOWN_TO_OLMO:
         del values[key]
     for data in (values["data"], *(evaluator["data"] for evaluator in values["evaluators"])):
-        del data["skip"], data["chunk_size"]
+        del data["skip"], data["chunk_size"], data["sources"], data["on_change"]
         if data["custom_dataset"] is None:
             del data["custom_dataset"]
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
@@ -221,6 +221,11 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         limits.append("OLMo will divide the loss by the batch's tokens, not by its targets.")
     if config.optimizer.skip_step:
         limits.append("OLMo has no optimizer.skip_step, and will make every update.")
+    if description.parts.get("mixture", {}).get("current"):
+        limits.append(
+            "OLMo has no data.sources, and cannot follow an edit of the data. Give it data.paths "
+            "and --restore_dataloader=false."
+        )
     if config.data.chunk_size > 1:
         limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
     if config.stages:

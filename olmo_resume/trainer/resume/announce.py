@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.data.mixture.forecast import Outlook, cautions
 from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.state import Timetable
 
@@ -22,6 +23,20 @@ def _place(timetable: Timetable) -> str:
 def fresh_start(timetable: Timetable, reason: str) -> None:
     log.info("Starting from new weights, at %s.", _place(timetable))
     log.info("%s", reason)
+
+
+def mixture(outlooks: dict[str, Outlook], warn: Callable[..., None]) -> None:
+    if not outlooks:
+        return
+    wide = max(len(name) for name in ("source", *outlooks))
+    lines = [f"{'source':{wide}}  {'weight':>7}  {'instances':>15}  passes by the end"]
+    lines += [
+        f"{name:{wide}}  {each.share:7.2%}  {each.instances:15,}  {each.passes:,.2f}"
+        for name, each in outlooks.items()
+    ]
+    log.info("The mixture:\n%s", "\n".join(lines))
+    for line in cautions(outlooks):
+        warn("%s", line)
 
 
 def resume(
@@ -44,6 +59,8 @@ def resume(
         wide = [max(len(row[column]) for row in rows) for column in (0, 1)]
         table = "\n".join(f"{key:{wide[0]}}  {old:{wide[1]}}  {new}" for key, old, new in rows)
         log.info("Changed settings, applied from the next step:\n%s", table)
+    if edits := continuation.data.changes.in_words:
+        log.info("The data has changed, and each file goes on where it was:\n%s", "\n".join(edits))
     for change in continuation.changes:
         if change.key == "auxiliary_loss_multiplier" and not source.description.run_id:
             log.info(

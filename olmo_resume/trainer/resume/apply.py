@@ -14,6 +14,7 @@ from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
 from olmo_resume.storage.files import is_url
 from olmo_resume.tracking import history
+from olmo_resume.trainer.data_edits import look_ahead
 from olmo_resume.trainer.resume import announce, find, logs, one_shots, rollback_target
 from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
 from olmo_resume.trainer.resume.folder import RunFolder
@@ -76,6 +77,7 @@ class Start:
             self.restorer.begin_afresh()
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
+        outlook = look_ahead(self.timetable)
         self.restorer.choose_microbatch_size()
         state.run_id, folder.store.branch = plan.run_id, plan.branch
         if resumed is None:
@@ -83,6 +85,7 @@ class Start:
         else:
             told = resumed.continuation, plan.reason, self.timetable, self.world.size
             announce.resume(resumed.source, *told, folder.recorder.warn)
+        announce.mixture(outlook, folder.recorder.warn)
         if not config.dry_run:
             self._apply(plan, catalog, situation.time_ns, resumed)
         return True
@@ -258,7 +261,9 @@ class Start:
             operational_changes=continuation.operational,
         )
         if continuation.branches:
-            changes = [change._asdict() for change in continuation.changes]
+            changes = [
+                change._asdict() for change in (*continuation.changes, *continuation.data.settings)
+            ]
             for key, value in continuation.acting.items():
                 changes.append({"key": key, "old": None, "new": value, "kind": "one_shot"})
             self.folder.recorder.event("change", step, changes=changes)

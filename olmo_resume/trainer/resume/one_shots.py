@@ -5,7 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from olmo_resume.config import TrainConfig
+from olmo_resume.data.identity import Survey
+from olmo_resume.errors import ConfigError
 from olmo_resume.optim.optimizer import Optimizer
+from olmo_resume.trainer.data_edits import carry_over
 from olmo_resume.trainer.state import Timetable, TrainState
 
 RESETS = ("reset_trainer_state", "restore_dataloader", "reset_optimizer_state")
@@ -30,12 +33,17 @@ def restarts_the_count(acting: Mapping[str, Any]) -> bool:
 
 
 def apply(
-    acting: Mapping[str, Any], state: TrainState, timetable: Timetable, optimizer: Optimizer
+    acting: Mapping[str, Any],
+    state: TrainState,
+    timetable: Timetable,
+    optimizer: Optimizer,
+    earlier_data: Survey,
 ) -> None:
-    """Act on a state that has just been loaded or made."""
+    """Act on a state that has just been loaded or made, and that counts in `earlier_data`."""
     if restarts_the_count(acting):
         size = state.steering.microbatch_size
         state.reset()
+        earlier_data = timetable.data.survey
         state.steering.microbatch_size = size
     if "reset_optimizer_state" in acting:
         optimizer.reset()
@@ -43,7 +51,13 @@ def apply(
         if "reset_trainer_state" not in acting:
             state.steering.optimizer_reset = [state.progress.step, state.progress.tokens]
     if acting.get("epoch", state.progress.epoch) != state.progress.epoch:
+        if state.mixture.current:
+            raise ConfigError(
+                f"epoch: {acting['epoch']} cannot act on a mixture, in which each file has its own "
+                "place. Remove it, or pass over batches with fast_forward_batches."
+            )
         state.progress = replace(state.progress, epoch=acting["epoch"], position=0)
+    carry_over(timetable.data, state, earlier_data)
     if batches := acting.get("fast_forward_batches"):
         state.progress = timetable.after_skipping(state.progress, batches)
     state.steering.one_shots = set_in(timetable.config)

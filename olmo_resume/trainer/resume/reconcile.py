@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import Change, compare
-from olmo_resume.data.identity import differences
+from olmo_resume.data.mixture.listing import sources_of
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.schedule import last_step
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.resume import one_shots
+from olmo_resume.trainer.resume.data_change import DataChange, compare_data
 
 # A change to one of these changes the bits of later steps.
 _KERNELS = (
@@ -34,6 +34,9 @@ _SAME_MODEL = (
     "Put the setting back to continue it, or start a new model with --load_path=null and a new "
     "--save_folder."
 )
+_EDITED_DATA = (
+    ", or pass --data.on_change=continue to go on with this data, each file from where it was"
+)
 _FRESH_DATA = (
     "To train these weights on other data from its start, pass --restore_dataloader=false with "
     "a new --save_folder, and name the checkpoint as --load_path."
@@ -44,6 +47,7 @@ _FRESH_DATA = (
 class Continuation:
     """What going on from a checkpoint means under this config."""
 
+    data: DataChange
     changes: list[Change]  # Those that make the run a branch.
     operational: list[str]  # The keys of those that do not.
     acting: dict[str, Any]  # One-shot settings that act now,
@@ -56,12 +60,13 @@ class Continuation:
 
     @property
     def branches(self) -> bool:
-        return bool(self.changes or self.acting)
+        return bool(self.changes or self.acting or self.data.alters_training)
 
     @property
     def reasons(self) -> list[str]:
         """Why this is not an exact continuation; empty if it is."""
         changed = [f"{change.key} changed" for change in self.changes]
+        changed += ["the data changed"] if self.data.alters_training else []
         return [*changed, *(f"{key} acts" for key in self.acting), *self.drift]
 
 
@@ -93,26 +98,39 @@ def reconcile(
     changes = compare(old, new)
     refuse_other_model(engine, source, changes, _SAME_MODEL)
 
-    other_data = _other_data(config, data, source, changes)
     wanted = one_shots.set_in(config)
     done = steering["one_shots"] if steering else one_shots.set_in(saved.config)
     if own and not steering and config.try_load_latest_save:
         # OLMo switches the resets off once it finds a save of its own, and then saves them so.
         done = done | {key: wanted[key] for key in one_shots.RESETS if key in wanted}
-    if not own and (other_data or _begins_a_stage(config, data, source, changes)):
+    at_floor = toward is not None and saved.progress and saved.progress.step == toward["floor"]
+    may_edit = config.data.on_change == "continue" and not one_shots.restarts_the_count(
+        {key: value for key, value in wanted.items() if (key, value) not in done.items()}
+    )
+    if toward and at_floor:
+        may_edit = steering["branch"] != toward["branch"] and not one_shots.restarts_the_count(
+            toward["acted"]
+        )
+    other_data = compare_data(source, data, changes, warn, may_edit=may_edit)
+    if not own and (
+        other_data.refused or _begins_a_stage(config, data, source, changes, other_data)
+    ):
         done = {}  # What acted in an earlier stage of training may act again.
     spent = {key: value for key, value in wanted.items() if key in done and done[key] == value}
     acting = {key: value for key, value in wanted.items() if key not in spent}
-    if toward and saved.progress and saved.progress.step == toward["floor"]:
+    if toward and at_floor:
         acting = {} if steering["branch"] == toward["branch"] else dict(toward["acted"])
     if saved.progress is None:
         acting |= {"reset_trainer_state": True, "reset_optimizer_state": True}
-    if other_data and not one_shots.restarts_the_count(acting):
+    if one_shots.restarts_the_count(acting):
+        other_data = DataChange(data.survey)
+    if other_data.refused:
         raise DataError(
-            f"Cannot resume {source.location} at its data position: {'; '.join(other_data)}. "
-            f"Put back what it was trained on. {_FRESH_DATA}"
+            f"Cannot resume {source.location} at its data position: "
+            f"{'; '.join(other_data.refused)}. Put back what it was trained on"
+            f"{_EDITED_DATA if other_data.is_edit else ''}. {_FRESH_DATA}"
         )
-    if (renamed := _renamed(config, saved)) and not one_shots.restarts_the_count(acting):
+    if renamed := other_data.renamed:
         warn(
             "%d DATA FILE(S) HAVE OTHER NAMES than in %s: %s is now %s. OLMo recorded nothing of "
             "their content, so they are taken for the same. %s",
@@ -125,7 +143,13 @@ def reconcile(
     digest = "" if one_shots.restarts_the_count(acting) else steering.get("branch", "")
     if training or acting or not steering:
         digest = as_hex(digest, saved.progress and saved.progress.step, training, acting)
+    if other_data.alters_training:
+        mixed = [(each.files, each.weight, each.max_passes) for each in sources_of(data.survey)]
+        digest = as_hex(
+            digest, saved.progress and saved.progress.step, data.survey["fingerprint"], mixed
+        )
     return Continuation(
+        data=other_data,
         changes=training,
         operational=[change.key for change in changes if change.kind == "operational"],
         acting=acting,
@@ -139,38 +163,20 @@ def reconcile(
 
 
 def _begins_a_stage(
-    config: TrainConfig, data: TrainingData, source: Source, changes: list[Change]
+    config: TrainConfig,
+    data: TrainingData,
+    source: Source,
+    changes: list[Change],
+    other_data: DataChange,
 ) -> bool:
     """Whether only a reset makes sense of this start. A new `run_name` is no sign of that: launch
     scripts often give each job its own."""
     saved = source.description
     if saved.progress is None or not one_shots.set_in(config).keys() & set(one_shots.RESETS):
         return False
-    ended = saved.progress.step >= (last_step(config, saved.progress, len(data.dataset)) or 0)
-    renamed = any(Path(old).name != Path(new).name for old, new in _renamed(config, saved))
+    ended = saved.progress.step >= (last_step(config, saved.progress, data.instances) or 0)
+    renamed = any(Path(old).name != Path(new).name for old, new in other_data.renamed)
     return ended or renamed or any(map(_is_another_optimizer, changes))
-
-
-def _file_names(settings: dict[str, Any]) -> list[str]:
-    """All that classic OLMo records of its data: the paths, here less their common folder."""
-    data = settings.get("data") or {}
-    labelled = [path for _, paths in sorted((data.get("datasets") or {}).items()) for path in paths]
-    paths = data.get("paths") or labelled
-    folders = zip(*(path.split("/")[:-1] for path in paths), strict=False)
-    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
-    return [path.split("/", shared)[-1] for path in paths]
-
-
-def _renamed(config: TrainConfig, saved: Description) -> list[tuple[str, str]]:
-    """The old and new name of each file that a checkpoint with no fingerprints knew by another."""
-    if saved.data:
-        return []
-    pairs = zip(_file_names(saved.config), _file_names(config_to_dict(config)), strict=False)
-    return [(old, new) for old, new in pairs if old != new]
-
-
-def _reordered(old: list[str], new: list[str]) -> bool:
-    return old != new and sorted(old) == sorted(new)
 
 
 def _was(change: Change) -> str:
@@ -211,26 +217,6 @@ def _refuse_other_optimizer(
             f"Cannot restore the optimizer from {source.location}: {cause}. "
             "Pass --reset_optimizer_state to go on with fresh moments."
         )
-
-
-def _other_data(
-    config: TrainConfig, data: TrainingData, source: Source, changes: list[Change]
-) -> list[str]:
-    """How the data or its order differs from what the checkpoint's position counts in."""
-    saved = source.description
-    found = [_was(change) for change in changes if change.kind == "data"]
-    if found or saved.progress is None:
-        return found
-    if saved.data:
-        return differences(saved.data, data.survey)
-    old, new = _file_names(saved.config), _file_names(config_to_dict(config))
-    if old and new and len(old) != len(new):
-        found.append(f"data.paths had {len(old)} files and now has {len(new)}")
-    elif _reordered(old, new) or _reordered(*([Path(p).name for p in ps] for ps in (old, new))):
-        found.append("the files of data.paths are in another order")
-    if saved.progress.position > len(data.dataset) + config.global_train_batch_size:
-        found.append(f"it has read {saved.progress.position:,} of {len(data.dataset):,} instances")
-    return found
 
 
 def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[str]:

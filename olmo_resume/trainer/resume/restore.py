@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.data.identity import Survey
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.trainer.data import TrainingData
@@ -38,7 +39,7 @@ class Restorer:
         self.state.steering.microbatch_size = size if isinstance(size, int) else 0
         wanted = one_shots.set_in(config)  # There is nothing to reset yet, only data to pass over.
         acting = {key: value for key, value in wanted.items() if key not in one_shots.RESETS}
-        one_shots.apply(acting, self.state, self.timetable, engine.optimizer)
+        one_shots.apply(acting, self.state, self.timetable, engine.optimizer, self.data.survey)
         engine.seed_generators(0)
         engine.take_digests()
 
@@ -82,7 +83,8 @@ class Restorer:
         if not continuation.loads_optimizer:
             del loaded["optimizer"]
 
-        one_shots.apply(continuation.acting, state, self.timetable, engine.optimizer)
+        acting, earlier_data = continuation.acting, continuation.data.earlier
+        one_shots.apply(acting, state, self.timetable, engine.optimizer, earlier_data)
         steering.microbatch_size = continuation.microbatch_size
         if continuation.branches or "steering" not in saved.parts:
             steering.floor, state.detector.episode = state.progress.step, None
@@ -106,10 +108,10 @@ class Restorer:
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
         generators = engine.load(source, parts, moments=continuation.loads_optimizer)
-        self.state.after_load(saved, self.data.survey)
+        self.state.after_load(saved)
         with engine.world.together():
             if not one_shots.restarts_the_count(continuation.acting) and "order" in saved.parts:
-                self._check_order(source, saved.parts["order"])
+                self._check_order(source, saved.parts["order"], continuation.data.earlier)
         return generators
 
     def _use_threads(self, threads: int) -> None:
@@ -117,8 +119,8 @@ class Restorer:
         torch.set_num_threads(threads)
         self.environment["threads"] = threads
 
-    def _check_order(self, source: Source, saved: Mapping[str, Any]) -> None:
-        if self.data.order.checksum(saved["epoch"]) != saved["checksum"]:
+    def _check_order(self, source: Source, saved: Mapping[str, Any], survey: Survey) -> None:
+        if self.data.plain_order(survey).checksum(saved["epoch"]) != saved["checksum"]:
             raise DataError(
                 f"Epoch {saved['epoch']} is shuffled differently here than when {source.location} "
                 f"was saved, with NumPy {source.description.environment.get('numpy')}. Install "

@@ -40,7 +40,7 @@ class SelfCheck(Callback):
         start, size = self.timetable.next_start, self.engine.config.global_train_batch_size
         try:
             with self.engine.world.together():
-                indices = self.data.order.batch(start.epoch, start.position, size)
+                indices = self.data.order.batch_at(start, size)
                 batch = self.data.dataset.read(indices[: self.state.steering.microbatch_size])
         except OlmoResumeError:
             return None  # Unreadable data must not stand in the way of a save.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.loader import StepData
+from olmo_resume.data.mixture.listing import FileTable
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
@@ -93,6 +94,14 @@ def weights_are_sound(
     return sound, f"the last calm batch's loss is now {now:.3g}, and was {stats.last_loss:.3g}"
 
 
+def worst_sources(table: FileTable, data: StepData, measured: Measurement) -> str:
+    """The sources of a mixture that had the highest mean loss, in words."""
+    sources, losses = table.sources_of(data.indices), measured.instance_losses
+    means = {table.names[each]: losses[sources == each].mean() for each in np.unique(sources)}
+    worst = sorted(means.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))[:_SHOWN]
+    return f"the loss by source is {', '.join(f'{loss:.3g} for {name}' for name, loss in worst)}"
+
+
 def evidence(dataset: Dataset, data: StepData, measured: Measurement) -> dict[str, Any]:
     """The worst instances, and the layers with the largest gradients."""
     instances = []
@@ -105,7 +114,9 @@ def evidence(dataset: Dataset, data: StepData, measured: Measurement) -> dict[st
             tokens = []
         loss = float(measured.instance_losses[place])
         source = next(iter(dataset.sources(index)), None)
-        instances.append({"index": int(index[0]), "loss": loss, "source": source, "tokens": tokens})
+        instance = {"index": int(index[0]), "loss": loss, "source": source, "tokens": tokens}
+        label = dataset.label_of(int(index[0]))
+        instances.append(instance | ({"label": label} if label else {}))
     largest = sorted(measured.norms.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))
     layers = [{"name": name, "norm": norm} for name, norm in largest[: 2 * _SHOWN]]
     return {"instances": instances, "layers": layers}

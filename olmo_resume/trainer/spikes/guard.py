@@ -7,11 +7,11 @@ from typing import Any
 
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import SpikesConfig
-from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError, TrainingError
 from olmo_resume.trainer.callbacks.base import Callback, Verdict
+from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.spikes import diagnosis
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
@@ -23,7 +23,7 @@ from olmo_resume.trainer.state import TrainState
 class SpikeGuard(Callback):
     settings: SpikesConfig
     engine: TransformerEngine
-    dataset: Dataset
+    training_data: TrainingData
     state: TrainState
     measure: Callable[[StepData], Measurement]
     recorder: Recorder
@@ -34,8 +34,9 @@ class SpikeGuard(Callback):
         """If the hardware erred, the measurement that comes back is a better one."""
         settings, engine, state = self.settings, self.engine, self.state
         detector, step, number = state.detector, data.start.step + 1, data.start.next_batch
+        dataset = self.training_data.dataset
         outlier = detector.is_outlier(settings, *_signals(measured))
-        test_weights = partial(diagnosis.weights_are_sound, engine, self.dataset, state, data.start)
+        test_weights = partial(diagnosis.weights_are_sound, engine, dataset, state, data.start)
 
         # A stretch of bad data may be longer than the part that the rollback had seen.
         beyond = state.steering.batches_past_rollback(number)
@@ -59,7 +60,7 @@ class SpikeGuard(Callback):
                     f"At step {step}, {fault.detail}. Take that hardware out, then resume the run."
                 )
 
-        sources, stats = self.dataset.sources(data.indices), state.batch_stats
+        sources, stats = dataset.sources(data.indices), state.batch_stats
         batch = describe_batch(measured.totals, sources, engine.config.model.max_sequence_length)
         episode = detector.episode
         findings = detector.observe(settings, step, number, *_signals(measured))
@@ -78,8 +79,10 @@ class SpikeGuard(Callback):
                 # One rank's view, since a collective follows and nodes may name files differently.
                 departures = engine.world.broadcast(stats.departures(batch, sources))
                 episode["cause"] = cause = diagnosis.explain(departures, test_weights)
+                if table := self.training_data.table:
+                    cause["detail"] += f"; {diagnosis.worst_sources(table, data, measured)}"
                 logs = self.recorder.keeps_folder
-                evidence = diagnosis.evidence(self.dataset, data, measured) if logs else {}
+                evidence = diagnosis.evidence(dataset, data, measured) if logs else {}
                 self._report("onset", step, measured, onset=step, **cause, **evidence)
         for kind in findings:
             if kind == "blip" or (kind == "sustained" and not episode["reported"]):

@@ -1,0 +1,77 @@
+"""How the data of two surveys differs, in words."""
+
+from typing import NamedTuple
+
+from olmo_resume.data.identity import differences, file_change, shortened
+from olmo_resume.data.mixture.listing import Survey, keys_of, sources_of
+from olmo_resume.data.mixture.state import Source
+
+
+class DataChanges(NamedTuple):
+    files: list[str]  # These need `data.on_change: continue`.
+    weights: list[str]
+    names: dict[str, str]  # The new name of each source that has one.
+
+    @property
+    def in_words(self) -> list[str]:
+        renamed = (f"the source {old} is now {new}" for old, new in self.names.items())
+        return [*self.files, *self.weights, *renamed]
+
+
+def changes_between(old: Survey, new: Survey) -> DataChanges:
+    if "custom" in old or "custom" in new or not ("sources" in old or "sources" in new):
+        return DataChanges(differences(old, new), [], {})
+    before, now = sources_of(old), sources_of(new)
+    became = _successors(before, now)
+    files = []
+    if (length := old["sequence_length"]) != new["sequence_length"]:
+        files.append(f"the sequence length was {length} and is {new['sequence_length']}")
+    files += [f"{_name(source)} was removed" for source in before if source not in became]
+    files += [f"{_name(source)} was added" for source in now if source not in became.values()]
+    files += shortened(_file_changes(old, new, {a.name: b.name for a, b in became.items()}))
+    totals = [sum(source.exact_weight for source in sources) for sources in (before, now)]
+    weights = []
+    for was, source in became.items():
+        shares = was.exact_weight / totals[0], source.exact_weight / totals[1]
+        if shares[0] != shares[1]:
+            had, has = (f"{float(100 * share):.4g}%" for share in shares)
+            weights.append(f"{_name(source)} had {had} of the weight and has {has}")
+        if was.max_passes != source.max_passes:
+            limits = (f"{s.max_passes:g}" if s.max_passes else "none" for s in (was, source))
+            weights.append(f"{_name(source)} had max_passes {' and has '.join(limits)}")
+    names = {a.name: b.name for a, b in became.items() if a.name and b.name and a.name != b.name}
+    return DataChanges(files, weights, names)
+
+
+def _name(source: Source) -> str:
+    return "data.paths" if source.name is None else f"the source {source.name}"
+
+
+def _successors(before: tuple[Source, ...], now: tuple[Source, ...]) -> dict[Source, Source]:
+    """What each source has become: the one with its files, else its name, else some files."""
+    became: dict[Source, Source] = {}
+    left = [source for source in now if source.name is not None]
+    for is_same in (
+        lambda a, b: a.files == b.files,
+        lambda a, b: a.name == b.name,
+        lambda a, b: not set(a.files).isdisjoint(b.files),
+    ):
+        for old in (source for source in before if source.name and source not in became):
+            if new := next((source for source in left if is_same(old, source)), None):
+                became[old] = new
+                left.remove(new)
+    return became
+
+
+def _file_changes(old: Survey, new: Survey, names: dict[str | None, str | None]) -> list[str]:
+    before, now = (dict(zip(keys_of(s), s["files"], strict=True)) for s in (old, new))
+    found = [f"{file['path']} was removed" for key, file in before.items() if key not in now]
+    for key, file in now.items():
+        source = file.get("source", "data.paths")
+        if (was := before.get(key)) is None:
+            found.append(f"{file['path']} was added to {source}")
+        elif change := file_change(was, file):
+            found.append(change)
+        elif "source" in was and names.get(was["source"]) != source:
+            found.append(f"{file['path']} moved from {was['source']} to {source}")
+    return found

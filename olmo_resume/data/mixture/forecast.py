@@ -1,0 +1,126 @@
+"""How often each source will have been read when the run ends, worked out at its start."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace as replace_progress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from olmo_resume.data.mixture.edits import edited
+from olmo_resume.data.mixture.listing import Survey
+from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch
+from olmo_resume.data.mixture.unread import UnreadLists
+from olmo_resume.errors import DataError
+from olmo_resume.progress import Progress
+
+MANY_PASSES = 4
+
+
+class Phase(NamedTuple):
+    """Steps that have the same data and batch size."""
+
+    survey: Survey
+    start: Progress
+    steps: int
+    batch_size: int
+
+
+class Outlook(NamedTuple):
+    """One source, at the end of the last phase that lists it."""
+
+    share: float  # Of the weights.
+    instances: int
+    passes: float
+    runs_out_at: int | None  # The step at which max_passes stops it.
+
+
+def forecast(
+    mixture: Mixture | None,
+    survey: Survey,
+    phases: Sequence[Phase],
+    seed: int,
+    skip: Sequence[tuple[int, int]] = (),
+) -> dict[str, Outlook]:
+    """Each source's outlook. Refuses a run that max_passes would leave without data."""
+    found: dict[str, Outlook] = {}
+    if not any("sources" in phase.survey for phase in phases):
+        return found
+    skipped = 0
+    for phase in phases:
+        start = replace_progress(phase.start, fast_forwarded=phase.start.fast_forwarded + skipped)
+        settings = {"seed": seed, "batch_size": phase.batch_size, "lists": _Estimates()}
+        mixture, _ = edited(mixture, start, survey, phase.survey, **settings)  # type: ignore[arg-type]
+        survey, end = phase.survey, _batch_after(start.next_batch, phase.steps, skip)
+        skipped += end - start.next_batch - phase.steps
+        if mixture is None or "sources" not in survey:
+            continue
+        order, first = MixtureOrder(mixture, UnreadLists(None)), mixture.place_of(start.next_batch)
+
+        def step_at(place: int, phase: Phase = phase, first: int = first) -> int:
+            return phase.start.step + max(place - first, 0) // phase.batch_size + 1
+
+        if (last := mixture.place_of(end)) > order.shares.places and phase.steps:
+            raise DataError(
+                f"max_passes cannot fill this run: the sources have "
+                f"{max(order.shares.places - first, 0):,} instances left after step "
+                f"{start.step:,}, and the steps up to {start.step + phase.steps:,} need "
+                f"{last - first:,}. Raise max_passes under data.sources, add data, or lower "
+                "max_duration."
+            )
+        cursors = {cursor.key: cursor for cursor in order.cursors_at(last)}
+        total = sum(source.exact_weight for source in mixture.sources)
+        for number, source in enumerate(mixture.sources):
+            own = [cursors[key] for key in source.files]
+            size, given = sum(c.size for c in own), sum(c.passes * c.size + c.taken for c in own)
+            ends, before = order.shares.ends.get(number, last), found.get(str(source.name))
+            step = None if ends >= last else (before and before.runs_out_at) or step_at(ends)
+            share = float(source.exact_weight / total)
+            found[str(source.name)] = Outlook(share, size, given / size, step)
+    return dict(sorted(found.items()))
+
+
+def cautions(outlooks: dict[str, Outlook]) -> list[str]:
+    found = []
+    for name, each in outlooks.items():
+        if each.passes > MANY_PASSES:
+            found.append(
+                f"The source {name} will be repeated heavily: {each.passes:,.1f} passes by the "
+                f"end. To read it less, lower its weight or set data.sources.{name}.max_passes."
+            )
+        if each.runs_out_at is not None:
+            found.append(
+                f"The source {name} reaches its max_passes at step {each.runs_out_at:,}. From "
+                "there on the other sources share its weight."
+            )
+    return found
+
+
+def _batch_after(batch: int, steps: int, skip: Sequence[tuple[int, int]]) -> int:
+    """The number after that of the last batch which these steps train on."""
+    end = batch + steps
+    for first, last in sorted(skip):
+        if first < end and last >= batch:
+            end, batch = end + last - max(first, batch) + 1, last + 1
+    return end
+
+
+class _Estimates:
+    """What a pass is expected to have left once it is cut anew, without listing it."""
+
+    def measured(
+        self, cursors: Sequence[Cursor], seed: int, plain: PlainEpoch | None
+    ) -> list[Cursor]:
+        found = []
+        for cursor in cursors:
+            read = sum(
+                plain.position / plain.instances
+                if plain and each.plain_start is not None
+                else each.taken / each.size
+                for each in cursor.earlier
+            )
+            pieces = math.ceil(cursor.length / cursor.earlier[-1].length)
+            gone = round(cursor.size * (1 - max(1 - read, 0) ** pieces))
+            found.append(replace(cursor, taken=gone, overlapping=gone, checksum="estimate"))
+        return found

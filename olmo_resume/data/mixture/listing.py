@@ -1,0 +1,111 @@
+"""The files and sources that a survey lists, known by their content and not by their names."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from olmo_resume.config import DataConfig
+from olmo_resume.data.mixture.state import Source
+from olmo_resume.errors import DataError
+
+Survey = dict[str, Any]
+_PLAIN = {None: {"weight": 1.0, "max_passes": None}}
+
+
+def with_weights(survey: Survey, data: DataConfig) -> Survey:
+    """The survey of this config's files, with its sources' settings."""
+    if not data.listed_sources:
+        return survey
+    sources = {
+        name: {"weight": source.weight, "max_passes": source.max_passes}
+        for name, source in data.listed_sources.items()
+    }
+    return survey | {"sources": sources}
+
+
+def keys_of(survey: Survey) -> list[str]:
+    """Each file's key, in the config's order. A file that is listed twice has two."""
+    keys, mentions = [], Counter[str]()
+    for file in survey["files"]:
+        content = f"{file['sample']}-{file['count']}"
+        mentions[content] += 1
+        keys.append(f"{content}-{mentions[content]}")
+    return keys
+
+
+def numbering(survey: Survey) -> list[int]:
+    """The order in which the listed files' instances are numbered.
+
+    That of `data.sources` follows the content, so that no name or listing changes a digest.
+    """
+    places = range(len(survey["files"]))
+    return sorted(places, key=keys_of(survey).__getitem__) if "sources" in survey else list(places)
+
+
+def sizes_of(survey: Survey) -> list[int]:
+    """Each file's instances, in the config's order."""
+    chunk = survey.get("chunk_size", 1)
+    return [
+        file["count"] // (survey["sequence_length"] * chunk) * chunk for file in survey["files"]
+    ]
+
+
+def sources_of(survey: Survey) -> tuple[Source, ...]:
+    """The files of `data.paths` are one source, with no name."""
+    members: dict[str | None, list[str]] = {}
+    for file, key in zip(survey["files"], keys_of(survey), strict=True):
+        members.setdefault(file.get("source"), []).append(key)
+    found = (
+        Source(name, each["weight"], each["max_passes"], tuple(sorted(members[name])))
+        for name, each in survey.get("sources", _PLAIN).items()
+    )
+    return tuple(sorted(found, key=lambda source: source.files))
+
+
+def instances_in_use(survey: Survey) -> int:
+    """The size of an epoch: all instances, but for those of sources with no weight."""
+    if "sources" not in survey:
+        return survey["instances"]
+    pairs = zip(survey["files"], sizes_of(survey), strict=True)
+    return sum(size for file, size in pairs if survey["sources"][file["source"]]["weight"])
+
+
+class FileTable:
+    """Which file, and so which source, each instance number belongs to."""
+
+    def __init__(self, survey: Survey) -> None:
+        places, sizes = numbering(survey), sizes_of(survey)
+        self.files = [survey["files"][place] for place in places]
+        self.names = sorted(survey.get("sources", ()))
+        self.starts = np.cumsum([0, *(sizes[place] for place in places)])
+        numbers = {name: number for number, name in enumerate(self.names)}
+        self._sources = np.array([numbers.get(file.get("source"), -1) for file in self.files])
+
+    def files_of(self, indices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, indices, side="right") - 1
+
+    def sources_of(self, indices: np.ndarray) -> np.ndarray:
+        """Each instance's source, by its place in `names`."""
+        return self._sources[self.files_of(indices)]
+
+
+def check_sources(survey: Survey) -> None:
+    """Refuse a file in two sources, and a source with no instance."""
+    first: dict[tuple[str, int], dict[str, Any]] = {}
+    instances = Counter[str]()
+    for file, size in zip(survey["files"], sizes_of(survey), strict=True):
+        instances[file["source"]] += size
+        other = first.setdefault((file["sample"], file["count"]), file)
+        if other["source"] != file["source"]:
+            copy = "" if other["path"] == file["path"] else f", as its copy {file['path']},"
+            raise DataError(
+                f"{other['path']} is in the source {other['source']} and{copy} in "
+                f"{file['source']}. A file may be in only one source: remove it from the other."
+            )
+    for name in survey["sources"]:
+        if not instances[name]:
+            raise DataError(
+                f"data.sources.{name} is empty: none of its files holds one instance of "
+                f"{survey['sequence_length']:,} tokens. Add data to it, or remove it."
+            )

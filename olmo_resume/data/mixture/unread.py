@@ -1,0 +1,192 @@
+"""The rest of a pass that began in OLMo's order, or at another sequence length.
+
+No formula gives what such a pass has left, so it is listed: once for each file, in time
+proportional to the file's instances. The lists are a cache, and any that is missing is made again.
+"""
+
+import logging
+import math
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from msgspec.structs import replace
+
+from olmo_resume.data.mixture.shuffles import key_of, keyed, permuted
+from olmo_resume.data.mixture.state import Cursor, PlainEpoch, Reading
+from olmo_resume.data.order import EpochOrder
+from olmo_resume.errors import DataError, StorageError
+from olmo_resume.storage import activity
+from olmo_resume.storage.files import locking, replacing
+
+log = logging.getLogger(__name__)
+
+_BLOCK = 512  # Numbers under one checksum.
+_BLOCK_BYTES = 8 * _BLOCK + 8
+_PIECE = 1 << 16
+
+
+def file_key(seed: int, cursor: Cursor) -> int:
+    """With the number of the pass, this keys the file's shuffle."""
+    return key_of(seed, cursor.key)
+
+
+class UnreadLists:
+    """Kept under `folder`, or else in a temporary one. Needs no collective.
+
+    A list begins with its length and its checksum, and each block of it ends with one too.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self._orders, self._folder = folder, folder and folder / "unread"
+        self._cleanup = ExitStack()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def measured(
+        self, cursors: Sequence[Cursor], seed: int, plain: PlainEpoch | None
+    ) -> list[Cursor]:
+        """The cursors, each at the start of its list."""
+        self.make(cursors, seed, plain)
+        found = []
+        for cursor in cursors:
+            left, checksum = self._head(cursor, seed, plain) or self._lost()
+            gone = cursor.size - left
+            found.append(replace(cursor, taken=gone, overlapping=gone, checksum=checksum))
+        return found
+
+    def read(
+        self, cursor: Cursor, seed: int, plain: PlainEpoch | None, start: int, stop: int
+    ) -> np.ndarray | None:
+        """Part of the file's list, or None if that is missing or damaged."""
+        values = self._read(self._name(cursor, seed, plain), start + 2, stop + 2)
+        if values is None or (head := self._head(cursor, seed, plain)) is None:
+            return None
+        if head[1] != cursor.checksum:
+            raise DataError(
+                "The epoch that this run was in when its data was edited is shuffled differently "
+                "here. Install the NumPy release that it had, or copy the run's train_data/ into "
+                "the save folder."
+            )
+        return values
+
+    def make(self, cursors: Sequence[Cursor], seed: int, plain: PlainEpoch | None) -> None:
+        """Make those lists that are missing or damaged."""
+        if not cursors:
+            return
+        if self._folder is not None:
+            try:
+                return self._make(self._folder, cursors, seed, plain)
+            except OSError as error:
+                log.warning(f"The data order goes to a temporary folder: {error}")
+        self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
+        try:
+            self._make(self._folder, cursors, seed, plain)
+        except OSError as error:
+            raise StorageError(f"The data order cannot be stored: {error}. Make room.") from None
+
+    def _make(
+        self, folder: Path, cursors: Sequence[Cursor], seed: int, plain: PlainEpoch | None
+    ) -> None:
+        read_plainly = cache(lambda: _read_plainly(self._orders, plain))
+        folder.mkdir(parents=True, exist_ok=True)
+        with locking(folder / ".lock", wait_seconds=math.inf):
+            for cursor in cursors:
+                activity.note()
+                name = self._name(cursor, seed, plain)
+                head = self._head(cursor, seed, plain)
+                if head and self._read(name, 0, head[0] + 2) is not None:
+                    continue
+                began_plainly = cursor.earlier[0].plain_start is not None
+                rest = _unread(cursor, seed, read_plainly() if began_plainly else None)
+                checksum = np.uint64(xxhash.xxh3_64_intdigest(rest.data)).astype(np.int64)
+                values = np.concatenate([[len(rest), checksum], rest]).astype("<i8")
+                with replacing(folder / name, durable=False) as file:
+                    for number, start in enumerate(range(0, len(values), _BLOCK)):
+                        block = values[start : start + _BLOCK].tobytes()
+                        file.write(block + _checksum(block, name, number))
+
+    def _name(self, cursor: Cursor, seed: int, plain: PlainEpoch | None) -> str:
+        recipe = cursor.key, cursor.length, cursor.size, cursor.passes, cursor.earlier
+        return f"{key_of(seed, plain, *recipe):016x}"
+
+    def _head(self, cursor: Cursor, seed: int, plain: PlainEpoch | None) -> tuple[int, str] | None:
+        head = self._read(self._name(cursor, seed, plain), 0, 2)
+        return None if head is None else (int(head[0]), f"{int(head[1]) % 2**64:016x}")
+
+    def _read(self, name: str, start: int, stop: int) -> np.ndarray | None:
+        if self._folder is None:
+            return None
+        first, blocks = start // _BLOCK, []
+        try:
+            with (self._folder / name).open("rb") as file:
+                file.seek(first * _BLOCK_BYTES)
+                for number in range(first, (stop - 1) // _BLOCK + 1):
+                    block = file.read(_BLOCK_BYTES)
+                    if block[-8:] != _checksum(block[:-8], name, number):
+                        return None
+                    blocks.append(block[:-8])
+        except OSError:
+            return None
+        values = np.frombuffer(b"".join(blocks), "<i8")
+        return values[start - first * _BLOCK : stop - first * _BLOCK]
+
+    def _lost(self) -> tuple[int, str]:
+        raise StorageError(f"What was just written to {self._folder} cannot be read back.")
+
+
+def _checksum(block: bytes, name: str, number: int) -> bytes:
+    return xxhash.xxh3_64_digest(block, seed=key_of(name, number))
+
+
+def _read_plainly(folder: Path | None, plain: PlainEpoch | None) -> np.ndarray:
+    """Whether OLMo's order had reached each instance."""
+    assert plain is not None
+    read = np.zeros(plain.instances, bool)
+    with closing(EpochOrder(folder, plain.instances, plain.seed, plain.chunk)) as order:
+        for start in range(0, plain.position, _PIECE):
+            read[order.batch(plain.epoch, start, min(_PIECE, plain.position - start))] = True
+            activity.note()
+    return read
+
+
+def _unread(cursor: Cursor, seed: int, read_plainly: np.ndarray | None) -> np.ndarray:
+    """The instances of which no earlier reading gave any token, shuffled."""
+    key = int(keyed(file_key(seed, cursor), np.array([cursor.passes]))[0])
+    given: list[tuple[int, np.ndarray]] = []
+    for reading in (*cursor.earlier, Reading(cursor.length, cursor.size, cursor.size)):
+        if (start := reading.plain_start) is not None:
+            assert read_plainly is not None
+            instances = np.flatnonzero(read_plainly[start : start + reading.size])
+        else:
+            free = _free_of(given, reading)
+            # The first reading's key is that of the file's own shuffle.
+            order = _shuffle(reading.taken, len(free), key_of(key, len(given)) if given else key)
+            instances = free[order]
+        given.append((reading.length, instances))
+    return given[-1][1].astype("<i8")
+
+
+def _free_of(given: Sequence[tuple[int, np.ndarray]], reading: Reading) -> np.ndarray:
+    covered = np.zeros(reading.size + 1, np.int64)
+    for length, instances in given:
+        first, stop = (
+            instances * length // reading.length,
+            -(-(instances + 1) * length // reading.length),
+        )
+        for places, sign in ((first, 1), (stop, -1)):
+            covered += sign * np.bincount(places.clip(max=reading.size), minlength=len(covered))
+    return np.flatnonzero(np.cumsum(covered[:-1]) == 0)
+
+
+def _shuffle(count: int, size: int, key: int) -> np.ndarray:
+    places = np.arange(min(count, size))
+    for start in range(0, len(places), _PIECE):
+        places[start : start + _PIECE] = permuted(places[start : start + _PIECE], size, key)
+        activity.note()
+    return places

@@ -1,0 +1,75 @@
+"""Puts into the run's log which files its steps read, and how each source fares."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from olmo_resume.data.identity import Survey
+from olmo_resume.data.loader import StepData
+from olmo_resume.data.mixture.state import MixtureState, to_json
+from olmo_resume.engine.transformer import Measurement
+from olmo_resume.tracking import history
+from olmo_resume.trainer.callbacks.base import Callback, Step
+from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.recorder import Recorder
+
+_OF_A_FILE = ("path", "count", "sample", "whole", "source", "mask")
+
+
+@dataclass
+class DataLog(Callback):
+    """A `data` event opens each stretch of steps. Only the first with its id holds the content."""
+
+    data: TrainingData
+    mixture: MixtureState
+    recorder: Recorder
+    _logged: object = None
+
+    def before_rollback(self) -> None:
+        self._logged = None
+
+    def after_step(self, step: Step) -> None:
+        data = self.data
+        if self._logged is data.order or "files" not in data.survey:
+            return
+        self._logged = data.order
+        earlier = history.read_events(self.recorder.log.folder) if self.recorder.log else ()
+        known = {e.get(key) for e in earlier if e["event"] == "data" for key in ("id", "data")}
+        old, edits = data.last_edit or (None, [])
+        if old and old["fingerprint"] not in known and step.number > 1:
+            self._log(step, old, None, known)  # The first release logged no files.
+        detail = {"detail": "; ".join(edits)} if edits else {}
+        self._log(step, data.survey, to_json(self.mixture.current), known, **detail)
+
+    def _log(self, step: Step, survey: Survey, mixture: Any, known: set, **fields: Any) -> None:
+        content = {"survey": survey | {"files": list(map(_brief, survey["files"]))}}
+        content["mixture"] = mixture
+        name = xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+        fields |= {"id": name, "data": survey["fingerprint"]}
+        fields |= {} if name in known else {"content": content}
+        self.recorder.event("data", step.number - 1, **fields)
+
+
+def _brief(file: dict[str, Any]) -> dict[str, Any]:
+    found = {key: file[key] for key in _OF_A_FILE if key in file}
+    return found | ({"mask": _brief(file["mask"])} if "mask" in file else {})
+
+
+def count_sources(
+    data: TrainingData, tokens: dict[str, int], batch: StepData, measured: Measurement
+) -> dict[str, float]:
+    """Add the step to each source's `tokens`, and return the sources' part of its row."""
+    if (table := data.table) is None:
+        return {}
+    sources, row = table.sources_of(batch.indices), {}
+    counts = np.bincount(sources, minlength=len(table.names)).tolist()
+    losses = np.bincount(sources, measured.instance_losses, len(table.names)).tolist()
+    for name, count, loss in zip(table.names, counts, losses, strict=True):
+        if count:
+            row[f"sources/{name}/loss"] = loss / count
+        tokens[name] = tokens.get(name, 0) + count * data.survey["sequence_length"]
+        row[f"sources/{name}/tokens"] = tokens[name]
+    return row

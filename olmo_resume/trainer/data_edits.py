@@ -1,0 +1,54 @@
+"""Carries the run's place over to the data in force, and says what that will lead to."""
+
+from olmo_resume.data.identity import Survey
+from olmo_resume.data.mixture.changes import changes_between
+from olmo_resume.data.mixture.edits import edited
+from olmo_resume.data.mixture.forecast import Outlook, Phase, forecast
+from olmo_resume.data.mixture.listing import numbering
+from olmo_resume.optim.schedule import spans
+from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.state import Timetable, TrainState
+
+
+def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
+    """Go on in `data` from a state that counts in `old`. Collective.
+
+    A resume and a stage both come here, which is why the one equals the other.
+    """
+    config, new, before = data.config, data.survey, state.mixture.current
+    size = config.global_train_batch_size
+    with data.world.together():
+        state.mixture.current, state.progress = edited(
+            before,
+            state.progress,
+            old,
+            new,
+            seed=config.data_seed,
+            batch_size=size,
+            lists=data.lists,
+        )
+    data.follow(state.mixture.current)
+    if "files" not in old or "files" not in new:
+        return
+    changes, stats, tokens = changes_between(old, new), state.batch_stats, state.mixture.tokens
+    kept = {name: count for name, count in tokens.items() if name not in changes.names}
+    state.mixture.tokens = kept | {
+        to: tokens[was] for was, to in changes.names.items() if was in tokens
+    }
+    data.last_edit = (old, changes.in_words) if changes.in_words else None
+    if changes.files or changes.weights:
+        stats.reset()  # What was usual need not be now.
+    else:
+        paths = ([survey["files"][n]["path"] for n in numbering(survey)] for survey in (old, new))
+        stats.rename_sources(dict(zip(*paths, strict=True)))
+
+
+def look_ahead(timetable: Timetable) -> dict[str, Outlook]:
+    """Open the data of each stage to come, and refuse a run that it cannot fill. Collective."""
+    data, config = timetable.data, timetable.config
+    phases = [
+        Phase(data.survey_of(each), start, steps or 0, each.global_train_batch_size)
+        for each, start, steps, _ in spans(config, timetable.next_start, data.instances)
+    ]
+    now = timetable.state.mixture.current, data.survey
+    return forecast(*now, phases, config.data_seed, timetable.skipped_ranges)

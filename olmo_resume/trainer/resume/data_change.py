@@ -1,0 +1,158 @@
+"""How the data differs from a checkpoint's, and whether its position can be carried over."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.config import config_to_dict
+from olmo_resume.config.changes import Change
+from olmo_resume.config.stages import value_at
+from olmo_resume.data.identity import Survey, fingerprint
+from olmo_resume.data.mixture.changes import DataChanges, changes_between
+from olmo_resume.data.mixture.listing import sizes_of
+from olmo_resume.errors import DataError
+from olmo_resume.storage.remote import local_path
+from olmo_resume.trainer.data import TrainingData
+
+FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
+_CUTS = ("model.max_sequence_length", "data.chunk_size")  # The same files give other instances.
+_NOTHING = DataChanges([], [], {})
+
+
+class DataChange(NamedTuple):
+    earlier: Survey  # What the checkpoint's position counts in.
+    changes: DataChanges = _NOTHING
+    settings: tuple[Change, ...] = ()  # The same, as the config's old and new values.
+    refused: tuple[str, ...] = ()  # Why the position cannot be kept.
+    is_edit: bool = False  # Whether `data.on_change: continue` would keep it.
+    renamed: tuple[tuple[str, str], ...] = ()  # Files that are taken on trust to be the same.
+
+    @property
+    def alters_training(self) -> bool:
+        return bool(self.changes.files or self.changes.weights)
+
+
+def compare_data(
+    source: Source,
+    data: TrainingData,
+    changes: list[Change],
+    warn: Callable[..., None],
+    *,
+    may_edit: bool,
+) -> DataChange:
+    """`changes` are those of the settings. Collective."""
+    saved, now = source.description, config_to_dict(data.config)
+    if saved.progress is None:
+        return DataChange(data.survey)
+    reorders = [change for change in changes if change.kind == "data"]
+    told = tuple(f"{c.key} was {c.old!r} and is now {c.new!r}" for c in reorders)
+    has_files = "files" in data.survey and ("files" in saved.data or bool(paths_in(saved.config)))
+    can_edit = has_files and all(change.key in _CUTS for change in reorders)
+    if told and not (can_edit and may_edit):
+        return DataChange(data.survey, refused=told, is_edit=can_edit)
+    earlier = saved.data
+    if not earlier and not (
+        can_edit and may_edit and (told or paths_in(saved.config) != paths_in(now))
+    ):
+        return _by_name(source, data)._replace(is_edit=can_edit)
+    earlier = earlier or _survey_earlier(source, data, warn)
+    found = data.world.broadcast(changes_between(earlier, data.survey))
+    if found.files and not (can_edit and may_edit):
+        return DataChange(data.survey, refused=tuple(found.files), is_edit=can_edit)
+    values = ((key, value_at(saved.config, key), value_at(now, key)) for key in FILE_SETTINGS)
+    settings = tuple(Change(*each, "data") for each in values if each[1] != each[2])
+    return DataChange(earlier, found, settings if found.files or found.weights else ())
+
+
+def _by_name(source: Source, data: TrainingData) -> DataChange:
+    """Compare with a checkpoint of other software, which holds no fingerprints."""
+    saved, config, found = source.description, data.config, []
+    old, new = _file_names(saved.config), _file_names(config_to_dict(config))
+    if "sources" in data.survey:
+        found.append("it was not trained on data.sources")
+    elif old and new and len(old) != len(new):
+        found.append(f"data.paths had {len(old)} files and now has {len(new)}")
+    elif _reordered(old, new) or _reordered(*([Path(p).name for p in ps] for ps in (old, new))):
+        found.append("the files of data.paths are in another order")
+    if saved.progress and saved.progress.position > data.instances + config.global_train_batch_size:
+        found.append(f"it has read {saved.progress.position:,} of {data.instances:,} instances")
+    renamed = tuple((was, now) for was, now in zip(old, new, strict=False) if was != now)
+    return DataChange(data.survey, refused=tuple(found), renamed=renamed)
+
+
+def _reordered(old: list[str], new: list[str]) -> bool:
+    return old != new and sorted(old) == sorted(new)
+
+
+def paths_in(settings: Mapping[str, Any]) -> list[str]:
+    data = settings.get("data") or {}
+    labelled = [path for _, paths in sorted((data.get("datasets") or {}).items()) for path in paths]
+    return list(data.get("paths") or labelled)
+
+
+def _file_names(settings: Mapping[str, Any]) -> list[str]:
+    """All that classic OLMo records of its data: the paths, here less their common folder."""
+    paths = paths_in(settings)
+    folders = zip(*(path.split("/")[:-1] for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    return [path.split("/", shared)[-1] for path in paths]
+
+
+def _survey_earlier(source: Source, data: TrainingData, warn: Callable[..., None]) -> Survey:
+    """What the checkpoint's position counts in. Collective.
+
+    Its order depends on the size of every file, so those that the config has dropped are read too.
+    """
+    saved, config = source.description.config, data.config
+    paths, names = paths_in(saved), _file_names(saved)
+    listed = {file["path"]: file for file in data.survey["files"]}
+    found, moved = data.world.broadcast(_among(listed, paths, names))
+    if moved:
+        warn(
+            "%d DATA FILE(S) LIE ELSEWHERE than in %s: %s is taken to be %s. Only their names "
+            "were recorded, and not their content.",
+            *(len(moved), source.location, *moved[0]),
+        )
+    length = saved.get("model", {}).get("max_sequence_length", config.model.max_sequence_length)
+    if others := [path for path in dict.fromkeys(paths) if path not in found]:
+        only = replace(
+            config.data, paths=others, label_mask_paths=None, datasets=None, sources=None
+        )
+        model = replace(config.model, max_sequence_length=length)
+        try:
+            more = data.survey_of(
+                replace(config, data=only, model=model, global_train_batch_size=0)
+            )
+        except DataError as error:
+            raise DataError(
+                f"The order of {source.location} depends on the size of each file that it was "
+                f"trained on, so all must be there for this one start. {error}"
+            ) from None
+        found |= dict(zip(others, more["files"], strict=True))
+    files = [{k: v for k, v in found[path].items() if k != "source"} for path in paths]
+    survey = {"fingerprint": fingerprint(length, files), "sequence_length": length, "files": files}
+    if (chunk_size := saved["data"].get("chunk_size", 1)) > 1:
+        survey["chunk_size"] = chunk_size
+    return survey | {"instances": sum(sizes_of(survey))}
+
+
+def _among(
+    listed: Mapping[str, dict[str, Any]], paths: list[str], names: list[str]
+) -> tuple[dict[str, dict[str, Any]], list[tuple[str, str]]]:
+    """The listed file that each path has become, and the old and new path of those that moved."""
+    endings: dict[str, list[str]] = {}
+    for path in listed.keys() - set(paths):
+        for depth in range(path.count("/") + 1):
+            endings.setdefault(path.split("/", depth)[-1], []).append(path)
+    found, moved = {}, {}
+    for path, name in zip(paths, names, strict=True):
+        is_there = (local := local_path(path)) is not None and os.path.isfile(local)
+        if path in listed:
+            found[path] = listed[path]
+        elif not is_there and len(alike := endings.get(name, [])) == 1:
+            found[path], moved[path] = listed[alike[0]], alike[0]
+    return found, list(moved.items())

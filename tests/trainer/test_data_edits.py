@@ -1,0 +1,164 @@
+"""Real runs on a mixture, whose data is edited as they go."""
+
+import json
+import math
+import signal
+from collections import Counter
+from functools import partial
+
+import numpy as np
+import pytest
+
+from olmo_resume.cli.main import main as command
+from tests.runs import LENGTH, Lab, assert_same_run, write_tokens
+from tests.trainer import faults
+
+CONTINUE = "--data.on_change=continue"
+SIZES = {"a": 90, "b": 60, "c": 14, "d": 40, "e": 25}
+
+
+def printed(capsys, *arguments, exit_code=0):
+    capsys.readouterr()
+    assert command([*map(str, arguments), "--json"]) == exit_code
+    return capsys.readouterr().out
+
+
+def instances(capsys, run, steps, *flags):
+    """For each step, its instances as (file's letter, index, source)."""
+    lines = printed(capsys, "data", run, "--step", steps, *flags).splitlines()
+    return [
+        [
+            (each["path"][-5], each["index"], each.get("source"))
+            for each in json.loads(x)["instances"]
+        ]
+        for x in lines
+    ]
+
+
+def job(killed_after, argv):
+    faults.poison(13, math.nan)
+    return faults.killed_after(killed_after, argv)
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """`edited` stops for four edits, and for nothing else. Its rollback crosses stage 2."""
+    folder = tmp_path_factory.mktemp("edits")
+    a, b, c, d, e = (
+        write_tokens(folder / f"{name}.npy", size, seed)
+        for seed, (name, size) in enumerate(SIZES.items())
+    )
+    (np.arange(SIZES["c"] * LENGTH) % 2).astype(bool).tofile(mask := str(folder / "c.mask"))
+    sources = {
+        "web": {"paths": [a, b], "weight": 3},
+        "math": {"paths": [c], "label_mask_paths": [mask]},
+    }
+    lab = Lab(
+        folder,
+        instances=(),
+        data={"paths": None, "sources": sources, "generate_doc_lengths": True},
+        stages=[
+            {"at": 4, "set": {"global_train_batch_size": 12, "data.sources.math.weight": 2}},
+            {"at": 11, "set": {"model.max_sequence_length": LENGTH // 2}},
+        ],
+        spikes={"action": "rollback", "rollback_steps": 5},
+        checkpoint={"on_mismatch": "stop"},
+        max_duration=18,
+        save_interval=2,
+    )
+    source = "--data.sources."
+    edits = {
+        2: [f"{source}web.weight=1"],
+        6: [f"{source}web.paths=[{a},{d}]", f"{source}code.paths=[{e}]"],
+        9: [f"{source}web.paths=[{b},{a}]", f"{source}code.paths=[{e},{d}]"],
+        15: [f"{source}code=null", f"{source}books.paths=[{d},{e}]", f"{source}books.max_passes=1"],
+    }
+    lab.flags = lambda step: [flag for at, each in edits.items() if at <= step for flag in each]
+    lab.outputs = {
+        start: lab.resume(
+            "edited",
+            *lab.flags(start),
+            CONTINUE,
+            f"--stop_at={stop}",
+            ranks=1,
+            work=partial(job, None),
+        )
+        for start, stop in zip([0, *edits], [*edits, 18], strict=True)
+    }
+    return lab
+
+
+def test_edits_stages_kills_and_a_rollback_on_any_ranks_equal_the_run_with_only_the_edits(lab):
+    def resume(edited_at, *flags, ranks, killed_after=None):
+        work, code = partial(job, killed_after), -signal.SIGKILL if killed_after else 0
+        flags = *lab.flags(edited_at), *flags
+        return lab.resume("moved", *flags, ranks=ranks, work=work, exit_code=code)
+
+    resume(0, "--stop_at=2", ranks=2)
+    resume(2, ranks=1, killed_after=5)  # A weight may change unasked.
+    resume(2, "--stop_at=6", ranks=3)
+    resume(6, CONTINUE, ranks=1, killed_after=7)  # Before the edit is in any checkpoint.
+    resume(6, CONTINUE, "--stop_at=9", ranks=1)
+    resume(9, CONTINUE, "--stop_at=12", ranks=1)
+    # The rollback returns to a checkpoint from before an edit that this job was not told of.
+    assert "exact continuation" in resume(9, "--stop_at=15", ranks=2)
+    resume(15, CONTINUE, ranks=1)
+    assert [event["to_step"] for event in lab.events("moved", "rollback")] == [9]
+    assert_same_run(lab / "edited", lab / "moved")
+
+
+def test_no_token_comes_again_before_its_file_has_been_read(lab, capsys):
+    counts = {name: np.zeros(size * 2, int) for name, size in SIZES.items()}
+    for step, batch in enumerate(instances(capsys, lab / "edited", "1:18"), 1):
+        for name, index, _ in batch:
+            halves = slice(2 * index, 2 * index + 2) if step <= 11 else index
+            counts[name][halves] += 1
+            assert name == "c" or counts[name].max() == 1
+            assert step > 12 or np.ptp(counts[name]) <= 1  # The rollback then skips a batch.
+    assert all(each.any() for each in counts.values()) and counts["c"].max() > 2
+
+
+def test_each_sources_loss_and_tokens_are_logged(lab, capsys):
+    tokens, renamed = Counter(), {"code": "books"}
+    for row, batch in zip(
+        lab.rows("edited"), instances(capsys, lab / "edited", "1:18"), strict=True
+    ):
+        made_of = Counter(source for *_, source in batch)
+        total = sum(row[f"sources/{name}/loss"] * count for name, count in made_of.items())
+        assert total / len(batch) == pytest.approx(row["train/CrossEntropyLoss"])
+        for name, count in made_of.items():
+            tokens[renamed.get(name, name)] += count * (
+                LENGTH if row["step"] <= 11 else LENGTH // 2
+            )
+            assert row[f"sources/{name}/tokens"] == tokens[renamed.get(name, name)]
+        if row["step"] <= 5:
+            assert made_of["math"] == (2, 2, 4, 4, 8)[row["step"] - 1]
+            assert row["sources/math/loss"] < 0.6 * row["sources/web/loss"]  # Half is masked.
+
+
+def test_the_start_and_the_tools_say_what_changed(lab, capsys):
+    assert "passes by the end" in lab.outputs[0]
+    assert "the source web had 75% of the weight and has 50%" in lab.outputs[2]
+    assert "b.npy was removed" in lab.outputs[6] and "the source code was added" in lab.outputs[6]
+    assert "d.npy moved from web to code" in lab.outputs[9]
+    assert "the source code is now books" in lab.outputs[15]
+    assert "the loss by source is" in lab.events("edited", "spike")[0]["detail"]
+    lab.train("unedited", "--stop_at=3", ranks=1)
+    found = json.loads(printed(capsys, "diff", lab / "unedited", lab / "edited", exit_code=1))
+    assert found["first_difference"] == 3 and "web had 75% of the weight" in found["detail"]
+
+
+@pytest.mark.parametrize("step", [5, 7])
+def test_a_step_from_before_later_edits_is_replayed(lab, capsys, step):
+    assert json.loads(printed(capsys, "replay", lab / "edited", "--step", step))["identical"]
+
+
+def test_instances_are_computed_where_they_were_not_recorded(lab, capsys, tmp_path):
+    for name in ("config.yaml", "metrics.jsonl", "events.jsonl"):
+        (tmp_path / name).write_bytes((lab / "edited" / name).read_bytes())
+    assert instances(capsys, tmp_path, "1:18") == instances(capsys, lab / "edited", "1:18")
+
+
+def test_other_files_are_refused_by_default(lab):
+    output = lab.resume("edited", *lab.flags(6), "--max_duration=20", ranks=1, exit_code=2)
+    assert "b.npy was removed" in output and "--data.on_change=continue" in output
