@@ -8,13 +8,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from olmo_resume.errors import OlmoResumeError, StorageError, UserError, too_few_files
 
@@ -37,6 +37,8 @@ class World:
     hosts: tuple[str, ...]  # Each rank's host name.
     control: dist.ProcessGroup
     store: dist.Store  # Private to this attempt of the job, and usable from any thread.
+    timeout: timedelta = _PATIENCE  # Of collectives.
+    _groups: dict[tuple[int, int], Any] = field(default_factory=dict, compare=False)
 
     @property
     def node(self) -> int:
@@ -51,8 +53,18 @@ class World:
         if replicas == 1:
             group: Any = dist.group.WORLD
             return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
-        shape, names = (replicas, self.size // replicas), ("replicate", "shard")
-        return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
+        width, names = self.size // replicas, ("replicate", "shard")
+        groups = [self.subgroup(replicas, stride=width), self.subgroup(width)]
+        ranks = torch.arange(self.size).view(replicas, width)
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)
+
+    def subgroup(self, size: int, stride: int = 1) -> dist.ProcessGroup:
+        """This rank's communicator, of those that hold `size` ranks which lie `stride` apart."""
+        if (size, stride) not in self._groups:
+            firsts = (rank for rank in range(self.size) if rank // stride % size == 0)
+            members = [list(range(first, first + size * stride, stride)) for first in firsts]
+            self._groups[size, stride] = dist.new_subgroups_by_enumeration(members, self.timeout)[0]
+        return self._groups[size, stride]
 
     def gather(self, value: T) -> list[T]:
         """Give every rank the values of all ranks."""
@@ -198,4 +210,4 @@ def describe_world(device: torch.device, store: dist.Store, timeout: timedelta) 
     places = _gather((os.environ.get("GROUP_RANK", "0"), socket.gethostname()), control)
     numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
     nodes, hosts = tuple(numbers[place] for place in places), tuple(host for _, host in places)
-    return World(dist.get_rank(), len(places), device, nodes, hosts, control, store)
+    return World(dist.get_rank(), len(places), device, nodes, hosts, control, store, timeout)

@@ -6,6 +6,7 @@ folder ahead of each checkpoint, and a disk that lacks some fetches just those, 
 
 import json
 import logging
+import random
 import re
 import shutil
 import tempfile
@@ -121,8 +122,8 @@ def _remote_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:
 
 def _share_out(missing: list[Span], rank: int, pieces: list[Piece]) -> list[Piece]:
     """Which rows to take from where. A live log comes first, then an upload, then `abandoned/`."""
-    taken = []
-    for piece in sorted(pieces, key=lambda p: (p.aside, p.rank is None, -p.span[1])):
+    taken, turn = [], random.Random(rank).sample(pieces, len(pieces))  # New nodes ask several.
+    for piece in sorted(turn, key=lambda p: (p.aside, p.rank is None, -p.span[1])):
         if piece.aside or piece.rank != rank:
             rest = without(missing, [piece.span])
             # One row early: a later job may have added to it the scores that a stop had cut off.
@@ -162,7 +163,7 @@ def fetch(
         for number in range(len(wanted)):
             (scratch / str(number) / INDICES).parent.mkdir(parents=True)
     with world.together():
-        Exchange(world.control).run(out, into, durable=False)
+        Exchange(world.control, compressed=True).run(out, into, durable=False)
     with world.together():
         if folder and wanted:
             _take_in(folder, wanted, scratch, world.rank, url or "", label)
