@@ -34,6 +34,7 @@ from tests.compat.support import (
     serving,
     tensors_of,
 )
+from tests.data.servers import use_hub
 
 TOKENS = torch.randint(256, (3, 16), generator=torch.Generator().manual_seed(0))
 LLAMA = OLMO2 | {"norm_after": False, "attention_layer_norm": False}
@@ -340,19 +341,11 @@ def test_models_that_cannot_be_trained_here_are_refused(change, message, tmp_pat
 @pytest.fixture
 def local_hub(tmp_path, monkeypatch):
     """A stand-in for the hub on loopback, with an empty cache. Gives the requests it gets."""
-    from huggingface_hub import constants
-
     (tmp_path / "hub").mkdir()
     (tmp_path / "work" / "runs").mkdir(parents=True)
     monkeypatch.chdir(tmp_path / "work")
     with serving(tmp_path / "hub") as (url, requests):
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        use_hub(monkeypatch, url, tmp_path / "cache")
         yield requests
 
 

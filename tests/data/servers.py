@@ -81,3 +81,18 @@ def serving(handler=Handler):
         finally:
             server.closing.set()
             server.shutdown()
+
+
+def use_hub(patch, url, cache):
+    """Point this process's client of the Hugging Face Hub at a stand-in, with no login."""
+    from huggingface_hub import constants, file_download, hf_hub_url
+
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    for module in (constants, file_download):  # Older versions copy it at import.
+        patch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    patch.setattr(constants, "ENDPOINT", url)
+    patch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    patch.setattr(constants, "HF_HUB_OFFLINE", False)
+    patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    assert hf_hub_url("a/b", "c").startswith(url)

@@ -10,7 +10,7 @@ from olmo_resume.storage import retry
 from olmo_resume.storage.hub import hub_file
 from tests.checkpoint.helpers import fill, loader, lone_world, make_store
 from tests.compat.support import FORMATS, assert_same_bits, tensors_of
-from tests.data.servers import Handler, serving
+from tests.data.servers import Handler, serving, use_hub
 from tests.s3 import use_environment
 
 
@@ -63,19 +63,9 @@ class Hub(Handler):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_busy_hub_is_asked_again_and_is_never_the_users_mistake(tmp_path, monkeypatch, status):
-    from huggingface_hub import constants
-
     with serving(Hub) as server:
-        for name, value in {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        server.files["/a/b/c"], server.faults = b"text", iter([status, status])
+        use_hub(monkeypatch, server.url, tmp_path)
+        server.files["/a/b/resolve/main/c"], server.faults = b"text", iter([status, status])
         assert hub_file("a/b", "c").read_bytes() == b"text"
         server.faults = itertools.repeat(status)
         assert hub_file("a/b", "c").read_bytes() == b"text"  # From the cache.
