@@ -105,7 +105,9 @@ class _Waits(Exception):
 
 
 def count_step(config: TrainConfig, ranks: int) -> dict:
-    config, size = replace(config, compile=None), config.device_train_microbatch_size
+    # Targets are counted on the host, from values that fake tensors lack.
+    config = replace(config, compile=None, loss_denominator="tokens")
+    size = config.device_train_microbatch_size
     choose_kernels(deterministic=config.determinism != "off")
     keyed = randomness.keyed
 

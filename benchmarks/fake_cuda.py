@@ -42,7 +42,7 @@ def _switch_devices_as_for_meta() -> None:
     guards[_CUDA] = guards[_META]
 
 
-def _flash_attn_func(q, k, v, *, dropout_p, causal, deterministic):
+def _flash_attn_func(q, k, v, *, dropout_p, causal, deterministic, window_size=None):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     mixed = torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, causal)[0]
     return mixed.transpose(1, 2)
