@@ -26,6 +26,10 @@ _OVERRIDING = (
     *("tokenizer_file", "name_or_path", "special_tokens_map_file", "backend", "from_slow"),
     *("max_length", "stride", "truncation_strategy", "pad_to_multiple_of"),
 )
+_OLDER_FILES = (
+    *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.*"),
+)
 
 
 def open_tokenizer(identifier: str) -> Tokenizer:
@@ -127,6 +131,14 @@ def write_tokenizer(
     _write(folder / "tokenizer.json", content, indent=None)
     _write(folder / "tokenizer_config.json", settings, indent=2)
     return ids
+
+
+def copy_older_tokenizer(source: Path, folder: Path) -> bool:
+    """Copy the files of one that has no tokenizer.json, and say whether there were any."""
+    files = [path for pattern in _OLDER_FILES for path in source.glob(pattern) if path.is_file()]
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
+    return bool(files)
 
 
 def _special_ids(model: ModelConfig, tokenizer: Tokenizer) -> dict[str, int | None]:

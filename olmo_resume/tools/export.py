@@ -11,6 +11,7 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface import reader as hf_reader
+from olmo_resume.compat.huggingface.origin import lacks_tokenizer_json
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
 from olmo_resume.compat.output import lazy_tensor, weight_names
@@ -66,7 +67,9 @@ def export(
         hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
         if source.format == hf_reader.FORMAT and not os.path.isdir(source.location):
             tokenizer = tokenizer or checkpoint
-        write_hf(source, model, choose_tokenizer(source, tokenizer), out, dtype)
+        readable = tokenizer or not lacks_tokenizer_json(source)
+        chosen = choose_tokenizer(source, tokenizer) if readable else None
+        write_hf(source, model, chosen, out, dtype)
     return source
 
 

@@ -128,6 +128,19 @@ def test_a_model_at_a_url_brings_its_tokenizer(chat_model, tmp_path):
     assert settings_in(tmp_path / "hf", "generation_config.json")["temperature"] == 0.7
 
 
+def test_a_tokenizer_of_an_older_form_is_copied_and_none_is_no_error(chat_model, tmp_path, caplog):
+    (chat_model / "tokenizer.json").rename(chat_model / "tokenizer.model")
+    assert main(["export", str(chat_model), str(tmp_path / "older"), "--format=hf"]) == 0
+    assert "no tokenizer" not in caplog.text
+    for name in ("tokenizer.model", "tokenizer_config.json", "chat_template.jinja"):
+        assert (tmp_path / "older" / name).read_bytes() == (chat_model / name).read_bytes()
+        (chat_model / name).unlink()
+    assert main(["export", str(chat_model), str(tmp_path / "bare"), "--format=hf"]) == 0
+    assert "came with no tokenizer" in caplog.text
+    stops = settings_in(tmp_path / "bare", "generation_config.json")["eos_token_id"]
+    assert stops == [END_OF_TURN, 7]
+
+
 def run_like(folder, **settings):
     """A checkpoint, some steps in, of a model with that folder's shapes."""
     return InMemory(plain(model_of(open_foreign(folder).description.config["model"])), **settings)
@@ -212,7 +225,7 @@ def test_what_must_still_be_set_is_said_and_no_file_is_overwritten(chat_model, t
     assert "run.yaml is not written: model.d_model (32)" in capsys.readouterr().err
     assert main(command) == 0
     said = capsys.readouterr().out
-    assert "data.paths names no token files" in said and "--tokenizer" in said
+    assert "data.paths names no token files" in said and "no tokenizer file" in said
     assert main(command) == 2
     assert "already exists" in capsys.readouterr().err
 

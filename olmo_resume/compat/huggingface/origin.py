@@ -19,7 +19,7 @@ from olmo_resume.compat.tokenizer_files import open_tokenizer
 from olmo_resume.config import ModelConfig
 from olmo_resume.config.changes import compare
 from olmo_resume.config.dump import plain
-from olmo_resume.data.tokenizer import Tokenizer
+from olmo_resume.data.tokenizer import on_disk
 from olmo_resume.errors import OlmoResumeError, UserError
 from olmo_resume.model.sizes import parameter_count
 from olmo_resume.storage import remote
@@ -46,7 +46,7 @@ def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
         if "pad_token_id" not in stated:
             model.pad_token_id = tokenizer.pad_id or model.eos_token_id
     except UserError as error:
-        notes.append(f"{error} An export will need it as --tokenizer.")
+        notes.append(f"{error} Check data.memmap_dtype and model.eos_token_id.")
     notes.append(
         "The model's settings are its own. The rest, and model.max_sequence_length, are only a "
         "place to start: check the rate, the batch, the length and the precision."
@@ -71,6 +71,7 @@ def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
 
 @dataclass(frozen=True)
 class Origin:
+    folder: str
     family: str
     config: Json
     generation: Json
@@ -104,17 +105,29 @@ class Origin:
         return replace(model, max_sequence_length=max(model.max_sequence_length, longest))
 
 
-def find_origin(source: Source, model: ModelConfig, tokenizer: Tokenizer) -> Origin | None:
-    """The first folder that the run knows of, and that holds a model of this very shape."""
-    config = source.description.config
-    start, named = config.get("load_path"), config.get("tokenizer", {}).get("identifier")
+def _start_and_tokenizer(source: Source) -> tuple[str | None, str | None]:
+    """Where the run's weights and its tokenizer came from. `import` names one place for both."""
     if source.format == FORMAT:
-        start = named = source.location
-    elif not start and source.description.progress:
+        return source.location, source.location
+    config = source.description.config
+    return config.get("load_path"), config.get("tokenizer", {}).get("identifier")
+
+
+def lacks_tokenizer_json(source: Source) -> bool:
+    """Whether it was imported from a folder whose tokenizer, if any, is in an older form."""
+    start, named = _start_and_tokenizer(source)
+    if not start or start != named or (source.description.data or {}).get("tokenizer"):
+        return False
+    return Path(start, "config.json").is_file() and not on_disk(start)
+
+
+def find_origin(source: Source, model: ModelConfig, beside: Path | None) -> Origin | None:
+    """The first folder that holds a model of this very shape. `beside` is the tokenizer's."""
+    start, named = _start_and_tokenizer(source)
+    if not start and source.description.progress:
         return None  # Trained from scratch, whichever model its tokenizer came with.
-    # As `import` writes them. Any other `load_path` is no reason to go to the network.
-    imported = start if start == named else None
-    local = (str(x) for x in (start, named, tokenizer.folder) if x and Path(x).is_dir())
+    imported = start if start == named else None  # No other is worth going to the network for.
+    local = (str(x) for x in (start, named, beside) if x and Path(x).is_dir())
     for place in filter(None, (imported, *local)):
         with suppress(OlmoResumeError):  # A tokenizer may have come with any model, or with none.
             folder = hub.fetch(place, weights=False) if hub.is_hub_name(place) else place
@@ -132,7 +145,8 @@ def find_origin(source: Source, model: ModelConfig, tokenizer: Tokenizer) -> Ori
                 redact(imported),
             )
         return None
-    return Origin(family, _json(folder, "config.json"), _json(folder, "generation_config.json"))
+    files = (_json(folder, name) for name in ("config.json", "generation_config.json"))
+    return Origin(folder, family, *files)
 
 
 def _json(folder: str, name: str) -> Json:

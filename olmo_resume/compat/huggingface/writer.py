@@ -14,7 +14,7 @@ from olmo_resume.compat.huggingface.versions import rope_warnings
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.stored import damaged
-from olmo_resume.compat.tokenizer_files import write_tokenizer
+from olmo_resume.compat.tokenizer_files import copy_older_tokenizer, write_tokenizer
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config import ModelConfig
 from olmo_resume.data.tokenizer import Tokenizer
@@ -26,9 +26,15 @@ MAX_FILE_BYTES = 5_000_000_000
 
 
 def write_hf(
-    source: Source, model: ModelConfig, tokenizer: Tokenizer, out: Path, dtype: str | None = None
+    source: Source,
+    model: ModelConfig,
+    tokenizer: Tokenizer | None,
+    out: Path,
+    dtype: str | None = None,
 ) -> None:
-    origin, progress = find_origin(source, model, tokenizer), source.description.progress
+    """With no tokenizer, the files of the published model's are copied as they are."""
+    origin = find_origin(source, model, tokenizer.folder if tokenizer else None)
+    progress = source.description.progress
     family = hf_mapping.family_of(model, origin.family if origin else None)
     trained = source.format != FORMAT and (progress is None or progress.step > 0)
     if origin and not (dtype or trained or source.format == FORMAT):
@@ -40,26 +46,35 @@ def write_hf(
         log.warning("%s", warning)
     if model.residual_dropout or model.embedding_dropout:
         log.warning("transformers has no residual or embedding dropout. That alters no inference.")
-    if family == "qwen2" and "Qwen2" not in str(tokenizer.settings.get("tokenizer_class")):
-        log.warning(
-            "AutoTokenizer of transformers 5 splits text as Qwen does for any qwen2 model. If this "
-            "tokenizer is not Qwen's, load it with PreTrainedTokenizerFast.from_pretrained."
-        )
-    if origin and trained and (added := tokenizer.backend.encode("").tokens):
-        log.warning(
-            "The tokenizer still adds %s to each text, as the published model expects, although "
-            "`prepare` does not.",
-            " and ".join(added),
-        )
     with new_folder(out) as draft:
-        as_prepared = source.format != FORMAT and origin is None
-        generation = ids = write_tokenizer(draft, tokenizer, model, trained=as_prepared)
+        if tokenizer:
+            _warn_of_tokenizer(tokenizer, family, keeps_additions=bool(origin and trained))
+            as_prepared = source.format != FORMAT and origin is None
+            generation = ids = write_tokenizer(draft, tokenizer, model, trained=as_prepared)
+        else:
+            generation = ids = {"eos_token_id": model.eos_token_id}
+            if not (origin and copy_older_tokenizer(Path(origin.folder), draft)):
+                log.warning("The model came with no tokenizer. To add one, pass --tokenizer.")
         if origin:
             generation = origin.generation_config(ids, trained=trained)
             ids = origin.special_ids(ids)
         _write_weights(draft, tensors)
         _write_json(draft / "generation_config.json", generation)
         _write_json(draft / "config.json", config | ids)
+
+
+def _warn_of_tokenizer(tokenizer: Tokenizer, family: str, *, keeps_additions: bool) -> None:
+    if family == "qwen2" and "Qwen2" not in str(tokenizer.settings.get("tokenizer_class")):
+        log.warning(
+            "AutoTokenizer of transformers 5 splits text as Qwen does for any qwen2 model. If this "
+            "tokenizer is not Qwen's, load it with PreTrainedTokenizerFast.from_pretrained."
+        )
+    if keeps_additions and (added := tokenizer.backend.encode("").tokens):
+        log.warning(
+            "The tokenizer still adds %s to each text, as the published model expects, although "
+            "`prepare` does not.",
+            " and ".join(added),
+        )
 
 
 def _tensors(
