@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 from olmo_resume.errors import OlmoResumeError, TrainingError, UserError
 
 if TYPE_CHECKING:
-    from olmo_resume.api import Callback, ExactRun, Sink, Step, StepResult
+    from olmo_resume.api import (
+        Callback,
+        ExactRun,
+        Sink,
+        Step,
+        StepResult,
+        add_loss,
+        build_transformer,
+        from_transformers,
+        load_config,
+    )
 
 __all__ = [
     "Callback",
@@ -19,6 +29,10 @@ __all__ = [
     "StepResult",
     "TrainingError",
     "UserError",
+    "add_loss",
+    "build_transformer",
+    "from_transformers",
+    "load_config",
 ]
 __version__ = "0.1.0"
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.determinism import choose_kernels, describe_environment
@@ -30,13 +30,26 @@ from olmo_resume.engine.stateful import Stateful
 from olmo_resume.errors import CheckpointError, TrainingError, UserError
 from olmo_resume.kernels import selection
 from olmo_resume.launch.stopping import StopWatcher
+from olmo_resume.model.custom.build import build_transformer
+from olmo_resume.model.custom.huggingface import from_transformers
+from olmo_resume.model.custom.losses import add_loss
 from olmo_resume.optim.stock import StockOptimizer
 from olmo_resume.progress import Progress
 from olmo_resume.tracking.sink import Sink
 from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.resume.folder import locked
 
-__all__ = ["Callback", "ExactRun", "Sink", "Step", "StepResult"]
+__all__ = [
+    "Callback",
+    "ExactRun",
+    "Sink",
+    "Step",
+    "StepResult",
+    "add_loss",
+    "build_transformer",
+    "from_transformers",
+    "load_config",
+]
 
 _SECONDS_FOR_A_LAST_SAVE = 300.0
 

@@ -37,6 +37,14 @@ class RopeScalingConfig:
 
 
 @dataclass
+class CustomModelConfig:
+    """New: the user's own model, made as `name(config, **args)`."""
+
+    name: str = training()
+    args: dict[str, Any] | None = training(None)
+
+
+@dataclass
 class ModelConfig:
     d_model: int = structural(768, least=1)
     n_heads: int = structural(12, least=1)
@@ -92,6 +100,7 @@ class ModelConfig:
     sliding_windows: list[int] | None = training(None, least=-1)
     sliding_rope_theta: int | float | None = training(None, above=0)
     rope_scaling: RopeScalingConfig | None = training(None)
+    custom: CustomModelConfig | None = training(None)  # New.
 
     @property
     def kv_heads(self) -> int:

@@ -21,6 +21,7 @@ from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.transfer import Fetch, send
 from olmo_resume.engine.stateful import Stateful, load_parts, save_parts, tensors_in
 from olmo_resume.engine.trainable import Trainable
+from olmo_resume.engine.trial import keeping_buffers
 from olmo_resume.errors import UserError
 from olmo_resume.progress import Progress
 
@@ -91,11 +92,13 @@ class Engine(Generic[OptimizerT]):
         width: int,
         counts: Callable[[], list[int]],
         loss_scale: float = 1.0,
+        more_losses: Callable[[], Tensor] | None = None,
     ) -> Sums:
         """Sum the gradients of the batch at `start`, and wait for the device once.
 
         The reported losses form a table of `shape`, of which each microbatch fills `width`
-        columns. `counts` is called after the passes, and its integers are added over the ranks.
+        columns. After the passes, `more_losses` gives further rows of it, and then `counts` gives
+        integers to add over the ranks.
         """
         losses = torch.zeros(shape, device=self.world.device)
         for index in self.model.rounds(-(-shape[1] // width)):
@@ -106,6 +109,8 @@ class Engine(Generic[OptimizerT]):
                 losses[:, index * width : (index + 1) * width] = reported
             del objective, reported
 
+        if more_losses is not None:
+            losses = torch.cat([losses, more_losses()])
         gradients = self.model.gradients()
         if not (shards := list(gradients.values())):
             raise UserError("No parameter has a gradient. Leave at least one unfrozen.")
@@ -128,7 +133,7 @@ class Engine(Generic[OptimizerT]):
         for name in self.trainable.withhold(unused):
             del by_name[name]
         return Sums(
-            losses=bits.int().view(torch.float32).view(shape).double().numpy(),
+            losses=bits.int().view(torch.float32).view(losses.shape).double().numpy(),
             norms=by_name,
             total_norm=norms.total_norm(each),
             counts=all_counts.tolist(),
@@ -137,22 +142,29 @@ class Engine(Generic[OptimizerT]):
         )
 
     @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        with randomness.undisturbed(self.world.device), keeping_buffers(self.model.module):
+            yield
+
+    @contextmanager
     def observing(self) -> Iterator[None]:
         """For forward passes that must leave no trace in training."""
         try:
-            with torch.no_grad(), randomness.undisturbed(self.world.device):
+            with torch.no_grad(), self.leaving_no_trace():
                 yield
         finally:
             self.model.reshard()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.module.modules()}
         self.model.module.eval()
         try:
             with self.observing():
                 yield
         finally:
-            self.model.module.train()
+            for module, training in modes.items():  # A fork may keep some in evaluation mode.
+                module.training = training
 
     def contents(self, description: Description) -> tuple[Description, dict[str, Shard]]:
         """The description with the optimizer's further parts, and all the tensors to save."""

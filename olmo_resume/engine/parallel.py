@@ -14,6 +14,8 @@ from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.attention import candidates
+from olmo_resume.model.custom.model import CustomModel
+from olmo_resume.model.custom.units import separable
 from olmo_resume.model.transformer import Transformer
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
@@ -140,12 +142,20 @@ def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
             attention=plan.attention[0],
             activation_checkpointing=config.activation_checkpointing,
         )
+    blocks = list(model.transformer.blocks)
     if config.compile is not None:
-        _compile_blocks(model, config.compile, repeatable=plan.determinism != "off")
-    return ShardedModel(model, _units(config, model), world, plan.layout, regular=True)
+        _compile(blocks, config.compile, repeatable=plan.determinism != "off")
+    return ShardedModel(model, _units(config, model, blocks), world, plan.layout, regular=True)
 
 
-def _compile_blocks(model: Transformer, settings: CompileConfig, repeatable: bool) -> None:
+def shard_custom(config: TrainConfig, world: World, plan: Plan, model: CustomModel) -> ShardedModel:
+    if config.compile is not None:
+        _compile(model.layers, config.compile, repeatable=plan.determinism != "off")
+    units = separable(_units(config, model.module, model.layers), model.module)
+    return ShardedModel(model.module, units, world, plan.layout)
+
+
+def _compile(blocks: list[nn.Module], settings: CompileConfig, repeatable: bool) -> None:
     if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         known = ", ".join(torch.compiler.list_backends())
         raise ConfigError(f"compile.backend {settings.backend!r} is unknown. Choose from {known}.")
@@ -157,17 +167,16 @@ def _compile_blocks(model: Transformer, settings: CompileConfig, repeatable: boo
         # As options, which reach the thread that compiles the backward pass. Globals may not.
         of_mode = torch._inductor.list_mode_options(settings.mode or "default")
         options |= {"mode": None, "options": of_mode | NOTHING_TIMED}
-    for block in model.transformer.blocks:
+    for block in blocks:
         block.compile(**options)
 
 
-def _units(config: TrainConfig, model: Transformer) -> list[nn.Module]:
+def _units(config: TrainConfig, model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
     """The modules that are gathered apart from the rest. Ordered sums ignore the choice."""
     strategy = (config.fsdp and config.fsdp.wrapping_strategy) or "by_block"
-    parts = model.transformer
-    units: list[nn.Module] = list(parts.blocks)[:: _ONE_IN.get(strategy, 1)]
-    if "size" in strategy and not config.model.weight_tying:
-        units += [parts.wte, parts.ff_out]
+    units = blocks[:: _ONE_IN.get(strategy, 1)]
+    if "size" in strategy and isinstance(model, Transformer) and not config.model.weight_tying:
+        units += [model.transformer.wte, model.transformer.ff_out]
     if strategy == "size_based":
         sizes = {unit: sum(p.numel() for p in unit.parameters()) for unit in units}
         return [unit for unit in units if sizes[unit] >= _SMALLEST_UNIT_BY_SIZE]

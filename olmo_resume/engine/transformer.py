@@ -3,8 +3,8 @@
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,12 +25,18 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
-from olmo_resume.engine.parallel import build_model, make_plan
+from olmo_resume.engine.named_losses import LossTable
+from olmo_resume.engine.parallel import build_model, make_plan, shard_custom
 from olmo_resume.engine.roles import roles_of
+from olmo_resume.engine.trial import inexact_parts
 from olmo_resume.kernels import selection
 from olmo_resume.model import attention
+from olmo_resume.model.custom.losses import collecting
+from olmo_resume.model.custom.model import CustomModel
 from olmo_resume.model.init import initial_rows
 from olmo_resume.model.loss import LossSettings
+from olmo_resume.model.sizes import flops_per_token
+from olmo_resume.model.transformer import Transformer
 from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.progress import Progress
 
@@ -49,6 +55,7 @@ class Measurement:
     flagged: bool  # Some rank has a request or an error to share.
     peak_bytes: int
     marks: tuple[Sequence[Tensor], ...]
+    named_losses: dict[str, float] = field(default_factory=dict)  # Those of a `model.custom`.
 
     @property
     def finite(self) -> bool:
@@ -73,8 +80,11 @@ class TransformerEngine(Engine[Optimizer]):
     digests: Digests  # As of the last `take_digests` or `update`.
     kernels: UsableKernels  # As `check_kernels` found them.
 
-    def __init__(self, config: TrainConfig, world: World) -> None:
-        self._build(config, world)
+    def __init__(
+        self, config: TrainConfig, world: World, custom: CustomModel | None = None
+    ) -> None:
+        """`custom` is the config's `model.custom`, if that is built already."""
+        self._build(config, world, custom)
         module = self.model.module
         self.optimizer = Optimizer(
             config.optimizer,
@@ -87,17 +97,24 @@ class TransformerEngine(Engine[Optimizer]):
             seed=config.seed,
         )
 
-    def _build(self, config: TrainConfig, world: World) -> None:
+    def _build(self, config: TrainConfig, world: World, custom: CustomModel | None = None) -> None:
         self.config, self.plan = config, make_plan(config, world)
-        super().__init__(build_model(config, world, self.plan), config.seed)
+        if config.model.custom and custom is None:
+            with world.together():
+                custom = CustomModel(config)
+        self.custom, self._named = custom, LossTable(world)
+        built = config, world, self.plan
+        super().__init__(
+            shard_custom(*built, custom) if custom else build_model(*built), config.seed
+        )
         self._z_multiplier = 0.0
         if config.softmax_auxiliary_loss:
             multiplier = config.auxiliary_loss_multiplier
             self._z_multiplier = 1e-4 if multiplier is None else multiplier
 
     @property
-    def weights(self) -> dict[str, Shard]:
-        return {f"model/{name}": shard for name, shard in self.model.parameters.items()}
+    def flops_per_token(self) -> float:
+        return self.custom.flops_per_token if self.custom else flops_per_token(self.config.model)
 
     def rebuild(self) -> None:
         """Build the model anew from the config, around the same state, as a resume would.
@@ -107,7 +124,7 @@ class TransformerEngine(Engine[Optimizer]):
         held = {name: shard.local.to("cpu") for name, shard in self.weights.items()}
         trainable = self.trainable.state_dict()
         self.optimizer.parameters = {}
-        del self.model, self.trainable
+        del self.model, self.trainable, self.custom
         gc.unfreeze()  # The loop has put the model out of the collector's sight.
         gc.collect()
         with randomness.undisturbed(self.world.device):
@@ -117,6 +134,8 @@ class TransformerEngine(Engine[Optimizer]):
         self.trainable.load_state_dict(trainable)
         for name, shard in self.weights.items():
             shard.local.copy_(held.pop(name))
+        if self.custom:
+            self.custom.forget_initial_values()
 
     def check_kernels(self) -> None:
         world, (*faster, plainest) = self.world, self.plan.attention
@@ -130,10 +149,15 @@ class TransformerEngine(Engine[Optimizer]):
         """Use those that this environment records, or else the fastest. Return the new record."""
         choice = self.kernels.choose(recorded)
         selection.use(self.kernels.fused_under(choice))
-        self.model.module.use_attention(choice["attention"])  # type: ignore[operator]
+        for module in self.model.module.modules():
+            if isinstance(module, Transformer):
+                module.use_attention(choice["attention"])
         return choice
 
     def initialize(self) -> None:
+        if self.custom:
+            with self.world.together():
+                return self.custom.initialize(self.model.parameters)
         for name, shard in self.model.parameters.items():
             if rows := len(shard.local):
                 span = shard.first_row, shard.first_row + rows
@@ -164,7 +188,7 @@ class TransformerEngine(Engine[Optimizer]):
         """The logits, or with `loss` the losses."""
         batch, dtype = batch.to(self.world.device), self.plan.autocast
         with torch.autocast(self.world.device.type, dtype, enabled=dtype is not None):
-            return self.model.module(
+            return (self.custom or self.model.module)(
                 batch.input_ids,
                 attention_mask=batch.attention_mask,
                 attention_bias=batch.attention_bias,
@@ -180,10 +204,38 @@ class TransformerEngine(Engine[Optimizer]):
     def probe(self, batch: Batch, start: Progress) -> list[float]:
         """Each instance's mean loss, were this the first microbatch at `start`."""
         # Compiling a forward-only graph would take longer than a preemption allows.
-        eager = torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
-        with eager, self.observing(), self.dropout_of(start, 0):
+        with self._eager(), self.observing(), self.dropout_of(start, 0):
             sums = self.forward(batch, self.loss_settings(1.0)).ce.tolist()
         return [total / self.config.model.max_sequence_length for total in sums]
+
+    def _eager(self) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
+
+    def _objective(
+        self, batch: Batch, settings: LossSettings, share: float
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The objective, each instance's losses, and the named ones, of weight `share`."""
+        passes = self.model.passes
+        with collecting(passes.gather_for) if passes else nullcontext() as named:
+            found = self.forward(batch, settings)
+        reported = torch.stack([found.ce, found.z])
+        if named is None:
+            return found.objective, reported, {}
+        return found.objective + share * named.weighted, reported, named.values
+
+    def try_batch(self, blank: Batch) -> None:
+        """Run it forward and backward, to no effect."""
+        for _ in self.model.rounds(1):
+            with self.dropout_of(Progress(), 0):
+                self._objective(blank, self.loss_settings(0.0), 0.0)[0].backward()
+
+    def try_custom_model(self, blank: Batch) -> list[str]:
+        """Refuse a model that cannot be trained, and say what it does that cannot be exact."""
+        if self.custom is None:
+            return []
+        self.custom.forget_initial_values()
+        with self._eager(), self.leaving_no_trace():
+            return inexact_parts(self.model, partial(self.try_batch, blank))
 
     def measure(
         self,
@@ -195,7 +247,8 @@ class TransformerEngine(Engine[Optimizer]):
     ) -> Measurement:
         """Run the step's forward and backward passes."""
         size, length = len(data.indices), self.config.model.max_sequence_length
-        targets = None
+        targets, table = None, self._named
+        table.begin_step()
         if self.config.loss_denominator == "targets":
             dealt = data.microbatches, microbatch_size, self.config.loss_groups
             targets = TargetCounts(*dealt, self.world.device)
@@ -204,18 +257,26 @@ class TransformerEngine(Engine[Optimizer]):
             batch = blank if index is None else data.microbatches.get(index, blank)
             divisors = targets and targets.of_microbatch(index or 0, len(batch.labels))
             scale = loss_scale if targets else loss_scale / (size * length)
-            found = self.forward(batch, self.loss_settings(scale, divisors))
-            return found.objective, None if batch is blank else torch.stack([found.ce, found.z])
+            count = 0 if batch is blank else len(batch.labels)
+            objective, reported, named = self._objective(
+                batch, self.loss_settings(scale, divisors), loss_scale * count / size
+            )
+            if index is None or batch is blank:
+                return objective, None
+            table.note(slice(index * microbatch_size, index * microbatch_size + count), named)
+            return objective, reported
 
         def counts() -> list[int]:
             batches = data.microbatches.values()
             totals = map(sum, zip(BatchTotals(), *(batch.totals for batch in batches), strict=True))
-            return [flag(), sum(batch.digest for batch in batches), *totals]
+            return [flag(), sum(batch.digest for batch in batches), *totals, *table.counts()]
 
         if self.config.spikes.recheck:
             self.model.start_checksums()
-        sums = self.backward(data.start, loss, (2, size), microbatch_size, counts, loss_scale)
-        (ce, z), (flags, digest, *totals) = sums.losses, sums.counts
+        more = partial(table.rows, size) if self.custom else None
+        sums = self.backward(data.start, loss, (2, size), microbatch_size, counts, loss_scale, more)
+        (ce, z), (flags, digest, *counted) = sums.losses[:2], sums.counts
+        kinds = len(BatchTotals())
 
         def mean(each: np.ndarray, factor: float = 1.0) -> float:
             if targets:
@@ -228,11 +289,12 @@ class TransformerEngine(Engine[Optimizer]):
             instance_losses=ce / length,
             norms=sums.norms,
             total_norm=sums.total_norm,
-            totals=BatchTotals(*totals),
+            totals=BatchTotals(*counted[:kinds]),
             data_digest=as_hex(digest, data.indices.tolist()),
             flagged=flags > 0,
             peak_bytes=sums.peak_bytes,
             marks=sums.marks,
+            named_losses=table.means(sums.losses[2:], counted[kinds:]),
         )
 
 

@@ -52,6 +52,17 @@ def project(
         return Losses(*_HeadLoss.apply(*inputs, labels, logit_scale, settings, learning))
 
 
+def losses_from_logits(logits: Tensor, labels: Tensor, settings: LossSettings) -> Losses:
+    """The same losses by autograd, for a model whose head is its own."""
+    logits, counted = logits.float(), labels != IGNORED
+    lse = logits.logsumexp(-1)
+    chosen = logits.gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    ce, z = (torch.where(counted, x, 0).sum(1) for x in (lse - chosen, lse.square()))
+    each = ce + settings.z_multiplier * z if settings.z_multiplier else ce
+    total = (each if settings.divisors is None else each / settings.divisors).sum()
+    return Losses(total * settings.scale, ce.detach(), z.detach())
+
+
 def chunk_rows(tokens: int, width: int) -> int:
     """Tokens whose logits exist at once under `fused_loss`.
 

@@ -1,7 +1,5 @@
 """The whole model: embeddings, blocks and head."""
 
-from typing import Any
-
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,8 +18,14 @@ from olmo_resume.model.sizes import learns_positions
 class Head(nn.Linear):
     """An untied head. The loss runs inside its call, where FSDP has gathered the weight."""
 
-    def forward(self, hidden: Tensor, *loss_arguments: Any) -> Tensor | Losses:  # type: ignore[override]
-        return project(hidden, self.weight, self.bias, *loss_arguments)
+    def forward(  # type: ignore[override]
+        self,
+        hidden: Tensor,
+        logit_scale: float = 1.0,
+        labels: Tensor | None = None,
+        loss: LossSettings | None = None,
+    ) -> Tensor | Losses:
+        return project(hidden, self.weight, self.bias, logit_scale, labels, loss or LossSettings())
 
 
 class Trunk(nn.Module):
@@ -70,8 +74,9 @@ class Transformer(nn.Module):
         if kernel not in KERNELS:
             raise ConfigError(f"No attention kernel {kernel!r}. Use one of {KERNELS}.")
         self.kernel = kernel
-        for block in self.transformer.blocks:
-            block.kernel = kernel  # type: ignore[assignment]
+        for block in self.modules():  # A fork may have wrapped them.
+            if isinstance(block, Block):
+                block.kernel = kernel
 
     def forward(
         self,
@@ -112,7 +117,9 @@ class Transformer(nn.Module):
         logit_scale = config.d_model**-0.5 if config.scale_logits else 1.0
         if config.weight_tying:
             return project(x, parts.wte.weight, None, logit_scale, labels, loss or LossSettings())
-        return parts.ff_out(x, logit_scale, labels, loss or LossSettings())
+        if not isinstance(parts.ff_out, Head):  # A fork's.
+            return parts.ff_out(x) * logit_scale
+        return parts.ff_out(x, logit_scale, labels, loss)
 
     def _embed(self, input_ids: Tensor) -> Tensor:
         config, parts, length = self.config, self.transformer, input_ids.shape[1]

@@ -17,7 +17,6 @@ from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.launch.stopping import StopWatcher
-from olmo_resume.model.sizes import parameter_count
 from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
@@ -110,7 +109,7 @@ def build_trainer(
     evaluation = Evaluation(
         config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
     )
-    speedometer = Speedometer(config, world, environment["device"], stopwatch)
+    speedometer = Speedometer(config, engine, environment["device"], stopwatch)
     for later in stages.each_changing("engine"):
         make_plan(later, world)  # What cannot be built is refused now, and not at its stage.
     for later in stages.each_changing("evaluators"):
@@ -157,7 +156,11 @@ def _build_engine(
     }
     log.info(
         "%s parameters on %d x %s; precision %s, determinism %s.",
-        *(f"{parameter_count(config.model):,}", world.size, environment["device"]),
+        *(
+            f"{sum(s.numel for s in engine.model.parameters.values()):,}",
+            world.size,
+            environment["device"],
+        ),
         *(config.precision, engine.plan.determinism),
     )
     for line in engine.plan.notes:

@@ -16,7 +16,6 @@ from olmo_resume.data.dataset import Dataset
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import peak_bytes
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +43,8 @@ def largest_microbatch(
     @functools.cache
     def peak_of(size: int) -> int:
         beat("choosing the microbatch size")
-        for _ in engine.model.rounds(1):
-            with engine.dropout_of(Progress(), 0):
-                engine.forward(dataset.blank(size), engine.loss_settings(0.0)).objective.backward()
+        with engine.leaving_no_trace():
+            engine.try_batch(dataset.blank(size))
         return max(world.gather(peak_bytes(world.device)))
 
     peak_of(1)  # Libraries take their own memory on first use.

@@ -120,7 +120,8 @@ class Checkpointer:
         state, engine, epoch = self.state, self.engine, self.state.progress.epoch
         with engine.world.together():  # Before any rank writes.
             self.store.check_folder()
-        parts = save_parts({"optimizer": engine.optimizer, **state.parts})
+        of_engine = {"optimizer": engine.optimizer, "trainable": engine.trainable}
+        parts = save_parts({**of_engine, **state.parts})
         if isinstance(order := self.data.order, EpochOrder):  # NumPy made it, and might change.
             checksum = engine.world.on_rank_zero(partial(order.checksum, epoch))
             parts["order"] = {"epoch": epoch, "checksum": checksum}

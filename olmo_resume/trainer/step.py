@@ -155,6 +155,7 @@ class Stepper:
         }
         if config.softmax_auxiliary_loss:
             row["train/ZLoss"] = measured.z_loss
+        row |= {f"train/{name}": value for name, value in measured.named_losses.items()}
         if config.data.instance_filter is not None:  # OLMo's name; the count is the whole batch's.
             row["train/masked_instances_local_rank"] = measured.totals.masked_instances
         row["optim/total_grad_norm"] = measured.total_norm

@@ -17,6 +17,7 @@ NEW += tuple(key for key, _ in all_settings(RopeScalingConfig, "model.rope_scali
 NEW += tuple(f"model.{key}" for key in NEWER_MODEL_OPTIONS)
 NEW += ("stages", "stages[].at", "stages[].set", "scheduler.t_decay", "scheduler.decay")
 NEW += ("data.on_change", *(key for key, _ in all_settings(TrainConfig) if "data.sources" in key))
+NEW += ("model.custom.name", "model.custom.args")
 NEW += ("save_every", "tensorboard")
 NEW += ("loss_denominator", "loss_groups", "data.chunk_size", "scheduler.olmo_core")
 NEW += tuple(key for key, _ in all_settings(TrainConfig) if "skip_step" in key)

@@ -46,7 +46,7 @@ _UNKNOWN_TO_OLMO = (*_OURS, "single")
 _NEWER_SCHEDULES = ("wsd",)
 NEWER_MODEL_OPTIONS = (
     *("head_dim", "qkv_bias", "attention_layer_norm_by_head"),
-    *("sliding_windows", "sliding_rope_theta", "rope_scaling"),
+    *("sliding_windows", "sliding_rope_theta", "rope_scaling", "custom"),
 )
 # These have already been applied, and OLMo would apply them again.
 _RESET_TO_DEFAULT = (

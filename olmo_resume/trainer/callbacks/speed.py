@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.distributed.world import World
-from olmo_resume.model.sizes import flops_per_token
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.trainer.callbacks.base import Callback, Step
 
 # The makers' dense 16-bit figures, in TFLOP/s. The first name that matches wins.
@@ -45,8 +44,9 @@ class Speedometer(Callback):
     """Saving and evaluating are reported on the next row, apart from the speed of training."""
 
     def __init__(
-        self, config: TrainConfig, world: World, device_name: str, stopwatch: Stopwatch
+        self, config: TrainConfig, engine: TransformerEngine, device_name: str, stopwatch: Stopwatch
     ) -> None:
+        self._engine, world = engine, engine.world
         self._ranks, self._on_gpu = world.size, world.device.type == "cuda"
         self._config = config
         self._peak = config.speed_monitor.gpu_flops_available or peak_flops(device_name)
@@ -57,7 +57,7 @@ class Speedometer(Callback):
     def follow_stage(self) -> None:
         config = self._config
         self._tokens = config.global_train_batch_size * config.model.max_sequence_length
-        self._flops_per_token = flops_per_token(config.model)
+        self._flops_per_token = self._engine.flops_per_token
         self._window.clear()
 
     def on_start(self, number: int) -> None:

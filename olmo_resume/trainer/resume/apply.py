@@ -79,6 +79,7 @@ class Start:
         check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
         outlook = look_ahead(self.timetable)
         self.restorer.choose_microbatch_size()
+        self.restorer.try_model()
         state.run_id, folder.store.branch = plan.run_id, plan.branch
         if resumed is None:
             announce.fresh_start(self.timetable, plan.reason)

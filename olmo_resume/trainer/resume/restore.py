@@ -102,9 +102,20 @@ class Restorer:
             size = largest_microbatch(self.engine, self.data.dataset, self.beat)
             self.state.steering.microbatch_size = size
 
+    def try_model(self) -> None:
+        size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)
+        if found := self.engine.try_custom_model(self.data.dataset.blank(size)):
+            self.warn(
+                "The model's forward pass %s, so a resume or another rank count may not be exact. "
+                "docs/forking.md says what keeps a fork exact.",
+                ", and ".join(found[:3]),
+            )
+
     def _load(self, source: Source, continuation: Continuation) -> bytes | None:
         engine, saved = self.engine, source.description
         parts = {"optimizer": engine.optimizer, **self.state.parts}
+        if not one_shots.restarts_the_count(continuation.acting):
+            parts["trainable"] = engine.trainable
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
         generators = engine.load(source, parts, moments=continuation.loads_optimizer)

@@ -1,0 +1,1 @@
+"""Models that a config names under `model.custom`."""

@@ -1,0 +1,91 @@
+"""Calls the function that `model.custom` names, and takes the values out of what it returns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import nn
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.imports import call, import_name
+from olmo_resume.distributed import randomness
+from olmo_resume.errors import ConfigError, UserError
+from olmo_resume.model.custom.deferred import Recording, Rows, made_of
+from olmo_resume.model.init import initial_rows
+from olmo_resume.model.transformer import Transformer
+
+
+def build_transformer(config: TrainConfig) -> Transformer:
+    """The built-in model of this config, with the values that its run starts from."""
+    if not isinstance(config, TrainConfig):
+        raise UserError(
+            f"build_transformer takes the whole config, and got a {type(config).__name__}. "
+            "Pass on the first argument of the function that model.custom names."
+        )
+    with torch.device("meta"):
+        model = Transformer(config.model, activation_checkpointing=config.activation_checkpointing)
+    for name, empty in list(model.named_parameters()):
+        rows = partial(initial_rows, config.model, config.seed, name, empty.shape)
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, nn.Parameter(made_of(rows, empty.shape)))
+    return model
+
+
+def build_custom(config: TrainConfig) -> tuple[nn.Module, dict[str, Rows]]:
+    """The model, with its parameters on the meta device, and each one's initial values."""
+    entry = config.model.custom
+    assert entry is not None
+    import_name(entry.name, "model.custom.name")  # Only the first build would run its top level.
+    with _repeatable(config.seed):
+        recording = Recording()
+        with recording.running():
+            model = call(entry, "model.custom", config)
+        _check(model, entry.name)
+        recording.fill(model.buffers())
+        recording.fill_the_rest(model.parameters())
+    rows = {name: recording.rows_of(each) for name, each in model.named_parameters()}
+    empties = {each: _empty_like(each) for each in model.parameters()}
+    buffers = {each: each.detach().contiguous() for each in model.buffers()}
+    for module in model.modules():
+        module._parameters.update({n: empties.get(p) for n, p in module._parameters.items()})  # type: ignore[arg-type]
+        module._buffers.update({n: buffers.get(b) for n, b in module._buffers.items()})  # type: ignore[arg-type]
+    return model, rows
+
+
+@contextmanager
+def _repeatable(seed: int) -> Iterator[None]:
+    """Every rank of every job builds the same model."""
+    host, threads = torch.device("cpu"), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with randomness.undisturbed(host):
+            randomness.seed_rank(host, "model", seed)
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _check(model: object, name: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model.custom: {name} returned {type(model).__name__}. Return a torch.nn.Module."
+        )
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if isinstance(tensor, nn.UninitializedParameter) or tensor.is_meta:
+            raise ConfigError(
+                f"model.custom: {key} has no values. Have {name} build the model as for one CPU, "
+                "with no meta device or lazy module: its large tensors take no memory there."
+            )
+        if isinstance(tensor, nn.Parameter) and not tensor.is_floating_point():
+            raise ConfigError(
+                f"model.custom: the parameter {key} is {tensor.dtype}. Make it a buffer."
+            )
+    if not any(True for _ in model.parameters()):
+        raise ConfigError(f"model.custom: the model of {name} has no parameters. Give it some.")
+
+
+def _empty_like(parameter: nn.Parameter) -> nn.Parameter:
+    """In fp32, as master weights are, and of one dimension or more, as FSDP2 needs."""
+    values = torch.empty(parameter.shape or (1,), dtype=torch.float32, device="meta")
+    return nn.Parameter(values, parameter.requires_grad)

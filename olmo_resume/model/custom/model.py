@@ -1,0 +1,137 @@
+"""A user's module, called as the built-in model is."""
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.distributed.shards import Shard
+from olmo_resume.errors import ConfigError
+from olmo_resume.model.custom import units
+from olmo_resume.model.custom.build import build_custom
+from olmo_resume.model.custom.losses import add_loss
+from olmo_resume.model.loss import Losses, LossSettings, losses_from_logits
+from olmo_resume.model.transformer import Head, Transformer
+
+_SOURCES = {
+    "attention_mask": "data.generate_attention_mask",
+    "attention_bias": "the dataset's attention bias",
+    "doc_lens": "data.generate_doc_lengths",
+}
+
+
+class CustomModel:
+    """Shard `module` and its `layers`, then `initialize` the shards or load them."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        assert config.model.custom is not None
+        self.name, self._vocabulary = config.model.custom.name, config.model.vocab_size
+        self.module, self._initial = build_custom(config)
+        self.parameter_count = sum(each.numel() for each in self.module.parameters())
+        self.flops_per_token = getattr(self.module, "flops_per_token", 6 * self.parameter_count)
+        self.layers = units.find_layers(self.module)
+        for key in ("compile", "activation_checkpointing"):
+            if getattr(config, key) and not self.layers:
+                raise ConfigError(
+                    f"{key} acts on each layer, and none was found in the model of {self.name}. "
+                    "Keep them in a ModuleList named layers, or give it a sharding_units() method."
+                )
+        units.recompute(self.layers, config.activation_checkpointing)
+        self._has_built_in_head = _has_built_in_head(self.module)
+        if config.fused_loss and not self._has_built_in_head:
+            raise ConfigError(
+                "fused_loss needs the built-in model's own head and forward pass, which "
+                f"{self.name} has replaced. Set fused_loss to false."
+            )
+        self._arguments = self._read_signature()
+        self._finish: Any = None
+        # Before FSDP2's hook, which must find the loss among the outputs.
+        self.module.register_forward_hook(lambda _, __, out: self._finish and self._finish(out))
+
+    def initialize(self, shards: Mapping[str, Shard]) -> None:
+        for name, shard in shards.items():
+            if count := len(shard.local):
+                values = self._initial[name](shard.first_row, shard.first_row + count)
+                if values.isnan().any():
+                    raise ConfigError(
+                        f"model.custom: {self.name} leaves {name} unfilled, or NaN. "
+                        "Give it values, with torch.nn.init for one."
+                    )
+                shard.local.copy_(values)
+
+    def forget_initial_values(self) -> None:
+        self._initial = {}
+
+    def __call__(
+        self, input_ids: Tensor, *, labels: Tensor | None, loss: LossSettings | None, **masks: Any
+    ) -> Tensor | Losses:
+        if self._has_built_in_head:
+            return self.module(input_ids, labels=labels, loss=loss, **masks)
+        given = {name: mask for name, mask in masks.items() if mask is not None}
+        if untaken := sorted(given.keys() - self._arguments):
+            raise ConfigError(
+                f"model.custom: the model of {self.name} takes no {untaken[0]}, so it would ignore "
+                f"{_SOURCES[untaken[0]]}. Add that argument to its forward, or do without."
+            )
+        if "use_cache" in self._arguments:
+            given["use_cache"] = False
+        self._finish = partial(self._read_output, input_ids.shape, labels, loss)
+        try:
+            return self.module(input_ids, **given)
+        finally:
+            self._finish = None
+
+    def _read_signature(self) -> set[str]:
+        signature = inspect.signature(self.module.forward)
+        try:
+            signature.bind("input_ids")
+        except TypeError:
+            pass
+        else:
+            if type(self.module).forward is not nn.Module.forward:
+                kinds = [each.kind for each in signature.parameters.values()]
+                # `transformers` takes any keyword and ignores it, so `**kwargs` proves little.
+                wraps_ours = any(isinstance(each, Transformer) for each in self.module.modules())
+                passes_on = wraps_ours and inspect.Parameter.VAR_KEYWORD in kinds
+                return {*signature.parameters, *(_SOURCES if passes_on else ())}
+        raise ConfigError(
+            f"model.custom: the model of {self.name} cannot be called with input_ids alone. "
+            "Give it a method forward(self, input_ids) that returns logits."
+        )
+
+    def _read_output(
+        self, shape: torch.Size, labels: Tensor | None, loss: LossSettings | None, output: Any
+    ) -> Tensor | Losses:
+        logits = getattr(output, "logits", output)
+        expected = f"logits of shape {(*shape, self._vocabulary)} for input_ids of {tuple(shape)}"
+        if not isinstance(logits, Tensor):
+            found = type(logits).__name__
+        elif logits.shape[:-1] != shape or logits.shape[-1] < self._vocabulary:
+            found = f"shape {tuple(logits.shape)}"
+        elif not logits.is_floating_point():
+            found = str(logits.dtype)
+        elif torch.is_grad_enabled() and not logits.requires_grad:
+            found = "logits with no gradient, as if detached or all frozen"
+        else:
+            for name, value in (getattr(output, "losses", None) or {}).items():
+                add_loss(name, value)
+            if labels is None:
+                return logits
+            return losses_from_logits(logits, labels, loss or LossSettings())
+        raise ConfigError(
+            f"model.custom: the model of {self.name} returned {found}. Return {expected}, or an "
+            "object with them as .logits. The last size is model.vocab_size or more."
+        )
+
+
+def _has_built_in_head(module: nn.Module) -> bool:
+    """Whether nothing of the user's expects logits, so that the head can give the losses."""
+    if getattr(module.forward, "__func__", None) is not Transformer.forward:
+        return False
+    head = getattr(module.transformer, "ff_out", None)
+    hooked = module._forward_hooks or (head is not None and head._forward_hooks)
+    return not hooked and (head is None or type(head) is Head)
