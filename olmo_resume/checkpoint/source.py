@@ -47,6 +47,7 @@ class Source(ABC):
     specs: Mapping[str, TensorSpec]
     head: Head | None = None  # Its entry in a catalog, if it was found through one.
     notes: tuple[str, ...] = ()  # What the user should know, such as what could not be checked.
+    obstacles: tuple[str, ...] = ()  # Why its place in the data means nothing to this trainer.
 
     @abstractmethod
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:
@@ -63,6 +64,10 @@ class Source(ABC):
                 rows = len(shard.local) if shard.shape else 1
                 found = self.read_rows(name, shard.first_row, shard.first_row + rows)
                 shard.local.copy_(found.reshape(shard.local.shape))
+
+    def data_differences(self, survey: Mapping[str, Any]) -> list[str]:
+        """How these files differ from another trainer's own record of its data."""
+        return []
 
     def rank_state(self, rank: int) -> bytes | None:
         """What that rank saved for itself alone, or None if there was no such rank."""

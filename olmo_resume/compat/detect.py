@@ -11,6 +11,7 @@ from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.olmo import core_sharded as olmo_core
 from olmo_resume.compat.olmo import dcp, local, torch_legacy, unsharded
+from olmo_resume.compat.olmo_core.reader import open_core
 from olmo_resume.compat.pieces import ForeignSource
 from olmo_resume.compat.stored import damaged, reading
 from olmo_resume.storage import remote
@@ -24,10 +25,18 @@ def _lacks_index(location: str) -> ForeignSource:
     raise damaged(location, "it is sharded, but its metadata file is missing (it may be hidden)")
 
 
+def _open_torch_new_or_core(location: str) -> ForeignSource:
+    """OLMo-core's converters write the same folder as OLMo, with another config beside it."""
+    classic, core = (remote.exists(remote.join(location, name)) for name in _CONFIGS)
+    return open_core(location) if core and not classic else dcp.open_torch_new(location)
+
+
+_CONFIGS = ("config.yaml", "config.json")
 # The first file that exists decides. Files are asked for by name, as HTTP cannot list a folder.
 _MARKERS: dict[str, Opener] = {
     average.INDEX: average.open_average,
-    "model_and_optim/.metadata": dcp.open_torch_new,
+    ".metadata.json": open_core,
+    "model_and_optim/.metadata": _open_torch_new_or_core,
     ".metadata": dcp.open_olmo_core_dcp,
     "model/metadata.json": olmo_core.open_olmo_core,
     "metadata.yaml": local.open_local,
@@ -75,14 +84,14 @@ def foreign_checkpoints(folder: str | os.PathLike[str]) -> Iterator[tuple[int, s
     for step, _, name in sorted(steps, reverse=True):
         location = remote.join(folder, name)
         # A local save gets its name when it is whole; an upload is whole once it has its config.
-        if is_url(folder) and not remote.exists(remote.join(location, "config.yaml")):
+        if is_url(folder) and not any(remote.exists(remote.join(location, n)) for n in _CONFIGS):
             continue
         if _opener(location):
             yield step, location
 
 
 def open_foreign(location: str | os.PathLike[str]) -> Source | None:
-    """Open a checkpoint or run folder of classic OLMo, or a Hugging Face folder or hub name."""
+    """Open a checkpoint or run folder of OLMo or OLMo-core, or a Hugging Face model."""
     location = str(location)
     if hub.is_hub_name(location):
         source = hf_reader.open_hf(hub.fetch(location))
@@ -91,6 +100,9 @@ def open_foreign(location: str | os.PathLike[str]) -> Source | None:
     location = remote.local_path(location) or location
     if not is_url(location) and not os.path.isdir(location):
         return None
+    above, _, name = location.rstrip("/").rpartition("/")
+    if name == "model_and_optim" and _opener(above):  # OLMo-core's own tools take this folder.
+        location = above
     opener = _opener(location)
     # A run folder may have a config.json for reasons of its own.
     with suppress(RefusedError):  # A public bucket need not allow listing.

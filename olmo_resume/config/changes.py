@@ -7,7 +7,6 @@ from olmo_resume.config.dump import plain
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.fields import section_of, settings_of
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.sections import ModelConfig, OptimizerConfig
 from olmo_resume.errors import ConfigError
 
 Values = Mapping[str, Any]
@@ -28,9 +27,9 @@ def compare(old: Values, new: Values) -> list[Change]:
     """
     found = []
     if "seed" in old and "model" in old:  # A whole config, perhaps from before some options came.
-        old = {**old, "model": plain(ModelConfig()) | old["model"]}
-        if "optimizer" in old:
-            old = {**old, "optimizer": plain(OptimizerConfig()) | old["optimizer"]}
+        usual = plain(TrainConfig())
+        sections = [k for k in usual if isinstance(usual[k], dict) and isinstance(old.get(k), dict)]
+        old = {**usual, **old} | {key: usual[key] | old[key] for key in sections}
     for key, kind, before, after in _pairs(TrainConfig, old, new, ""):
         if key.rpartition(".")[0] == "model":
             name = key.removeprefix("model.")

@@ -183,6 +183,7 @@ class OptimizerConfig:
     metrics_log_interval: int | None = operational(None, least=1)
     record_update_metrics: bool = operational(False)
     skip_step: SkipStepConfig | None = training(None)  # New.
+    step_increment_bugfix: bool = training(True)  # New.
     custom: CustomOptimizerConfig | None = training(None)  # New.
     groups: list[GroupConfig] = training([])  # New.
     # New: Muon's, under the names of `torch.optim.Muon`.
@@ -209,13 +210,14 @@ class SchedulerConfig:
         "cosine_with_warmup",
         *("cosine_with_warmup", "linear_with_warmup", "cosine_linear_envelope"),
         *("inverse_sqrt_with_warmup", "max_scheduler", "constant_with_warmup", "constant"),
-        "wsd",  # New.
+        *("wsd", "olmo_core"),  # New.
     )
     units: str = training("steps", "steps", "tokens")
     t_warmup: int | float = training(100, least=0)
     t_max: int | float | None = training(None, least=0)
     t_decay: int | None = training(None, least=0)  # New.
     decay: str = training("linear", "linear", "cosine", "1-sqrt")  # New.
+    olmo_core: dict[str, Any] | None = training(None)  # New.
     alpha_f: float = training(0.1, least=0)
     warmup_min_lr: float | None = training(None, least=0)
     grad_clip_warmup_steps: int | float | None = training(None, least=0)

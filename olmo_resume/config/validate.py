@@ -48,6 +48,15 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
             ["scheduler.name"],
             "scheduler.name: wsd needs scheduler.t_decay, the decay's length. Give 0 for none.",
         )
+    if config.scheduler.name == "olmo_core" and not config.scheduler.olmo_core:
+        yield (
+            ["scheduler.name"],
+            "scheduler.name: olmo_core needs scheduler.olmo_core, with the schedule's `type`.",
+        )
+    optimizer = config.optimizer
+    if not optimizer.step_increment_bugfix and (optimizer.name != "adamw" or optimizer.custom):
+        key = "optimizer.step_increment_bugfix"
+        yield [key], f"{key}: false is only for adamw. Remove it."
     if config.loss_groups > 1 and config.loss_denominator != "targets":
         yield (
             ["loss_groups"],
@@ -240,6 +249,8 @@ def notices(config: TrainConfig) -> list[str]:
     if has_decay and "wsd" not in names:
         lines.append("scheduler.t_decay and scheduler.decay act only under scheduler.name: wsd.")
     lines += optimizer_notices(config.optimizer)
+    if scheduler.olmo_core and "olmo_core" not in names:
+        lines.append("scheduler.olmo_core acts only under scheduler.name: olmo_core.")
     if config.model.block_type == "llama" and config.model.norm_after:
         lines.append("model.norm_after has no effect on the llama block, as in OLMo.")
     return lines

@@ -191,11 +191,12 @@ class Optimizer:
         digests = torch.zeros(2, dtype=torch.int64, device=shard.local.device)
         if not self._stateless.isdisjoint(gradients):
             self._hold_moments(self._stateless - gradients.keys())
+        counts = self.config.step_increment_bugfix
         others = []  # Those whose digests no kernel gives along with the update.
         for group in self.groups:
             by_count = defaultdict(list)
             for name in group.names:
-                if name not in gradients:
+                if name not in gradients and counts:
                     self._missed[name] = self._missed.get(name, 0) + 1
                 if name in gradients and group.rule in ("adamw", "lionw"):
                     by_count[self.count(name)].append(name)
@@ -208,7 +209,7 @@ class Optimizer:
             whole = {name: gradients[name] for name in others if name in gradients}
             self._update_whole(whole, factors, learning_rate)
             self._digest(digests, others)
-        self.updates += 1
+        self.updates += counts
         return digests if shard.primary else digests.zero_()
 
     def _update(

@@ -8,6 +8,7 @@ from olmo_resume.config import TrainConfig, stage_configs
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.sections import StageConfig
 from olmo_resume.errors import ConfigError
+from olmo_resume.optim import olmo_core_schedule
 from olmo_resume.progress import Progress
 
 # The share of the way from the floor to the peak, by the share of the decay that is done.
@@ -199,6 +200,9 @@ class Schedule:
     def _curve(self, now: int, step: int, tokens: int) -> float:
         settings, peak = self.config.scheduler, self.config.optimizer.learning_rate
         name, warmup = settings.name, int(settings.t_warmup)
+        if name == "olmo_core":
+            end = self._end(step, tokens)
+            return olmo_core_schedule.learning_rate(settings.olmo_core or {}, peak, now, end)
         if name != "constant" and now < warmup:
             first = 0.1 * peak if settings.warmup_min_lr is None else settings.warmup_min_lr
             return first + (peak - first) * now / warmup

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import hub, origin
 from olmo_resume.compat.huggingface import reader as hf_reader
+from olmo_resume.compat.olmo_core import importing as from_core
+from olmo_resume.compat.olmo_core.reader import CoreSource
 from olmo_resume.config import ModelConfig, load_config
 from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.overrides import apply_overrides
@@ -26,10 +28,6 @@ from olmo_resume.storage.files import is_url, redact, write_atomically
 from olmo_resume.tracking.text import printable
 
 Imported = tuple[dict[str, Any], list[str]]  # Settings, and notes on them for the user.
-# By the format of the checkpoint. Each is given it opened, and its location.
-_IMPORTERS: dict[str, Callable[[Source, str], Imported]] = {
-    hf_reader.FORMAT: origin.starting_config,
-}
 _ALWAYS_SHOWN = (
     *("d_model", "n_heads", "n_layers", "max_sequence_length", "weight_tying"),
     *("name", "factor", "original_length"),  # Of `rope_scaling`.
@@ -37,11 +35,18 @@ _ALWAYS_SHOWN = (
 _USUAL_SCALING = plain(RopeScalingConfig())
 
 
-def write_config(checkpoint: str, output: Path, overrides: Sequence[str] = ()) -> list[str]:
+def write_config(
+    checkpoint: str,
+    output: Path,
+    overrides: Sequence[str] = (),
+    *,
+    weights_only: bool = False,
+    ignored: Collection[str] = (),
+) -> list[str]:
     """Write the new file `output`, and return what its user should know."""
     if os.path.lexists(output):
         raise UserError(f"{output} already exists, and is not overwritten. Name a new file.")
-    values, notes = _settings(checkpoint)
+    values, notes = _settings(checkpoint, weights_only, ignored)
     values["model"] = _without_defaults(values["model"])
     head = {"run_name": output.stem, "load_path": values.pop("load_path")}
     values = escape(head | values)
@@ -57,16 +62,21 @@ def write_config(checkpoint: str, output: Path, overrides: Sequence[str] = ()) -
     return notes + remarks
 
 
-def _settings(checkpoint: str) -> Imported:
+def _settings(checkpoint: str, weights_only: bool, ignored: Collection[str]) -> Imported:
     location = remote.local_path(checkpoint) or checkpoint
     if hub.is_hub_name(checkpoint):
         location = checkpoint
     elif not is_url(location):
         location = os.path.abspath(location)
     source = open_foreign(location)
-    if source is None or source.format not in _IMPORTERS:
+    if isinstance(source, CoreSource):
+        values, notes = from_core.starting_config(source, weights_only, ignored)
+    elif source is None or source.format != hf_reader.FORMAT:
         raise CheckpointError(f"Cannot import {redact(checkpoint)}: {_why_not(location, source)}.")
-    values, notes = _IMPORTERS[source.format](source, redact(location))
+    elif ignored:
+        raise UserError("--ignore is for the settings of an OLMo-core checkpoint. Leave it out.")
+    else:
+        values, notes = origin.starting_config(source, redact(location))
     if redact(location) != location:
         notes.append("The URL's credentials are left out. Pass the whole of it as --load_path.")
     return {"load_path": redact(location)} | values, notes

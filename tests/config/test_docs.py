@@ -20,6 +20,7 @@ NEW += ("data.on_change", *(key for key, _ in all_settings(TrainConfig) if "data
 NEW += ("model.custom.name", "model.custom.args")
 NEW += ("save_every", "tensorboard")
 NEW += ("loss_denominator", "loss_groups", "data.chunk_size", "scheduler.olmo_core")
+NEW += ("optimizer.step_increment_bugfix",)
 NEW += tuple(key for key, _ in all_settings(TrainConfig) if "skip_step" in key)
 NEW += tuple(f"optimizer.{key}" for key in MUON_SETTINGS)
 NEW += tuple(k for k, _ in all_settings(TrainConfig) if re.match(r"optimizer.(custom|groups)", k))

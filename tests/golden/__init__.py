@@ -4,6 +4,7 @@
 |---|---|
 | `runs/NAME/` | A config, made-up tokens, a row for each step, and one unsharded checkpoint |
 | `checkpoints/` | Step 15 of the `olmo2` run, in each sharded format |
+| `olmo_core.tar.xz` | Two runs of `ai2-olmo-core` 3.0.0, for `tests/olmo_core_runs` |
 | `*.json` | Epoch orders, schedules, and the instance filter's verdicts |
 
 This is the part of `../shared/olmo/golden` that is small enough to commit. `completed` writes the

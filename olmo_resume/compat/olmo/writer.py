@@ -43,7 +43,7 @@ _OURS = (
     "loss_groups",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
-_NEWER_SCHEDULES = ("wsd",)
+_NEWER_SCHEDULES = ("wsd", "olmo_core")
 NEWER_MODEL_OPTIONS = (
     *("head_dim", "qkv_bias", "attention_layer_norm_by_head"),
     *("sliding_windows", "sliding_rope_theta", "rope_scaling", "custom"),
@@ -173,6 +173,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
         if key not in newer_options(config.model):
             del values["model"][key]
     del values["scheduler"]["t_decay"], values["scheduler"]["decay"]
+    del values["scheduler"]["olmo_core"], values["optimizer"]["step_increment_bugfix"]
     for key in ("skip_step", "custom", "groups", *MUON_SETTINGS):
         del values["optimizer"][key]
     if config.optimizer.name == "muon":
@@ -226,6 +227,8 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
             "OLMo has no data.sources, and cannot follow an edit of the data. Give it data.paths "
             "and --restore_dataloader=false."
         )
+    if not config.optimizer.step_increment_bugfix:
+        limits.append("OLMo will advance Adam's count, and so change the effective rate.")
     if config.data.chunk_size > 1:
         limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
     if config.stages:

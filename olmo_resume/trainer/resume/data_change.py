@@ -60,6 +60,8 @@ def compare_data(
     ):
         return _by_name(source, data)._replace(is_edit=can_edit)
     earlier = earlier or _survey_earlier(source, data, warn)
+    if unlike := data.world.broadcast(source.data_differences(earlier)):
+        return DataChange(data.survey, refused=tuple(unlike))
     found = data.world.broadcast(changes_between(earlier, data.survey))
     if found.files and not (can_edit and may_edit):
         return DataChange(data.survey, refused=tuple(found.files), is_edit=can_edit)
@@ -80,6 +82,7 @@ def _by_name(source: Source, data: TrainingData) -> DataChange:
         found.append("the files of data.paths are in another order")
     if saved.progress and saved.progress.position > data.instances + config.global_train_batch_size:
         found.append(f"it has read {saved.progress.position:,} of {data.instances:,} instances")
+    found = found or source.data_differences(data.survey)
     renamed = tuple((was, now) for was, now in zip(old, new, strict=False) if was != now)
     return DataChange(data.survey, refused=tuple(found), renamed=renamed)
 

@@ -124,6 +124,10 @@ def reconcile(
         acting |= {"reset_trainer_state": True, "reset_optimizer_state": True}
     if one_shots.restarts_the_count(acting):
         other_data = DataChange(data.survey)
+    elif source.obstacles:
+        raise CheckpointError(
+            f"Cannot continue {source.location}: its {'; '.join(source.obstacles)}. {_FRESH_DATA}"
+        )
     if other_data.refused:
         raise DataError(
             f"Cannot resume {source.location} at its data position: "

@@ -1,0 +1,1 @@
+"""OLMo-core's checkpoints, and its configs as ours."""
