@@ -46,13 +46,10 @@ class TrainingError(OlmoResumeError):
     exit_code = 3
 
 
-# A full disk, a stale handle or a failing device is not among these.
-_MISTAKES = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.EACCES, errno.EPERM}
-_MISTAKES |= {errno.ELOOP, errno.ENAMETOOLONG}
-
-
 def may_pass_by_itself(error: OSError) -> bool:
-    return error.errno not in _MISTAKES
+    kinds = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
+    wrong_name = error.errno in (errno.ELOOP, errno.ENAMETOOLONG)
+    return not (isinstance(error, kinds | PermissionError) or wrong_name)
 
 
 def from_os_error(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from olmo_resume import __version__
-from olmo_resume.errors import OlmoResumeError
+from olmo_resume.errors import OlmoResumeError, may_pass_by_itself
 from olmo_resume.storage.files import redact
 from olmo_resume.tracking.text import printable
 
@@ -46,10 +46,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        wrong_path = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError
         place = f"{error.filename}: " if error.filename else ""
-        code = 2 if isinstance(error, wrong_path | PermissionError) else 1
-        return _fail(f"{place}{error.strerror or error}.", code)
+        return _fail(f"{place}{error.strerror or error}.", 1 if may_pass_by_itself(error) else 2)
     except KeyboardInterrupt:
         return _fail("interrupted.", 128 + signal.SIGINT)
 

@@ -13,7 +13,7 @@ from typing import Any
 import tokenizers
 import xxhash
 
-from olmo_resume.errors import ConfigError, StorageError, require
+from olmo_resume.errors import ConfigError, StorageError, machine_fault, require
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.hub import hub_file
 
@@ -197,7 +197,7 @@ def load_tokenizer(identifier: str) -> Tokenizer:
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
-        raise ConfigError(
+        raise machine_fault(error) or ConfigError(
             f"Cannot load the tokenizer {path}: {error}. Give a Hugging Face tokenizer.json."
         ) from None
     return Tokenizer(backend, path.parent if path.name == "tokenizer.json" else None)

@@ -304,3 +304,16 @@ def test_in_a_bucket_an_unfinished_upload_is_passed_over(golden, expected, s3):
     source = open_foreign(run)
     assert source.location == f"{run}/step15"
     assert_same_bits(tensors_of(source), expected)
+
+
+def test_what_a_load_leaves_out_or_rounds_is_named(copy_of):
+    folder, name = copy_of("unsharded"), "transformer.wte.weight"
+    assert not [note for note in open_foreign(folder).notes if "not loaded" in note]
+    edit(folder / "optim.pt", lambda saved: saved["state"][name].update(max_exp_avg_sq=0.0))
+    save_file(
+        {key: each.double() for key, each in torch.load(folder / "model.pt").items()},
+        folder / "model.safetensors",
+    )
+    notes = " ".join(open_foreign(folder).notes)
+    for words in ("'max_exp_avg_sq', which is not loaded", "rounded", "model.pt is passed over"):
+        assert words in notes

@@ -178,3 +178,9 @@ def test_a_full_disk_leaves_a_status_that_says_so(lab):
 def test_a_low_limit_on_open_files_is_named(lab, limit):
     output = lab.train("few", work=partial(_with_open_files, limit), exit_code=2)
     assert f"hard limit of {limit} allows" in output
+
+
+def test_a_requeued_job_on_new_nodes_takes_an_empty_remote_path_for_an_outage(lab, tmp_path):
+    requeued = {"environment": {"OLMO_RESUME_EXPECT_CHECKPOINT": "1"}, "ranks": 1}
+    output = lab.resume("new", f"--remote_save_folder={tmp_path}", exit_code=1, **requeued)
+    assert "Mount its disk" in output and not os.listdir(tmp_path)

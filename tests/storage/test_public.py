@@ -8,9 +8,10 @@ from olmo_resume.compat.detect import open_foreign
 from olmo_resume.errors import StorageError
 from olmo_resume.storage import retry
 from olmo_resume.storage.hub import hub_file
-from tests.checkpoint.helpers import fill, loader, lone_world, make_store
+from tests.checkpoint.helpers import lone_world, make_store
 from tests.compat.support import FORMATS, assert_same_bits, tensors_of
 from tests.data.servers import Handler, serving, use_hub
+from tests.runs import Lab, saved_bytes
 from tests.s3 import use_environment
 
 
@@ -36,13 +37,12 @@ def bucket(monkeypatch, tmp_path):
         yield publish
 
 
-def test_our_checkpoint_loads_from_a_bucket_that_refuses_missing_keys(bucket, tmp_path):
-    with lone_world() as world:
-        fill(world, tmp_path / "a", [1])
-        store = make_store(world, tmp_path / "b")
-        for url in bucket(tmp_path / "a/step1"):
-            assert store.restore(url, loader(world)) == 1
-        assert store.catalog_at("s3://open/step1", whole_run=True).current
+def test_a_run_goes_on_from_a_bucket_that_refuses_missing_keys(bucket, tmp_path):
+    lab = Lab(tmp_path, max_duration=2, save_interval=1, spikes={"action": "rollback"})
+    lab.train("a", ranks=1)
+    for name, url in zip("bc", bucket(lab / "a/step1"), strict=True):
+        assert "Resuming" in lab.train(name, f"--load_path={url}", ranks=1)
+        assert saved_bytes(lab / name) == saved_bytes(lab / "a")
 
 
 def test_olmos_does_too_and_a_wrong_name_is_not_taken_for_an_empty_folder(bucket, golden, tmp_path):

@@ -33,6 +33,8 @@ def open_olmo_core(location: str) -> ForeignSource:
             elif key in SCALARS:
                 tensor.check_pieces(entry, index, replicated=True)
                 scalars.append((key, name, tensor))
+            elif entry.startswith("state."):
+                found.left_out.add(key)
         with reading(index):
             values = in_threads(lambda scalar: scalar[2].elements(0, 1).item(), scalars)
             for (key, name, tensor), value in zip(scalars, values, strict=True):

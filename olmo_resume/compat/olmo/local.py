@@ -84,6 +84,8 @@ def _read_rank(found: Contents, rank: int) -> _Rank:
                         raise damaged(file.location, fault)
                     piece = Piece(weight.start, weight.stop, file.location, moment)
                     result.shards.append((key, name, shape, piece))
+                else:
+                    found.left_out.add(key)
     return result
 
 

@@ -63,6 +63,7 @@ class Contents:
     counts: dict[str, tuple[int, str]] = field(default_factory=dict)  # With the file of each.
     averages: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    left_out: set[str] = field(default_factory=set)  # Kinds of optimizer state, such as a fork's.
 
     def path(self, *parts: str) -> str:
         return remote.join(self.location, *parts)
@@ -117,6 +118,11 @@ def assemble(found: Contents, format: str, config: dict[str, Any]) -> ForeignSou
         tensor.check_pieces(f"{kind}/{name}", found.location, replicated=replicated)
         if name not in weights or not tensor.dtype.is_floating_point:
             raise damaged(found.location, f"its {kind}/{name} does not belong to the model")
+    if found.left_out:
+        kinds = ", ".join(sorted(map(ascii, found.left_out))[:10])
+        found.notes.append(f"Its optimizer also holds {kinds}, which is not loaded.")
+    if any(tensor.dtype.itemsize > 4 for tensor in found.tensors.values()):
+        found.notes.append("Its float64 tensors are rounded to float32.")
     progress = _progress(found.counters, config) if found.counters else None
     names, parts = current_names(weights), {}
     if found.has_optimizer:

@@ -64,7 +64,7 @@ def open_torch_legacy(location: str) -> ForeignSource:
             if kind in SCALARS:
                 found.add_scalar(kind, name, first.number(value), first.location)
             elif kind not in ("model", *MOMENTS):
-                continue
+                found.left_out.add(kind)
             elif sharding := _sharding(value):
                 shape, pieces = sharding[1]["size"], list[Piece]()
                 for about in sharding[1]["shards_metadata"]:

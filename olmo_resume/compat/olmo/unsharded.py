@@ -54,6 +54,8 @@ class _NestedSafetensors:
 
 def _open(found: Contents, stem: str) -> TorchFile | _NestedSafetensors | None:
     if remote.exists(location := found.path(f"{stem}.safetensors")):
+        if remote.exists(found.path(f"{stem}.pt")):
+            found.notes.append(f"Its {stem}.pt is passed over for {stem}.safetensors.")
         return _NestedSafetensors(location)
     if remote.exists(location := found.path(f"{stem}.pt")):
         return TorchFile.open(location)
@@ -77,6 +79,8 @@ def open_unsharded(location: str) -> ForeignSource:
                         found.add(key, name, PiecedTensor.whole(optimizer.tensor(value)))
                     elif key in SCALARS:
                         found.add_scalar(key, name, optimizer.number(value), optimizer.location)
+                    else:
+                        found.left_out.add(key)
     if trainer := _open(found, "train") or _open(found, "other"):
         found.counters = Counters.of(trainer.location, trainer.content)
     elif optimizer:

@@ -13,7 +13,7 @@ from torch import Tensor
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.tokenizer import load_tokenizer
-from olmo_resume.errors import ConfigError
+from olmo_resume.errors import ConfigError, machine_fault
 
 _CONTEXT_TOKENS = 2048  # OLMo's, whatever the model could take.
 _load_tokenizer = lru_cache(1)(load_tokenizer)
@@ -76,7 +76,7 @@ class Task:
         try:
             self._task = olmo_eval.build_task(label, tokenizer, model_ctx_len=self._context)
         except (AssertionError, OSError, KeyError) as error:
-            raise ConfigError(
+            raise machine_fault(error) or ConfigError(
                 f"ai2-olmo-eval cannot build the task {label} with this tokenizer "
                 f"({type(error).__name__}: {error}). Leave that evaluator out."
             ) from None

@@ -32,8 +32,10 @@ def job_digest(config: TrainConfig) -> str:
 
 def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
     config, world, store = folder.config, folder.world, folder.store
+    has_saved = world.any(bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT")))
     if (remote := store.remote) is not None:
         remote.used = any(folder.on_each_disk(lambda path: _has_used(path, remote.url)))
+        remote.used |= has_saved  # New nodes have no events to tell by.
     catalog, statuses = store.catalog(), folder.statuses()
     # torchrun starts a job again by itself after a failure, or when a node joins.
     restartable = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" or is_restartable()
@@ -46,7 +48,7 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
         load_path_is=kinds.pop() if len(kinds) == 1 else "elsewhere",
         classic=None if catalog.current else world.on_rank_zero(lambda: _classic(config, catalog)),
         restarted=world.any(restarted),
-        has_saved=world.any(bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT"))),
+        has_saved=has_saved,
         half_cleared=next(filter(None, (status.get("set_aside") for status in statuses)), None),
     )
     return catalog, situation
