@@ -12,6 +12,7 @@ from typing import Any
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.stored import Span
 from olmo_resume.config import ModelConfig
+from olmo_resume.config.sections import TokenizerConfig
 from olmo_resume.data.tokenizer import FILES, Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
 from olmo_resume.storage import remote
@@ -78,6 +79,8 @@ def choose_tokenizer(source: Source, identifier: str | None) -> Tokenizer:
     configured = configured or (source.location if on_disk(source.location) else None)
     if configured is None:
         raise UserError(f"{redact(source.location)} does not name its tokenizer. {_ADVICE}")
+    if configured == TokenizerConfig.identifier:
+        log.warning("Taking the default tokenizer, %s. If it is another: %s", configured, _ADVICE)
     try:
         return open_tokenizer(configured)
     except UserError as error:
@@ -96,6 +99,11 @@ def write_tokenizer(
             f"The tokenizer has {tokenizer.vocab_size:,} tokens, and the model only "
             f"{model.embedding_rows:,} embeddings. Name the tokenizer that made the training data "
             "with --tokenizer."
+        )
+    if model.vocab_size - tokenizer.vocab_size >= 1024:  # Configs round it up, but not so far.
+        log.warning(
+            "The tokenizer has %s tokens, and the model %s. Is it the run's? %s",
+            *(f"{tokenizer.vocab_size:,}", f"{model.vocab_size:,}", _ADVICE),
         )
     if tokenizer.turned_off:
         log.warning(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_resume.config.fields import Setting, settings_of
+from olmo_resume.config.meaning import meaningless
 from olmo_resume.config.optimizers import optimizer_conflicts, optimizer_notices
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
@@ -203,11 +204,14 @@ def check_trainable(config: TrainConfig) -> None:
 
 def obstacles(config: TrainConfig) -> Iterator[str]:
     """What must still be set before the config can be trained."""
+    from olmo_resume.config.loader import stage_configs  # The loader imports this module.
+
     if not _has_source(config.data):
         yield (
             "data.paths names no token files. Pass --data.paths=[FILE,...]; "
             "`olmo-resume prepare` makes them from text."
         )
+    yield from meaningless(stage_configs(config))
     if config.precision is None:
         yield f"precision is not set. Pass --precision with one of {', '.join(PRECISIONS)}."
     if is_url(config.save_folder):

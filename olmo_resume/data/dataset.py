@@ -148,11 +148,13 @@ def survey(data: DataConfig, model: ModelConfig) -> Survey:
             f"{source.name} gives another instance each time the same index is read, so no "
             "resume could be exact. Seed any randomness in it from the index."
         )
+    rows = source.read(indices) if data.generate_doc_lengths else None
     return {
         "fingerprint": f"{sum(digests, source.length) % 2**64:016x}",
         "instances": source.length,
         "sequence_length": model.max_sequence_length,
         "custom": source.name,
+        "has_eos": not rows or rows.doc_lens is not None or model.eos_token_id in rows.input_ids,
     }
 
 

@@ -1,7 +1,7 @@
 """What the data is, wherever it lies, and how two such descriptions differ.
 
 Every file has a `sample` hash, which a local and a remote copy share. Modest local files also
-have a `whole` hash, which is compared when both sides have one.
+have a `whole` hash, and larger ones a `spread` hash. Each is compared when both sides have it.
 """
 
 import json
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 # Checkpoints hold hashes of these windows: changing them would make all data look changed.
 WINDOWS, WINDOW_VALUES = 4, 8192
 WHOLE_FILE_BYTES, WHOLE_TOTAL_BYTES = 256 << 20, 2 << 30
+SPREAD_WINDOWS, SPREAD_VALUES, SPREAD_FILES = 128, 256, 128
 _CHUNK_VALUES = 1 << 18
 _SHOWN = 5
 
@@ -41,6 +42,7 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
     tokenizer = recorded_tokenizer([part.tokens for part in parts])
     corpus = Corpus(parts, length, model.vocab_size, data.chunk_size)
     found = survey_parts(corpus, _small_enough_to_hash(parts), model.eos_token_id)
+    _add_spread_hashes(parts, found["files"])
     if tokenizer:
         found["tokenizer"] = tokenizer
     if data.chunk_size > 1:
@@ -63,6 +65,9 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
             f"{len(short)} data file(s), such as {short[0].name}, hold fewer than {length:,} "
             "tokens and give no instance."
         )
+    tokens = sum(part.tokens.count for part in parts)
+    if (lost := tokens - found["instances"] * model.max_sequence_length) > tokens / 20:
+        log.info(f"The tails of the files, {lost / tokens:.0%} of the tokens, fill no instance.")
     if other := [p.tokens for p in parts if p.tokens.dtype != data.memmap_dtype]:
         log.info(
             f"{len(other)} data file(s), such as {other[0].name}, are read as their header "
@@ -100,6 +105,20 @@ def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
     return chosen
 
 
+def _add_spread_hashes(parts: list[Part], files: list[dict[str, Any]]) -> None:
+    """Many small windows, which no edit of a hundredth of a file in one stretch can miss."""
+
+    def add(pair: tuple[ArrayFile, dict[str, Any]]) -> None:
+        array, file = pair
+        step = (array.count - SPREAD_VALUES) // SPREAD_WINDOWS
+        windows = [array.read(n * step, SPREAD_VALUES) for n in range(1, SPREAD_WINDOWS)]
+        file["spread"] = xxhash.xxh3_64_hexdigest(np.concatenate(windows).astype("<u4").data)
+
+    pairs = zip((part.tokens for part in parts), files, strict=True)
+    large = [(a, file) for a, file in pairs if not file["whole"] and remote.local_path(a.location)]
+    in_threads(add, large[:SPREAD_FILES], CONCURRENT_READS)
+
+
 def _describe_part(
     whole: set[ArrayFile], vocab_size: int, eos_id: int | None, part: Part
 ) -> dict[str, Any]:
@@ -115,6 +134,8 @@ def _describe_part(
 
     described, sample = _describe(tokens, tokens in whole, check_tokens)
     check_width(tokens, sample, vocab_size)
+    if raw := tokens.unparsed:
+        described["unparsed"], _ = _describe(raw, tokens in whole, lambda *_: None)
     if mask:
         described["mask"], _ = _describe(mask, mask in whole, check_targets)
     return described | seen
@@ -218,8 +239,8 @@ def _change(before: dict, now: dict, unit: str) -> str | None:
     name = now["path"] + ("" if now["path"] == before["path"] else f" (was {before['path']})")
     if before["count"] != now["count"]:
         return f"{name} held {before['count']:,} {unit} and holds {now['count']:,}"
-    both_whole = before["whole"] and now["whole"]
-    if before["sample"] != now["sample"] or (both_whole and before["whole"] != now["whole"]):
+    hashes = [(before.get(key), now.get(key)) for key in ("sample", "whole", "spread")]
+    if any(old and new and old != new for old, new in hashes):
         return f"{name} has the same length but other content"
     return None
 

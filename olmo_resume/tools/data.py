@@ -20,6 +20,7 @@ from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_resume.data.unparsed import samples_of, with_headers_as_tokens
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import redact
@@ -121,7 +122,9 @@ class RunData:
         if (logged := self._timeline.data_of(step)) is None:
             logged, launch = self._configured, self._timeline.launch_of(step)
             if launch and launch.start.data not in (None, logged["survey"]["fingerprint"]):
-                raise self._other_files(step)
+                logged = self._configured_raw
+                if launch.start.data != logged["survey"]["fingerprint"]:
+                    raise self._other_files(step)
         if self._last is None or self._last[0] is not logged:
             try:
                 mixture = msgspec.convert(logged["mixture"], Mixture | None)
@@ -194,6 +197,11 @@ class RunData:
         corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
         survey = survey_parts(corpus, whole=set()) | {"chunk_size": data.chunk_size}
         return {"survey": survey, "mixture": None}
+
+    @cached_property
+    def _configured_raw(self) -> dict[str, Any]:
+        survey = self._configured["survey"]
+        return {"survey": with_headers_as_tokens(survey, samples_of(survey)), "mixture": None}
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from functools import lru_cache, partial
 from pathlib import Path
 
+from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.corpus import list_entries
 from olmo_resume.data.dataset import open_dataset, survey
@@ -14,6 +15,7 @@ from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
+from olmo_resume.data.unparsed import samples_of, with_headers_as_tokens
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
 
@@ -29,6 +31,7 @@ class TrainingData:
         self._folder = None if config.dry_run else Path(config.save_folder, "train_data")
         self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
         self._surveys: dict[object, Survey] = {}
+        self._unparsed: frozenset[str] = frozenset()
         self._epoch_order = lru_cache(1)(partial(EpochOrder, self._folder))
         self.reopen()
 
@@ -40,6 +43,20 @@ class TrainingData:
         self.instances = instances_in_use(self.survey)  # In an epoch.
         self.table = FileTable(self.survey) if "sources" in self.survey else None
 
+    def read_headers_as_in(self, saved: Description | None) -> bool:
+        """Take the headers for tokens that this checkpoint did. Say if that changes anything.
+
+        Collective. Other trainers' checkpoints list no files, and read every one raw.
+        """
+        samples: frozenset[str] = frozenset()
+        if saved and saved.progress:
+            listed = frozenset(file["sample"] for file in saved.data.get("files", []))
+            samples = listed if saved.data else samples_of(self.survey)
+        before, self._unparsed = self._unparsed, samples
+        if changes := self.world.any(bool((before ^ samples) & samples_of(self.survey))):
+            self.reopen()
+        return changes
+
     def survey_of(self, config: TrainConfig) -> Survey:
         """The sizes and fingerprints of the files of any stage, read once a job. Collective."""
         data, length = config.data, config.model.max_sequence_length
@@ -47,7 +64,7 @@ class TrainingData:
             key = length, data.chunk_size, data.custom_dataset is None and (*list_entries(data),)
         if self.world.any(key not in self._surveys):
             self._surveys[key] = _survey(config, self.world)
-        found = with_weights(self._surveys[key], data)
+        found = with_weights(with_headers_as_tokens(self._surveys[key], self._unparsed), data)
         if (instances := instances_in_use(found)) < config.global_train_batch_size:
             raise DataError(
                 f"The data holds {instances:,} instances of {length:,} tokens, less than one "

@@ -110,12 +110,19 @@ class Stepper:
         if self._scaled:
             row["optim/loss_scale"] = steering.loss_scale
             steering.count_step_at_loss_scale()
-        if update:
-            lowest = steering.lowest_loss
-            steering.lowest_loss = measured.loss if lowest is None else min(lowest, measured.loss)
+        if update and measured.totals.target_tokens:
+            loss = self._unfiltered_loss(measured)
+            steering.lowest_loss = min(steering.lowest_loss or loss, loss)
         steering.last_batch = start.next_batch
         row["optim/updates"] = self.engine.optimizer.updates
         return OpenRow(row, data.indices.tolist(), self.engine.digests, details, {})
+
+    def _unfiltered_loss(self, measured: Measurement) -> float:
+        """In OLMo's mean, a filtered instance counts as a loss of 0."""
+        size, masked = measured.totals.instances, measured.totals.masked_instances
+        if not masked or self.config.loss_denominator == "targets":
+            return measured.loss
+        return measured.loss * size / (size - masked)
 
     def _update(
         self, measured: Measurement, step: int, rate: float, clip_factor: float

@@ -9,6 +9,7 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
+from olmo_resume.checkpoint.source import TensorSpec
 from olmo_resume.cli.main import main
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.olmo.config import read_config
@@ -55,6 +56,17 @@ def test_dtype_rounds_the_weights(source, tmp_path):
     assert export("memory", tmp_path / "out", "--dtype=bfloat16") == 0
     expected = {name: tensor.bfloat16() for name, tensor in source.of_kind("model").items()}
     assert_same_bits(load_file(tmp_path / "out" / "model.safetensors"), expected)
+
+
+def test_dtype_spares_integers_and_makes_no_weight_infinite(source, tmp_path, capsys):
+    source.tensors["model/count"] = torch.tensor([100_001])
+    source.specs["model/count"] = TensorSpec((1,), "int64")
+    assert export("memory", tmp_path / "out", "--dtype=float16") == 0
+    assert load_file(tmp_path / "out" / "model.safetensors")["count"].tolist() == [100_001]
+    source.tensors["model/transformer.wte.weight"][3, 0] = 70_000
+    assert export("memory", tmp_path / "large", "--dtype=float16") == 2
+    assert "wte.weight holds values too large for float16" in capsys.readouterr().err
+    assert not (tmp_path / "large").exists()
 
 
 @pytest.mark.parametrize("group_size", [1, 2])

@@ -75,6 +75,16 @@ def test_an_eos_that_is_an_ordinary_token_gets_a_warning(tmp_path, caplog):
     assert "model.eos_token_id, 3, is the ordinary token 'fox'" in caplog.text
 
 
+def test_a_tokenizer_that_is_only_the_default_or_too_small_gets_a_warning(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.chdir(tmp_path)
+    word_tokenizer(tmp_path / "gpt2/tokenizer.json")
+    source = InMemory(OLMO2 | {"vocab_size": 2000, "embedding_size": 2000}, tokenizer={})
+    write_hf(source, source.config.model, choose_tokenizer(source, None), tmp_path / "out")
+    assert "the default tokenizer, gpt2" in caplog.text and "and the model 2,000" in caplog.text
+
+
 def test_another_tokenizer_than_the_datas_is_never_taken_in_silence(tmp_path, caplog):
     source, _ = trained_on(tmp_path, path := word_tokenizer(tmp_path / "t.json"))
     word_tokenizer(tmp_path / "t.json", words=["fox", "red"])

@@ -274,6 +274,8 @@ def test_one_changed_token_is_seen_in_a_modest_file_and_not_in_a_huge_one(tmp_pa
     ids[50_000] ^= 1
     assert "other content" in differences(before, surveyed([write(tmp_path / "a", ids)]))[0]
     monkeypatch.setattr(identity, "WHOLE_TOTAL_BYTES", 0)
-    assert differences(before, surveyed([tmp_path / "a"])) == []
+    assert differences(before, large := surveyed([tmp_path / "a"])) == []
+    ids[30_000:34_000] ^= 1
+    assert differences(large, surveyed([write(tmp_path / "a", ids)]))
     ids[-1] ^= 1
     assert differences(before, surveyed([write(tmp_path / "a", ids)]))

@@ -61,11 +61,12 @@ def test_load_may_jump_back_and_ahead(tmp_path):
             assert step.microbatches[1].digest == data.read(expected).digest
 
 
-def test_an_error_waits_for_the_step_that_needs_the_batch(tmp_path):
+def test_an_error_waits_for_the_step_that_needs_the_batch(tmp_path, monkeypatch):
     ids = tokens(800)
-    data = dataset([write(tmp_path / "a.npy", ids)])
     ids[8 * shuffled(100, 1, 0)[4]] = 5000
-    write(tmp_path / "a.npy", ids)
+    with monkeypatch.context() as patch:  # As in a large file, of which a start reads little.
+        patch.setattr("olmo_resume.data.identity.check_ids", lambda *_: None)
+        data = dataset([write(tmp_path / "a.npy", ids)])
     with loader(data) as steps:
         assert len(steps.load(Progress()).microbatches) == 2
         with pytest.raises(DataError, match=r"a\.npy holds the token id 5000"):

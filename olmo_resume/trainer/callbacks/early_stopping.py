@@ -13,7 +13,7 @@ class EarlyStopping(Callback):
     def after_step(self, step: Step) -> None:
         config, lowest = self._config, self._steering.lowest_loss
         factor = config.early_stopping_factor
-        if factor is None or lowest is None or step.number % config.canceled_check_interval:
+        if factor is None or not lowest or step.number % config.canceled_check_interval:
             return
         now = Schedule(config, None).time(step.number, step.tokens)
         if now > config.scheduler.t_warmup and step.loss > factor * lowest:

@@ -42,6 +42,7 @@ class LanguageModelEvaluator:
 
     def __init__(self, config: TrainConfig, own: EvaluatorConfig, found: Survey) -> None:
         self._label, self._dataset = own.label, open_dataset(own.data, config.model, found)
+        self.survey = found
         self._size, most = _limits(config, own)
         order = torch.arange(len(self._dataset))
         if most is not None and most * self._size < len(order):
@@ -113,6 +114,11 @@ def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
                 )
             evaluators.append(LanguageModelEvaluator(config, own, by_node[world.node][number]))
     return evaluators
+
+
+def surveys_of(evaluators: Sequence[Evaluator]) -> dict[int, Survey]:
+    """The data of those that read token files, by their place in the config."""
+    return {n: e.survey for n, e in enumerate(evaluators) if isinstance(e, LanguageModelEvaluator)}
 
 
 def _survey(config: TrainConfig, own: EvaluatorConfig) -> Survey:

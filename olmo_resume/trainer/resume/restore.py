@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.data.checks import against_checkpoint
 from olmo_resume.data.identity import Survey
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, DataError
@@ -33,6 +34,7 @@ class Restorer:
 
     def begin_afresh(self) -> None:
         engine, config = self.engine, self.engine.config
+        self.data.read_headers_as_in(None)  # A damaged checkpoint may have been tried.
         self._use_threads(config.threads or 1)
         engine.initialize()
         size = config.device_train_microbatch_size
@@ -49,11 +51,12 @@ class Restorer:
         """Go to the checkpoint's stage, and compare it with the settings there."""
         stages, saved = self.stages, source.description
         problem = stages.follow(saved, own=own)
+        self.data.read_headers_as_in(saved)
         may_restart = one_shots.restarts_the_count(one_shots.set_in(stages.config))
         if may_restart or not problem:
             continuation = self._compare(source, own, toward)
             if one_shots.restarts_the_count(continuation.acting):  # Stages count from 0 again too.
-                if not stages.number:
+                if not self.data.read_headers_as_in(None) and not stages.number:
                     return continuation
                 stages.restart()
                 return self._compare(source, own, toward)
@@ -76,6 +79,8 @@ class Restorer:
         steering = state.steering
         self._use_threads(continuation.threads)
         self.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
+        for line in against_checkpoint(self.data.survey, saved.data, source.location):
+            self.warn("%s", line)
         self.beat("load")
         generators = self._load(source, continuation)
         engine.take_digests()

@@ -32,6 +32,8 @@ class SpikeGuard(Callback):
 
     def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
         """If the hardware erred, the measurement that comes back is a better one."""
+        if not measured.totals.target_tokens and measured.finite:
+            return Verdict.UPDATE, measured  # Its loss of 0 says nothing of the weights.
         settings, engine, state = self.settings, self.engine, self.state
         detector, step, number = state.detector, data.start.step + 1, data.start.next_batch
         dataset = self.training_data.dataset

@@ -1,0 +1,166 @@
+"""Headers, files that hold no ids, and files that disagree with their record or the config."""
+
+import gzip
+import io
+import json
+import lzma
+import os
+import struct
+import tarfile
+from dataclasses import replace
+
+import pytest
+
+from olmo_resume.config import DataConfig, EvaluatorConfig, config_from_dict
+from olmo_resume.data import checks, identity
+from olmo_resume.data.dataset import survey
+from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.tools.prepare import prepare
+from tests.data.helpers import EOS, dataset, model, surveyed, tokens, with_a_header, write
+from tests.data.servers import serving
+from tests.prepare.helpers import as_jsonl, as_table, word_tokenizer
+
+TEXT = as_jsonl(f"Line {n}: the red fox runs past the old mill." for n in range(60))
+
+
+@pytest.mark.parametrize("form", ["llm.c", "llm.c wide", "litgpt", "litgpt wide"])
+def test_a_header_is_read_as_it_says(tmp_path, form):
+    (path := tmp_path / "a.bin").write_bytes(content := with_a_header(form, tokens(80)))
+    data = dataset([path])
+    assert data.read(range(len(data))).input_ids.ravel().tolist() == tokens(80).tolist()
+    path.write_bytes(content[:-4])
+    with pytest.raises(DataError, match=r"a\.bin.*header promises.*truncated"):
+        surveyed([path])
+
+
+def tar_of(content):
+    with tarfile.open(fileobj=(sink := io.BytesIO()), mode="w") as archive:
+        (member := tarfile.TarInfo("a")).size = len(content)
+        archive.addfile(member, io.BytesIO(content))
+    return sink.getvalue()
+
+
+NO_IDS = {
+    "text.jsonl": (TEXT.encode(), "is text.*olmo-resume prepare"),
+    "renamed.npy": (TEXT.encode(), "is text.*olmo-resume prepare"),
+    "russian": ("Рыжая лиса бежит.\n".encode() * 60, "is text"),
+    "utf-16.txt": (TEXT.encode("utf-16"), "is text"),
+    "gzip": (gzip.compress(TEXT.encode()), "is compressed"),
+    "xz": (lzma.compress(TEXT.encode(), preset=0), "is compressed"),
+    "parquet": (as_table("parquet", [TEXT]), "is Parquet.*olmo-resume prepare"),
+    "arrow": (as_table("stream", [TEXT]), "is Arrow"),
+    "tar": (tar_of(b"ab"), "is a tar archive"),
+    "chunk-0.bin": (struct.pack("<4I", 2, 16, 96, 176) + tokens(80).tobytes(), "is a LitData"),
+}
+
+
+@pytest.mark.parametrize("name", NO_IDS)
+def test_a_file_that_holds_no_ids_is_refused_though_any_two_bytes_would_be_one(tmp_path, name):
+    content, message = NO_IDS[name]
+    (tmp_path / name).write_bytes(content + b"\n" * (len(content) % 2))
+    with pytest.raises(DataError, match=f"{name} {message}"):
+        survey(DataConfig(paths=[str(tmp_path / name)]), model(vocab_size=1 << 16))
+
+
+def test_text_is_a_token_file_for_a_model_of_bytes(tmp_path):
+    (tmp_path / "a.txt").write_text(TEXT)
+    batch = dataset([tmp_path / "a.txt"], memmap_dtype="uint8").read([0])
+    assert bytes(batch.input_ids[0].tolist()) == TEXT[:8].encode()
+
+
+@pytest.fixture
+def made(tmp_path):
+    """Makes a folder of token files, and gives the first."""
+
+    def made(name, text=TEXT, words=("red", "fox"), **options):
+        tokenizer = word_tokenizer(tmp_path / f"{name}.json", ["<|endoftext|>"], words)
+        (tmp_path / "a.jsonl").write_text(text)
+        return prepare([tmp_path / "a.jsonl"], tokenizer, tmp_path / name, **options).paths[0]
+
+    return made
+
+
+def test_files_of_different_tokenizers_are_refused_wherever_they_lie(tmp_path, made):
+    one, same, other = made("one"), made("same"), made("other", words=["fox", "red"])
+    foreign = write(tmp_path / "part-00000.npy", tokens(80))
+    assert surveyed([foreign, one, same])["tokenizer"]["identifier"].endswith("one.json")
+    (link := tmp_path / "link").symlink_to(other)
+    with serving() as server:
+        server.files |= {
+            f"/{p.relative_to(tmp_path)}": p.read_bytes()
+            for p in [other, other.parent / ".prepared/record.json"]
+        }
+        for place in (other, link, f"{server.url}/other/{other.name}?key=1"):
+            with pytest.raises(DataError, match=r"one\.json, and .* with .*other\.json"):
+                surveyed([one, foreign, place])
+    with pytest.raises(DataError, match="one tokenizer for both"):
+        list(checks.against_training(surveyed([other]), surveyed([one]), "held"))
+    (warning,) = checks.against_checkpoint(surveyed([other]), surveyed([one]), "step5")
+    assert "step5 was trained with the tokenizer" in warning
+
+
+def test_a_part_that_is_not_as_recorded_is_refused(made):
+    path = made("one")
+    with pytest.raises(DataError, match="Set memmap_dtype to uint16"):
+        surveyed([path], memmap_dtype="uint8")
+    os.truncate(path, 100)
+    with pytest.raises(DataError, match=r"holds 50 tokens, but `prepare` wrote 660"):
+        surveyed([path])
+    (path.parent / ".prepared/record.json").write_text("{")
+    with pytest.raises(DataError, match=r"record\.json is damaged"):
+        surveyed([path])
+
+
+def warnings_of(paths, settings=(), **data_settings):
+    data, shape = DataConfig(paths=list(map(str, paths)), **data_settings), model(**dict(settings))
+    return "\n".join(checks.against_settings(survey(data, shape), data, shape, "data"))
+
+
+def test_settings_that_do_not_suit_the_data_are_named(tmp_path, made):
+    plain, ended = write(tmp_path / "a", tokens(80)), write(tmp_path / "b", [EOS] * 8, "uint16")
+    assert "generate_doc_lengths masks nothing" in warnings_of([plain], generate_doc_lengths=True)
+    assert warnings_of([plain]) == warnings_of([plain, ended], generate_doc_lengths=True) == ""
+    assert warnings_of([path := made("one")]) == ""
+    assert "eos_token_id is 2, but documents end with 0" in warnings_of([path], {"eos_token_id": 2})
+    none, every = (write(tmp_path / str(value), [value] * 80, bool) for value in (0, 1))
+    assert "No target was found in 1" in warnings_of([plain] * 2, label_mask_paths=[none, every])
+    with pytest.raises(DataError, match="marks no token as a target"):
+        warnings_of([plain], label_mask_paths=[none])
+
+
+def test_a_validation_file_is_found_in_the_training_data_under_any_name(tmp_path):
+    a, b, copy = (
+        write(tmp_path / n, tokens(80, seed)) for n, seed in zip("abc", (0, 1, 0), strict=True)
+    )
+    assert not list(checks.against_training(surveyed([b]), surveyed([a]), "held"))
+    (warning,) = checks.against_training(surveyed([b, copy]), surveyed([a]), "held")
+    assert f"also in the training data, such as {copy} (there {a})" in warning
+
+
+def test_the_configs_tokenizer_must_be_the_datas_if_tasks_are_scored_with_it(tmp_path, made):
+    found = surveyed([made("one")])
+    right = config_from_dict({"tokenizer": {"identifier": str(tmp_path / "one/.prepared")}})
+    wrong = config_from_dict({"tokenizer": {"identifier": "bytes"}})
+    assert not list(checks.against_configured_tokenizer(found, right))
+    assert "another tokenizer" in next(checks.against_configured_tokenizer(found, wrong))
+    wrong = replace(wrong, evaluators=[EvaluatorConfig("piqa", "downstream")])
+    with pytest.raises(ConfigError, match="downstream scores would mean nothing"):
+        list(checks.against_configured_tokenizer(found, wrong))
+
+
+def test_an_edit_that_the_samples_miss_is_named_as_a_modification(tmp_path, monkeypatch):
+    ids, path = tokens(400_000), tmp_path / "a"
+
+    def since(saved):
+        return list(checks.against_checkpoint(surveyed([path]), saved, "step5"))
+
+    os.utime(write(path, ids), (1, 1))
+    modest = surveyed([path])
+    os.utime(path, (2, 2))
+    assert since(modest) == []
+    monkeypatch.setattr(identity, "WHOLE_FILE_BYTES", 0)
+    large = json.loads(json.dumps(surveyed([path])))
+    assert since(large) == []
+    ids[50_000] ^= 1
+    write(path, ids)
+    assert f"{path}, WERE MODIFIED" in since(large)[0]
