@@ -5,7 +5,7 @@
 #   sbatch --nodes=8 scripts/slurm/train.sbatch configs/olmo3-7b.yaml \
 #       '--data.paths=${path.glob:/data/tokens/*.npy}'
 #
-# To go on from one of AI2's checkpoints, use `olmo-resume import`.
+# To go on from one of AI2's checkpoints, use `olmo-resume import` (docs/olmo-core.md).
 run_name: olmo3-7b
 seed: 34521
 
