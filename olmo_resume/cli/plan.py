@@ -61,6 +61,10 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Steps", _UNKNOWN if steps is None else f"{steps:,} ({result['tokens']:,} tokens)"
     if result["stop_at"] is not None:
         yield "  stop_at", f"{result['stop_at']:,}"
+    for stage in result["stages"]:
+        shape = f"{stage['global_batch']:,} x {stage['sequence_length']:,} tokens a step"
+        sets = f"; sets {', '.join(stage['sets'])}" if stage["sets"] else ""
+        yield f"  stage {stage['stage']}", f"from step {stage['first_step']:,}, {shape}{sets}"
     yield "Learning rate", ""
     for step, rate in result["lr"].items():
         if steps is None or int(step) <= steps:

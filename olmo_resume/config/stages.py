@@ -69,8 +69,6 @@ def read_stages(
     entries = listed.value if isinstance(listed.value, list) else [listed]
     for number, entry in enumerate(entries if config.stages else []):
         name, changes = f"stages[{number}]", dict(_flattened(entry.value["set"], TrainConfig))
-        if not changes:
-            raise entry.error(name, "sets nothing. Give it `set: {KEY: VALUE}`, or remove it.")
         for key, node in changes.items():
             node.origin = f"{node.origin}, in {name}"
             override(tree, key, node)

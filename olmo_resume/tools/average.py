@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,11 @@ import torch
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.compat.average import write_average
+from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.output import weight_names
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config.changes import compare
+from olmo_resume.config.dump import plain
 from olmo_resume.errors import CheckpointError, UserError
 from olmo_resume.storage.drafts import new_folder, refuse_if_taken
 from olmo_resume.storage.files import is_url, redact
@@ -42,6 +45,11 @@ def average(checkpoints: Sequence[str], output: str | Path) -> list[Source]:
     weights = {name: _averaged(sources, f"model/{name}") for name in weight_names(fullest)}
     saved = fullest.description
     config = {key: value for key, value in saved.config.items() if key != "stages"}
+    if fullest.format == hf_reader.FORMAT:  # Name it as `import` does, for an export to find.
+        place = fullest.location
+        place = os.path.abspath(place) if os.path.isdir(place) else place
+        model = plain(hf_reader.model_of(config["model"]))
+        config = {"model": model, "load_path": place, "tokenizer": {"identifier": place}}
     description = Description(None, config=config, data=saved.data, environment=saved.environment)
     with new_folder(output) as draft:
         write_average(draft, weights, description, [source.location for source in sources])

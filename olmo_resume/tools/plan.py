@@ -1,13 +1,16 @@
 """What a config would do, worked out with no network, no tokens read and no weights made."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.model.sizes import flops_per_token, parameter_count
-from olmo_resume.optim.schedule import Schedule, last_step
+from olmo_resume.optim.course import check_course, rate_of, tokens_by
+from olmo_resume.optim.schedule import Span, last_step, spans
 from olmo_resume.progress import Progress
 from olmo_resume.tools.plan_data import count_files, count_instances, plan_sources
 
@@ -26,7 +29,7 @@ def plan(
         instances = count_instances(config)
     batch_size = config.global_train_batch_size
     tokens_per_step = batch_size * config.model.max_sequence_length
-    max_steps = last_step(config, Progress(), instances)
+    max_steps, rest = last_step(config, Progress(), instances), spans(config, Progress(), instances)
     parameters = parameter_count(config.model)
     weight_bytes = _FP32_BYTES * parameters
     optimizer_bytes = weight_bytes * (2 if config.optimizer.name == "adamw" else 1)
@@ -41,6 +44,7 @@ def plan(
             f"{-microbatches % ranks:,} of {ranks:,} ranks idle in the last round of each step, "
             f"as there are {microbatches:,} microbatches."
         )
+    notes += check_course(config, Progress(), instances)
     sources, of_sources = plan_sources(config, instances)
     notes += of_sources
     notes += [f"Before training: {problem}." for problem in unmatched]
@@ -57,8 +61,9 @@ def plan(
         "tokens_per_step": tokens_per_step,
         "max_steps": max_steps,
         "stop_at": config.stop_at,
-        "tokens": None if max_steps is None else max_steps * tokens_per_step,
-        "lr": _learning_rates(config, max_steps, tokens_per_step),
+        "tokens": None if max_steps is None else tokens_by(rest, max_steps),
+        "lr": _learning_rates(rest, max_steps, instances),
+        "stages": [_stage(span, config) for span in rest] if config.stages else [],
         "checkpoint_bytes": weight_bytes + optimizer_bytes,
         "memory": {
             "weight_bytes": weight_bytes,
@@ -72,20 +77,28 @@ def plan(
 
 
 def _learning_rates(
-    config: TrainConfig, max_steps: int | None, tokens_per_step: int
+    rest: list[Span], max_steps: int | None, instances: int | None
 ) -> dict[str, float | None]:
-    per_step = tokens_per_step if config.scheduler.units == "tokens" else 1
-    steps = {1, 1000, 100_000, -(-int(config.scheduler.t_warmup) // per_step)}
+    steps = {1, 1000, 100_000, *(span.start.step + 1 for span in rest)}
     if max_steps:
         steps |= {max_steps // 2, max_steps}
-    schedule = Schedule(config, max_steps)
-    rates: dict[str, float | None] = {}
-    for step in sorted(steps - {0}):
-        try:
-            rates[str(step)] = schedule.learning_rate(step, step * tokens_per_step)
-        except ValueError:
-            rates[str(step)] = None
-    return rates
+    settings = rest[0].config.scheduler
+    warmup = int(settings.t_warmup)
+    if settings.units == "tokens":  # The first step that reaches it.
+        warmup = bisect_left(range(warmup), warmup, key=partial(tokens_by, rest))
+    return {str(step): rate_of(rest, step, instances) for step in sorted((steps | {warmup}) - {0})}
+
+
+def _stage(span: Span, config: TrainConfig) -> dict[str, Any]:
+    return {
+        "stage": span.stage,
+        "first_step": span.start.step + 1,
+        "steps": span.steps,
+        "tokens_before": span.start.tokens,
+        "global_batch": span.config.global_train_batch_size,
+        "sequence_length": span.config.model.max_sequence_length,
+        "sets": list(config.stages[span.stage - 1].set) if span.stage else [],
+    }
 
 
 def _rehearse(config: TrainConfig, ranks: int) -> dict[str, Any]:

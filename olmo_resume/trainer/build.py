@@ -66,7 +66,7 @@ def build_trainer(
     cleanup: ExitStack,
 ) -> tuple[Start, Loop]:
     """Wire up the start, which loads the state, and the loop. `beat` feeds the watchdog."""
-    environment, stages = describe_environment(world.device), Stages(declared)
+    environment, stages = describe_environment(world.device), Stages(declared, recorder.warn)
     config = stages.config
     _check_ranks_agree(config, world, recorder, environment)
     for line in notices(config):

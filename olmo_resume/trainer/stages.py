@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -28,13 +28,15 @@ class Stages:
     and the next stage begins as it would have anyway.
     """
 
-    def __init__(self, declared: TrainConfig) -> None:
+    def __init__(self, declared: TrainConfig, warn: Callable[..., None]) -> None:
+        self._warn = warn
         self.declared, self._stored = declared, config_to_dict(declared)
         self.config = copy.deepcopy(declared) if declared.stages else declared
         self.number = 0  # How many stages have begun.
         self.rebuilds: dict[str, Callable[[], None]] = {}  # Collective, and called in this order.
         self._keys = _keys(self._stored["stages"])
         self._configs = stage_configs(declared)
+        self._sources = {name for config in self._configs for name in config.data.sources or ()}
         self._replaced: dict[str, Any] = {}  # The config's own values, when a stage last set them.
 
     @property
@@ -79,16 +81,26 @@ class Stages:
         past = part.get("past", [])
         if not own and not any(_is_past(stage, saved) for stage in declared):
             past = []  # A new run, which takes none of the old one's stages along.
-        if (problem := _rewritten(past, declared, saved)) or not past:
+        sources = self._sources & set(value_at(saved.config, "data.sources") or ())
+        if (problem := _rewritten(past, declared, saved, sources)) or not past:
             self.restart()
             return problem
         # Of a stage and an edit to the config's own value, the later one holds.
-        self._replaced, settings = dict(part["replaced"]), plain(self.declared)
+        now = {key: value_at(self._stored, key) for key in _keys(declared[: len(past)])}
+        self._replaced = {key: part["replaced"].get(key, value) for key, value in now.items()}
+        settings = plain(self.declared)
         edits = {
             key: value_at(settings, key)
             for key, old in self._replaced.items()
-            if _less_paths({key: old}) != _less_paths({key: value_at(self._stored, key)})
+            if _less_paths({key: old}) != _less_paths({key: now[key]})
         }
+        for key in now if own else ():
+            if key.endswith("paths") and _names(self._replaced[key]) != _names(now[key]):
+                self._warn(
+                    "%s has changed, but only for the steps before the stage that sets it, which "
+                    "is past. To train on other files now, edit that stage's, or add a stage.",
+                    key,
+                )
         stages = list(self.declared.stages)
         for number, stage in enumerate(stages[: len(past)]):
             stages[number] = replace(stage, set={k: edits.get(k, v) for k, v in stage.set.items()})
@@ -134,6 +146,10 @@ def _keys(stages: list[Stage]) -> list[str]:
     return list(dict.fromkeys(key for stage in stages for key in stage["set"]))
 
 
+def _names(paths: list[str] | None) -> list[str]:
+    return [path.rpartition("/")[2] for path in paths or ()]
+
+
 def _less_paths(values: Any) -> Any:
     """Files may move: it is their content that is compared, elsewhere."""
     if not isinstance(values, dict):
@@ -141,9 +157,18 @@ def _less_paths(values: Any) -> Any:
     return {key: None if _PATHS.search(key) else _less_paths(each) for key, each in values.items()}
 
 
-def _steering(stage: Stage) -> Any:
-    """What the stage did to the run's steps."""
-    steers = {key: v for key, v in stage["set"].items() if not key.startswith(("save_", "eval_"))}
+def _steering(stage: Stage, sources: Collection[str] = ()) -> Any:
+    """What the stage did to the run's steps, as far as that concerns these of its sources.
+
+    One that is dropped or renamed must leave the past stages too.
+    """
+    kept = tuple(f"data.sources.{name}." for name in sources)
+    passed_over = "save_", "eval_", "data.sources."
+    steers = {
+        key: value
+        for key, value in stage["set"].items()
+        if f"{key}.".startswith(kept) or not key.startswith(passed_over)
+    }
     return stage["at"], _less_paths(steers)
 
 
@@ -158,10 +183,12 @@ def _is_past(stage: Stage, saved: Description) -> bool:
     return has_reached(Progress(now.step - 1, tokens=now.tokens - max(tokens, 1)), stage["at"])
 
 
-def _rewritten(past: list[Stage], declared: list[Stage], saved: Description) -> str | None:
+def _rewritten(
+    past: list[Stage], declared: list[Stage], saved: Description, sources: set[str]
+) -> str | None:
     for number, stage in enumerate(past):
         now = declared[number] if number < len(declared) else None
-        if not now or _steering(now) != _steering(stage):
+        if not now or _steering(now, sources) != _steering(stage, sources):
             became = f"is now {json.dumps(now)[:500]}" if now else "is gone from the config"
             return f"stages[{number}] is past. It was {json.dumps(stage)[:500]}, and {became}"
     for number, stage in enumerate(declared[len(past) :], len(past)):

@@ -43,6 +43,15 @@ def test_a_config_with_no_data_is_planned_and_told_so(plan, tmp_path):
     assert plan(config, "--instances", 5_200)["max_steps"] == 10
 
 
+def test_stages_are_counted_in(plan):
+    stages = "--stages=[{at: 10, set: {global_train_batch_size: 32, optimizer.learning_rate: 1}}]"
+    scheduler = "--scheduler={name: wsd, units: tokens, t_warmup: 20480, t_decay: 4096, alpha_f: 0}"
+    found = plan(ROOT / "configs/tiny.yaml", stages, scheduler, "--max_duration=51200T")
+    assert (found["max_steps"], found["tokens"]) == (30, 51200)
+    assert [(each["first_step"], each["steps"]) for each in found["stages"]] == [(1, 10), (11, 20)]
+    assert found["lr"]["11"] < found["lr"]["15"] == 1 and found["lr"]["30"] == 0
+
+
 def test_a_users_7b_config_is_planned(shared, plan):
     assert plan(shared / "olmo/user-7B.yaml")["parameters"] == 7298617344
 

@@ -3,10 +3,12 @@
 import json
 import math
 import signal
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
+from olmo_resume import train
 from olmo_resume.cli.main import main as command
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
@@ -131,7 +133,6 @@ def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab)
         ([{"at": 5, "set": {"optimizer.lerning_rate": 1}}], "learning_rate"),
         ([{"at": 5, "set": {"global_train_batch_size": 0}}], r"stages\[0\].*batch_size"),
         ([{"at": 5, "set": {"scheduler.name": "wsd"}}], "needs scheduler.t_decay"),
-        ([{"at": 5, "set": {}}], "sets nothing"),
         ([{"at": 5}], "set"),
         ([{"at": "2ep", "set": FIRST}], "Write a step"),
         ([{"at": -1, "set": FIRST}], "at"),
@@ -141,3 +142,32 @@ def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab)
 def test_a_stage_that_cannot_hold_is_refused_as_the_config_is_read(stages, told):
     with pytest.raises(ConfigError, match=told):
         config_from_dict(merged(SETTINGS, {"stages": stages}))
+
+
+def harder_after_step_20(argv):
+    from olmo_resume.engine.transformer import TransformerEngine
+
+    def measure(engine, data, *arguments, measure=TransformerEngine.measure):
+        found = measure(engine, data, *arguments)
+        return replace(found, loss=found.loss * {20: 3, 21: 3, 22: 9}.get(data.start.step, 1))
+
+    TransformerEngine.measure = measure
+    return train.main(argv)
+
+
+def test_a_new_mix_is_no_spike_and_its_sources_may_be_renamed_later(tmp_path):
+    lab = Lab(tmp_path, max_duration=25, save_interval=None, device_train_microbatch_size=8)
+
+    def mix(name, weight=1):
+        sources = {
+            "web": {"paths": lab.paths[:1]},
+            name: {"paths": lab.paths[1:], "weight": weight},
+        }
+        stages = [{"at": 20, "set": {f"data.sources.{name}.weight": 3}}]
+        return flags({"data.paths": "null", "data.sources": sources, "stages": stages})
+
+    lab.train("run", *mix("math"), "--stop_at=23", work=harder_after_step_20, ranks=1)
+    assert [event["step"] for event in lab.events("run", "spike")] == [23]
+    assert "exact continuation" in lab.resume("run", *mix("sums"), "--stop_at=24", ranks=1)
+    lab.resume("run", *mix("sums", weight=0), ranks=1)
+    assert ["sources/sums/loss" in row for row in lab.rows("run")[-2:]] == [True, False]

@@ -12,6 +12,7 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_to_yaml
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
+from olmo_resume.optim.course import moves_the_schedule
 from olmo_resume.storage.files import is_url
 from olmo_resume.tracking import history
 from olmo_resume.trainer.data_edits import look_ahead
@@ -20,11 +21,7 @@ from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_nam
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.resume.restore import Restorer
-from olmo_resume.trainer.resume.schedule_checks import (
-    check_schedule,
-    moves_the_schedule,
-    spare_the_trunk,
-)
+from olmo_resume.trainer.resume.schedule_checks import check_schedule, spare_the_trunk
 from olmo_resume.trainer.resume.selfcheck import SelfCheck, rows_to_expect
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.decisions import (

@@ -7,14 +7,12 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.course import check_course, moves_the_schedule
+from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule
 from olmo_resume.storage.files import redact
 from olmo_resume.trainer.resume.find import canonical
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.state import Timetable
-
-__all__ = ["check_schedule", "moves_the_schedule", "spare_the_trunk"]
 
 _MOST_UNREMARKED_RISE = 1.1
 

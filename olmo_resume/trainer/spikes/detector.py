@@ -111,6 +111,13 @@ class Detector(StatefulFields):
             findings.append("blip")
         return findings
 
+    def shift_to(self, loss: float, norm: float) -> None:
+        """Other data has its own level: raise the history to that of its first step."""
+        if self.losses and self.episode is None and (logs := _logs(loss, norm)):
+            for history, value in zip((self.losses, self.norms), logs, strict=True):
+                level = min(median(history[-_STEPS_IN_LEVEL:]), median(history))
+                history[:] = [each + max(value - level, 0.0) for each in history]
+
     def accept(self, config: SpikesConfig) -> None:
         """Take the open episode for the new normal."""
         steps = self.episode["steps"] if self.episode else []

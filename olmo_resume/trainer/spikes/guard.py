@@ -43,7 +43,8 @@ class SpikeGuard(Callback):
         # A stretch of bad data may be longer than the part that the rollback had seen.
         beyond = state.steering.batches_past_rollback(number)
         on_probation = beyond is not None and beyond <= settings.max_skip_batches
-        if on_probation and outlier and test_weights()[0]:
+        is_other_data = not state.batch_stats.features  # An edit of the data clears them.
+        if on_probation and outlier and not is_other_data and test_weights()[0]:
             return Verdict.SKIP_BATCH, measured
 
         repeatable = settings.recheck and engine.plan.determinism != "off"
@@ -62,6 +63,9 @@ class SpikeGuard(Callback):
                     f"At step {step}, {fault.detail}. Take that hardware out, then resume the run."
                 )
 
+        if is_other_data:
+            detector.shift_to(*_signals(measured))
+            outlier = detector.is_outlier(settings, *_signals(measured))
         sources, stats = dataset.sources(data.indices), state.batch_stats
         batch = describe_batch(measured.totals, sources, engine.config.model.max_sequence_length)
         episode = detector.episode
