@@ -54,6 +54,7 @@ REFUSED = {
     "inspect s3://bucket/run": BUCKETS,
     "prepare tiny.yaml --tokenizer owner/tokenizer --output hub": "huggingface-hub",
     f"{TRAIN} --save_folder=refused --tensorboard": "tensorboard",
+    "prepare a.parquet --tokenizer bytes --output table": "pyarrow",
     "report runs/tiny": "plotly",
 }
 
@@ -84,6 +85,7 @@ def outcomes(python):
     """Each line's exit code and output."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     words.save(str(python.folder / "tokenizer.json"))
+    (python.folder / "a.parquet").write_bytes(b"PAR1\x15")
     python("-c", DRIVER, *WORKING, *REFUSED)
     return {
         line: [(python.folder / f"{number}.{end}").read_text() for end in ("code", "log")]

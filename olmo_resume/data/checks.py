@@ -34,6 +34,12 @@ def against_settings(
                 "other mask hold only zeros. Write 1 for the tokens that count."
             )
         yield f"No target was found in {len(unused):,} label mask(s), such as {unused[0]['path']}."
+    if uneven := [file for file in files if file.get("mask", file)["count"] != file["count"]]:
+        file, mask = uneven[0], uneven[0]["mask"]
+        yield (
+            f"{len(uneven):,} label mask(s) may be out of step with their tokens: {mask['path']} "
+            f"has {mask['count']:,} entries, and {file['path']} {file['count']:,}."
+        )
     if recorded := survey.get("tokenizer"):
         origin = f"{recorded['file']} was prepared with {recorded['identifier']}"
         if recorded["eos_ids"] != [eos_id]:

@@ -57,7 +57,7 @@ def recorded_tokenizer(arrays: Sequence[ArrayFile]) -> dict[str, Any] | None:
     for array, folder, name in places:
         if (record := records[folder]) is None or not _describes(record, array, folder, name):
             continue
-        found = {
+        found: dict[str, Any] = {
             "identifier": record.tokenizer,
             "fingerprint": record.fingerprint,
             "vocab_size": record.vocab_size,

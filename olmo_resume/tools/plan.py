@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.config import TrainConfig, load_config
+from olmo_resume.config import TrainConfig, load_config, stage_configs
+from olmo_resume.config.meaning import doubtful
 from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.model.sizes import flops_per_token, parameter_count
 from olmo_resume.optim.course import check_course, rate_of, tokens_by
@@ -36,7 +37,11 @@ def plan(
     microbatch_size = config.device_train_microbatch_size
     microbatches = -(-batch_size // microbatch_size) if isinstance(microbatch_size, int) else None
 
-    notes = [*notices(config), *(f"Before training: {problem}" for problem in obstacles(config))]
+    notes = [
+        *notices(config),
+        *doubtful(stage_configs(config)),
+        *(f"Before training: {problem}" for problem in obstacles(config)),
+    ]
     if instances is not None and instances < batch_size:
         notes.append(f"Before training: the data's {instances} instances do not fill one batch.")
     if ranks and microbatches and microbatches % ranks:

@@ -26,6 +26,7 @@ from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
+from olmo_resume.trainer.checks import check_meaning
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.evaluation.callback import Evaluation
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators
@@ -112,8 +113,7 @@ def build_trainer(
     speedometer = Speedometer(config, engine, environment["device"], stopwatch)
     for later in stages.each_changing("engine"):
         make_plan(later, world)  # What cannot be built is refused now, and not at its stage.
-    for later in stages.each_changing("evaluators"):
-        build_evaluators(later, world)
+    check_meaning(stages, data, evaluators, recorder.warn)
     stages.rebuilds = {
         "reader": stepper.follow_stage,
         "optimizer": lambda: engine.optimizer.configure(config.optimizer),

@@ -11,6 +11,8 @@ from dataclasses import replace
 
 import pytest
 
+from olmo_resume.checkpoint.source import Description
+from olmo_resume.compat.olmo.writer import limits_in_olmo
 from olmo_resume.config import DataConfig, EvaluatorConfig, config_from_dict
 from olmo_resume.data import checks, identity
 from olmo_resume.data.dataset import survey
@@ -31,6 +33,12 @@ def test_a_header_is_read_as_it_says(tmp_path, form):
     path.write_bytes(content[:-4])
     with pytest.raises(DataError, match=r"a\.bin.*header promises.*truncated"):
         surveyed([path])
+
+
+def test_an_export_for_olmo_warns_that_olmo_reads_headers_as_tokens(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(with_a_header("llm.c", tokens(80)))
+    saved = Description(None, None, {}, surveyed([path]))
+    assert f"header of {path}" in " ".join(limits_in_olmo(saved, config_from_dict({})))
 
 
 def tar_of(content):
@@ -124,6 +132,8 @@ def test_settings_that_do_not_suit_the_data_are_named(tmp_path, made):
     assert "eos_token_id is 2, but documents end with 0" in warnings_of([path], {"eos_token_id": 2})
     none, every = (write(tmp_path / str(value), [value] * 80, bool) for value in (0, 1))
     assert "No target was found in 1" in warnings_of([plain] * 2, label_mask_paths=[none, every])
+    longer = write(tmp_path / "longer", [1] * 83, bool)
+    assert "out of step" in warnings_of([plain], label_mask_paths=[longer])
     with pytest.raises(DataError, match="marks no token as a target"):
         warnings_of([plain], label_mask_paths=[none])
 

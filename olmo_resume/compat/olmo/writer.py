@@ -229,6 +229,10 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         )
     if not config.optimizer.step_increment_bugfix:
         limits.append("OLMo will advance Adam's count, and so change the effective rate.")
+    if headed := [
+        file["path"] for file in description.data.get("files", []) if file["offset_bytes"]
+    ]:
+        limits.append(f"OLMo will train on the header of {headed[0]}, and so in another order.")
     if config.data.chunk_size > 1:
         limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
     if config.stages:

@@ -100,7 +100,7 @@ def _read(
         raise DataError(
             f"{path} is not Parquet or Arrow: it begins with {head[:20]!r}. Download it again."
         )
-    encoding = json.detect_encoding(head)
+    encoding: str = json.detect_encoding(head)
     if reading.encoding and encoding not in _WITH_A_MARK:
         encoding = reading.encoding
     text = io.TextIOWrapper(stream, encoding, "surrogateescape")

@@ -79,8 +79,10 @@ def list_files(
     if not files:
         example = f" {left_out[0].path} was left out: {left_out[0].reason}." if left_out else ""
         raise DataError(f"There is no file to read in {inputs[0]}.{example} {_ADVICE}")
+    examples = {each.reason: each.path for each in reversed(left_out)}
     for reason, count in Counter(each.reason for each in left_out).items():  # Before hours of work.
-        log.info("Leaving out %s file(s) or folder(s): %s.", f"{count:,}", reason)
+        more = f" and {count - 1:,} more" if count > 1 else ""
+        log.info("Leaving out %a%s: %s.", examples[reason], more, reason)
     _warn_of_gaps_and_repeats(files, left_out)
     return files, left_out
 

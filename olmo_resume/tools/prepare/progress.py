@@ -22,7 +22,8 @@ class Meter:
     """It goes by the position in the input files, as compressed."""
 
     def __init__(self, total_bytes: int, bar: Progress | None) -> None:
-        self._total, self._bar, self._task = max(total_bytes, 1), bar, bar and bar.add_task("")
+        self._total, self._bar = max(total_bytes, 1), bar
+        self._task = bar.add_task("") if bar else None
         self._before = self._done = 0
         self._open: tuple[Share, BinaryIO] | None = None
         self._first: tuple[float, int, int] | None = None  # The time, bytes and tokens.

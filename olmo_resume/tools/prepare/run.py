@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import tokenizers
@@ -166,12 +167,11 @@ def _nothing_to_train_on(result: Prepared, first: Path) -> str:
 def _published(output: Path, result: Prepared) -> Prepared:
     """The result as the output folder has it."""
     listing = json.loads((output / FOLDER / LISTING).read_bytes())
-    counts = {key: value for key, value in listing.items() if isinstance(value, int)}
-    paths = {}
+    found: dict[str, Any] = {key: n for key, n in listing.items() if isinstance(n, int)}
     for key, folder in (("paths", output), ("validation_paths", output / "validation")):
         record = out.record_in(folder)
-        paths[key] = [folder / name for name in (record.parts if record else ())]
-    return replace(result, read=msgspec.convert(listing["read"], list[FileRead]), **counts, **paths)
+        found[key] = [folder / name for name in (record.parts if record else ())]
+    return replace(result, read=msgspec.convert(listing["read"], list[FileRead]), **found)
 
 
 def _warn_of_what_was_altered(
