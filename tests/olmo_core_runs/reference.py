@@ -74,6 +74,7 @@ def olmo():
     """Updates that are skipped, YaRN whose ramp is cut, and a batch that has grown."""
     window = SlidingWindowAttentionConfig([5, 3], force_full_attention_on_last_layer=False)
     model = tiny(n_layers=3, block_name="reordered_norm", qk_norm=True, sliding_window=window)
+    model.block.sequence_mixer.rope.theta = 10  # So that even the last pair turns.
     model = model.with_rope_scaling(rope.YaRNRoPEScalingConfig(factor=2, beta_fast=2048))
     sizes = [2 * LENGTH, 4 * LENGTH], [Duration.steps(0), Duration.steps(4)]
     return {

@@ -61,6 +61,8 @@ def open_core(location: str) -> CoreSource:
             values["optimizer"]["step_increment_bugfix"] = stated
 
     whole = config_to_dict(_checked(location, values))
+    if "tokenizer" not in values:
+        del whole["tokenizer"]  # Or an export would take our default for the run's own.
     description = Description(found.progress if state else None, config=whole, parts=saved)
     unmet = [f"Its {o}. This run will {o.instead}." for o in findings.obstacles if o.instead]
     notes = [printable(note) for note in findings.notes + unmet] if state else []
