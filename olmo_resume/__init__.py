@@ -9,11 +9,16 @@ from olmo_resume.errors import OlmoResumeError, TrainingError, UserError
 
 if TYPE_CHECKING:
     from olmo_resume.api import (
+        EMA,
         Callback,
+        Evaluated,
         ExactRun,
+        LogSpacedSaves,
+        Microbatch,
         Sink,
         Step,
         StepResult,
+        Update,
         add_loss,
         build_transformer,
         from_transformers,
@@ -21,13 +26,18 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "EMA",
     "Callback",
+    "Evaluated",
     "ExactRun",
+    "LogSpacedSaves",
+    "Microbatch",
     "OlmoResumeError",
     "Sink",
     "Step",
     "StepResult",
     "TrainingError",
+    "Update",
     "UserError",
     "add_loss",
     "build_transformer",

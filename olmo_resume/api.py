@@ -1,10 +1,10 @@
 """Exact resume for a model and a training loop of your own."""
 
-import json
+import logging
 import math
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
@@ -21,35 +21,48 @@ from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.determinism import choose_kernels, describe_environment
-from olmo_resume.distributed.digests import Digester, as_hex
+from olmo_resume.distributed.norms import clip_factor
+from olmo_resume.distributed.owners import Owners
+from olmo_resume.distributed.packing import SPECS
 from olmo_resume.distributed.sharding import Layout, ShardedModel
-from olmo_resume.distributed.world import join_world
+from olmo_resume.distributed.world import join_world, local_device
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.kernel_choice import check_fused
-from olmo_resume.engine.stateful import Stateful
+from olmo_resume.engine.stateful import Stateful, save_parts
+from olmo_resume.engine.user_part import UserPart
 from olmo_resume.errors import CheckpointError, TrainingError, UserError
 from olmo_resume.kernels import selection
+from olmo_resume.launch.process import borrowed_process
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.model.custom.build import build_transformer
 from olmo_resume.model.custom.huggingface import from_transformers
 from olmo_resume.model.custom.losses import add_loss
-from olmo_resume.optim.stock import StockOptimizer
+from olmo_resume.optim.adopted import AdoptedOptimizers
 from olmo_resume.progress import Progress
 from olmo_resume.tracking.sink import Sink
-from olmo_resume.trainer.callbacks.base import Callback, Step
+from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Microbatch, Step, Update
+from olmo_resume.trainer.callbacks.ema import EMA
+from olmo_resume.trainer.callbacks.log_spaced import LogSpacedSaves
 from olmo_resume.trainer.resume.folder import locked
 
 __all__ = [
+    "EMA",
     "Callback",
+    "Evaluated",
     "ExactRun",
+    "LogSpacedSaves",
+    "Microbatch",
     "Sink",
     "Step",
     "StepResult",
+    "Update",
     "add_loss",
     "build_transformer",
     "from_transformers",
     "load_config",
 ]
+
+log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_LAST_SAVE = 300.0
 
@@ -62,6 +75,15 @@ class StepResult:
     grad_norm: float  # Before clipping.
     indices: list[int]  # The instances of the global batch.
     stop_requested: bool  # A signal came, on any rank: finish the step, save and leave.
+
+
+class _Parts(dict[str, Stateful]):
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self.items():
+            part.load_state_dict(state[name])
 
 
 class ExactRun:
@@ -99,13 +121,14 @@ class ExactRun:
         self._data = {"instances": instances, "seed": seed}
         self._batch_size, self._microbatch_size = batch_size, microbatch_size
         self._progress = Progress()
-        self._sharded: Engine[StockOptimizer] | None = None
+        self._sharded: Engine[AdoptedOptimizers] | None = None
 
     def __enter__(self) -> Self:
-        self._watcher = StopWatcher()
-        choose_kernels(deterministic=True)
-        torch.set_num_threads(1)  # torchrun's own choice depends on the number of ranks.
         with ExitStack() as stack:
+            stack.enter_context(borrowed_process(local_device()))
+            self._watcher = StopWatcher()
+            choose_kernels(deterministic=True)
+            torch.set_num_threads(1)  # torchrun's own choice depends on the number of ranks.
             world = self._world = stack.enter_context(join_world())
             selection.use(check_fused(world))  # Those that it calls all equal their twins.
             self._store = CheckpointStore(self._config, world)
@@ -152,18 +175,53 @@ class ExactRun:
         self._sharded = Engine(sharded, self._data["seed"])
         self._sharded.seed_generators(0)
 
-    def restore(self, optimizer: torch.optim.Optimizer, **parts: Stateful) -> bool:
+    def restore(
+        self, optimizer: Optimizer | Sequence[Optimizer], *more: Optimizer, **parts: Any
+    ) -> bool:
         """Name what is saved, and load the newest good checkpoint. False if there is none yet.
 
-        Each part, such as a scheduler, has `state_dict` and `load_state_dict`, in JSON values.
+        Each part, such as a scheduler, has `state_dict` and `load_state_dict`.
         """
-        if any(group.get("fused") for group in optimizer.param_groups):
-            raise UserError("A fused optimizer rounds by position in a shard. Pass foreach=True.")
-        engine, self._parts = self._engine, parts
-        engine.model.reshard()
-        engine.optimizer = StockOptimizer(optimizer, engine.model.module, self.rank)
+        given = [*optimizer] if isinstance(optimizer, Sequence) else [optimizer]
+        given += [*more, *(part for part in parts.values() if isinstance(part, Optimizer))]
+        self._optimizers = given
+        self._parts = _Parts({k: v for k, v in parts.items() if not isinstance(v, Optimizer)})
+        self._check_arguments()
+        engine = self._engine
+        self._user = UserPart(self._parts, "user", "What was passed to ExactRun.restore")
+        self._user.attach(self._world, engine.mesh)
         self._run_id = self._store.run_id() or self._world.broadcast(uuid.uuid4().hex)
-        return bool(self._store.restore_newest(self._load))
+        if not (restored := bool(self._store.restore_newest(self._load))):
+            self._adopt_optimizers({})
+        for warning in engine.optimizer.take_over(lambda: self.step):
+            if self.rank == 0:
+                log.warning("%s", warning)
+        with self._world.together():  # A part that cannot be saved is found now.
+            self._user.check()
+        return restored
+
+    def _check_arguments(self) -> None:
+        for each in self._optimizers:
+            if not isinstance(each, Optimizer):
+                raise UserError(
+                    f"ExactRun.restore got a {type(each).__name__} as an optimizer. Pass all else "
+                    "by name, as in restore(optimizer, scheduler=scheduler)."
+                )
+            if any(group.get("fused") for group in each.param_groups):
+                raise UserError(
+                    "A fused optimizer rounds by position in a shard. Pass foreach=True."
+                )
+        for name, part in self._parts.items():
+            if not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+                raise UserError(
+                    f"ExactRun.restore got a {type(part).__name__} as {name}. Wrap it in a class "
+                    "that has state_dict and load_state_dict."
+                )
+
+    def _adopt_optimizers(self, saved: Mapping[str, Any]) -> None:
+        engine = self._engine
+        arguments = engine.model, Owners.of(engine.mesh), engine.seed, saved
+        engine.optimizer = AdoptedOptimizers(self._optimizers, *arguments)
 
     def backward(
         self, loss_of: Callable[[Tensor], Tensor], *, max_grad_norm: float | None = None
@@ -190,55 +248,47 @@ class ExactRun:
         mean, norm = sum(sums.losses[0].tolist()) / size, sums.total_norm
         if not math.isfinite(mean + norm):
             raise TrainingError(f"Step {self.step + 1} has loss {mean} and gradient norm {norm}.")
-        if max_grad_norm is not None and (factor := max_grad_norm / (norm + 1e-6)) < 1:
-            torch._foreach_mul_([each.local for each in engine.model.gradients().values()], factor)
+        if max_grad_norm is not None:
+            engine.scale_gradients(clip_factor(norm, max_grad_norm))
         self._progress = start.after_step(size, 0)
         return StepResult(mean, norm, indices, any(sums.counts))
 
     def save(self) -> None:
         """Copy the state, and write it in the background. Call it after the optimizer's step."""
         engine = self._restored_engine
-        parts = {name: part.state_dict() for name, part in self._parts.items()}
-        if json.loads(json.dumps(parts, default=repr)) != parts:
-            raise UserError("The parts passed to ExactRun.restore must give plain JSON values.")
         environment = describe_environment(self.device) | {"ranks": self._world.size}
-        saved = {"stock_optimizer": engine.optimizer.state_dict(), "user": parts}
-        saved["trainable"] = engine.trainable.state_dict()
+        saved = save_parts({"user": self._user, "trainable": engine.trainable})
         description = Description(self._progress, self._run_id, {}, self._data, environment, saved)
         engine.save(self._store, description, ephemeral=False)
 
     def digest(self) -> str:
-        """16 hex digits that stand for the weights and the optimizer's tensors."""
-        total = Digester(self._restored_engine.tensors, self.device).local()
-        dist.all_reduce(total)
-        return as_hex(int(total))
+        """16 hex digits that stand for the weights and the optimizers' state."""
+        return self._restored_engine.digest()
 
     @property
-    def _engine(self) -> Engine[StockOptimizer]:
+    def _engine(self) -> Engine[AdoptedOptimizers]:
         if self._sharded is None:
             raise UserError("Call ExactRun.shard before restore, backward and save.")
         return self._sharded
 
     @property
-    def _restored_engine(self) -> Engine[StockOptimizer]:
+    def _restored_engine(self) -> Engine[AdoptedOptimizers]:
         if not hasattr(self._sharded, "optimizer"):
             raise UserError("Call ExactRun.restore before save, so that it knows the optimizer.")
         return self._engine
 
     def _load(self, source: Source) -> bool:
         engine, saved = self._engine, source.description
-        optimizer = engine.optimizer.state_dict()
+        self._adopt_optimizers(saved.parts)
         ours = {name: shard.shape for name, shard in engine.weights.items()}
         theirs = {n: spec.shape for n, spec in source.specs.items() if n.startswith("model/")}
         for name in engine.model.unsaved_buffers:  # Release 0.1.0 saved them.
             theirs.pop(f"model/{name}", None)
-        then = saved.parts.get("stock_optimizer", {"kind": None, "groups": []})
         checks = {
             "seed or number of instances": saved.data == self._data,
             "model": theirs == ours,
-            "optimizer": then["kind"] == optimizer["kind"],
-            "number of parameter groups": len(then["groups"]) == len(optimizer["groups"]),
-            "set of parts": saved.parts.get("user", {}).keys() == self._parts.keys(),
+            **dict.fromkeys(engine.optimizer.differences(saved.parts), False),
+            "set of parts": saved.parts.get("user", {}).keys() - {SPECS} == self._parts.keys(),
         }
         if wrong := [what for what, same in checks.items() if not same]:
             raise CheckpointError(
@@ -246,9 +296,7 @@ class ExactRun:
                 "Put that back, or choose another save_folder."
             )
         self._progress = saved.progress or Progress()
-        load = partial(engine.load, source, {"stock_optimizer": engine.optimizer})
+        load = partial(engine.load, source, {"user": self._user})
         generators = engine.trainable.load_around(load, saved.parts.get("trainable"), self.step)
-        for name, part in self._parts.items():
-            part.load_state_dict(saved.parts["user"][name])
         engine.seed_generators(self.step, generators)
         return True

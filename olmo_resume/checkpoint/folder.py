@@ -146,8 +146,9 @@ def expendable(
         if (entry.head.run_id, entry.unsharded) == (newest.run_id, newest.unsharded)
     ]
     by_step = {entry.step: head for entry, head in ours} | {newest.step: newest}
-    lasting = sorted(step for step, head in by_step.items() if not head.ephemeral)
+    lasting = sorted(step for step, head in by_step.items() if not (head.ephemeral or head.kept))
     kept = {newest.step, *(lasting[-keep:] if keep > 0 else lasting)}
+    kept.update(step for step, head in by_step.items() if head.kept)
     if protect_from is not None:
         floor = max((step for step in by_step if step <= protect_from), default=0)
         kept.update(step for step in by_step if step >= floor)

@@ -50,6 +50,7 @@ class Head:
     ranks: int
     total_bytes: int
     branch: str | None = None  # The first release recorded none.
+    kept: bool = False  # Retention never removes it.
 
     @property
     def unsharded(self) -> bool:
@@ -113,6 +114,8 @@ class Manifest:
         head = {"format": FORMAT, "format_version": VERSION, **asdict(self.head)}
         if self.head.branch is None:
             del head["branch"]
+        if not self.head.kept:
+            del head["kept"]
         lines = [json.dumps(head)[1:-1], *(json.dumps({k: v})[1:-1] for k, v in body.items())]
         return seal((",\n".join(lines) + "}\n").encode())
 
@@ -151,6 +154,7 @@ def head_from(found: dict[str, Any]) -> Head:
         **{key: _typed(found[key], int) for key in ("step", "saved_ns", "ranks", "total_bytes")},
         **{key: _typed(found[key], bool) for key in ("ephemeral", "node_local")},
         branch=_typed(found.get("branch"), str, type(None)),
+        kept=_typed(found.get("kept", False), bool),
     )
 
 

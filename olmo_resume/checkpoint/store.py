@@ -295,13 +295,14 @@ class CheckpointStore:
         *,
         ephemeral: bool,
         protect_from: int | None = None,
+        kept: bool = False,
     ) -> None:
         """Copy the state, and write it behind training unless checkpoint.async is off.
 
         Retention spares the newest checkpoint at or before `protect_from`, and all later ones.
         """
         self._follow_tip(description.run_id)
-        head = self._next_head(description, ephemeral=ephemeral)
+        head = replace(self._next_head(description, ephemeral=ephemeral), kept=kept)
         tensors = share_out(tensors, self._world.rank, self._world.size)
         self._start_saver().save(head, description, tensors, rank_state, protect_from)
         if not self._config.checkpoint.background:

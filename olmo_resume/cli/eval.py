@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--all", action="store_true", help="score each checkpoint of the run, oldest first")
     add("--config", metavar="YAML", type=local_path, help="take the evaluators from this config")
+    add("--ema", action="store_const", const="", help="take the moving average of the weights")
+    add("--ema-label", dest="ema", metavar="LABEL", help="take this one of several averages")
     add(
         "--json",
         action="store_true",
@@ -31,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.evaluate import checkpoints_of, evaluate_checkpoints
 
     locations = checkpoints_of(args.checkpoint) if args.all else [args.checkpoint]
-    for source, scores in evaluate_checkpoints(locations, args.overrides, args.config):
+    for source, scores in evaluate_checkpoints(locations, args.overrides, args.config, args.ema):
         if os.environ.get("RANK", "0") != "0":
             continue
         step = source.description.progress and source.description.progress.step

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "needs to resume; hf: a model and tokenizer for transformers",
     )
     add("--tokenizer", help="for hf: a tokenizer.json, a hub name or `bytes` (default: the run's)")
+    add("--ema", action="store_const", const="", help="take the moving average of the weights")
+    add("--ema-label", dest="ema", metavar="LABEL", help="take this one of several averages")
     add(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
@@ -36,7 +38,12 @@ def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.export import export
 
     source = export(
-        args.checkpoint, args.out, args.format, tokenizer=args.tokenizer, dtype=args.dtype
+        args.checkpoint,
+        args.out,
+        args.format,
+        tokenizer=args.tokenizer,
+        dtype=args.dtype,
+        ema=args.ema,
     )
     progress = source.description.progress
     what = f"step {progress.step:,}" if progress else "the weights"

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # none is still an exact continuation.
 BITS_VERSION = 1
 
-_REPEATABLE = {
+REPEATABLE = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "PYTORCH_TUNABLEOP_ENABLED": "0",  # ROCm would choose matrix kernels by timing them.
     "ROCBLAS_DEFAULT_ATOMICS_MODE": "0",
@@ -32,7 +32,7 @@ def choose_kernels(deterministic: bool) -> None:
     if line := check_version():
         log.warning("%s", line)
     if deterministic:
-        os.environ.update(_REPEATABLE)
+        os.environ.update(REPEATABLE)
         if torch.version.hip:  # The other library's deterministic backward pass is far dearer.
             torch.backends.cuda.preferred_rocm_fa_library("aotriton")
         torch.set_float32_matmul_precision("highest")  # Some images switch TF32 on.

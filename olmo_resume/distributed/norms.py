@@ -52,6 +52,11 @@ def total_norm(norms: Sequence[float]) -> float:
     return math.sqrt(math.fsum(norm * norm for norm in norms))
 
 
+def clip_factor(norm: float, limit: float) -> float:
+    """What to multiply a gradient of this norm by, to hold it to the limit."""
+    return min(1.0, limit / (norm + 1e-6))
+
+
 def _headroom(shard: Shard) -> int:
     """A value with exponent field e is below 2**(e - 126): shifted by this less e, it fits."""
     return (62 - shard.numel.bit_length()) // 2 + 126

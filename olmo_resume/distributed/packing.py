@@ -175,7 +175,8 @@ def _fill(outline: Any, tensors: Mapping[str, Any]) -> Any:
         return [_fill(item, tensors) for item in outline]
     if not isinstance(outline, dict):
         return outline
-    tag, inner = next(iter(outline.items())) if len(outline) == 1 else ("", None)
+    tag = next(iter(outline)) if len(outline) == 1 else ""
+    inner: Any = outline.get(tag)
     if tag == "$tensor":
         return tensors[inner]
     if tag in _SEQUENCES:

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.distributed import norms, randomness
+from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.transfer import Fetch, send
@@ -23,6 +24,7 @@ from olmo_resume.engine.stateful import Stateful, load_parts, save_parts, tensor
 from olmo_resume.engine.trainable import Trainable
 from olmo_resume.engine.trial import keeping_buffers
 from olmo_resume.errors import UserError
+from olmo_resume.optim.owned import OwnedOptimizer
 from olmo_resume.progress import Progress
 
 # Runs one microbatch forward. It returns what to differentiate, and the losses to report or None.
@@ -30,15 +32,18 @@ from olmo_resume.progress import Progress
 Loss = Callable[[int | None], tuple[Tensor, Tensor | None]]
 
 
-class OptimizerState(Stateful, Protocol):
-    """What the engine needs of an optimizer. `load_state_dict` makes room for `moments`."""
+class OptimizerState(Protocol):
+    """What the engine needs of an optimizer. Loading its parts makes room for `moments`."""
 
     @property
     def moments(self) -> dict[str, Shard]: ...
 
     @property
     def parts(self) -> Mapping[str, Stateful]:
-        """Further parts of a checkpoint, which hold tensors of their own."""
+        """Further parts of a checkpoint, which may hold tensors of their own."""
+
+    @property
+    def owned(self) -> Sequence[OwnedOptimizer]: ...
 
 
 OptimizerT = TypeVar("OptimizerT", bound=OptimizerState)
@@ -140,6 +145,35 @@ class Engine(Generic[OptimizerT]):
             peak_bytes=max(all_peaks.tolist()),
             marks=([loss_bits], self.model.checksums(), [squares]),
         )
+
+    def scale_gradients(self, factor: float) -> None:
+        if factor != 1.0 and (shards := self.model.gradients().values()):
+            torch._foreach_mul_([each.local for each in shards], factor)
+
+    def gradient_norms(self) -> dict[str, float]:
+        """Of the gradients as they are now. Unlike those of `backward`, these cost a wait."""
+        if not (gradients := self.model.gradients()):
+            return {}
+        shards = list(gradients.values())
+        squares, exponents = norms.square_sums(shards)
+        dist.all_reduce(squares)
+        each = norms.norms_from(shards, squares.tolist(), exponents.tolist())
+        return dict(zip(gradients, each, strict=True))
+
+    def local_digests(self, *, buffers: bool = False) -> Tensor:
+        """This rank's parts of the digests of the weights and of the optimizer's state."""
+        parameters = {f"model/{name}": shard for name, shard in self.model.parameters.items()}
+        held = self.weights if buffers else parameters, self.optimizer.moments
+        found = torch.stack([Digester(shards, self.world.device).local() for shards in held])
+        for part in self.optimizer.owned:
+            found[1] += part.local_digest() * next(iter(parameters.values())).primary
+        return found
+
+    def digest(self) -> str:
+        """Of the weights, the buffers and the optimizer's state together."""
+        total = self.local_digests(buffers=True).sum()
+        dist.all_reduce(total)
+        return as_hex(int(total))
 
     @contextmanager
     def leaving_no_trace(self) -> Iterator[None]:

@@ -17,7 +17,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch, BatchTotals
 from olmo_resume.data.loader import StepData
 from olmo_resume.distributed import randomness
-from olmo_resume.distributed.digests import Digester, as_hex
+from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.transfer import Fetch
@@ -164,15 +164,6 @@ class TransformerEngine(Engine[Optimizer]):
                 shard.local.copy_(
                     initial_rows(self.config.model, self.config.seed, name, shard.shape, *span)
                 )
-
-    def local_digests(self) -> Tensor:
-        """Buffers are left out: a callback may change them after the update."""
-        weights = {f"model/{name}": shard for name, shard in self.model.parameters.items()}
-        held = weights, self.optimizer.moments
-        found = torch.stack([Digester(shards, self.world.device).local() for shards in held])
-        for part in self.optimizer.parts.values():
-            found[1] += part.local_digest() * next(iter(weights.values())).primary
-        return found
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""

@@ -13,6 +13,7 @@ import faulthandler
 import json
 import os
 import sys
+import sysconfig
 import threading
 import time
 import traceback
@@ -34,6 +35,7 @@ _SECONDS_TO_ANSWER = 4.0
 _SECONDS_TO_EXIT = 30.0
 _SECONDS_TO_MEET_AN_ERROR = 10.0
 _QUERIES_PER_SECOND = 500  # From all ranks together.
+_MOST_CHARACTERS = 20_000
 _FRAMES_SHOWN, _STACKS_SHOWN, _HOSTS_SHOWN = 60, 6, 8
 _COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
@@ -61,6 +63,22 @@ def name_ranks(ranks: Iterable[int], hosts: Sequence[str]) -> str:
 
 def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:500]
+
+
+def _own_traceback(error: BaseException) -> str | None:
+    """Python's traceback from where the trainer called the user's code, if it passed any."""
+    ours = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    others = os.path.dirname(os.path.dirname(dist.__file__)) + os.sep, "<"
+    entry, inside = error.__traceback__, False
+    while entry is not None:
+        file = entry.tb_frame.f_code.co_filename
+        is_python = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+        if inside and not (is_python or file.startswith((ours, *others))):
+            return "".join(traceback.format_exception(type(error), error, entry))[
+                -_MOST_CHARACTERS:
+            ]
+        entry, inside = entry.tb_next, inside or file.startswith(ours)
+    return None
 
 
 def _suspects(answers: list[Answer]) -> list[Answer]:
@@ -251,6 +269,8 @@ class Watchdog:
             answers = [Answer(*json.loads(line)) for line in store.get("answers").splitlines()]
             expected = isinstance(self._error, OlmoResumeError)  # Its message needs no stacks.
             report = str(self._cause) if expected else verdict(str(self._cause), answers, hosts)
+            if self._error and not expected and (own := _own_traceback(self._error)):
+                report = f"{self._cause}\n{own.rstrip()}"  # The other ranks only waited for it.
             store.set("verdict", json.dumps([redact(report), self.exit_code]))
         store.wait(["verdict"], timedelta(seconds=2 * self._roll_call_seconds))
         report, self.exit_code = json.loads(store.get("verdict"))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from olmo_resume.config import OptimizerConfig
 from olmo_resume.distributed.digests import digest_key
+from olmo_resume.distributed.norms import clip_factor
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
@@ -42,6 +43,9 @@ class Optimizer:
     One that is `frozen` gets its state with its first gradient. `world` and `seed` are for a
     custom optimizer.
     """
+
+    grad_norm_averages: dict[str, float]
+    _missed: dict[str, int]  # The updates in which each parameter had no gradient.
 
     def __init__(
         self,
@@ -104,6 +108,10 @@ class Optimizer:
             )
         return tuple(shape[0] * share // sum(shares) for share in shares)
 
+    @property
+    def owned(self) -> list[OwnedOptimizer]:
+        return list(self.parts.values())
+
     def rule_of(self, name: str) -> str:
         return self._group_of[name].rule
 
@@ -152,8 +160,7 @@ class Optimizer:
 
     def reset(self) -> None:
         self.updates = 0  # Adam's count, which is not the step: OLMo's own is one ahead.
-        self.grad_norm_averages: dict[str, float] = {}
-        self._missed: dict[str, int] = {}  # The updates in which each parameter had no gradient.
+        self.grad_norm_averages, self._missed = {}, {}
         for moment in self.moments.values():
             moment.local.zero_()
         self._hold_moments(self._frozen)
@@ -166,7 +173,7 @@ class Optimizer:
 
     def clip_fixed(self, total_norm: float, limit: float) -> dict[str, float]:
         """What to multiply each gradient by, to hold the global norm to the limit."""
-        return dict.fromkeys(self.parameters, min(1.0, limit / (total_norm + 1e-6)))
+        return dict.fromkeys(self.parameters, clip_factor(total_norm, limit))
 
     def clip_adaptive(
         self, norms: Mapping[str, float], ratio: float, step: int
@@ -175,7 +182,7 @@ class Optimizer:
         beta, factors = max(self.config.betas), {}
         for name, norm in norms.items():
             average = self.grad_norm_averages.get(name, norm)
-            factors[name] = min(1.0, ratio * average / (norm + 1e-6))
+            factors[name] = clip_factor(norm, ratio * average)
             if step > 1:  # OLMo does not trust the first step's norms.
                 self.grad_norm_averages[name] = beta * average + (1 - beta) * factors[name] * norm
         return factors

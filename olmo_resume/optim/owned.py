@@ -41,8 +41,9 @@ class Solo:
     def step(self, weight: Tensor, gradient: Tensor, settings: Mapping[str, Any]) -> Tensor:
         self.parameter.data, self.parameter.grad = weight, gradient
         for group, given in zip(self.optimizer.param_groups, self._given, strict=True):
-            group.update(settings)
-            given.update({key: repr(value) for key, value in settings.items()})
+            for key, value in settings.items():  # It may count in a key that it was given.
+                if key in ("lr", "weight_decay") or repr(value) != given.get(key):
+                    group[key], given[key] = value, repr(value)
         self.optimizer.step()
         updated = self.parameter.data
         self._release()
@@ -78,12 +79,12 @@ class Solo:
         loaded = optimizer.state.get(self.parameter, {})
         loaded.update({key: value for key, value in own.items() if key in loaded})
 
-    def packed(self, primary: bool = True) -> Packed:
+    def packed(self, primary: bool = True, prefix: str = "") -> Packed:
         """Its tensors are named `KEY/PARAMETER`."""
 
         def name(path: str) -> str:
             key = path.removeprefix("own/").replace("/", ".")
-            return f"{'own.model' if key == 'model' else key}/{self.name}"
+            return f"{prefix}{'own.model' if key == 'model' else key}/{self.name}"
 
         what = f"The state of {type(self.optimizer).__name__} for {self.name}"
         return pack(self.state(), name, what, primary)
@@ -102,10 +103,11 @@ class OwnedOptimizer:
         owners: Owners,
         world: World,
         seed: int,
+        prefix: str = "",
     ) -> None:
-        """Owners are balanced by `sizes`."""
+        """Owners are balanced by `sizes`. The names of its tensors begin with `prefix`."""
         self._factory, self._shapes, self._seed = factory, shapes, seed
-        self._owners, self._world = owners, world
+        self._owners, self._world, self._prefix = owners, world, prefix
         self._owner_of = owners.assign(sizes)
         self._solos: dict[str, Solo] = {}  # This rank's, from their first gradient on.
 
@@ -138,7 +140,10 @@ class OwnedOptimizer:
         self._solos.clear()
 
     def _packed(self) -> dict[str, Packed]:
-        return {name: solo.packed(self._owners.primary) for name, solo in self._solos.items()}
+        return {
+            name: solo.packed(self._owners.primary, self._prefix)
+            for name, solo in self._solos.items()
+        }
 
     @property
     def tensors(self) -> dict[str, Shard]:
@@ -147,12 +152,13 @@ class OwnedOptimizer:
 
     def local_digest(self) -> Tensor:
         """This rank's part of a digest of the state's tensors, and of its other values."""
-        outlines = {name: solo.packed() for name, solo in self._solos.items()}
+        outlines = {name: solo.packed(True, self._prefix) for name, solo in self._solos.items()}
         tensors = {k: v for packed in outlines.values() for k, v in packed.tensors.items()}
         total = Digester(tensors, self._world.device).local()
         for name, outline in outlines.items():
-            values = [name, [item for item in outline.items() if item[0] != SPECS]]
-            total += digest_key(repr(values))
+            values = {key: item for key, item in outline.items() if key != SPECS}
+            if others := [leaf for leaf in tree_leaves(values) if leaf not in outline.tensors]:
+                total += digest_key(repr([name, others]))
         return total
 
     def state_dict(self) -> Packed:

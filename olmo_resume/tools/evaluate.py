@@ -13,6 +13,7 @@ from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import foreign_checkpoints
+from olmo_resume.compat.ema import WithEMA, averages_in
 from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
 from olmo_resume.config.loader import with_overrides
@@ -45,6 +46,7 @@ def evaluate_checkpoints(
     locations: Sequence[str],
     overrides: Sequence[str] = (),
     config_path: Path | None = None,
+    ema: str | None = None,
 ) -> Iterator[tuple[Source, dict[str, float]]]:
     """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
     given = config_path and load_config(config_path, unneeded=("save_folder", "load_path"))
@@ -57,6 +59,9 @@ def evaluate_checkpoints(
             for location in locations:
                 with world.together():
                     source = open_any(location)
+                    if ema is not None and location != locations[-1] and not averages_in(source):
+                        continue  # The average began later.
+                    source = source if ema is None else WithEMA(source, ema)
                     config = _settings(source, given or config_of(newest), overrides)
                 if scorer is None or scorer.engine.config != config:
                     scorer = None

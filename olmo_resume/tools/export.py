@@ -9,6 +9,7 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import open_foreign
+from olmo_resume.compat.ema import WithEMA
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.huggingface.origin import lacks_tokenizer_json
@@ -45,6 +46,7 @@ def export(
     *,
     tokenizer: str | None = None,
     dtype: str | None = None,
+    ema: str | None = None,
 ) -> Source:
     """Write the folder `out`, and return what was read."""
     if is_url(out):
@@ -55,7 +57,7 @@ def export(
         raise UserError("--format olmo keeps the state exactly as it is. Leave out --dtype.")
     out = Path(out).expanduser()
     refuse_if_taken(out)
-    source = open_any(checkpoint)
+    source = open_any(checkpoint) if ema is None else WithEMA(open_any(checkpoint), ema)
     for note in source.notes:
         log.info("%s: %s", redact(source.location), note)
     if format == "safetensors":

@@ -20,11 +20,12 @@ from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
-from olmo_resume.trainer.callbacks.custom import AgreeOnRequests, build_custom
+from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.data_log import DataLog
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
 from olmo_resume.trainer.callbacks.profiling import Profiler
+from olmo_resume.trainer.callbacks.saved import build_custom, describe_custom
 from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
 from olmo_resume.trainer.checks import check_meaning
 from olmo_resume.trainer.data import TrainingData
@@ -72,7 +73,8 @@ def build_trainer(
     _check_ranks_agree(config, world, recorder, environment)
     for line in notices(config):
         log.info("%s", line)
-    custom = build_custom(config, world)
+    parts = build_custom(config, world)
+    environment |= describe_custom(config, parts.values())
     with world.together():
         recorder.build_sinks()
     beat("sizing the data")
@@ -87,18 +89,20 @@ def build_trainer(
         publishes = world.node == 0 or config.checkpoint.node_local
         caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
     engine = _build_engine(config, world, environment)
+    custom = UserCallbacks(parts, engine, recorder)
+    custom.show_model()
 
-    state, stopwatch = TrainState(callbacks=custom), Stopwatch()
+    state, stopwatch = TrainState(callbacks=parts), Stopwatch()
     timetable = Timetable(config, data, state)
     folder = RunFolder(declared, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
     restorer = Restorer(engine, state, timetable, stages, data, environment, recorder.warn, beat)
     checkpointer = Checkpointer(
         *(config, stages, engine, state, timetable, data, environment, store, recorder),
-        *(check.take_probe, beat),
+        *(check.take_probe, beat, custom),
     )
     rollbacks = Rollbacks(config.spikes, state, folder, restorer, checkpointer)
-    stepper = Stepper(config, engine, data, state, timetable, beat)
+    stepper = Stepper(config, engine, data, state, timetable, beat, custom)
     requests = Requests(
         world,
         watcher,
@@ -108,7 +112,7 @@ def build_trainer(
     )
     evaluators = build_evaluators(config, world)
     evaluation = Evaluation(
-        config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat
+        config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat, custom
     )
     speedometer = Speedometer(config, engine, environment["device"], stopwatch)
     for later in stages.each_changing("engine"):
@@ -118,7 +122,7 @@ def build_trainer(
         "reader": stepper.follow_stage,
         "optimizer": lambda: engine.optimizer.configure(config.optimizer),
         "data": data.reopen,
-        "engine": lambda: _rebuild_engine(engine, environment, beat),
+        "engine": lambda: _rebuild_engine(engine, custom, environment, beat),
         "evaluators": evaluation.follow_stage,
         "speedometer": speedometer.follow_stage,
     }
@@ -130,8 +134,7 @@ def build_trainer(
         SkipStep(lambda: timetable.config, state.skip_history),
         speedometer,
         *([Profiler(config, engine)] if world.rank == 0 else []),
-        *(part.callback for part in custom.values()),
-        *([AgreeOnRequests(world)] if custom else []),
+        custom,
         evaluation,
         EarlyStopping(config, state.steering),
         *caches,
@@ -184,11 +187,15 @@ def _check_optimizer(optimizer: Optimizer, world: World) -> None:
 
 
 def _rebuild_engine(
-    engine: TransformerEngine, environment: dict[str, Any], beat: Callable[[str], None]
+    engine: TransformerEngine,
+    custom: UserCallbacks,
+    environment: dict[str, Any],
+    beat: Callable[[str], None],
 ) -> None:
     beat("building the model")
     engine.rebuild()
     environment |= engine.use_kernels(environment)
+    custom.show_model()
 
 
 def _check_ranks_agree(

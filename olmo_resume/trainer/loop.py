@@ -121,8 +121,18 @@ class Loop:
     def _step(self, data: StepData, measured: Measurement, *, update: bool) -> None:
         opened = self.recorder.open_row = self.stepper.complete(data, measured, update=update)
         now = self.state.progress = self.timetable.after(data.start)
-        values = measured.loss, measured.total_norm, now.tokens, measured.peak_bytes
-        step = Step(now.step, *values, opened.row, opened.logged)
+        step = Step(
+            number=now.step,
+            row=opened.row,
+            logged=opened.logged,
+            loss=measured.loss,
+            grad_norm=measured.total_norm,
+            tokens=now.tokens,
+            peak_bytes=measured.peak_bytes,
+            indices=data.indices,
+            instance_losses=measured.instance_losses,
+            input_ids=lambda: self.stepper.data.dataset.read(data.indices).input_ids,
+        )
         for callback in self.callbacks:
             callback.after_step(step)
         self.requests.add(step.requests)

@@ -15,6 +15,7 @@ from olmo_resume.data.order import EpochOrder
 from olmo_resume.engine.stateful import save_parts
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
+from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.stages import Stages
@@ -37,6 +38,7 @@ class Checkpointer:
     recorder: Recorder
     take_probe: Callable[[], dict[str, Any] | None]
     beat: Callable[[str], None]
+    custom: UserCallbacks
     saved: Progress | None = None  # The last position that this run's folder has a checkpoint of.
     _deadline: float = math.inf
 
@@ -68,7 +70,9 @@ class Checkpointer:
         self.beat("save")
         self.recorder.sync()
         description, protected = self._describe(probe=probe), self.timetable.earliest_rollback
-        self.engine.save(self.store, description, ephemeral=ephemeral, protect_from=protected)
+        kept = self.custom.kept_step == self.state.progress.step
+        options = {"ephemeral": ephemeral, "protect_from": protected, "kept": kept}
+        self.engine.save(self.store, description, **options)
         self.saved = self.state.progress
         self.start_clock()
 
@@ -78,6 +82,7 @@ class Checkpointer:
         path = self.store.save_unsharded(description, live.write)
         step = self.state.progress.step
         self.recorder.event("save", step, format="unsharded", checkpoint=str(path))
+        self.custom.after_save(step, str(path))
 
     def save_last(self, first_step: int, *, finished: bool) -> None:
         """Make the saves that end a job which began at `first_step`, and wait for them."""
@@ -114,12 +119,14 @@ class Checkpointer:
             if notice.event == "save":
                 self.recorder.status_fields["saved_step"] = notice.step
                 self.recorder.status("running", notice.step, None)
+                self.custom.after_save(notice.step, notice.fields["checkpoint"])
 
     def _describe(self, *, probe: bool = False) -> Description:
         """Everything but the tensors. With `probe`, also what a resume needs to check itself."""
         state, engine, epoch = self.state, self.engine, self.state.progress.epoch
         with engine.world.together():  # Before any rank writes.
             self.store.check_folder()
+        self.custom.before_save(state.progress.step)
         of_engine = {"optimizer": engine.optimizer, "trainable": engine.trainable}
         parts = save_parts({**of_engine, **state.parts})
         if isinstance(order := self.data.order, EpochOrder):  # NumPy made it, and might change.

@@ -9,7 +9,7 @@ from olmo_resume.data.order import locate
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.callbacks.custom import CallbackState
+from olmo_resume.trainer.callbacks.saved import CallbackState
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector

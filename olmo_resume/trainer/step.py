@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +11,12 @@ import numpy as np
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import Loader, StepData
+from olmo_resume.distributed.norms import total_norm
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.optim.statistics import ParameterStatistics
+from olmo_resume.trainer.callbacks.base import Update
+from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.data_log import count_sources
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import OpenRow
@@ -29,6 +32,7 @@ class Stepper:
     state: TrainState
     timetable: Timetable
     beat: Callable[[str], None]
+    custom: UserCallbacks
     error: OlmoResumeError | None = None  # A failed read, for all ranks to learn of.
 
     @cached_property  # The microbatch size is known only once the state is loaded.
@@ -79,7 +83,8 @@ class Stepper:
         if self._loader.order is not self.data.order:  # The state was loaded again.
             self.close()
         try:
-            return self._loader.load(self.state.progress, self.timetable.skipped_ranges)
+            data = self._loader.load(self.state.progress, self.timetable.skipped_ranges)
+            return self.custom.edit(data)
         except OlmoResumeError as error:
             self.error = error
             indices = np.zeros(self.config.global_train_batch_size, int)
@@ -106,7 +111,13 @@ class Stepper:
         clip_factor = timetable.schedule(start).clip_factor(after.step, after.tokens)
         row = self._row(data, measured, rate, clip_factor) | {"optim/skipped": int(not update)}
         row |= count_sources(self.data, self.state.mixture.tokens, data, measured)
-        details = self._update(measured, after.step, rate, clip_factor) if update else dict
+        scale, logged = self._loss_scale, dict[str, Any]()
+        if update and self.custom.defines("before_update"):
+            self.engine.scale_gradients(1 / scale)
+            measured, shown = self._show_gradients(measured, row, rate)
+            scale, logged, rate, update = 1.0, shown.logged, shown.learning_rate, not shown.skipped
+            row |= self._rates(rate) | {"optim/skipped": int(not update)}
+        details = self._update(measured, after.step, rate, clip_factor, scale) if update else dict
         if self._scaled:
             row["optim/loss_scale"] = steering.loss_scale
             steering.count_step_at_loss_scale()
@@ -115,7 +126,28 @@ class Stepper:
             steering.lowest_loss = min(steering.lowest_loss or loss, loss)
         steering.last_batch = start.next_batch
         row["optim/updates"] = self.engine.optimizer.updates
-        return OpenRow(row, data.indices.tolist(), self.engine.digests, details, {})
+        return OpenRow(row, data.indices.tolist(), self.engine.digests, details, logged)
+
+    def _show_gradients(
+        self, measured: Measurement, row: dict[str, Any], rate: float
+    ) -> tuple[Measurement, Update]:
+        """The callbacks may change them, so the norms to clip by are measured again."""
+        shown = Update(
+            number=row["step"],
+            row=row,
+            loss=measured.loss,
+            grad_norm=measured.total_norm,
+            grad_norms=measured.norms,
+            learning_rate=rate,
+        )
+        self.custom.before_update(shown)
+        norms = self.engine.gradient_norms()
+        shown.skipped, shown.learning_rate = shown.skipped or not norms, float(shown.learning_rate)
+        return replace(measured, norms=norms, total_norm=total_norm([*norms.values()])), shown
+
+    def _rates(self, rate: float) -> dict[str, float]:
+        groups = enumerate(self.engine.optimizer.groups)
+        return {f"optim/learning_rate_group{n}": rate * group.lr_factor for n, group in groups}
 
     def _unfiltered_loss(self, measured: Measurement) -> float:
         """In OLMo's mean, a filtered instance counts as a loss of 0."""
@@ -125,7 +157,7 @@ class Stepper:
         return measured.loss * size / (size - masked)
 
     def _update(
-        self, measured: Measurement, step: int, rate: float, clip_factor: float
+        self, measured: Measurement, step: int, rate: float, clip_factor: float, scale: float
     ) -> Callable[[], dict[str, float]]:
         """Clip and update. Return what will give the step's per-parameter metrics."""
         config, optimizer = self.config, self.engine.optimizer
@@ -137,7 +169,7 @@ class Stepper:
             clips = optimizer.clip_fixed(
                 measured.total_norm, (config.max_grad_norm or math.inf) * clip_factor
             )
-        gradients, scale = self.engine.model.gradients(), self._loss_scale
+        gradients = self.engine.model.gradients()
         factors = {name: clip / scale for name, clip in clips.items()}
         details, statistics = {}, None
         if config.wandb is not None:
@@ -166,8 +198,7 @@ class Stepper:
         if config.data.instance_filter is not None:  # OLMo's name; the count is the whole batch's.
             row["train/masked_instances_local_rank"] = measured.totals.masked_instances
         row["optim/total_grad_norm"] = measured.total_norm
-        for number, group in enumerate(self.engine.optimizer.groups):
-            row[f"optim/learning_rate_group{number}"] = rate * group.lr_factor
+        row |= self._rates(rate)
         if config.max_grad_norm is not None:
             row["optim/max_grad_norm"] = config.max_grad_norm * clip_factor
         sources = self.data.dataset.sources(data.indices)

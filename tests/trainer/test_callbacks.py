@@ -4,19 +4,22 @@ import math
 import os
 import shutil
 import signal
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from olmo_resume import Callback, Sink, Step, UserError
+from olmo_resume import Callback, Sink, UserError
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config.imports import instantiate
 from olmo_resume.config.sections import CustomConfig
 from olmo_resume.engine.stateful import load_parts, save_parts
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.tools.replay import replay
-from olmo_resume.trainer.callbacks.custom import CallbackState
+from olmo_resume.trainer.callbacks.base import Occasion
+from olmo_resume.trainer.callbacks.saved import CallbackState
 from tests.conftest import ROOT
 from tests.runs import Lab
 from tests.trainer import faults
@@ -131,11 +134,12 @@ class Holding(Callback):
         self.state = state
 
 
-@pytest.mark.parametrize("value", [(1, 2), {1: 2}, {1}, b"bytes"])
-def test_state_that_json_would_alter_is_refused(value):
-    assert math.isnan(CallbackState(Holding({"fine": math.nan})).state_dict()["fine"])
-    with pytest.raises(UserError, match=r"Holding\.state_dict"):
-        CallbackState(Holding({"value": value}))
+def alone(callback):
+    part = CallbackState(callback, "mine")
+    part.attach(
+        SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), together=nullcontext), None
+    )
+    return part
 
 
 def test_an_older_state_is_migrated_and_no_other_version_is_guessed_at():
@@ -147,9 +151,10 @@ def test_an_older_state_is_migrated_and_no_other_version_is_guessed_at():
             return {"from": version, "total": state["sum"]}
 
     def reloaded(old, new):
-        parts = save_parts({"mine": CallbackState(old({"sum": 3}))})
+        parts = save_parts({"mine": alone(old({"sum": 3}))})
         source = SimpleNamespace(location="step5", description=Description(None, parts=parts))
-        load_parts({"mine": CallbackState(callback := new({}))}, source)
+        for room in load_parts({"mine": alone(callback := new({}))}, source):
+            room.finish()
         return callback.state
 
     assert reloaded(Holding, Migrating) == {"from": 1, "total": 3}
@@ -162,4 +167,4 @@ def test_an_older_state_is_migrated_and_no_other_version_is_guessed_at():
 @pytest.mark.parametrize("name", ["step", "state/digest"])
 def test_a_callback_cannot_overwrite_what_the_trainer_logs(name):
     with pytest.raises(UserError, match=name):
-        Step(1, 0.0, 0.0, 0, 0, {"step": 1}, {}).log(name, 0)
+        Occasion(number=1, row={"step": 1}).log(name, 0)

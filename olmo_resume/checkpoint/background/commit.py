@@ -145,12 +145,11 @@ class Committer:
     def _compose(
         self, snapshot: Snapshot, head: Head, about: Description, reports: list[Any], draft: Path
     ) -> str:
-        if head.ephemeral and any(
-            entry.step == head.step and entry.head and not entry.head.ephemeral
-            for entry in layout.scan(str(self.folder))
-            if not entry.unsharded
-        ):
-            head = replace(head, ephemeral=False)  # It takes the place of one that was to last.
+        # It may take the place of one that was to last.
+        for old in layout.scan(str(self.folder)):
+            if old.step == head.step and old.head and not old.unsharded:
+                ephemeral, kept = head.ephemeral and old.head.ephemeral, head.kept or old.head.kept
+                head = replace(head, ephemeral=ephemeral, kept=kept)
         manifest = build_manifest(head, about, snapshot.specs, reports)
         names = set(os.listdir(draft))
         for rank in () if head.node_local else range(head.ranks):

@@ -1,65 +1,138 @@
-"""The callbacks that a config names, and their places in a checkpoint."""
+"""Calls the users' callbacks, so that what they draw and ask for is the same on any rank count."""
 
-import copy
-import json
-from collections import Counter
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
-from olmo_resume.config import TrainConfig
-from olmo_resume.config.imports import instantiate
-from olmo_resume.distributed.world import World
+from torch import Tensor
+
+from olmo_resume.data.batch import Batch
+from olmo_resume.data.loader import StepData
+from olmo_resume.distributed import randomness
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
-from olmo_resume.trainer.callbacks.base import Callback, Step
+from olmo_resume.trainer.callbacks.base import (
+    Callback,
+    Evaluated,
+    Microbatch,
+    Occasion,
+    Step,
+    Update,
+)
+from olmo_resume.trainer.callbacks.saved import CallbackState
+from olmo_resume.trainer.recorder import Recorder
 
 
-class CallbackState:
-    """A user's callback as a part of checkpoints. One that predates the callback resets it."""
+@dataclass
+class UserCallbacks(Callback):
+    """One callback that stands for all of the user's. With none, it costs a step nothing."""
 
-    optional = True
+    parts: Mapping[str, CallbackState]
+    engine: TransformerEngine
+    recorder: Recorder
+    kept_step: int | None = None  # The last whose checkpoint a callback asked to have kept.
+    _update: Update | None = None
 
-    def __init__(self, callback: Callback) -> None:
-        self.callback, self.version = callback, callback.version
-        self.migrate = getattr(callback, "migrate", None)
-        self._initial = self.state_dict()
+    def defines(self, hook: str) -> bool:
+        return any(part.defines(hook) for part in self.parts.values())
 
-    def state_dict(self) -> dict[str, Any]:
-        state = self.callback.state_dict()
-        try:
-            loaded = json.loads(json.dumps(state))
-            if loaded == state or repr(loaded) == repr(state):  # NaN is not equal to itself.
-                return loaded
-        except (TypeError, ValueError):
-            pass
-        raise UserError(
-            f"{type(self.callback).__name__}.state_dict() would not come back from a checkpoint as "
-            "it is. Use only numbers, text, None, lists, and dicts whose keys are text."
+    def _call(self, hook: str, key: object, *arguments: Any) -> None:
+        for part in self.parts.values():
+            if part.defines(hook):
+                with self._running(part, hook, key):
+                    getattr(part.callback, hook)(*arguments)
+
+    @contextmanager
+    def _running(self, part: CallbackState, hook: str, key: object) -> Iterator[None]:
+        engine = self.engine
+        with randomness.all_keyed(engine.world.device, part.name, hook, engine.seed, key):
+            yield
+        engine.model.reshard()  # It may have run the model forward.
+
+    def _agree(self, hook: str, occasion: Occasion) -> None:
+        """A request that one rank alone has made holds for all."""
+        world = self.engine.world
+        if self.defines(hook) and world.any(bool(occasion.requests)):
+            found = world.gather((occasion.requests, occasion.keep))
+            occasion.requests = [request for requests, _ in found for request in requests]
+            if any(keep for _, keep in found):
+                self.kept_step = occasion.number
+
+    def show_model(self) -> None:
+        for part in self.parts.values():
+            with self._running(part, "on_model", None), self.engine.world.together():
+                part.show_model(self.engine)
+
+    def on_start(self, number: int) -> None:
+        self._call("on_start", number, number)
+
+    def before_step(self, number: int) -> None:
+        self._call("before_step", number, number)
+
+    def edit(self, data: StepData) -> StepData:
+        if not self.defines("edit_batch"):
+            return data
+        edited = {index: self._edit(data, index, b) for index, b in data.microbatches.items()}
+        return replace(data, microbatches=edited)
+
+    def _edit(self, data: StepData, index: int, batch: Batch) -> Batch:
+        start = data.start
+        shown = Microbatch(
+            start.step + 1, batch.indices, batch.input_ids.clone(), batch.labels.clone()
         )
+        self._call("edit_batch", [start.epoch, start.position, index], shown)
+        for name in ("input_ids", "labels"):
+            was, now = getattr(batch, name), getattr(shown, name)
+            if not isinstance(now, Tensor) or (now.shape, now.dtype) != (was.shape, was.dtype):
+                raise UserError(
+                    f"A callback's edit_batch must leave {name} an int64 tensor of shape "
+                    f"{list(was.shape)}. To drop targets, set their labels to -100."
+                )
+        return replace(batch, input_ids=shown.input_ids, labels=shown.labels)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.callback.load_state_dict(copy.deepcopy(state))
-
-    def reset(self) -> None:
-        self.load_state_dict(self._initial)
-
-
-class AgreeOnRequests(Callback):
-    """Follows the users' callbacks, which may ask for a save or a stop on one rank alone."""
-
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def before_update(self, update: Update) -> None:
+        self._call("before_update", update.number, update)
+        self._agree("before_update", update)
+        update.skipped, self._update = self.engine.world.any(update.skipped), update
 
     def after_step(self, step: Step) -> None:
-        if self._world.any(bool(step.requests)):
-            step.requests = [each for found in self._world.gather(step.requests) for each in found]
+        self._call("after_step", step.number, step)
+        self._agree("after_step", step)
+        if self._update is not None:
+            step.requests, self._update = [*step.requests, *self._update.requests], None
+        parts, engine, recorder = self.parts.values(), self.engine, self.recorder
+        if any(p.defines("after_step") and p.callback.changes_training is not False for p in parts):
+            engine.take_digests()  # It may have changed the weights.
+            assert recorder.open_row is not None
+            recorder.open_row = recorder.open_row._replace(digests=engine.digests)
 
+    def weights_to_evaluate(self) -> dict[str, Mapping[str, Tensor]]:
+        found: dict[str, Mapping[str, Tensor]] = {}
+        for part in self.parts.values():
+            for label, weights in part.callback.weights_to_evaluate().items():
+                if label in found or not re.fullmatch(r"[\w.-]+", label):
+                    raise UserError(
+                        f"The {part.name} has weights to evaluate as {label!r}. Give each set a "
+                        "label of its own, in letters, digits, dots and dashes."
+                    )
+                found[label] = weights
+        return found
 
-def build_custom(config: TrainConfig, world: World) -> dict[str, CallbackState]:
-    """By their names in a checkpoint, so that reordering the list moves no state."""
-    parts, seen = {}, Counter[str]()
-    with world.together():
-        for number, entry in enumerate(config.callbacks):
-            seen[entry.name] += 1
-            name = f"callback {entry.name}" + (f" #{n}" if (n := seen[entry.name]) > 1 else "")
-            parts[name] = CallbackState(instantiate(entry, Callback, f"callbacks.{number}"))
-    return parts
+    def after_evaluation(self, evaluated: Evaluated) -> None:
+        self._call("after_evaluation", evaluated.number, evaluated)
+        self._agree("after_evaluation", evaluated)
+
+    def before_save(self, number: int) -> None:
+        self._call("before_save", number, number)
+
+    def after_save(self, number: int, path: str) -> None:
+        self._call("after_save", number, number, path)
+
+    def after_row(self, row: Mapping[str, Any]) -> None:
+        self._call("after_row", row["step"], row)
+
+    def close(self) -> None:
+        for part in self.parts.values():
+            part.callback.close()

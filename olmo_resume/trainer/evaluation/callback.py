@@ -3,17 +3,20 @@
 import json
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.tracking.history import read_events
-from olmo_resume.trainer.callbacks.base import Callback, Step
+from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Step
+from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch
 from olmo_resume.trainer.evaluation.evaluators import Evaluator, Tally, build_evaluators, evaluate
+from olmo_resume.trainer.evaluation.swap import swapped_in
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.state import Timetable, TrainState
@@ -35,21 +38,25 @@ class Evaluation(Callback):
     recorder: Recorder
     stopwatch: Stopwatch
     beat: Callable[[str], None]
+    custom: UserCallbacks
 
     def follow_stage(self) -> None:
         self.evaluators = build_evaluators(self.config, self.engine.world)
 
     def on_start(self, number: int) -> None:
         if self.state.owes_evaluation:
-            self.recorder.amend_row(number, self._score_step(self._saved_tally()))
+            found = self._score_step(self._saved_tallies(), {})
+            self.recorder.amend_row(number, found.logged)
+            self.requests.add(r for r in found.requests if not r.save_only)  # It has been saved.
         elif self.config.eval_on_load and number > 0:
             self._score_on_load(number)
 
     def after_step(self, step: Step) -> None:
         if step.number % self.config.eval_interval == 0 or step.number >= self.timetable.last_step:
             with self.stopwatch.timing("evaluation"):
-                for name, score in self._score_step(Tally()).items():
-                    step.log(name, score)
+                found = self._score_step({}, step.row)
+            step.logged |= found.logged
+            step.requests += found.requests
 
     def _score_on_load(self, step: int) -> None:
         """One try at each step, or jobs shorter than an evaluation would never train."""
@@ -60,7 +67,7 @@ class Evaluation(Callback):
 
         if self.config.stop_after != 0 and self.engine.world.on_rank_zero(was_cut_short):
             log.info("eval_on_load is left out: it took all of an earlier job's time.")
-        elif (scores := self._score(Tally())) is None:
+        elif (scores := self._score({})) is None:
             self.recorder.event("eval_on_load_stopped", step)
         else:
             self.recorder.show_scores(step, scores)
@@ -73,14 +80,17 @@ class Evaluation(Callback):
         batches = [evaluator.batches for evaluator in self.evaluators]
         return as_hex([settings[key] for key in keys], batches, self.state.steering.branch)
 
-    def _saved_tally(self) -> Tally:
-        return Tally(**json.loads(self.state.partial_evaluation or "{}").get(self._key, {}))
+    def _saved_tallies(self) -> dict[str, Tally]:
+        """By the label of the weights. The model's own have none."""
+        saved, key = json.loads(self.state.partial_evaluation or "{}"), self._key
+        return {k.removeprefix(key): Tally(**v) for k, v in saved.items() if k.startswith(key)}
 
-    def _score_step(self, tally: Tally) -> dict[str, float]:
-        state, scores = self.state, self._score(tally)
+    def _score_step(self, tallies: dict[str, Tally], row: Mapping[str, Any]) -> Evaluated:
+        state, scores = self.state, self._score(tallies)
         state.owes_evaluation, state.partial_evaluation = scores is None, None
         if scores is None:
-            state.partial_evaluation = json.dumps({self._key: asdict(tally)})
+            saved = {self._key + label: asdict(tally) for label, tally in tallies.items()}
+            state.partial_evaluation = json.dumps(saved)
             if len(state.partial_evaluation) > _MOST_BYTES_SAVED:
                 state.owes_evaluation, state.partial_evaluation = False, None
                 self.recorder.warn(
@@ -88,9 +98,13 @@ class Evaluation(Callback):
                     "Set eval_subset_num_batches, or split the evaluator into smaller ones.",
                     state.progress.step,
                 )
-        return scores or {}
+        scores = scores or {}
+        found = Evaluated(number=state.progress.step, row=row, logged=dict(scores), scores=scores)
+        if scores:
+            self.custom.after_evaluation(found)
+        return found
 
-    def _score(self, tally: Tally) -> dict[str, float] | None:
+    def _score(self, tallies: dict[str, Tally]) -> dict[str, float] | None:
         """None means that a stop cut it short."""
         if not self.evaluators:
             return {}
@@ -104,10 +118,24 @@ class Evaluation(Callback):
             late = time.monotonic() - began > _SECONDS_IT_MAY_DELAY_A_STOP
             return world.any(late and stop is not None)
 
-        with self.engine.evaluating():
-            scores = evaluate(self.evaluators, self.engine.forward, world, should_stop, tally)
+        scores = self._score_each(tallies, should_stop)
         if scores is None:
             step = self.state.progress.step
             log.info("The evaluation of step %d is cut short, to save in time.", step)
         self.requests.share(stop)  # As it was seen: a STOP file may be gone by now.
+        return scores
+
+    def _score_each(
+        self, tallies: dict[str, Tally], should_stop: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        """The model's own weights, and then each set that a callback offers."""
+        engine, scores = self.engine, {}
+        for label, weights in {"": {}, **self.custom.weights_to_evaluate()}.items():
+            tally = tallies.setdefault(label, Tally())
+            with swapped_in(engine.model.parameters, weights), engine.evaluating():
+                found = evaluate(self.evaluators, engine.forward, engine.world, should_stop, tally)
+            if found is None:
+                return None
+            prefix = f"eval/{label}/" if label else "eval/"
+            scores |= {name.replace("eval/", prefix, 1): score for name, score in found.items()}
         return scores

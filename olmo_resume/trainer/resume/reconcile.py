@@ -13,6 +13,7 @@ from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.schedule import last_step
+from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.resume import one_shots
 from olmo_resume.trainer.resume.data_change import DataChange, compare_data
@@ -96,6 +97,10 @@ def reconcile(
     threads = new["threads"] = config.threads or saved.environment.get("threads", 1)
     old["threads"] = saved.environment.get("threads", threads)
     changes = compare(old, new)
+    then, now = (each.get(TRAINING_CALLBACKS, []) for each in (saved.environment, environment))
+    if then != now:
+        changes = [change for change in changes if change.key != "callbacks"]
+        changes.append(Change("callbacks", then, now, "training"))
     refuse_other_model(engine, source, changes, _SAME_MODEL)
 
     wanted = one_shots.set_in(config)
