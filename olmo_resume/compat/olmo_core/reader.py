@@ -90,8 +90,8 @@ def _model(location: str, config: Json, findings: Findings) -> tuple[Json, Parts
     longest = (config.get("train_module") or {}).get("max_sequence_length", 2048)
     length = dataset.get("sequence_length") if isinstance(dataset, dict) else None
     values["max_sequence_length"] = length or longest
-    rows = values["embedding_size"]
-    values["vocab_size"] = min(int(tokenizer.get("vocab_size", rows)), int(rows))
+    rows: int = values["embedding_size"]
+    values["vocab_size"] = min(tokenizer.get("vocab_size") or rows, rows)
     for key in ("eos_token_id", "pad_token_id"):
         values[key] = tokenizer.get(key, 0)
     if not tokenizer.get("identifier"):
