@@ -41,9 +41,9 @@ class Meter:
             self._done = self._before + max(position - share.start, 0)
         now = time.monotonic()
         began, first_bytes, first_tokens = self._first = self._first or (now, self._done, tokens)
-        text = (
-            f"{tokens:,} tokens, {(tokens - first_tokens) / max(now - began, 1e-3):,.0f} a second"
-        )
+        text = f"{tokens:,} tokens"
+        if now > began:
+            text += f", {(tokens - first_tokens) / (now - began):,.0f} a second"
         if self._bar and self._task is not None:
             self._bar.update(self._task, total=self._total, completed=self._done, description=text)
         elif now >= self._due:
