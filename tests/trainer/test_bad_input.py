@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from olmo_resume.data import identity
 from tests.runs import Lab, saved_bytes, wait_until, write_tokens
 from tests.trainer import faults
 
@@ -43,20 +44,16 @@ def test_the_wrong_dtype_is_named(lab):
     refused(lab, "unused", "--data.memmap_dtype=uint32", saying=["part-0.npy", "memmap_dtype"])
 
 
-def overwriting_tokens(path, instance, argv):
-    def damage(stepper):
-        if stepper.engine.world.rank == 0:
-            np.memmap(path, np.uint16, "r+")[instance * 16] = 5000
-        stepper.engine.world.gather(None)
-
-    faults.at_step(1, damage)
+def with_no_ids_checked_at_the_start(argv):
+    """As in a large file, of which a start reads little."""
+    identity.check_ids = lambda *_: None
     return faults.main(argv)
 
 
 def test_a_bad_token_that_one_rank_meets_later_stops_all_before_the_update(lab, tmp_path):
     other = Lab(tmp_path, [80])
-    work = partial(overwriting_tokens, other.paths[0], lab.indices("reference")[7][-1])
-    output = other.train("run", work=work, exit_code=2)
+    np.memmap(other.paths[0], np.uint16, "r+")[lab.indices("reference")[7][-1] * 16] = 5000
+    output = other.train("run", work=with_no_ids_checked_at_the_start, exit_code=2)
     assert output.count("5000") + output.count("5,000") >= 2
     assert [row["step"] for row in other.rows("run")] == [1, 2, 3, 4, 5, 6]
     assert (other.status("run")["state"], other.status("run")["exit_code"]) == ("failed", 2)
