@@ -69,18 +69,36 @@ def read_stages(
     entries = listed.value if isinstance(listed.value, list) else [listed]
     for number, entry in enumerate(entries if config.stages else []):
         name, changes = f"stages[{number}]", dict(_flattened(entry.value["set"], TrainConfig))
+        unused = {}
         for key, node in changes.items():
             node.origin = f"{node.origin}, in {name}"
+            if _is_of_a_dropped_source(config, key, node):
+                unused[key] = node.plain()
+                continue
             override(tree, key, node)
             if not parts_using(key):
                 raise node.error(key, f"cannot change during a run. {_NEW_RUN}")
         configs.append(staged := build(tree))
         _check_settings(staged, changes, config)
         settings, at = plain(staged), _point(entry.value["at"], f"{name}.at", stages)
-        stages.append(StageConfig(at, {key: value_at(settings, key) for key in changes}))
+        stages.append(StageConfig(at, {key: value_at(settings, key) for key in changes} | unused))
     for number, each in enumerate([config, *configs]):
         each.stages = stages[number:]
     return configs
+
+
+def _is_of_a_dropped_source(config: TrainConfig, key: str, node: Node) -> bool:
+    """A source that the config sets to null stays out, whatever weight a stage gives it."""
+    name, _, setting = key.removeprefix("data.sources.").rpartition(".")
+    if not key.startswith("data.sources.") or (config.data.sources or {}).get(name, True):
+        return False
+    if setting not in ("weight", "max_passes"):
+        raise node.error(
+            key,
+            f"is set, but data.sources.{name} is null. Remove that null. To drop the source from "
+            f"some step on, add a stage there that sets data.sources.{name} to null.",
+        )
+    return True
 
 
 _NEW_RUN = (

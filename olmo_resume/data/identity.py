@@ -35,14 +35,40 @@ _SHOWN = 5
 Survey = dict[str, Any]
 
 
-def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
+class Sampler:
+    """Reads enough of each file to check and fingerprint it, unless another node has."""
+
+    def __init__(self, data: DataConfig, model: ModelConfig) -> None:
+        self.parts, self._model = open_parts(data, model.max_sequence_length), model
+        self.known: dict[str, dict[str, Any]] = {}  # By a text that only the very same file has.
+        self._whole = _small_enough_to_hash(self.parts)
+        arrays = (part.tokens for part in self.parts if part.tokens not in self._whole)
+        large = (a for a in arrays if a.count > WINDOWS * WINDOW_VALUES)
+        self._spread = set([a for a in large if remote.local_path(a.location)][:SPREAD_FILES])
+
+    def describe(self, share: int = 0, shares: int = 1) -> list[dict[str, Any]]:
+        return in_threads(self._describe, self.parts[share::shares], CONCURRENT_READS)
+
+    def _describe(self, part: Part) -> dict[str, Any]:
+        # The layout holds a file's inode and times, or its version: a node's own copy has others.
+        arrays = filter(None, (part.tokens, part.mask))
+        key = json.dumps([(array.name, array.layout) for array in arrays])
+        if key not in self.known:
+            model = self._model
+            found = _describe_part(self._whole, model.vocab_size, model.eos_token_id, part)
+            if part.tokens in self._spread:
+                found["spread"] = _spread_hash(part.tokens)
+            self.known[key] = found
+        return dict(self.known[key])
+
+
+def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = None) -> Survey:
     """Measure, check and fingerprint the config's token files."""
-    length = model.max_sequence_length
-    parts = open_parts(data, length)
+    sampler = sampler or Sampler(data, model)
+    length, parts = model.max_sequence_length, sampler.parts
     tokenizer = recorded_tokenizer([part.tokens for part in parts])
     corpus = Corpus(parts, length, model.vocab_size, data.chunk_size)
-    found = survey_parts(corpus, _small_enough_to_hash(parts), model.eos_token_id)
-    _add_spread_hashes(parts, found["files"])
+    found = _summary(corpus, sampler.describe())
     if tokenizer:
         found["tokenizer"] = tokenizer
     if data.chunk_size > 1:
@@ -79,7 +105,10 @@ def survey_files(data: DataConfig, model: ModelConfig) -> Survey:
 def survey_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = None) -> Survey:
     """Sample every file, and read those in `whole` to their end."""
     describe = partial(_describe_part, whole, corpus.vocab_size, eos_id)
-    files = in_threads(describe, corpus.parts, CONCURRENT_READS)
+    return _summary(corpus, in_threads(describe, corpus.parts, CONCURRENT_READS))
+
+
+def _summary(corpus: Corpus, files: list[dict[str, Any]]) -> Survey:
     return {
         "fingerprint": fingerprint(corpus.sequence_length, files),
         "instances": len(corpus),
@@ -105,18 +134,11 @@ def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
     return chosen
 
 
-def _add_spread_hashes(parts: list[Part], files: list[dict[str, Any]]) -> None:
+def _spread_hash(array: ArrayFile) -> str:
     """Many small windows, which no edit of a hundredth of a file in one stretch can miss."""
-
-    def add(pair: tuple[ArrayFile, dict[str, Any]]) -> None:
-        array, file = pair
-        step = (array.count - SPREAD_VALUES) // SPREAD_WINDOWS
-        windows = [array.read(n * step, SPREAD_VALUES) for n in range(1, SPREAD_WINDOWS)]
-        file["spread"] = xxhash.xxh3_64_hexdigest(np.concatenate(windows).astype("<u4").data)
-
-    pairs = zip((part.tokens for part in parts), files, strict=True)
-    large = [(a, file) for a, file in pairs if not file["whole"] and remote.local_path(a.location)]
-    in_threads(add, large[:SPREAD_FILES], CONCURRENT_READS)
+    step = (array.count - SPREAD_VALUES) // SPREAD_WINDOWS
+    windows = [array.read(n * step, SPREAD_VALUES) for n in range(1, SPREAD_WINDOWS)]
+    return xxhash.xxh3_64_hexdigest(np.concatenate(windows).astype("<u4").data)
 
 
 def _describe_part(

@@ -1,10 +1,12 @@
 """Which instances each batch holds: OLMo's shuffle, and where a run stands in it."""
 
+import errno
 import io
 import logging
 import math
 import os
 import re
+import shutil
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -77,7 +79,7 @@ class EpochOrder:
             header, {"descr": "<u4", "fortran_order": False, "shape": (instances,)}
         )
         self._header, self._blocks = header.getvalue(), -(-instances // BLOCK)
-        self._lock = threading.Lock()
+        self._lock, self._prepared = threading.Lock(), set[int]()
         self._shuffled = lru_cache(2)(lambda epoch: shuffled(instances, seed, epoch, chunk_size))
         self._block = lru_cache(8)(self._load_block)
 
@@ -97,6 +99,12 @@ class EpochOrder:
     def checksum(self, epoch: int) -> str:
         """The identity of the epoch's whole order."""
         return self._block(epoch, 0)[1]
+
+    def prepare(self, epoch: int) -> None:
+        """Begin to store an epoch's order in the background, so that no step waits for it."""
+        if self._folder is not None and epoch not in self._prepared:
+            self._prepared.add(epoch)
+            threading.Thread(target=self.checksum, args=[epoch], name="order", daemon=True).start()
 
     def close(self) -> None:
         self._block.cache_clear()
@@ -156,11 +164,14 @@ class EpochOrder:
         for name in os.listdir(folder):
             if (match := _NAME.fullmatch(name)) and name != self._name(int(match[1])):
                 (folder / name).unlink(missing_ok=True)  # A killed draft, or of other data.
-        order = shuffled(self.instances, self.seed, epoch, self.chunk_size)
+        if shutil.disk_usage(folder).free < 4 * self.instances:  # Or ranks would find out in turn.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        order = self._shuffled(epoch)  # Kept, in case it cannot be written after all.
         sums = _block_sums(order)
         # What a power cut loses fails its checksum and is built again.
         with replacing(path, durable=False) as file:
             file.writelines([self._header, order.data, sums, self._last_checksum(epoch, sums)])
+        self._shuffled.cache_clear()
 
 
 def _block_sums(order: np.ndarray) -> bytes:

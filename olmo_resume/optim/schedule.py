@@ -116,7 +116,10 @@ class Schedule:
         progress: Progress,
         instances: int | None,
         optimizer_reset: tuple[int, int] | None = None,
+        *,
+        mixed: bool = False,
     ) -> "Schedule":
+        """`mixed` says that the data is a mixture, whose epoch an edit may have cut or extended."""
         if config.scheduler.name == "wsd":
             # Its decay is placed from the end, so it must know of the batch sizes to come.
             stages = [
@@ -132,7 +135,7 @@ class Schedule:
         end = last and last.step
         if end is not None and instances is not None and duration.unit == "epochs":
             end += progress.fast_forwarded  # Skipping data must not bend the curve.
-            if progress.tokens == progress.step * _tokens_per_step(config):
+            if not mixed and progress.tokens == progress.step * _tokens_per_step(config):
                 # One batch size throughout: OLMo's own length, whatever it or `epoch` passed over.
                 end = duration.amount * (instances // config.global_train_batch_size)
         return cls(config, end, optimizer_reset)

@@ -128,7 +128,7 @@ class RunData:
         if self._last is None or self._last[0] is not logged:
             try:
                 mixture = msgspec.convert(logged["mixture"], Mixture | None)
-                order = mixture and MixtureOrder(mixture, self._lists)
+                order = MixtureOrder(mixture, self._lists) if mixture else None
                 self._last = logged, _Data(logged["survey"], FileTable(logged["survey"]), order)
             except (KeyError, TypeError, ValueError):
                 raise self._not_its_own(step) from None

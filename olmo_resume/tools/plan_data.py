@@ -23,7 +23,7 @@ def count_files(config: TrainConfig) -> int:
 
 def count_instances(config: TrainConfig) -> int | None:
     survey = _sizes(config)
-    return survey and listing.instances_in_use(survey)
+    return listing.instances_in_use(survey) if survey else None
 
 
 def plan_sources(config: TrainConfig, instances: int | None) -> tuple[dict[str, Any], list[str]]:

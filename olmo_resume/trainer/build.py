@@ -24,6 +24,7 @@ from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.data_log import DataLog
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
+from olmo_resume.trainer.callbacks.next_epoch import NextEpoch
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.saved import build_custom, describe_custom
 from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
@@ -137,6 +138,7 @@ def build_trainer(
         custom,
         evaluation,
         EarlyStopping(config, state.steering),
+        *([NextEpoch(timetable)] if recorder.keeps_folder else []),
         *caches,
         GarbageCollector(config.gen1_gc_interval),
     ]

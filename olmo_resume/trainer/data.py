@@ -8,7 +8,7 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.corpus import list_entries
 from olmo_resume.data.dataset import open_dataset, survey
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.identity import Sampler, Survey, survey_files
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.listing import FileTable, instances_in_use, with_weights
 from olmo_resume.data.mixture.order import MixtureOrder
@@ -24,12 +24,13 @@ class TrainingData:
     """The data of the settings in force. A stage replaces its attributes, so keep none of them."""
 
     order: EpochOrder | MixtureOrder  # As `follow` chose it.
-    last_edit: tuple[Survey, list[str]] | None = None  # The data before it, and what changed.
 
     def __init__(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
         self.config, self.world = config, world
         self._folder = None if config.dry_run else Path(config.save_folder, "train_data")
         self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
+        # The edits that are not in the log yet: the data before each, and what changed.
+        self.edits: list[tuple[Survey, list[str]]] = []
         self._surveys: dict[object, Survey] = {}
         self._unparsed: frozenset[str] = frozenset()
         self._epoch_order = lru_cache(1)(partial(EpochOrder, self._folder))
@@ -84,9 +85,22 @@ class TrainingData:
 
 
 def _survey(config: TrainConfig, world: World) -> Survey:
-    """One rank of each node sizes the files, and all must have found the same content."""
+    """One rank of each node sizes the files, and all must have found the same content.
+
+    The nodes share out the reading of those files that they have in common.
+    """
+    data, model, sampler, mine = config.data, config.model, None, {}
     with world.together():
-        mine = survey(config.data, config.model) if world.leads_node else {}
+        if world.leads_node and data.custom_dataset is None:
+            sampler = Sampler(data, model)
+            sampler.describe(world.node, len(set(world.nodes)))
+    shares = world.gather(sampler.known if sampler and len(set(world.nodes)) > 1 else {})
+    with world.together():
+        if sampler:
+            sampler.known |= {key: file for share in shares for key, file in share.items()}
+            mine = survey_files(data, model, sampler)
+        elif world.leads_node:
+            mine = survey(data, model)
     first = world.broadcast(mine)
     with world.together():
         if mine and mine != first and (found := changes_between(first, mine).in_words):

@@ -33,12 +33,14 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
     data.follow(state.mixture.current)
     if "files" not in old or "files" not in new:
         return
-    changes, stats, tokens = changes_between(old, new), state.batch_stats, state.mixture.tokens
+    changes = data.world.broadcast(changes_between(old, new))
+    stats, tokens = state.batch_stats, state.mixture.tokens
     kept = {name: count for name, count in tokens.items() if name not in changes.names}
     state.mixture.tokens = kept | {
         to: tokens[was] for was, to in changes.names.items() if was in tokens
     }
-    data.last_edit = (old, changes.in_words) if changes.in_words else None
+    if changes.in_words:
+        data.edits.append((old, changes.in_words))
     if changes.files or changes.weights:
         stats.reset()  # What was usual need not be now.
     else:

@@ -34,7 +34,7 @@ class TrainState:
     def parts(self) -> dict[str, Stateful]:
         """By their names in a checkpoint."""
         built_in = {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
-        newer = {"skip_step": self.skip_history, "mixture": self.mixture}
+        newer: dict[str, Stateful] = {"skip_step": self.skip_history, "mixture": self.mixture}
         return {**built_in, **newer, **self.callbacks}
 
     def after_load(self, saved: Description) -> None:
@@ -102,7 +102,8 @@ class Timetable:
     def schedule(self, start: Progress) -> Schedule:
         reset = self.state.steering.optimizer_reset
         since = (reset[0], reset[1]) if reset else None
-        return Schedule.at(self.config, start, self.instances, since)
+        mixed = self.state.mixture.current is not None
+        return Schedule.at(self.config, start, self.instances, since, mixed=mixed)
 
     def learning_rate(self, start: Progress) -> float:
         """The rate of the step whose batch begins at `start`."""

@@ -2,8 +2,10 @@ import hashlib
 import json
 import multiprocessing
 import random
+import threading
 from collections import defaultdict
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +15,8 @@ from olmo_resume.data.loader import Loader
 from olmo_resume.data.order import BLOCK, EpochOrder, locate, shuffled
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
+from olmo_resume.storage.files import Lock, locking
+from olmo_resume.trainer.callbacks import next_epoch
 from tests.data.helpers import damage, dataset, tokens, write
 
 
@@ -149,3 +153,39 @@ def test_too_little_and_too_much_data():
         locate(Progress(), 8, 7)
     with pytest.raises(DataError, match="at most 4,294,967,295"):
         EpochOrder(None, 2**32, 0)
+
+
+def test_an_order_that_does_not_fit_on_the_disk_is_shuffled_once_and_not_in_turn(
+    tmp_path, monkeypatch
+):
+    locks = []
+
+    def shuffle(*arguments):
+        with locking(tmp_path / ".order.lock") as lock:
+            locks.append(lock)
+        return shuffled(*arguments)
+
+    monkeypatch.setattr(order_module, "shuffled", shuffle)
+    monkeypatch.setattr(order_module.shutil, "disk_usage", lambda _: SimpleNamespace(free=39))
+    assert EpochOrder(tmp_path, 10, 6198).batch(0, 0, 3).tolist() == [2, 4, 7]
+    assert locks == [Lock.HELD]  # So the rank that shuffled did not have it.
+
+
+@pytest.mark.parametrize(
+    ("position", "last_step", "prepared"), [(88, 99, False), (92, 25, False), (92, 26, True)]
+)
+def test_the_next_epoch_is_shuffled_ahead_if_the_run_will_need_it(
+    tmp_path, monkeypatch, position, last_step, prepared
+):
+    monkeypatch.setattr(next_epoch, "SLOW_TO_SHUFFLE", 100)
+    timetable = SimpleNamespace(
+        config=SimpleNamespace(global_train_batch_size=4),
+        data=SimpleNamespace(order=EpochOrder(tmp_path, 100, 1)),
+        state=SimpleNamespace(progress=Progress(position // 4, 0, position)),
+        **{"instances": 100, "last_step": last_step},
+    )
+    next_epoch.NextEpoch(timetable).after_step(None)
+    for thread in threading.enumerate():
+        if thread.name == "order":
+            thread.join()
+    assert (tmp_path / "global_indices-epoch1-seed1-of100.npy").exists() == prepared

@@ -125,6 +125,25 @@ def test_the_page_draws_marks_and_links_in_chromium(tmp_path, browser):
         assert len(traces(page, "ce")["run"]["x"]) == 401
 
 
+def test_the_mix_and_each_sources_loss_are_drawn(tmp_path, browser):
+    """`math` joins after step 20 with a quarter of the tokens, and is renamed after step 30."""
+    run = FakeRun(tmp_path)
+    run.note("data", content={"survey": {"sources": {"web": {}, "math": {}}}})
+    for step in range(1, 41):
+        late = max(step - 20, 0)
+        row = {"sources/web/tokens": 8 * step - 2 * late, "sources/web/loss": 3.0}
+        name = "math" if step <= 30 else "sums"
+        row |= {f"sources/{name}/tokens": 2 * late, f"sources/{name}/loss": 1.5} if late else {}
+        run.train(step, **row)
+    write_report([tmp_path], output := tmp_path / "report.html")
+    with opened(browser, output) as page:
+        shares, losses = traces(page, "share-0"), traces(page, "loss-0")
+        assert page.locator("#share-0 path.js-fill").count() >= 3
+    assert shares["web"]["y"] == [1] * 20 + [0.75] * 18
+    assert shares["sums"]["y"] == [0] * 29 + [0.25] * 9
+    assert (losses["math"]["x"], set(losses["math"]["y"])) == (list(range(21, 31)), {1.5})
+
+
 def test_one_high_step_in_a_million_is_still_drawn(tmp_path, browser):
     losses = np.random.default_rng(0).normal(3, 0.05, 1_000_000).round(3)
     losses[[123_456, 777_777]] = 9, 1

@@ -46,6 +46,15 @@ FEATURES = {
         ],
     },
     "TensorBoard, and saves by the clock": {"tensorboard": True, "save_every": "0.2s"},
+    "a mixture, of which one source runs out": {
+        "data": {
+            "paths": None,
+            "sources": {
+                "web": {"paths": ["part-0.npy"], "weight": 2},
+                "math": {"paths": ["part-1.npy"], "max_passes": 0.75},
+            },
+        }
+    },
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},
@@ -72,7 +81,10 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
     choose = random.Random(seed)
     base = {"max_duration": STEPS, "spikes": {"action": "rollback", "rollback_steps": 3}}
     base["checkpoint"] = {"on_mismatch": "stop"}
-    lab = Lab(tmp_path, **reduce(merged, (FEATURES[name] for name in names), base))
+    settings = reduce(merged, (FEATURES[name] for name in names), base)
+    if "sources" in settings.get("data", {}):
+        settings["data"].pop("chunk_size", None)  # That is a property of OLMo-core's order.
+    lab = Lab(tmp_path, **settings)
     write_tokens(lab / "held.npy", 8, seed=9)
     bad_batch = choose.randint(7, 12)
     print(f"{names}; batch {bad_batch} is bad")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import signal
 from collections import Counter
 from functools import partial
@@ -10,6 +11,9 @@ import numpy as np
 import pytest
 
 from olmo_resume.cli.main import main as command
+from olmo_resume.config import load_config
+from tests.compat.support import GoldenLab
+from tests.release import first
 from tests.runs import LENGTH, Lab, assert_same_run, write_tokens
 from tests.trainer import faults
 
@@ -71,7 +75,12 @@ def lab(tmp_path_factory):
         2: [f"{source}web.weight=1"],
         6: [f"{source}web.paths=[{a},{d}]", f"{source}code.paths=[{e}]"],
         9: [f"{source}web.paths=[{b},{a}]", f"{source}code.paths=[{e},{d}]"],
-        15: [f"{source}code=null", f"{source}books.paths=[{d},{e}]", f"{source}books.max_passes=1"],
+        15: [
+            f"{source}math=null",
+            f"{source}code=null",
+            f"{source}books.paths=[{d},{e}]",
+            f"{source}books.max_passes=1",
+        ],
     }
     lab.flags = lambda step: [flag for at, each in edits.items() if at <= step for flag in each]
     lab.outputs = {
@@ -162,3 +171,58 @@ def test_instances_are_computed_where_they_were_not_recorded(lab, capsys, tmp_pa
 def test_other_files_are_refused_by_default(lab):
     output = lab.resume("edited", *lab.flags(6), "--max_duration=20", ranks=1, exit_code=2)
     assert "b.npy was removed" in output and "--data.on_change=continue" in output
+
+
+@pytest.mark.slow
+def test_stages_that_change_the_data_equal_resumes_with_overrides(tmp_path):
+    lab = Lab(tmp_path, max_duration=9)
+    longer = {"model.max_sequence_length": 2 * LENGTH, "global_train_batch_size": 4}
+    sources = {name: {"paths": [path]} for name, path in zip("xy", lab.paths, strict=True)}
+    second = {"data.paths": None, "data.sources": sources}
+    third = {"data.sources.x.weight": 3}
+    stages = [{"at": at, "set": each} for at, each in ((2, longer), (4, second), (6, third))]
+    lab.train("staged", f"--stages={json.dumps(stages)}", ranks=1)
+    flags = []
+    for stop, settings in ((2, {}), (4, longer), (6, second), (9, third)):
+        flags += [f"--{key}={json.dumps(value)}" for key, value in settings.items()]
+        lab.resume("by hand", CONTINUE, f"--stop_at={stop}", *flags, ranks=1)
+    assert_same_run(lab / "by hand", lab / "staged")
+
+
+def test_a_run_of_the_first_release_goes_on_with_what_it_had_not_read(tmp_path, capsys):
+    """It gains a file, and `1ep` ends when both have been read."""
+    folder = shutil.copytree(first.MADE, tmp_path / "made", symlinks=True)
+    lab = Lab(tmp_path, instances=())
+    lab.config, config = folder / "config.yaml", load_config(folder / "config.yaml")
+    length, size = config.model.max_sequence_length, config.global_train_batch_size
+    old = len(np.fromfile(folder / "tokens.npy", np.uint16)) // length
+    np.random.default_rng(0).integers(2, 29, 9 * length, np.uint16).tofile(folder / "n.npy")
+    flags = CONTINUE, "--data.paths=[n.npy,tokens.npy]", "--max_duration=1ep", "--save_interval=99"
+    assert "n.npy was added" in lab.resume("made/sharded", *flags, ranks=1, folder=folder)
+    last = lab.rows("made/sharded")[-1]["step"]
+    read = [each for step in instances(capsys, folder / "sharded", f"1:{last}") for each in step]
+    assert len(set(read)) == len(read) == (old + 9) // size * size
+    # The finished run goes on when the file is replaced by another of its size.
+    np.random.default_rng(1).integers(2, 29, 9 * length, np.uint16).tofile(folder / "n.npy")
+    lab.resume("made/sharded", *flags, ranks=1, folder=folder)
+    assert lab.rows("made/sharded")[-1]["step"] > last
+
+
+def test_a_run_of_olmos_goes_on_without_a_file_and_its_rate_ends_with_it(golden, tmp_path, capsys):
+    lab = GoldenLab(tmp_path, golden / "runs/olmo2")
+    config = load_config(lab.config)
+    sizes = [
+        (lab.run / path).stat().st_size // (4 * config.model.max_sequence_length)
+        for path in config.data.paths
+    ]
+    before = {i - sizes[0] for row in lab.expected[:15] for i in row["indices"] if i >= sizes[0]}
+    kept = f"--data={{paths: null, sources: {{kept: {{paths: [{config.data.paths[1]}]}}}}}}"
+    flags = "--load_path=step15-unsharded", kept, "--max_duration=1ep", "--scheduler.t_max=null"
+    assert "part-0.npy was removed" in lab.train("run", CONTINUE, *flags, ranks=1)
+    rows = lab.rows("run")
+    steps = instances(capsys, lab / "run", f"16:{rows[-1]['step']}")
+    read = [index for step in steps for _, index, _ in step]
+    assert len({*before, *read}) == len(before) + len(read) > sizes[1] - 8
+    rates = [row["optim/learning_rate_group0"] for row in rows[-2:]]
+    floor = config.scheduler.alpha_f * config.optimizer.learning_rate
+    assert rates[0] > rates[1] == pytest.approx(floor)

@@ -115,7 +115,37 @@ function logTicks(lines) {
   return decades > 0.7 ? { dtick: decades > 2.2 ? Math.ceil(decades / 5) : "D2" } : { nticks: 5 };
 }
 
+function drawSources(chart) {
+  const { run, figure } = chart.dataset;
+  const stacked = figure === "share";
+  const lines = runs[run].sources.map((source, index) => ({
+    ...source[figure],
+    name: plain(source.name),
+    mode: source[figure].x.length === 1 ? "markers" : "lines",
+    // The golden angle keeps any number of neighbours apart.
+    line: { color: `hsl(${Math.round(220 + 137.5 * index) % 360},65%,48%)`, width: stacked ? 0.5 : 1.3 },
+    ...(stacked && { stackgroup: "mix" }),
+    hovertemplate: `step %{x:,}: %{y:${stacked ? ".1%" : ".5g"}}`,
+  }));
+  const axis = { gridcolor: color("rule"), zeroline: false };
+  const type = chart.parentElement.querySelector("input").checked ? "log" : "linear";
+  return Plotly.react(
+    chart,
+    lines,
+    {
+      margin: { l: 48, r: 6, t: 6, b: 20 },
+      font: { family: getComputedStyle(chart).fontFamily, size: 11, color: color("quiet") },
+      showlegend: true,
+      xaxis: { ...axis, range: [...view] },
+      yaxis: { ...axis, type, fixedrange: true, ...(stacked && { range: [0, 1], tickformat: ".0%" }) },
+      plot_bgcolor: "rgba(0,0,0,0)",
+    },
+    { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false },
+  );
+}
+
 function draw(chart) {
+  if (chart.dataset.figure) return drawSources(chart);
   const main = chart.id === "ce";
   const log = chart.parentElement.querySelector("input").checked;
   const branches = (run) => run.branches.map((branch) => branch[chart.id]).filter(Boolean);
@@ -170,7 +200,7 @@ show(whole).then(() => {
       }
     });
     chart.on("plotly_click", ({ points: [point] }) => {
-      if (point.data.name !== "spike") return;
+      if (chart.dataset.figure || point.data.name !== "spike") return;
       document.getElementById(point.customdata).open = true;
       location.hash = point.customdata;
     });

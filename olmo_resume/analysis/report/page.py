@@ -14,6 +14,7 @@ from plotly.offline import get_plotlyjs
 from olmo_resume.analysis import noise
 from olmo_resume.analysis.noise import CE, Z_LOSS
 from olmo_resume.analysis.report import curves, lost_time
+from olmo_resume.analysis.report.mixture import describe_mixture
 from olmo_resume.analysis.report.spikes import describe_rollback, describe_spikes
 from olmo_resume.analysis.timeline import Event, Timeline
 from olmo_resume.analysis.variance import rolling_variance
@@ -50,7 +51,7 @@ def write_report(
         branches = _branches(timeline.folder)
         run = scrub(_summary(str(path.relative_to(root)), timeline, rows, branches, tokenizer))
         runs.append(run)
-        plots.append(_plot(run, rows, branches, window))
+        plots.append(_plot(run, rows, branches, window) | {"sources": describe_mixture(timeline)})
 
     assets = files(__package__)
     environment = jinja2.Environment(
@@ -125,6 +126,8 @@ def _describe_event(event: Event) -> str | None:
             return "; ".join(str(at) for at in event.changes if at.kind != "operational")
         case "stage" if event.changes:
             return f"Stage {event.stage}: {'; '.join(map(str, event.changes))}"
+        case "data":
+            return event.detail
         case "check":
             return ": ".join(filter(None, [event.result, event.detail or event.cause]))
         case "rollback":

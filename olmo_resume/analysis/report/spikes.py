@@ -57,6 +57,7 @@ def _instances(event: Event, name: str | None, tokenizer: Tokenizer | None) -> l
                 "index": instance.index,
                 "loss": None if instance.loss is None else f"{instance.loss:.4g}",
                 "source": instance.source,
+                "label": instance.label,
                 "text": text,
                 "tokenizer": decoded_with,
             }

@@ -97,7 +97,8 @@ def check_sources(survey: Survey) -> None:
     for file, size in zip(survey["files"], sizes_of(survey), strict=True):
         instances[file["source"]] += size
         other = first.setdefault((file["sample"], file["count"]), file)
-        if other["source"] != file["source"]:
+        hashes = ((other.get(key), file.get(key)) for key in ("whole", "spread"))
+        if other["source"] != file["source"] and all(not a or not b or a == b for a, b in hashes):
             copy = "" if other["path"] == file["path"] else f", as its copy {file['path']},"
             raise DataError(
                 f"{other['path']} is in the source {other['source']} and{copy} in "

@@ -38,10 +38,12 @@ class DataLog(Callback):
         self._logged = data.order
         earlier = history.read_events(self.recorder.log.folder) if self.recorder.log else ()
         known = {e.get(key) for e in earlier if e["event"] == "data" for key in ("id", "data")}
-        old, edits = data.last_edit or (None, [])
-        if old and old["fingerprint"] not in known and step.number > 1:
+        edits, data.edits = data.edits, []
+        old = edits[0][0] if edits else None
+        if old and "sources" not in old and old["fingerprint"] not in known and step.number > 1:
             self._log(step, old, None, known)  # The first release logged no files.
-        detail = {"detail": "; ".join(edits)} if edits else {}
+        told = [line for _, lines in edits for line in lines]
+        detail = {"detail": "; ".join(told)} if told else {}
         self._log(step, data.survey, to_json(self.mixture.current), known, **detail)
 
     def _log(self, step: Step, survey: Survey, mixture: Any, known: set, **fields: Any) -> None:

@@ -10,6 +10,7 @@ from olmo_resume.checkpoint.branches import run_tag
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_to_yaml
+from olmo_resume.config.duration import parse_duration
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
 from olmo_resume.optim.course import moves_the_schedule
@@ -104,6 +105,9 @@ class Start:
         ahead: list[Rollback] = []
         if place != "outside" and not restarts:
             ahead = rollbacks_ahead(self.folder, catalog, made, continuation.settings_digest, step)
+        # Other files make another epoch, which the checkpoint's position does not count in.
+        in_epochs = parse_duration(self.timetable.config.max_duration).unit == "epochs"
+        extends = in_epochs and continuation.data.alters_training
         origin = Origin(
             *(source.location, step, saved.run_id, source.head, by_name, place),
             saved_recipe=recipe_of(steering["branch"] if steering else "", made),
@@ -112,7 +116,7 @@ class Start:
             restarts_count=restarts,
             # Nodes may differ in run_name, and must still agree on the run's id.
             renamed=self.world.broadcast(saved.config.get("run_name") != self.config.run_name),
-            ended=not continuation.acting and self._has_ended(catalog, source, made),
+            ended=not (continuation.acting or extends) and self._has_ended(catalog, source, made),
         )
         plan = decide(catalog, self.config, situation, origin)
         digests = {} if plan.writes == "never" else self.restorer.restore(source, continuation)
