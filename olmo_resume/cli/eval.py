@@ -4,6 +4,7 @@ import argparse
 import os
 
 from olmo_resume.cli.common import as_json, local_path, show
+from olmo_resume.config.consent import FLAG
 
 HELP = "run the evaluators on a checkpoint, or on all of a run's, and change nothing"
 EXAMPLE = """olmo-resume eval runs/tiny --all
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--all", action="store_true", help="score each checkpoint of the run, oldest first")
     add("--config", metavar="YAML", type=local_path, help="take the evaluators from this config")
+    add(FLAG, action="store_true", help="import and run the code that its settings name")
     add("--ema", action="store_const", const="", help="take the moving average of the weights")
     add("--ema-label", dest="ema", metavar="LABEL", help="take this one of several averages")
     add(
@@ -33,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.evaluate import checkpoints_of, evaluate_checkpoints
 
     locations = checkpoints_of(args.checkpoint) if args.all else [args.checkpoint]
-    for source, scores in evaluate_checkpoints(locations, args.overrides, args.config, args.ema):
+    options = args.overrides, args.config, args.ema, args.import_code
+    for source, scores in evaluate_checkpoints(locations, *options):
         if os.environ.get("RANK", "0") != "0":
             continue
         step = source.description.progress and source.description.progress.step

@@ -16,10 +16,12 @@ from olmo_resume.compat.detect import foreign_checkpoints
 from olmo_resume.compat.ema import WithEMA, averages_in
 from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
+from olmo_resume.config.consent import datasets_of_evaluators, require_consent, typed_in
 from olmo_resume.config.loader import with_overrides
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.storage.files import redact
 from olmo_resume.tools.export import open_any
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate
 from olmo_resume.trainer.job import prepare_process
@@ -47,6 +49,7 @@ def evaluate_checkpoints(
     overrides: Sequence[str] = (),
     config_path: Path | None = None,
     ema: str | None = None,
+    import_code: bool = False,
 ) -> Iterator[tuple[Source, dict[str, float]]]:
     """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
     given = config_path and load_config(config_path, unneeded=("save_folder", "load_path"))
@@ -63,6 +66,8 @@ def evaluate_checkpoints(
                         continue  # The average began later.
                     source = source if ema is None else WithEMA(source, ema)
                     config = _settings(source, given or config_of(newest), overrides)
+                    if not import_code:
+                        _check_code_is_given(source, config, given, overrides)
                 if scorer is None or scorer.engine.config != config:
                     scorer = None
                     gc.collect()  # Two models may not fit.
@@ -94,6 +99,16 @@ def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str
             "an override such as --evaluators='[{label: held, data: {paths: [held.npy]}}]'."
         )
     return config
+
+
+def _check_code_is_given(
+    source: Source, config: TrainConfig, given: TrainConfig | None, overrides: Sequence[str]
+) -> None:
+    names = typed_in(overrides)
+    if given and given.model.custom and given.model.custom == config.model.custom:
+        names.add(given.model.custom.name)
+    datasets = [] if given else datasets_of_evaluators(config)
+    require_consent(config, redact(source.location), names, datasets)
 
 
 class _Scorer:

@@ -12,6 +12,7 @@ from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.ema import WithEMA
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface import reader as hf_reader
+from olmo_resume.compat.huggingface.custom import write_custom_hf
 from olmo_resume.compat.huggingface.origin import lacks_tokenizer_json
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
@@ -64,8 +65,10 @@ def export(
         _write_weights(source, out, dtype)
     elif format == "olmo":
         _write_for_olmo(source, out)
+    elif (config := olmo_writer.config_of(source)).model.custom:
+        write_custom_hf(source, config, tokenizer, out, dtype)
     else:
-        model = olmo_writer.config_of(source).model
+        model = config.model
         hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
         if source.format == hf_reader.FORMAT and not os.path.isdir(source.location):
             tokenizer = tokenizer or checkpoint

@@ -1,5 +1,6 @@
 """What a config would do, worked out with no network, no tokens read and no weights made."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
@@ -9,8 +10,9 @@ from typing import Any
 from olmo_resume.config import TrainConfig, load_config, stage_configs
 from olmo_resume.config.meaning import doubtful
 from olmo_resume.config.validate import notices, obstacles
-from olmo_resume.model.sizes import flops_per_token, parameter_count
+from olmo_resume.model.sizes import flops_per_token, parameter_shapes
 from olmo_resume.optim.course import check_course, rate_of, tokens_by
+from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.schedule import Span, last_step, spans
 from olmo_resume.progress import Progress
 from olmo_resume.tools.plan_data import count_files, count_instances, plan_sources
@@ -31,9 +33,9 @@ def plan(
     batch_size = config.global_train_batch_size
     tokens_per_step = batch_size * config.model.max_sequence_length
     max_steps, rest = last_step(config, Progress(), instances), spans(config, Progress(), instances)
-    parameters = parameter_count(config.model)
+    parameters, trained, state, flops = _sizes(config)
     weight_bytes = _FP32_BYTES * parameters
-    optimizer_bytes = weight_bytes * (2 if config.optimizer.name == "adamw" else 1)
+    optimizer_bytes = _FP32_BYTES * state
     microbatch_size = config.device_train_microbatch_size
     microbatches = -(-batch_size // microbatch_size) if isinstance(microbatch_size, int) else None
 
@@ -53,10 +55,17 @@ def plan(
     sources, of_sources = plan_sources(config, instances)
     notes += of_sources
     notes += [f"Before training: {problem}." for problem in unmatched]
+    if config.optimizer.custom:
+        notes.append("optimizer.custom's state is taken to be AdamW's size. --ranks N counts it.")
+    per_rank = None if ranks is None else _rehearse(config, ranks)
+    if per_rank and "peak_bytes" not in per_rank:
+        notes.append(
+            "The model's passes depend on values, so its peak and traffic are not counted."
+        )
     return {
         "run_name": config.run_name,
         "parameters": parameters,
-        "flops_per_token": flops_per_token(config.model),
+        "flops_per_token": flops,
         "data_paths": count_files(config),
         "instances": instances,
         "sources": sources,
@@ -72,13 +81,35 @@ def plan(
         "checkpoint_bytes": weight_bytes + optimizer_bytes,
         "memory": {
             "weight_bytes": weight_bytes,
-            "gradient_bytes": weight_bytes,
+            "gradient_bytes": _FP32_BYTES * trained,
             "optimizer_bytes": optimizer_bytes,
         },
         "ranks": ranks,
-        "per_rank": None if ranks is None else _rehearse(config, ranks),
+        "per_rank": per_rank,
         "notes": notes,
     }
+
+
+def _sizes(config: TrainConfig) -> tuple[int, int, int, float]:
+    """The parameters, those that train, the values of their optimizer, and the FLOPs a token."""
+    if config.model.custom is None:
+        counts = {name: math.prod(shape) for name, shape in parameter_shapes(config.model).items()}
+        trained, roles, flops = counts, None, flops_per_token(config.model)
+    else:  # Only this needs torch.
+        from olmo_resume.engine.roles import roles_of
+        from olmo_resume.model.custom.model import CustomModel
+
+        model = CustomModel(config)
+        parameters, flops = dict(model.module.named_parameters()), model.flops_per_token
+        counts = {name: each.numel() for name, each in parameters.items()}
+        trained = {name: counts[name] for name, each in parameters.items() if each.requires_grad}
+        roles = roles_of(model.module, config.model)
+    state = sum(
+        trained.get(name, 0) * (1 if group.rule in ("lionw", "muon") else 2)
+        for group in parameter_groups(counts, config.optimizer, roles)
+        for name in group.names
+    )
+    return sum(counts.values()), sum(trained.values()), state, flops
 
 
 def _learning_rates(

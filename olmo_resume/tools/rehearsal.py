@@ -13,7 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -27,15 +32,17 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
 from olmo_resume.kernels import selection
-from olmo_resume.model.sizes import parameter_count
+from olmo_resume.model.custom.model import CustomModel
 
 MOST_RANKS = 65_536
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
 def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[str, Any]:
     """Rank 0's memory, and the bytes that a rank sends in one step, on average over the ranks.
 
     Memory is that of tensors, without the compiler: a device's allocator and libraries add theirs.
+    A model whose passes depend on values, as a router's do, gets only the sizes of its state.
     """
     if not 1 <= ranks <= MOST_RANKS or ranks_per_node < 1:
         raise UserError(f"Cannot rehearse {ranks:,} ranks. Give from 1 to {MOST_RANKS:,}.")
@@ -45,21 +52,26 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
     size = min(size, batch_size) if isinstance(size, int) else 1
     rounds = -(-batch_size // (size * ranks))
     nodes = tuple(rank // ranks_per_node for rank in range(ranks))
+    custom, stepped = CustomModel(config) if config.model.custom else None, True
     with fake_rank(nodes, torch.device("cpu")) as world:
         with _Ledger(nodes) as ledger:
-            engine = TransformerEngine(config, world)
-            _step(engine, size, rounds, ledger)
+            engine = TransformerEngine(config, world, custom)
+            try:
+                _step(engine, size, rounds, ledger)
+            except _NEEDS_VALUES:
+                stepped = False
         owned = {k: v for part in engine.optimizer.parts.values() for k, v in part.tensors.items()}
         weights, moments = (
             sum(shard.local.nbytes for shard in shards.values())
             for shards in (engine.weights, engine.optimizer.moments | owned)
         )
-    gradient_bytes = parameter_count(config.model) * engine.plan.layout.reduce_dtype.itemsize
-    sent = ledger.sent
-    return {
-        "microbatch_size": size,
-        "rounds": rounds,
-        "weight_bytes": weights,
+    state = {"microbatch_size": size, "rounds": rounds, "weight_bytes": weights}
+    if not stepped:  # An optimizer that makes its state at its first step has none yet.
+        return state if engine.optimizer.parts else state | {"optimizer_bytes": moments}
+    model, sent = engine.model, ledger.sent
+    trained = sum(model.parameters[name].numel for name, yes in model.trainable.items() if yes)
+    gradient_bytes = trained * engine.plan.layout.reduce_dtype.itemsize
+    return state | {
         "optimizer_bytes": moments,
         "peak_bytes": ledger.peak_bytes,
         "largest_allocation_bytes": ledger.largest_bytes,
@@ -96,6 +108,8 @@ def _step(engine: TransformerEngine, size: int, rounds: int, ledger: "_Ledger") 
     config = engine.config
     masked = config.data.generate_attention_mask
     batch = Batch.blank(size, config.model.max_sequence_length, attention_mask=masked)
+    if engine.model.passes:
+        engine.model.passes.calls.ranks = 1  # No other rank will say which units it calls.
     # Rounds between the first and the last are all alike, so one is run and counted for all.
     weights = [1, rounds - 2, 1] if rounds > 2 else [1] * rounds
     for number, _ in enumerate(engine.model.rounds(len(weights) * engine.world.size)):

@@ -15,6 +15,7 @@ from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml, load_config
+from olmo_resume.config.consent import is_built_in, require_consent, typed_in
 from olmo_resume.config.dump import plain
 from olmo_resume.config.stages import value_at
 from olmo_resume.distributed.world import join_world
@@ -26,6 +27,7 @@ from olmo_resume.tracking import history
 from olmo_resume.tracking.compare import first_mismatch
 from olmo_resume.tracking.sink import Sink
 from olmo_resume.trainer.build import build_trainer
+from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
 from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.resume.data_change import FILE_SETTINGS
@@ -45,9 +47,16 @@ _ONE_SHOTS_IDLE = {
 
 
 def replay(
-    folder: Path, step: int, overrides: Sequence[str] = (), ranks: int | None = None
+    folder: Path,
+    step: int,
+    overrides: Sequence[str] = (),
+    ranks: int | None = None,
+    import_code: bool = False,
 ) -> dict[str, Any]:
-    """Under torchrun this process is one of the ranks. Otherwise it starts them."""
+    """Under torchrun this process is one of the ranks. Otherwise it starts them.
+
+    Without `import_code`, a run that needs a user's code is refused, and other callbacks left out.
+    """
     timeline = Timeline(folder)
     if next(history.read_rows(folder, step, step), None) is None:
         last = history.last_row(folder)
@@ -61,6 +70,17 @@ def replay(
     start = max(earlier)
     with tempfile.TemporaryDirectory(prefix="olmo-resume-replay-") as scratch:
         config = _config_of(timeline, earlier[start], start, step, overrides, scratch)
+        left_out = []
+        if not import_code:
+            given = typed_in(overrides)
+            environment = read_manifest(str(earlier[start])).description.environment
+            needed = [each["name"] for each in environment.get(TRAINING_CALLBACKS, [])]
+            require_consent(config, folder, given, needed)
+            names = [each.name for each in config.callbacks]
+            left_out = [name for name in names if name not in given and not is_built_in(name)]
+            config.callbacks = [each for each in config.callbacks if each.name not in left_out]
+        if all(is_built_in(each.name) for each in config.callbacks):  # Others may act on scores.
+            config.evaluators = []
         arguments = config, folder, earlier[start], Path(scratch, "result.json")
         if "RANK" in os.environ:
             _replay_as_rank(*arguments)
@@ -75,6 +95,8 @@ def replay(
         result = json.loads(arguments[-1].read_text())
     if "error" in result:
         raise (UserError if result["exit_code"] == 2 else OlmoResumeError)(result["error"])
+    if left_out:
+        result["callbacks_left_out"] = left_out
     if stage := timeline.stage_of(step):
         result["stage"] = stage.stage
     return {"step": step, "checkpoint": str(earlier[start]), "from_step": start, **result}
@@ -114,8 +136,7 @@ def _config_of(
             key,
             [value_at(read_manifest(str(saved)).description.config, key), *at_start][-1],
         )
-    settings |= {"save_folder": scratch, "stop_at": step, "evaluators": [], "dry_run": False}
-    settings |= {"callbacks": [], "sinks": []}  # A run folder alone may not have code imported.
+    settings |= {"save_folder": scratch, "stop_at": step, "sinks": [], "dry_run": False}
     settings |= {"python_profiling": False, "torch_profiling": False, "tensorboard": False}
     settings["checkpoint"] |= {"node_local": False, "replicas": 1}
     path = Path(scratch, "replayed.yaml")

@@ -25,8 +25,8 @@ def adamw(model):
     return [torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), eps=1e-5, weight_decay=0.1)]
 
 
-def assert_equals_a_plain_loop(lab, name, optimizers=adamw, after_step=None, tolerance=2e-5):
-    """The run's losses and last weights, to rounding. Return the plain model."""
+def assert_equals_a_plain_loop(lab, name, optimizers=adamw, after_step=None, tolerance=2e-3):
+    """The run's losses and last weights. `tolerance` is a share of each weight's move."""
     config = load_config(lab / name / "config.yaml")
     custom = config.model.custom
     model = import_name(custom.name, "")(config, **custom.args or {})
@@ -43,6 +43,9 @@ def assert_equals_a_plain_loop(lab, name, optimizers=adamw, after_step=None, tol
             with collecting(lambda _: None) as named:
                 output = model(ids)
             returned = getattr(output, "losses", {})
+            if (balance := getattr(output, "aux_loss", None)) is not None:
+                named.values["AuxLoss"] = balance
+                named.weighted = model.config.router_aux_loss_coef * balance
             logits = getattr(output, "logits", output)[:, :-1].flatten(0, 1)
             ce = F.cross_entropy(logits, ids[:, 1:].flatten(), reduction="sum") / ids.numel()
             z = 1e-4 * logits.logsumexp(1).square().sum() / ids.numel()
@@ -51,7 +54,8 @@ def assert_equals_a_plain_loop(lab, name, optimizers=adamw, after_step=None, tol
             for key, value in {"CrossEntropyLoss": ce, **named.values, **returned}.items():
                 logged[f"train/{key}"] = logged.get(f"train/{key}", 0) + value.item() * share
         logged["optim/total_grad_norm"] = float(nn.utils.clip_grad_norm_(model.parameters(), 1.0))
-        assert {key: row[key] for key in logged} == pytest.approx(logged, rel=1e-4)
+        for key, value in logged.items():
+            assert row[key] == pytest.approx(value, rel=tolerance / 100), (name, row["step"], key)
         assert ("train/Rare" in row) == ("train/Rare" in logged)
         for optimizer in made:
             for group in optimizer.param_groups:
@@ -62,6 +66,6 @@ def assert_equals_a_plain_loop(lab, name, optimizers=adamw, after_step=None, tol
 
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):
         if key in model.state_dict():
-            found = last.read(f"model/{key}").view_as(tensor)
-            torch.testing.assert_close(found, tensor.detach(), rtol=0, atol=tolerance, msg=key)
-    return model
+            start, found = (each.read(f"model/{key}").view_as(tensor) for each in (first, last))
+            error, moved = ((each - tensor).double().norm().item() for each in (found, start))
+            assert error <= tolerance * moved, (name, key, error, moved)

@@ -78,7 +78,7 @@ def test_dense_and_expert_models_of_transformers_get_the_same(lab):
     for name in TRANSFORMERS:
         assert_same_run(lab / f"{name} straight", lab / f"{name} moved")
         plain.assert_equals_a_plain_loop(lab, f"{name} straight")
-    assert lab.rows("mixtral moved")[-1]["train/LoadBalancingLoss"] > 1
+    assert lab.rows("mixtral moved")[-1]["train/AuxLoss"] > 1
 
 
 def test_the_built_in_model_returned_unchanged_keeps_its_bits(tmp_path):

@@ -58,7 +58,7 @@ def write_hf(
         if origin:
             generation = origin.generation_config(ids, trained=trained)
             ids = origin.special_ids(ids)
-        _write_weights(draft, tensors)
+        write_weights(draft, tensors)
         _write_json(draft / "generation_config.json", generation)
         _write_json(draft / "config.json", config | ids)
 
@@ -93,7 +93,7 @@ def _tensors(
     return tensors
 
 
-def _write_weights(folder: Path, tensors: dict[str, LazyTensor]) -> None:
+def write_weights(folder: Path, tensors: dict[str, LazyTensor]) -> None:
     files: list[dict[str, LazyTensor]] = []
     room = 0
     for name, tensor in tensors.items():

@@ -12,7 +12,6 @@ from torch import nn
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.errors import ConfigError, require
-from olmo_resume.model.custom.losses import add_loss
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,7 @@ def from_transformers(
     """Build the model of a hub `name` or folder, or of a `model_type` such as "mixtral".
 
     `settings` replace those of its `config.json`. With `pretrained`, it starts from the weights
-    that `name` holds. A router's balancing loss is trained on, as `LoadBalancingLoss`.
+    that `name` holds. A router's balancing loss is switched on.
     """
     theirs = transformers_config(config, name, model_type, pretrained, **settings)
     from transformers import AutoModelForCausalLM
@@ -45,11 +44,6 @@ def from_transformers(
             )
     if name and not pretrained:
         log.info("%s starts from random weights. For its own, set pretrained: true.", name)
-    if getattr(theirs, "output_router_logits", False):
-        weight = theirs.router_aux_loss_coef
-        model.register_forward_hook(
-            lambda _, __, output: add_loss("LoadBalancingLoss", output.aux_loss, weight)
-        )
     return model.train()
 
 

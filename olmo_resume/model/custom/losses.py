@@ -61,4 +61,4 @@ def add_loss(name: str, value: Tensor, weight: float = 1.0) -> None:
     `train/NAME`. Outside a training step, the call does nothing.
     """
     if _collecting:
-        _collecting[-1].add(name, value, weight)
+        _collecting[-1].add(name, value, float(weight))

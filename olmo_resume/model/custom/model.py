@@ -1,6 +1,7 @@
 """A user's module, called as the built-in model is."""
 
 import inspect
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from olmo_resume.model.custom.build import build_custom
 from olmo_resume.model.custom.losses import add_loss
 from olmo_resume.model.loss import Losses, LossSettings, losses_from_logits
 from olmo_resume.model.transformer import Head, Transformer
+
+log = logging.getLogger(__name__)
 
 _SOURCES = {
     "attention_mask": "data.generate_attention_mask",
@@ -40,6 +43,8 @@ class CustomModel:
                     f"{key} acts on each layer, and none was found in the model of {self.name}. "
                     "Keep them in a ModuleList named layers, or give it a sharding_units() method."
                 )
+        if not self.layers:
+            log.info("No layers were found in the model, so each rank gathers it whole in a pass.")
         units.recompute(self.layers, config.activation_checkpointing)
         self._has_built_in_head = _has_built_in_head(self.module)
         if config.fused_loss and not self._has_built_in_head:
@@ -119,6 +124,9 @@ class CustomModel:
         else:
             for name, value in (getattr(output, "losses", None) or {}).items():
                 add_loss(name, value)
+            if isinstance(auxiliary := getattr(output, "aux_loss", None), Tensor):
+                theirs = getattr(self.module, "config", None)  # As `transformers` has them.
+                add_loss("AuxLoss", auxiliary, getattr(theirs, "router_aux_loss_coef", 1.0))
             if labels is None:
                 return logits
             return losses_from_logits(logits, labels, loss or LossSettings())

@@ -6,7 +6,7 @@ from typing import Any
 
 from olmo_resume.analysis.variance import detrended_variance
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.tracking.compare import first_mismatch
+from olmo_resume.tracking.compare import causal_order, first_mismatch
 from olmo_resume.tracking.history import read_events, read_rows
 
 IDENTICAL, CLOSE, DIFFERS = "identical", "close", "DIFFERS"
@@ -28,6 +28,7 @@ QUANTITIES = {
 # How far, relatively, a few steps may drift where only rounding is promised.
 _TOLERANCES = {_CE: (0.01, "forward"), _Z: (0.02, "forward"), _NORM: (0.1, "gradient")}
 _ALWAYS_EXACT = ("data/", "optim/learning_rate")
+_OF_THE_MACHINE = ("throughput/", "System/", "data/", "train/")
 
 Row = dict[str, Any]
 
@@ -50,7 +51,7 @@ def difference(step: int, cause: str, detail: str) -> dict[str, Any]:
 
 
 def judge(
-    straight: Path, other: Path, *, exact: bool, ranks: int | None
+    straight: Path, other: Path, *, exact: bool, ranks: int | None, first_stop: int = 0
 ) -> tuple[dict[str, str], dict[str, Any] | None]:
     """Return a word for each quantity, and the first difference that breaks the promise.
 
@@ -77,6 +78,8 @@ def judge(
         if event["event"] == "check" and event.get("result") == "mismatch"
     ]
     differences += filter(None, (_row_difference(*pair, exact) for pair in pairs))
+    if exact:
+        differences += _logged_differences(pairs, first_stop)
     words["RNG"] = NOT_PROMISED
     if ranks is not None:
         rank = _first_rank_with_other_generators(straight, other, ranks)
@@ -118,6 +121,23 @@ def _row_difference(expected: Row, found: Row, exact: bool) -> dict[str, Any] | 
             detail = f"{key} is {found.get(key)}, over {tolerance:.0%} from {expected.get(key)}"
             return difference(found["step"], cause, detail)
     return None
+
+
+def _logged_differences(pairs: list[tuple[Row, Row]], first_stop: int) -> list[dict[str, Any]]:
+    """In scores, and in what callbacks log. What differs with no stop at all is a timing."""
+    differing = [
+        (a["step"], key, a.get(key), b.get(key))
+        for a, b in pairs
+        for key in a | b
+        if causal_order(key) is None and not key.startswith(_OF_THE_MACHINE)
+        if repr(a.get(key)) != repr(b.get(key))
+    ]
+    timings = {key for step, key, *_ in differing if step <= first_stop}
+    return [
+        difference(step, "logged value", f"{key} is {found!r}, not {expected!r}")
+        for step, key, expected, found in differing
+        if key not in timings
+    ]
 
 
 def _first_rank_with_other_generators(a: Path, b: Path, ranks: int) -> int | None:

@@ -23,6 +23,7 @@ from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
 from olmo_resume.storage.files import is_url
 from olmo_resume.tools.verify.judge import difference, judge, measure
 from olmo_resume.tools.verify.launcher import Interrupter, Job, Launcher, Work
+from olmo_resume.tools.verify.suspects import Inspector, record_of, with_likely_cause
 from olmo_resume.tracking.history import last_row, read_events, read_rows, read_status
 from olmo_resume.tracking.text import scrub
 
@@ -102,9 +103,15 @@ def _scratch_folder(parent: Path | None, keep: bool) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+def _modules_of_the_fork(config: TrainConfig) -> list[str]:
+    entries = config.model.custom, config.optimizer.custom, *config.callbacks
+    return sorted({entry.name.rpartition(".")[0] for entry in entries if entry})
+
+
 def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
     """The same training, with no reach outside its folder and no end or save of its own."""
-    interrupter = f"{Interrupter.__module__}.{Interrupter.__name__}"
+    interrupter, inspector = (f"{c.__module__}.{c.__name__}" for c in (Interrupter, Inspector))
+    forked = _modules_of_the_fork(config)
     return replace(
         config,
         remote_save_folder=None,
@@ -112,6 +119,7 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         sinks=[],
         callbacks=[
             CustomConfig(interrupter, {"terminate_at": None, "hold_at": None}),
+            *([CustomConfig(inspector, {"path": None, "modules": forked})] if forked else []),
             *config.callbacks,
         ],
         dry_run=False,
@@ -150,6 +158,7 @@ class _Verification:
     ) -> None:
         self.launcher, self.folder, self.steps = launcher, folder, steps
         self.config, self.gpus = _sandboxed(config, steps), torch.cuda.device_count()
+        self.is_fork = bool(_modules_of_the_fork(config))
         self.single = config.distributed_strategy == "single"
         usual = 1 if self.single else self.gpus or (2 if launcher.nodes == 1 else 1)
         self.size = (launcher.nodes, nproc or usual)
@@ -255,7 +264,9 @@ class _Verification:
             failure = difference(step, "failure", str(error))
             return trial | {"passed": False, "quantities": {}, "difference": failure}
         ranks = self.size[0] * self.size[1] if same_ranks else None
-        words, found = judge(straight, run, exact=exact, ranks=ranks)
+        words, found = judge(straight, run, exact=exact, ranks=ranks, first_stop=saved[0])
+        if found and self.is_fork:
+            found = with_likely_cause(found, straight, run)
         if found and found["step"] < saved[0]:
             found["detail"] += ". That is before any resume: two fresh runs already differ"
         outcome = {"passed": found is None, "quantities": words, "difference": found}
@@ -284,6 +295,8 @@ class _Verification:
         terminate_at = stage.until if stage.terminated else None
         for key, step in (("terminate_at", terminate_at), ("hold_at", stage.killed_at)):
             argv.append(f"--callbacks.0.args.{key}={json.dumps(step)}")
+        if self.is_fork:
+            argv.append(f"--callbacks.1.args.path={escape(str(record_of(run)))}")
         job = Job(argv, f"{run}.log", *stage.size)
 
         def is_due() -> bool:

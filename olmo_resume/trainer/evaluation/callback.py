@@ -48,8 +48,10 @@ class Evaluation(Callback):
             found = self._score_step(self._saved_tallies(), {})
             self.recorder.amend_row(number, found.logged)
             self.requests.add(r for r in found.requests if not r.save_only)  # It has been saved.
-        elif self.config.eval_on_load and number > 0:
+        elif self.config.eval_on_load and (number > 0 or self.config.load_path):
             self._score_on_load(number)
+        elif self.config.eval_on_load:
+            log.info("eval_on_load has nothing to score: the run is at step 0, with no load_path.")
 
     def after_step(self, step: Step) -> None:
         if step.number % self.config.eval_interval == 0 or step.number >= self.timetable.last_step:

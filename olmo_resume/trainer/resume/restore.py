@@ -110,10 +110,11 @@ class Restorer:
     def try_model(self) -> None:
         size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)
         if found := self.engine.try_custom_model(self.data.dataset.blank(size)):
+            self.environment["inexact"] = ", and ".join(found[:3])
             self.warn(
                 "The model's forward pass %s, so a resume or another rank count may not be exact. "
                 "docs/forking.md says what keeps a fork exact.",
-                ", and ".join(found[:3]),
+                self.environment["inexact"],
             )
 
     def _load(self, source: Source, continuation: Continuation) -> bytes | None:
