@@ -25,9 +25,16 @@ def check_course(
     `begun` stages are past. `replaced` is the schedule that led here, if it was another.
     """
     rest, before, earlier = spans(config, now, instances), replaced, 0
+    warnings = []
     for span in rest:
         sets = (key for stage in config.stages[earlier : span.stage] for key in stage.set)
-        is_new = moves_the_schedule(span.config, sets) or (span is rest[0] and replaced is not None)
+        is_new = moves_the_schedule(span.config, sets)
+        if is_new and replaced is not None:  # Such as a trunk's own decay, within a cooldown.
+            warnings.append(
+                f"stages[{begun + span.stage - 1}] changes the schedule again after step "
+                f"{span.start.step:,}. If this start's is to hold to the end, remove that stage."
+            )
+        is_new |= span is rest[0] and replaced is not None
         schedule = Schedule.at(span.config, span.start, instances)
         # A decay that is under way may be reshaped.
         begins = is_new and not (before and before.is_decaying(span.start))
@@ -42,12 +49,12 @@ def check_course(
             f"max_duration ends at step {end:,}. Count max_duration from the start of the run."
         )
     idle = last.stage - (last.stage > 0 and last.steps == 0)
-    if end is None or not config.stages[idle:]:
-        return []
-    return [
-        f"The run ends at step {end:,}, so stages[{begun + idle}], at {config.stages[idle].at}, "
-        "takes no step."
-    ]
+    if end is not None and config.stages[idle:]:
+        at = config.stages[idle].at
+        warnings.append(
+            f"The run ends at step {end:,}, so stages[{begun + idle}], at {at}, takes no step."
+        )
+    return warnings
 
 
 def tokens_by(rest: Sequence[Span], step: int) -> int:

@@ -13,6 +13,7 @@ from olmo_resume.cli.main import main as command
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.course import check_course
+from olmo_resume.optim.schedule import Schedule
 from olmo_resume.progress import Progress
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 from tests.trainer import faults
@@ -114,6 +115,15 @@ def test_a_stage_that_the_run_never_trains_in_is_named():
         assert "ends at step 30, so stages[1]" in check(at, max_grad_norm=2)[0]
     with pytest.raises(ConfigError, match="Count max_duration from the start"):
         check(20, max_duration=10)
+
+
+def test_a_cooldown_is_told_of_a_stage_that_would_undo_its_schedule():
+    stages = [{"at": 30, "set": {"max_duration": 90}}]
+    scheduler = {"name": "wsd", "t_warmup": 0, "t_decay": 10}
+    config = config_from_dict(SETTINGS | {"stages": stages, "scheduler": scheduler})
+    trunk, now = Schedule(config_from_dict(SETTINGS), 30), Progress(20)
+    assert check_course(config, now, None) == []
+    assert "stages[0] changes the schedule again" in check_course(config, now, None, 0, trunk)[0]
 
 
 def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab):
