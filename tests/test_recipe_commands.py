@@ -114,6 +114,20 @@ def test_an_average_of_two_formats_is_loaded_scored_and_exported(lab, command, m
     assert "model.safetensors" in command("eval", lab / "soup", code=2)
 
 
+def test_a_forks_model_goes_through_a_stage_and_is_averaged_and_scored(lab, command):
+    stages = "--stages=[{at: 2, set: {model.max_sequence_length: 8}}]"
+    fork = "--model.custom.name=tests.forks.models.Own", "--remote_save_folder=null"
+    lab.train("fork", *fork, stages, "--max_duration=4", "--save_interval=3", ranks=1)
+    assert "--import-code" in command("eval", lab / "fork", code=2)
+    score = json.loads(command("eval", lab / "fork", "--import-code", "--json", ranks=2))[LOSS]
+    assert score == lab.rows("fork")[-1][LOSS]
+    command("average", lab / "fork/step3", lab / "fork/step4", "--output", lab / "fork soup")
+    order = open_any(str(lab / "fork soup")).read("model/order")
+    assert order.dtype == torch.int64 and order.tolist() == list(range(9, -1, -1))
+    mean = json.loads(command("eval", lab / "fork soup", fork[0], "--json"))[LOSS]
+    assert mean != score and mean == pytest.approx(score, rel=0.05)
+
+
 def weights_in(folder, **tensors):
     def lazy(tensor):
         data = tensor.reshape(-1).view(torch.uint8).numpy().data

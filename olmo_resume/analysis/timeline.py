@@ -102,6 +102,7 @@ class Launch:
             for change in event.changes
             if change.kind != "operational"
         ]
+        self.stages = [event for event in events if event.staged is not None]
         results = {check.result for check in self.named("check")}
         self.verified = results == {"verified"}
 
@@ -137,8 +138,8 @@ class Timeline:
     def stage_of(self, step: int) -> Event | None:
         """The event that says which stage this step was in. None if the run had no stages."""
         launch = self.launch_of(step)
-        events = reversed(launch.events) if launch else ()
-        return next((e for e in events if e.staged is not None and e.step < step), None)
+        events = reversed(launch.stages) if launch else ()
+        return next((event for event in events if event.step < step), None)
 
     def data_of(self, step: int) -> dict[str, Any] | None:
         """The survey of the files that this step read, and its mixture, if the log has them."""

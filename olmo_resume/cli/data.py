@@ -44,6 +44,8 @@ def run(args: argparse.Namespace) -> int:
         locates = args.text or args.json
         for step, indices in data.steps(*args.step):
             record: dict[str, Any] = {"step": step, "indices": indices}
+            if (stage := data.stage(step)) is not None:
+                record["stage"] = stage
             try:
                 if locates:
                     record["instances"] = data.instances(step, indices, text=args.text)
@@ -57,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _in_words(record: dict[str, Any]) -> str:
-    lines = [f"step {record['step']}: {' '.join(map(str, record['indices']))}"]
+    stage = f" (stage {record['stage']})" if "stage" in record else ""
+    lines = [f"step {record['step']}{stage}: {' '.join(map(str, record['indices']))}"]
     for number, each in zip(record["indices"], record.get("instances", ()), strict=False):
         source = "" if each["source"] == each["path"] else f" ({each['source']})"
         lines.append(f"  instance {number}: {each['path']}{source}, from token {each['start']:,}")

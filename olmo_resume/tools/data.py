@@ -66,6 +66,11 @@ class RunData:
                 coming = next(recorded, None)
             yield coming if coming and coming[0] == row["step"] else self._recompute(row)
 
+    def stage(self, step: int) -> int | None:
+        """None if the run had no stages."""
+        event = self._timeline.stage_of(step)
+        return event and event.stage
+
     def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
         """Each instance's file and its index there. With `text`, also where it begins, and that."""
         data, found = self._data_of(step), []

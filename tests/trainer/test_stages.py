@@ -88,6 +88,9 @@ def test_an_override_outranks_a_past_stage_and_the_tools_follow_both(lab, capsys
     result = json.loads(capsys.readouterr().out)
     assert result["settings"] == [{"key": "global_train_batch_size", "a": 12, "b": 10}]
     assert "A was in stage 1" in result["notes"]
+    assert command(["data", str(lab / "edited"), "--step=3:8", "--json"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert [json.loads(line)["stage"] for line in lines] == [0, 1, 1, 1, 1, 2]
     assert command(["status", str(lab / "edited"), "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["stage"], result["last_step"]) == (2, 12)
