@@ -13,7 +13,7 @@ import pytest
 import xxhash
 
 from olmo_resume.data.mixture import order as order_module
-from olmo_resume.data.mixture import shuffles
+from olmo_resume.data.mixture import shuffles, unread
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.edits import edited
 from olmo_resume.data.mixture.forecast import Phase, cautions, forecast
@@ -25,6 +25,7 @@ from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
+from olmo_resume.storage.threads import in_threads
 
 LENGTH = 4
 
@@ -316,6 +317,19 @@ def test_a_lost_or_damaged_list_is_made_again_and_another_shuffle_is_refused(tmp
     monkeypatch.setattr("olmo_resume.data.order.shuffled", lambda n, *_: np.arange(n, dtype="<u4"))
     with pytest.raises(DataError, match="NumPy"):
         rest()
+
+
+def test_ranks_that_share_a_folder_make_each_list_once(tmp_path, monkeypatch):
+    runs, made, real = (
+        [Run(survey(["x:50", "y:20"]), tmp_path) for _ in range(4)],
+        [],
+        unread._write,
+    )
+    monkeypatch.setattr(unread, "_write", lambda *a: made.append(a[0]) or real(*a))
+    for run in runs:
+        run.draw(10)
+    in_threads(lambda run: run.edit(survey(["y:20", "x:50"])), runs)
+    assert len(made) == 2 and len({run.mixture for run in runs}) == 1
 
 
 def test_the_forecast_is_what_then_happens():

@@ -158,7 +158,8 @@ class MixtureOrder:
         seed, plain = self.mixture.seed, self.mixture.plain
         span = int(places[0]) - cursor.overlapping, int(places[-1]) + 1 - cursor.overlapping
         if (found := self._lists.read(cursor, seed, plain, *span)) is None:
-            self._lists.make([each for each in self.mixture.files if each.earlier], seed, plain)
+            listed = [each for each in self.mixture.files if each.earlier]
+            self._lists.make(listed, seed, plain, suspect=cursor)
         if found is None and (found := self._lists.read(cursor, seed, plain, *span)) is None:
             raise StorageError("The data order that was just written cannot be read back.")
         return found

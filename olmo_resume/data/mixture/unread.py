@@ -4,6 +4,7 @@ No formula gives what such a pass has left, so it is listed: once for each file,
 proportional to the file's instances. The lists are a cache, and any that is missing is made again.
 """
 
+import itertools
 import logging
 import math
 import tempfile
@@ -75,41 +76,49 @@ class UnreadLists:
             )
         return values
 
-    def make(self, cursors: Sequence[Cursor], seed: int, plain: PlainEpoch | None) -> None:
-        """Make those lists that are missing or damaged."""
+    def make(
+        self,
+        cursors: Sequence[Cursor],
+        seed: int,
+        plain: PlainEpoch | None,
+        suspect: Cursor | None = None,
+    ) -> None:
+        """Make those lists that are missing, and that of `suspect` if it is damaged anywhere."""
+
+        def is_there(cursor: Cursor) -> bool:
+            activity.note()
+            if (head := self._head(cursor, seed, plain)) is None or cursor != suspect:
+                return head is not None
+            return self._read(self._name(cursor, seed, plain), 0, head[0] + 2) is not None
+
+        def make_in(folder: Path) -> None:
+            read_plainly = cache(lambda: _read_plainly(self._orders, plain))
+            for is_first_try in (True, False):
+                if not (missing := list(itertools.filterfalse(is_there, cursors))):
+                    return
+                folder.mkdir(parents=True, exist_ok=True)
+                with locking(folder / ".lock", wait_seconds=math.inf):
+                    # Another rank has made them. Look at the rest without keeping others waiting.
+                    if is_first_try and is_there(missing[-1]):
+                        continue
+                    for cursor in itertools.filterfalse(is_there, missing):
+                        began_plainly = cursor.earlier[0].plain_start is not None
+                        rest = _unread(cursor, seed, read_plainly() if began_plainly else None)
+                        _write(folder / self._name(cursor, seed, plain), rest)
+                    return
+
         if not cursors:
             return
         if self._folder is not None:
             try:
-                return self._make(self._folder, cursors, seed, plain)
+                return make_in(self._folder)
             except OSError as error:
                 log.warning(f"The data order goes to a temporary folder: {error}")
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory()))
         try:
-            self._make(self._folder, cursors, seed, plain)
+            make_in(self._folder)
         except OSError as error:
             raise StorageError(f"The data order cannot be stored: {error}. Make room.") from None
-
-    def _make(
-        self, folder: Path, cursors: Sequence[Cursor], seed: int, plain: PlainEpoch | None
-    ) -> None:
-        read_plainly = cache(lambda: _read_plainly(self._orders, plain))
-        folder.mkdir(parents=True, exist_ok=True)
-        with locking(folder / ".lock", wait_seconds=math.inf):
-            for cursor in cursors:
-                activity.note()
-                name = self._name(cursor, seed, plain)
-                head = self._head(cursor, seed, plain)
-                if head and self._read(name, 0, head[0] + 2) is not None:
-                    continue
-                began_plainly = cursor.earlier[0].plain_start is not None
-                rest = _unread(cursor, seed, read_plainly() if began_plainly else None)
-                checksum = np.uint64(xxhash.xxh3_64_intdigest(rest.data)).astype(np.int64)
-                values = np.concatenate([[len(rest), checksum], rest]).astype("<i8")
-                with replacing(folder / name, durable=False) as file:
-                    for number, start in enumerate(range(0, len(values), _BLOCK)):
-                        block = values[start : start + _BLOCK].tobytes()
-                        file.write(block + _checksum(block, name, number))
 
     def _name(self, cursor: Cursor, seed: int, plain: PlainEpoch | None) -> str:
         recipe = cursor.key, cursor.length, cursor.size, cursor.passes, cursor.earlier
@@ -138,6 +147,15 @@ class UnreadLists:
 
     def _lost(self) -> tuple[int, str]:
         raise StorageError(f"What was just written to {self._folder} cannot be read back.")
+
+
+def _write(path: Path, instances: np.ndarray) -> None:
+    checksum = np.uint64(xxhash.xxh3_64_intdigest(instances.data)).astype(np.int64)
+    values = np.concatenate([[len(instances), checksum], instances]).astype("<i8")
+    with replacing(path, durable=False) as file:
+        for number, start in enumerate(range(0, len(values), _BLOCK)):
+            block = values[start : start + _BLOCK].tobytes()
+            file.write(block + _checksum(block, path.name, number))
 
 
 def _checksum(block: bytes, name: str, number: int) -> bytes:
