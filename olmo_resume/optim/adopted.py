@@ -17,7 +17,7 @@ from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import UserError
 from olmo_resume.optim.owned import OwnedOptimizer
 from olmo_resume.optim.stock import StockOptimizer, load_settings, settings_of
-from olmo_resume.optim.trial import LONGEST_SIDE, choose_stand_ins, refuse_closure, try_optimizer
+from olmo_resume.optim.trial import LONGEST_SIDE, refuse_closure, try_optimizer
 
 # These round an element alike wherever it lies, so they step on the shards. A subclass may not.
 _ELEMENTWISE = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
@@ -93,12 +93,12 @@ class ByOwners:
         group = self._optimizer.param_groups[self._group_of[name]]
         return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
-    def take_over(self, steps_so_far: Callable[[], int]) -> str | None:
-        """Try it out, and replace its `step`. Return a warning, if there is one."""
+    def take_over(self, steps_so_far: Callable[[], int]) -> list[str]:
+        """Try it out, and replace its `step`. Return warnings."""
         optimizer, model = self._optimizer, self._model
-        stand_ins = choose_stand_ins(self._shapes, self._group_of.__getitem__)
         device, groups = model.world.device, [len(g["params"]) for g in optimizer.param_groups]
-        warning = try_optimizer(self._twin, stand_ins, self._settings, device, self._label)
+        members = self._shapes, self._group_of.__getitem__, self._settings
+        warnings = try_optimizer(self._twin, *members, device, self._label)
 
         def step(_: Any, closure: Any = None) -> None:
             if closure is not None or groups != [len(g["params"]) for g in optimizer.param_groups]:
@@ -114,7 +114,7 @@ class ByOwners:
         hooked._wrapped_by_lr_sched = True
         optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
         optimizer.state.clear()
-        return warning
+        return warnings
 
     @property
     def moments(self) -> dict[str, Shard]:
@@ -161,7 +161,7 @@ class AdoptedOptimizers:
 
     def take_over(self, steps_so_far: Callable[[], int]) -> list[str]:
         whole = (each for each in self.each.values() if isinstance(each, ByOwners))
-        return [warning for each in whole if (warning := each.take_over(steps_so_far))]
+        return [warning for each in whole for warning in each.take_over(steps_so_far)]
 
     def differences(self, saved: Mapping[str, Any]) -> list[str]:
         """What is not as in the checkpoint with these parts."""

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,9 @@ from torch import nn
 
 from olmo_resume.config import OptimizerConfig
 from olmo_resume.config.imports import call, import_name, last_frame
-from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.errors import ConfigError
 from olmo_resume.optim.groups import Group
-from olmo_resume.optim.trial import choose_stand_ins, refuse_closure, try_optimizer
+from olmo_resume.optim.trial import refuse_closure, try_optimizer
 
 _SETTING = "optimizer.custom"
 
@@ -45,22 +46,19 @@ class CustomFactory:
                 f"{self._label} gave a {type(made).__name__}, not a torch.optim.Optimizer. "
                 "Derive it from that."
             )
+        refuse_closure(type(made), self._label)
         return made
 
     def check(self, shapes: Mapping[str, tuple[int, ...]], device: torch.device) -> list[str]:
         """Refuse an optimizer that cannot be used. Return warnings."""
-        stand_ins = choose_stand_ins(shapes, lambda name: id(self._group_of(name)))
-        peak = self._config.learning_rate
+        settings = partial(self.settings, rate=self._config.learning_rate)
         try:
-            warning = try_optimizer(
-                self, stand_ins, lambda name: self.settings(name, peak), device, self._label
+            return try_optimizer(
+                self, shapes, lambda name: id(self._group_of(name)), settings, device, self._label
             )
-        except OlmoResumeError:
-            raise
         except (TypeError, ValueError) as error:  # How torch's refuse a value or a shape.
             raise ConfigError(
                 f"{self._label} failed in a trial step, with {type(error).__name__}: {error} "
                 f"(at {last_frame(error)}). Check {_SETTING}.args. To keep some parameters from "
                 "it, give them `optimizer: adamw` under optimizer.groups."
             ) from None
-        return [warning] if warning else []

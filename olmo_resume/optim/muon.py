@@ -16,6 +16,7 @@ from olmo_resume.distributed.owners import Owners, Task
 from olmo_resume.distributed.shards import Shard
 
 _SMALLEST_NORM = 1e-7
+_SMALLEST_SIDE_WIDENED = 128
 
 
 def orthogonalize(matrix: Tensor, coefficients: Sequence[float], steps: int) -> Tensor:
@@ -24,11 +25,18 @@ def orthogonalize(matrix: Tensor, coefficients: Sequence[float], steps: int) -> 
     tall = len(matrix) > matrix.shape[1]
     wide = matrix.T if tall else matrix
     wide.div_(wide.norm().clamp(min=_SMALLEST_NORM))
+    # Most CPUs multiply far faster in fp32. Each product is rounded to bf16 all the same.
+    if wide.is_cpu and len(wide) >= _SMALLEST_SIDE_WIDENED:
+        wide = wide.float()
+
+    def rounded(product: Tensor) -> Tensor:
+        return product.bfloat16().to(product.dtype)
+
     for _ in range(steps):
-        gram = wide @ wide.T
-        polynomial = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
-        wide = torch.addmm(wide, polynomial, wide, beta=linear)
-    return wide.T if tall else wide
+        gram = rounded(wide @ wide.T)
+        polynomial = rounded(torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic))
+        wide = rounded(torch.addmm(wide, polynomial, wide, beta=linear))
+    return (wide.T if tall else wide).bfloat16()
 
 
 def rate_factor(adjust_lr_fn: str | None, rows: int, columns: int) -> float:

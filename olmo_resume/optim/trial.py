@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.packing import unpack
-from olmo_resume.errors import ConfigError
+from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.optim.owned import Factory, Solo
 
 LONGEST_SIDE = 128
@@ -18,17 +18,6 @@ _STEPS = 8
 _NEEDS = "Only an optimizer that updates each parameter on its own can be exact on any rank count"
 
 Settings = Callable[[str], Mapping[str, Any]]
-
-
-def choose_stand_ins(
-    shapes: Mapping[str, tuple[int, ...]], kind: Callable[[str], object]
-) -> dict[str, tuple[int, ...]]:
-    """Two parameters of each kind and number of dimensions, cut down to a small size."""
-    alike: dict[object, list[str]] = {}
-    for name, shape in shapes.items():
-        alike.setdefault((kind(name), len(shape)), []).append(name)
-    chosen = [name for names in alike.values() for name in names[:2]]
-    return {name: tuple(min(side, LONGEST_SIDE) for side in shapes[name]) for name in chosen}
 
 
 def refuse_closure(kind: Any, label: str) -> None:
@@ -44,40 +33,69 @@ def refuse_closure(kind: Any, label: str) -> None:
 def try_optimizer(
     factory: Factory,
     shapes: Mapping[str, tuple[int, ...]],
+    group_of: Callable[[str], object],
     settings: Settings,
     device: torch.device,
     label: str,
-) -> str | None:
-    """Refuse one that couples parameters. Return a warning if a resume will not be exact."""
-    trial = _Trial(factory, shapes, settings, device)
+) -> list[str]:
+    """Refuse one that couples parameters. Return warnings."""
+    alike: dict[object, list[str]] = {}
+    for name, shape in shapes.items():
+        alike.setdefault((group_of(name), len(shape)), []).append(name)
+    chosen = {name: shapes[name] for names in alike.values() for name in names[:2]}
+    small = {name: tuple(min(n, LONGEST_SIDE) for n in shape) for name, shape in chosen.items()}
+    trial = _Trial(factory, small, settings, device)
     with randomness.all_keyed(device, "trial"):
         with _NoCollectives(label):
-            refuse_closure(trial.together(None, 1.0, None, steps=0)[0], label)
-            for name in shapes:
-                trial.alone(name, steps=1)
-        first = {name: trial.alone(name) for name in shapes}
-        if not all(_same(trial.alone(name), first[name]) for name in shapes):
-            return (
-                f"{label} gives other bits each time that it is tried, so this run will not resume "
-                "exactly. It may have a generator of its own: draw from torch's instead."
-            )
-        # Some estimate a step size, and leave their first guess only under a large rate.
-        for rate in (None, 1.0):
-            usual = trial.together(None, 1.0, rate)[1]
-            for name in dict.fromkeys([*shapes][:: max(len(shapes) - 1, 1)]):
-                if not _same(trial.together(name, 300.0, rate)[1][name], usual[name]):
-                    raise ConfigError(
-                        f"{label} couples parameters: its update of {name} changed with the other "
-                        f"parameters' gradients. {_NEEDS}. Choose another, or turn off what "
-                        "couples them. To clip by the global norm, use max_grad_norm."
-                    )
-        if not all(_same(trial.alone(name, reload=True), first[name]) for name in shapes):
-            return (
-                f"{label} has hidden state: after a save and a load it took another step, so this "
-                "run will not resume exactly. Keep all that it remembers in self.state or "
-                "self.param_groups, and draw from torch's generator and not one of its own."
-            )
-    return None
+            try:
+                for name in small:
+                    trial.alone(name, steps=1)
+            except Exception as error:
+                if small == chosen or isinstance(error, UserError):
+                    raise
+                # It may know the model's sizes. If not, it fails again.
+                for name, shape in chosen.items():
+                    weight, gradient = (0.02 * torch.randn(shape, device=device) for _ in range(2))
+                    Solo(factory, name, weight).step(weight, gradient, settings(name))
+                return [
+                    f"{label} takes no small stand-ins, so it was tried for one step only. If it "
+                    "couples parameters, each will see only itself. Run `olmo-resume verify`."
+                ]
+        return _findings(trial, list(small), settings, label)
+
+
+def _findings(trial: "_Trial", names: list[str], settings: Settings, label: str) -> list[str]:
+    first = {name: trial.alone(name) for name in names}
+
+    def changes(**options: Any) -> bool:
+        return not all(_same(trial.alone(name, **options), first[name]) for name in names)
+
+    if changes():
+        return [
+            f"{label} gives other bits each time that it is tried, so this run will not resume "
+            "exactly. It may have a generator of its own: draw from torch's instead."
+        ]
+    # Some estimate a step size, and leave their first guess only under a large rate.
+    for rate in (None, 1.0):
+        usual = trial.together(None, rate)
+        for name in dict.fromkeys((names[0], names[-1])):
+            if not _same(trial.together(name, rate)[name], usual[name]):
+                raise ConfigError(
+                    f"{label} couples parameters: its update of {name} changed with the other "
+                    f"parameters' gradients. {_NEEDS}. Choose another, or turn off what "
+                    "couples them. To clip by the global norm, use max_grad_norm."
+                )
+    warnings = []
+    if changes(reload=True):
+        warnings.append(
+            f"{label} has hidden state: after a save and a load it took another step, so this "
+            "run will not resume exactly. Keep all that it remembers in self.state or "
+            "self.param_groups, and draw from torch's generator and not one of its own."
+        )
+    for key, lost in (("lr", "schedule"), ("weight_decay", "weight decay")):
+        if any(settings(name).get(key) for name in names) and not changes(other={key: 0.75}):
+            warnings.append(f"{label} does not read group[{key!r}], so it follows no {lost}.")
+    return warnings
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
@@ -106,14 +124,17 @@ class _Trial:
         """They share a direction, as real ones do."""
         return self._noise[name][-2] + 0.3 * self._noise[name][step]
 
-    def alone(self, name: str, steps: int = 4, reload: bool = False) -> Tensor:
+    def alone(
+        self, name: str, steps: int = 4, reload: bool = False, other: Mapping[str, float] = {}
+    ) -> Tensor:
         weight, solo = self._weight(name), None
         for step in range(steps):
             if solo is not None and reload and step == 2:
                 solo = self._reloaded(solo)
             with randomness.all_keyed(self._device, "trial", step):
                 solo = solo or Solo(self._factory, name, weight)
-                weight = solo.step(weight.clone(), self._gradient(name, step), self._settings(name))
+                settings = {**self._settings(name), **other}
+                weight = solo.step(weight.clone(), self._gradient(name, step), settings)
         assert solo is not None
         solo.packed()
         return weight
@@ -127,21 +148,19 @@ class _Trial:
         fresh.load(room.finish())
         return fresh
 
-    def together(
-        self, kept: str | None, scale: float, rate: float | None, steps: int = _STEPS
-    ) -> tuple[torch.optim.Optimizer, dict[str, Tensor]]:
+    def together(self, kept: str | None, rate: float | None) -> dict[str, Tensor]:
         """One optimizer for all. The gradients of all but `kept` are scaled, and half reversed."""
         parameters = {name: nn.Parameter(self._weight(name)) for name in self._noise}
         with randomness.all_keyed(self._device, "trial"):
             optimizer = self._factory(parameters)
             for group in optimizer.param_groups if rate else ():
                 group["lr"] = rate
-            for step in range(steps):
+            for step in range(_STEPS):
                 for name, parameter in parameters.items():
-                    factor = 1.0 if kept in (None, name) else scale * (-1) ** step
+                    factor = 1.0 if kept in (None, name) else 300.0 * (-1) ** step
                     parameter.grad = self._gradient(name, step) * factor
                 optimizer.step()
-        return optimizer, {name: parameter.detach() for name, parameter in parameters.items()}
+        return {name: parameter.detach() for name, parameter in parameters.items()}
 
 
 class _NoCollectives(TorchDispatchMode):

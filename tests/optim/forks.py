@@ -19,7 +19,8 @@ class Plain(torch.optim.Optimizer):
             self.begin(group)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    weight.sub_(self.change(weight, self.state[weight], group), alpha=group["lr"])
+                    change = self.change(weight, self.state[weight], group)
+                    weight.sub_(change + weight * group.get("weight_decay", 0), alpha=group["lr"])
 
     def begin(self, group):
         pass
@@ -86,6 +87,21 @@ class Reducing(Plain):
     def change(self, weight, state, group):
         dist.all_reduce(weight.grad)
         return weight.grad
+
+
+class Unscheduled(Plain):
+    def begin(self, group):
+        group["lr"] = self.defaults["lr"]
+
+    def change(self, weight, state, group):
+        return weight.grad
+
+
+class Fitted(Plain):
+    """It knows the model's sizes."""
+
+    def change(self, weight, state, group):
+        return weight.grad.view(2, 135) if group["param_names"] == ["wide"] else weight.grad
 
 
 class Hoarding(Plain):

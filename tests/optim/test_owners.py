@@ -18,11 +18,12 @@ from olmo_resume.engine.roles import roles_of
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.model.transformer import Transformer
 from olmo_resume.optim.groups import Role, parameter_groups
+from olmo_resume.optim.muon import orthogonalize
 from olmo_resume.optim.optimizer import OWNED, Optimizer
 from tests.ranks import on_ranks
 
 RATE, DECAY, CLIP, STEPS = 0.02, 0.1, 0.5, 5
-SHAPES = {"qkv": (40, 13), "wide": (2, 35), "experts": (4, 9, 6), "table": (11, 7), "gain": (17,)}
+SHAPES = {"qkv": (40, 13), "wide": (2, 135), "experts": (4, 9, 6), "table": (11, 7), "gain": (17,)}
 ROLES = dict.fromkeys(SHAPES, Role("matrix"))
 ROLES |= {"qkv": Role("matrix", (24, 8, 8)), "table": Role("embedding"), "gain": Role("vector")}
 ABSENT = {"wide": (0, 1, 2), "table": (1,), "experts": (3,)}  # The steps with no gradient.
@@ -120,6 +121,8 @@ TRIALS = {
     "torch.optim.Adamm": "Refused: .*cannot import Adamm from torch.optim",
     "builtins.print": "Refused: .*cannot make",
     "Counting": "optimizer.custom: .*Counting has hidden state",
+    "Unscheduled": "optimizer.custom: .*Unscheduled does not read group..lr..",
+    "Fitted": "optimizer.custom: .*Fitted takes no small stand-ins",
     "Unseeded": "optimizer.custom: .*Unseeded gives other bits each time",
     **dict.fromkeys(("Rotating", "Dicing", "torch.optim.Adafactor", "torch.optim.NAdam"), "$"),
 }
@@ -193,6 +196,14 @@ def test_one_rank_updates_as_plain_torch_does(results, label):
 @pytest.mark.parametrize("name", TRIALS)
 def test_a_trial_finds_what_would_not_be_exact(results, name):
     assert re.match(TRIALS[name], results[1][name]), results[1][name]
+
+
+def test_a_large_matrix_is_orthogonalized_as_by_torch_to_the_rounding_of_bf16():
+    weight = nn.Parameter(torch.zeros(128, 128))
+    weight.grad = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
+    ours = orthogonalize(weight.grad.bfloat16(), MUON.ns_coefficients, MUON.ns_steps)
+    torch.optim.Muon([weight], lr=1.0, momentum=0.0).step()
+    assert (ours + weight).norm() < 0.02 * weight.norm()
 
 
 def test_owners_are_balanced():

@@ -18,7 +18,7 @@ from olmo_resume.cli.main import main
 from olmo_resume.errors import CheckpointError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.tools.export import export
-from tests.runs import LENGTH, Lab, assert_same_run, write_tokens
+from tests.runs import LENGTH, Lab, assert_same_run, saved_bytes, write_tokens
 from tests.trainer import faults
 
 GAIN, TABLE = "transformer.ln_f.weight", "transformer.wte.weight"
@@ -163,6 +163,42 @@ def test_the_ema_is_torchs_and_is_exported_and_scored(lab):
     output, row = (lab / "scores").read_text(), lab.rows("straight")[-1]
     scores = json.loads(output[output.index("{") :])
     assert scores[SCORE] == row[EMA_SCORE] != row[SCORE]
+
+
+def test_a_run_in_a_new_folder_brings_along_the_state_to_roll_back_to(lab):
+    flags = "--optimizer.custom={name: torch.optim.Adafactor}", "--spikes.rollback_steps=3"
+    lab.train("old", *flags, "--stop_at=6", work=spiking, ranks=1)
+    output = lab.train("new", *flags, f"--load_path={lab / 'old/step6'}", work=spiking)
+    assert "step4 is copied here too" in output and "Rolling back to step 4" in output
+    assert saved_bytes(lab / "new/step4") == saved_bytes(lab / "old/step4")
+
+
+class Starting(Callback):
+    """It makes its state once the weights have values, which is after the first save."""
+
+    first = None
+
+    def on_model(self, model):
+        self.gain = model.get_parameter(GAIN)
+
+    def on_start(self, number):
+        self.first = self.gain.detach().clone() if self.first is None else self.first
+
+    def after_step(self, step):
+        step.log("train/moved", (self.gain - self.first).full_tensor().norm().item())
+
+    def state_dict(self):
+        return {"first": self.first}
+
+    def load_state_dict(self, state):
+        self.first = state["first"]
+
+
+@pytest.mark.slow
+def test_a_rollback_starts_a_callback_as_a_resume_would(tmp_path):
+    callbacks, spikes = [{"name": f"{__name__}.Starting"}], {"action": "rollback"}
+    lab = Lab(tmp_path, callbacks=callbacks, spikes=spikes, max_duration=8)
+    assert "Rolling back to step 0" in lab.train("run", work=spiking, ranks=1)
 
 
 class Looking(Callback):

@@ -107,7 +107,7 @@ class Callback:
         """The model is built and sharded, and has no values yet."""
 
     def on_start(self, number: int) -> None:
-        """The job is about to train on from step `number`, with its state loaded."""
+        """The state of step `number` is loaded: at the job's start, or by a rollback."""
 
     def before_step(self, number: int) -> None:
         """Step `number` is about to read its batch. If that is skipped, this is called again."""

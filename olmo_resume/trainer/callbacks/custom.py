@@ -34,6 +34,7 @@ class UserCallbacks(Callback):
     recorder: Recorder
     kept_step: int | None = None  # The last whose checkpoint a callback asked to have kept.
     _update: Update | None = None
+    _rolled_back: bool = False
 
     def defines(self, hook: str) -> bool:
         return any(part.defines(hook) for part in self.parts.values())
@@ -68,7 +69,13 @@ class UserCallbacks(Callback):
     def on_start(self, number: int) -> None:
         self._call("on_start", number, number)
 
+    def before_rollback(self) -> None:
+        self.kept_step, self._rolled_back = None, True
+
     def before_step(self, number: int) -> None:
+        if self._rolled_back:  # As a job that resumed from that checkpoint would have.
+            self._rolled_back = False
+            self.on_start(number - 1)
         self._call("before_step", number, number)
 
     def edit(self, data: StepData) -> StepData:
