@@ -87,7 +87,8 @@ def test_eval_gives_the_scores_in_the_log_and_changes_nothing(lab, command):
     assert [(each["step"], each[LOSS]) for each in lines][1:] == [(4, logged[4]), (8, logged[8])]
     assert contents(lab / "trunk") == before
     other = command("eval", lab / "trunk", f"--evaluators.0.data.paths=[{lab.paths[0]}]", "--json")
-    assert json.loads(other)[LOSS] != logged[8]
+    warning, scores = other.split("\n", 1)
+    assert "also in the training data" in warning and json.loads(scores)[LOSS] != logged[8]
     assert "names no evaluators" in command("eval", lab / "trunk", "--evaluators=[]", code=2)
     assert "holds another model" in command("eval", lab / "trunk", "--model.n_layers=1", code=2)
     assert "no checkpoint" in command("eval", lab / "nowhere", code=2)

@@ -18,12 +18,13 @@ from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
 from olmo_resume.config.consent import datasets_of_evaluators, require_consent, typed_in
 from olmo_resume.config.loader import with_overrides
+from olmo_resume.data.checks import against_training
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.storage.files import redact
 from olmo_resume.tools.export import open_any
-from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, surveys_of
 from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.resume.reconcile import refuse_other_model
 
@@ -123,6 +124,12 @@ class _Scorer:
         for note in source.notes if engine.world.rank == 0 else ():
             log.info("%s: %s", source.location, note)
         refuse_other_model(engine, source, [], "Leave out the overrides of the model's shape.")
+        with engine.world.together():
+            for number, survey in surveys_of(self.evaluators).items():
+                label = engine.config.evaluators[number].label
+                for line in against_training(survey, source.description.data, label):
+                    if engine.world.rank == 0:
+                        log.warning("%s", line)
         torch.set_num_threads(engine.config.threads or environment.get("threads", 1))
         engine.use_kernels(environment)
         with engine.world.together():

@@ -6,6 +6,7 @@ import numpy as np
 
 from olmo_resume.cli.main import main
 from olmo_resume.data.order import shuffled
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.tools.prepare import prepare
 from tests.prepare.helpers import as_jsonl, word_tokenizer
 from tests.runs import BATCH, LENGTH, Lab
@@ -55,5 +56,8 @@ def test_prepared_files_bring_their_tokenizer_to_the_export_and_admit_no_other(t
     assert "WARNING" not in lab.train("run", "--stop_at=1", ranks=1)
     edit = "--data.on_change=continue", f"--data.paths=[{other}]"
     assert "one tokenizer for both" in lab.resume("run", *edit, exit_code=2)
+    score = ["eval", str(lab / "run"), f"--evaluators=[{{label: a, data: {{paths: [{other}]}}}}]"]
+    assert LocalJob(1, main, score, log=lab / "eval.log").wait(120) == [2]
+    assert "one tokenizer for both" in (lab / "eval.log").read_text()
     assert main(["export", str(lab / "run"), str(lab / "hf"), "--format=hf"]) == 0
     assert json.loads((lab / "hf/tokenizer.json").read_text())["model"]["vocab"]["red"] == 2
