@@ -134,7 +134,8 @@ def _wait_until_writable(server, process, log):
         try:
             if not client.list_buckets().get("Buckets"):
                 client.create_bucket(Bucket=BUCKET)
-            client.put_object(Bucket=BUCKET, Key="ready", Body=b"yes" * 1000)
+            for _ in range(3):  # A new server takes one write, and holds the next up for 15 s.
+                client.put_object(Bucket=BUCKET, Key="ready", Body=b"yes" * 1000)
             return
         except (BotoCoreError, ClientError):
             time.sleep(0.2)

@@ -8,6 +8,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,7 +67,7 @@ def _md5_tag(source: Path, part_bytes: int) -> str:
     return {0: whole, 1: b"".join(sums).hex()}.get(len(sums), f"{whole}-{len(sums)}")
 
 
-def _holds(store: Any, key: str, source: Path, part_bytes: int) -> bool:
+def _holds(source: Path, part_bytes: int, store: Any, key: str) -> bool:
     """By the store's own checksum if that agrees, and otherwise by reading the object back."""
     meta = store.head(key)
     if meta["size"] != source.stat().st_size:
@@ -134,7 +135,7 @@ class Object:
         def work(store: Any, key: str) -> None:
             store.put(key, source, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
             try:  # Not on the patient store, nor with a new upload for each fault.
-                whole = self._call("read", lambda *at: _holds(*at, source, part_bytes), size)
+                whole = self._call("read", partial(_holds, source, part_bytes), size)
             except FileNotFoundError:
                 whole = False
             if not whole:

@@ -109,8 +109,8 @@ def _open(scheme: str, root: str, patient: bool, _settings: object) -> tuple[Any
         "retry_timeout": timedelta(seconds=min(seconds / 4, 60) + 240 * patient),
         "backoff": {"max_backoff": timedelta(seconds=min(max(seconds / 8, 0.11), 5))},
     }
-    opener = {"http": _web, "gs": _google, "az": _azure}.get(scheme, _s3)
-    return opener(scheme, root, client_options=client, retry_config=retries)
+    openers: dict[str, Any] = {"http": _web, "gs": _google, "az": _azure}
+    return openers.get(scheme, _s3)(scheme, root, client_options=client, retry_config=retries)
 
 
 def _trust(client_options: dict[str, Any], bundle: str | None) -> None:

@@ -1,7 +1,6 @@
 """A loopback proxy before the test's S3 server, with the faults of real networks and stores."""
 
 import http.client
-import sys
 import threading
 import time
 from collections import Counter
@@ -51,7 +50,10 @@ class _Handler(BaseHTTPRequestHandler):
                 status, headers, content = self.pass_on(body, fault)
                 server.passed.append((self.command, self.path))
                 if self.command not in ("GET", "HEAD"):
-                    server.changed()
+                    try:
+                        server.changed()
+                    except Exception as error:
+                        server.errors.append(error)
             if fault != "lose":
                 self.reply(
                     status,
@@ -93,9 +95,6 @@ class _Handler(BaseHTTPRequestHandler):
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def handle_error(self, *_):
-        self.errors.append(sys.exception())
-
     def settle(self):
         """Wait until every client has hung up, and all that it sent has been passed on."""
         time.sleep(0.1)  # For a connection that is not yet accepted.
@@ -118,7 +117,7 @@ def proxy_to(s3):
     """Set `.fault(method, path)` on it, to give one of FAULTS or None.
 
     It keeps `.passed`, counts `.injected`, and calls `.changed()` after each write or deletion.
-    What those calls raise goes to `.errors`.
+    What that raises goes to `.errors`.
     """
     server = _Server(("127.0.0.1", 0), _Handler)
     server.target_port, server.client = int(s3.endpoint.rpartition(":")[2]), s3.client()

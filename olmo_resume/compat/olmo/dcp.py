@@ -30,6 +30,8 @@ def _open(location: str, folder: str, format: str) -> ForeignSource:
                 found.add(key, name, saved.tensor(entry))
             elif entry.startswith("optim.state.") and key in SCALARS:
                 scalars[entry] = key, name
+            elif entry.startswith("optim.state."):
+                found.left_out.add(key)
         for entry, value in zip(scalars, in_threads(saved.value, scalars), strict=True):
             found.add_scalar(*scalars[entry], value, saved.file_of(entry))
     found.notes.append(
