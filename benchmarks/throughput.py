@@ -29,7 +29,7 @@ TRAINERS = {
     "core": ("core", []),
 }
 SPEED_TARGETS = {"classic": 1.15, "core": 1.0, "bare": 1.0, "off": 0.95}
-CASES = (*SPEED_TARGETS, "resume", "loss")
+CASES = (*SPEED_TARGETS, "hybrid", "resume", "loss")
 # What the trainer sets for itself. Here its script imports torch first, which may be too late.
 _OUR_ALLOCATOR = {
     "MALLOC_MMAP_THRESHOLD_": 32 << 20,
@@ -64,18 +64,21 @@ class Bench:
         python = options.classic_python if script == "classic" else sys.executable
         return Contender(script, arguments, self.scratch / name, ranks, environment, python)
 
-    def race(self, peers: list[str], ranks: int) -> list[dict]:
+    def race(self, peers: list[str], ranks: int, *more: str) -> list[dict]:
         """Time `portable` and each peer in turns, and compare them round by round."""
         names, options = ["portable", *peers], self.options
         turns: dict[str, list[dict]] = {name: [] for name in names}
         settings = options.set if options.eager else ["--compile={}", *options.set]
-        targets = SPEED_TARGETS | ({"bare": 0.95} if self.on_gpu else {})
+        settings, label = [*settings, *more], "hybrid, " if more else ""
+        targets = SPEED_TARGETS | ({"bare": 0.95} if self.on_gpu or more else {})
         if self.workload.window:
             targets["core"] = 1.05
         with ExitStack() as stack:
             running = {}
             for name in names:
-                started = self.start(f"{name}-{peers[0]}", name, self.workload, ranks, *settings)
+                started = self.start(
+                    f"{name}-{peers[0]}{ranks}", name, self.workload, ranks, *settings
+                )
                 running[name] = stack.enter_context(closing(started))
             ready = {name: contender.report() for name, contender in running.items()}
             if len({(report["parameters"], report["threads"]) for report in ready.values()}) > 1:
@@ -90,7 +93,11 @@ class Bench:
         tokens = self.workload.tokens_per_step(ranks) * self.steps_per_turn
         rates = {name: [tokens / turn[options.clock] for turn in turns[name]] for name in names}
         rows = [
-            row(f"tokens/s, {ranks} rank(s): portable / {peer}", rates["portable"], rates[peer])
+            row(
+                f"tokens/s, {ranks} rank(s): {label}portable / {peer}",
+                rates["portable"],
+                rates[peer],
+            )
             | {"at_least": targets[peer], "parameters": ready[peer]["parameters"]}
             for peer in peers
         ]
@@ -98,6 +105,15 @@ class Bench:
             peaks = ([megabytes(turns[name][-1])] for name in ("portable", "off"))
             rows.append(row("peak MB: portable / off", *peaks) | {"at_most": 1.15})
         return rows
+
+    def hybrid(self) -> dict:
+        """Two replicas of two ranks, with one reduce group each, beside stock HSDP."""
+        settings = [
+            "--fsdp.sharding_strategy=HYBRID_SHARD",
+            "--fsdp.hybrid_sharding_num_model_replicas=2",
+            f"--reduce_group_size={2 * self.workload.microbatches_per_rank}",
+        ]
+        return self.race(["bare"], 4, *settings)[0]
 
     def peak(self, name: str, trainer: str, work: Workload, ranks: int, *more: str) -> list[float]:
         """The highest rank's peak over a whole run, its final checkpoint included."""
@@ -126,7 +142,7 @@ class Bench:
         rows = self.race(["classic"], 1) if "classic" in cases else []
         if peers := [name for name in ("core", "bare", "off") if name in cases]:
             rows += self.race(peers, self.ranks)
-        rows += [getattr(self, case)() for case in ("resume", "loss") if case in cases]
+        rows += [getattr(self, case)() for case in ("hybrid", "resume", "loss") if case in cases]
         for found in rows:
             low, high = found.get("at_least", 0), found.get("at_most", float("inf"))
             found["met"] = low <= found["ratio"]["median"] <= high
@@ -164,9 +180,9 @@ def table(rows: list[dict]) -> str:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, help="default: all whose peer is installed")
+    add("--cases", nargs="+", choices=CASES, help="default: all that can run, but `hybrid`")
     add("--workload", choices=WORKLOADS, help="default: olmo-20m, or gpu on a GPU")
-    add("--ranks", type=int, help="for all but `classic` and `loss`; default: 2, or 1 on one GPU")
+    add("--ranks", type=int, help="for all but `classic`, `hybrid` and `loss`; default: 2 or 1")
     add("--threads", type=int, default=1, help="for each rank of every trainer")
     # One round on a shared machine can be off by a fifth, and two targets turn on a twentieth.
     add("--rounds", type=int, default=20, help="timed turns for each trainer")
@@ -201,7 +217,7 @@ def parse_options() -> argparse.Namespace:
             print(f"The case `{case}` is left out. {advice}")
         elif case in options.cases:
             parser.error(f"The case `{case}` cannot run. {advice}")
-    options.cases = options.cases or [case for case in CASES if case not in missing]
+    options.cases = options.cases or [case for case in CASES if case not in {*missing, "hybrid"}]
     return options
 
 

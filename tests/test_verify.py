@@ -124,15 +124,16 @@ def test_a_lost_generator_and_a_crash_fail_with_their_causes(lab, monkeypatch, c
 @pytest.mark.parametrize(
     "setting",
     [
-        pytest.param("--determinism=fixed", marks=pytest.mark.slow),
-        "--fsdp.sharding_strategy=HYBRID_SHARD",  # It lowers the default, portable.
+        pytest.param(("--determinism=fixed", "fixed"), marks=pytest.mark.slow),
+        ("--compile={backend: eager, mode: max-autotune}", "off"),  # It lowers the default.
     ],
 )
 def test_a_run_is_judged_by_the_promise_in_force(lab, setting):
-    report = verify(lab.config, [setting], steps=4, nproc=1)
-    assert report["determinism"] == "fixed"
+    report, promise = verify(lab.config, setting[:1], steps=4, nproc=1), setting[1]
+    assert report["determinism"] == promise
     assert report["passed"], report
-    assert [trial["promise"] for trial in report["trials"]] == ["exact", "exact", "rounding"]
+    same_ranks = "exact" if promise == "fixed" else "rounding"
+    assert [trial["promise"] for trial in report["trials"]] == [same_ranks, same_ranks, "rounding"]
     assert report["trials"][2]["quantities"]["weights"] == "not promised"
 
 

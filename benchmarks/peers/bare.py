@@ -11,6 +11,7 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from benchmarks.peers.turn import Turn, join_group
@@ -36,8 +37,12 @@ def main() -> None:
     for block in model.transformer.blocks:
         if config.compile is not None:
             block.compile()
+    mesh, replicas = None, config.fsdp.hybrid_sharding_num_model_replicas
+    if replicas:
+        shape = replicas, dist.get_world_size() // replicas
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
     for unit in (*model.transformer.blocks, model):
-        fully_shard(unit, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
     settings = config.optimizer
     optimizer = torch.optim.AdamW(
         model.parameters(), settings.learning_rate, settings.betas, settings.eps, fused=True
@@ -51,7 +56,9 @@ def main() -> None:
     for batch in itertools.cycle(steps):
         turn.wait()
         mine = batch.chunk(dist.get_world_size())[dist.get_rank()]
-        for ids in mine.split(config.device_train_microbatch_size):
+        microbatches = mine.split(config.device_train_microbatch_size)
+        for ids in microbatches:
+            model.set_requires_all_reduce(ids is microbatches[-1])
             labels = ids.roll(-1, 1)
             labels[:, -1] = IGNORED
             model(ids, labels=labels, loss=loss).objective.backward()

@@ -43,6 +43,7 @@ class TrainConfig:
     # Ranks and kernels.
     determinism: str = training("portable", "portable", "fixed", "off")  # New.
     reduce_group_size: int = training(8, least=1)  # New.
+    context_parallel: int = training(1, least=1)  # New.
     threads: int | None = training(None, least=1, most=4096)  # New. Null: the checkpoint's, or 1.
     hang_timeout: float = operational(1800.0, above=0)  # New. In seconds.
     distributed_strategy: str | None = training("fsdp", "fsdp", "ddp", "single")
@@ -116,3 +117,9 @@ class TrainConfig:
     def data_seed(self) -> int:
         """The seed of the data order."""
         return self.seed if self.data.seed is None else self.data.seed
+
+    @property
+    def cuts_sequences(self) -> bool:
+        """Whether context parallelism is on, or a later stage turns it on."""
+        later = (stage.set.get("context_parallel", 1) for stage in self.stages)
+        return max([self.context_parallel, *later]) > 1

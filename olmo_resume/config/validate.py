@@ -1,6 +1,7 @@
 """Checks that span settings, and notes on settings that will do nothing."""
 
 import dataclasses
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -24,6 +25,15 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
         yield [f"model.{name}" for name in names], problem
     for names, problem in optimizer_conflicts(config.optimizer):
         yield [f"optimizer.{name}" for name in names], problem
+    for name in ("n_heads", "max_sequence_length"):
+        if getattr(config.model, name) % config.context_parallel:
+            both = math.gcd(config.model.n_heads, config.model.max_sequence_length)
+            fits = ", ".join(str(n) for n in range(1, both + 1) if both % n == 0)
+            yield (
+                ["context_parallel", f"model.{name}"],
+                f"context_parallel ({config.context_parallel}) must divide model.{name} "
+                f"({getattr(config.model, name)}). Choose from {fits}.",
+            )
     yield from _data_conflicts(config.data, "data")
     for index, evaluator in enumerate(config.evaluators):
         key = f"evaluators.{index}.data"

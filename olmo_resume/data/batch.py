@@ -45,6 +45,11 @@ class Batch:
         pinned = {name: tensor.pin_memory() for name, tensor in self._tensors().items()}
         return replace(self, **pinned)  # type: ignore[arg-type]
 
+    def first(self, count: int) -> "Batch":
+        """Of a blank, at most so many instances."""
+        tensors = {name: getattr(self, name) for name in (*_DEVICE_FIELDS, "doc_lens")}
+        return replace(self, **{name: t[:count] for name, t in tensors.items() if t is not None})
+
     @classmethod
     def blank(
         cls,

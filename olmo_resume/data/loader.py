@@ -1,6 +1,6 @@
 """Gives a rank its microbatches for any position. It keeps no position of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
@@ -35,7 +35,10 @@ class _Pending:
 
 
 class Loader:
-    """`load` is a function of its arguments. Threads read the next `prefetch` steps ahead."""
+    """`load` is a function of its arguments. Threads read the next `prefetch` steps ahead.
+
+    Given the number of a step's microbatches, `share` lists those that this rank works on.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,7 @@ class Loader:
         microbatch_size: int,
         sequence_length: int,
         instances: int | None = None,
-        rank: int = 0,
-        ranks: int = 1,
+        share: Callable[[int], Sequence[int]] = range,
         threads: int = 1,
         prefetch: int = 2,
         pin: bool = False,
@@ -58,7 +60,7 @@ class Loader:
         self.dataset, self.order = dataset, order
         self._batch_size, self._microbatch_size = batch_size, microbatch_size
         self._sequence_length, self._prefetch = sequence_length, prefetch
-        self._numbers = range(rank, -(-batch_size // microbatch_size), ranks)
+        self._numbers = share(-(-batch_size // microbatch_size))
         self._pin, self._timeout_seconds = pin and torch.cuda.is_available(), timeout or None
         self._pending: dict[_Place, _Pending] = {}
         if self._pin:

@@ -55,13 +55,13 @@ class ShardedModel:
         regular: bool = False,
     ) -> None:
         self.module, self.world, self.layout = module, world, layout
-        self.assignment, mesh = layout.assignment(world.size), world.mesh(layout.replicas)
+        self.assignment = layout.assignment(world.size)
         self.exchange = self._across = None
-        if (
-            self.assignment.replicas > 1
-        ):  # FSDP2 sees only this replica, and so sends no all-reduce.
-            self._across = ReplicaExchange(mesh.get_group("replicate"), world.device)
-            mesh = mesh["shard"]
+        # Under ordered sums FSDP2 sees only this rank's replica, and so sends no all-reduce.
+        mesh = world.mesh(layout.replicas, own_replica=self.assignment.replicas > 1)
+        if self.assignment.replicas > 1:
+            holders = world.subgroup(layout.replicas, stride=self.assignment.width)
+            self._across = ReplicaExchange(holders, world.device)
         if layout.reduce_group_size is not None:
             self.exchange = Exchange(world, mesh.get_group(), self.assignment)
         # Ordered sums widen the gradients as they add them, which loses no bit.

@@ -48,12 +48,12 @@ class World:
     def leads_node(self) -> bool:
         return self.nodes.index(self.node) == self.rank
 
-    def mesh(self, replicas: int = 1) -> DeviceMesh:
+    def mesh(self, replicas: int = 1, *, own_replica: bool = False) -> DeviceMesh:
         """The ranks as FSDP2 takes them. With one replica, it makes no new communicator."""
-        if replicas == 1:
-            group: Any = dist.group.WORLD
-            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
         width, names = self.size // replicas, ("replicate", "shard")
+        if replicas == 1 or own_replica:
+            group: Any = dist.group.WORLD if replicas == 1 else self.subgroup(width)
+            return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
         groups = [self.subgroup(replicas, stride=width), self.subgroup(width)]
         ranks = torch.arange(self.size).view(replicas, width)
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=names)

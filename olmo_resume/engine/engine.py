@@ -84,9 +84,9 @@ class Engine(Generic[OptimizerT]):
     def tensors(self) -> dict[str, Shard]:
         return self.weights | self.optimizer.moments
 
-    def dropout_of(self, start: Progress, microbatch: int) -> AbstractContextManager[None]:
-        """The context in which that microbatch draws its masks, on whichever rank."""
-        key = "dropout", self.seed, start.epoch, start.position, microbatch
+    def dropout_of(self, start: Progress, term: int) -> AbstractContextManager[None]:
+        """The context in which that microbatch, or piece, draws its masks, on whichever rank."""
+        key = "dropout", self.seed, start.epoch, start.position, term
         return randomness.keyed(self.world.device, *key)
 
     def backward(
@@ -103,11 +103,14 @@ class Engine(Generic[OptimizerT]):
 
         The reported losses form a table of `shape`, of which each microbatch fills `width`
         columns. After the passes, `more_losses` gives further rows of it, and then `counts` gives
-        integers to add over the ranks.
+        integers to add over the ranks. Where microbatches are cut into pieces, `loss` runs this
+        rank's piece, and the pieces' tables are added.
         """
+        pieces = self.model.layout.pieces
         losses = torch.zeros(shape, device=self.world.device)
-        for index in self.model.rounds(-(-shape[1] // width)):
-            with self.dropout_of(start, index or 0):
+        for term in self.model.rounds(-(-shape[1] // width) * pieces):
+            index = None if term is None else term // pieces
+            with self.dropout_of(start, term or 0):
                 objective, reported = loss(index)
                 objective.backward()
             if index is not None and reported is not None:
@@ -120,7 +123,9 @@ class Engine(Generic[OptimizerT]):
         if not (shards := list(gradients.values())):
             raise UserError("No parameter has a gradient. Leave at least one unfrozen.")
         squares, exponents = norms.square_sums(shards)
-        loss_bits = losses.view(torch.int32).flatten().long()
+        by_piece = losses.new_zeros(pieces, *losses.shape)
+        by_piece[self.world.rank % pieces] = losses
+        loss_bits = by_piece.view(torch.int32).flatten().long()
         # Each loss and each peak is held by one rank and is zero on the others, so a sum gathers.
         peaks = [0] * self.world.size
         peaks[self.world.rank] = peak_bytes(self.world.device)
@@ -138,7 +143,9 @@ class Engine(Generic[OptimizerT]):
         for name in self.trainable.withhold(unused):
             del by_name[name]
         return Sums(
-            losses=bits.int().view(torch.float32).view(losses.shape).double().numpy(),
+            losses=np.add.reduce(
+                bits.int().view(torch.float32).view(by_piece.shape).double().numpy()
+            ),
             norms=by_name,
             total_norm=norms.total_norm(each),
             counts=all_counts.tolist(),
@@ -164,14 +171,18 @@ class Engine(Generic[OptimizerT]):
         """This rank's parts of the digests of the weights and of the optimizer's state."""
         parameters = {f"model/{name}": shard for name, shard in self.model.parameters.items()}
         held = self.weights if buffers else parameters, self.optimizer.moments
-        found = torch.stack([Digester(shards, self.world.device).local() for shards in held])
+        own = (  # Each replica digests its own copy.
+            {name: replace(s, primary=s.primary or s.replicas > 1) for name, s in shards.items()}
+            for shards in held
+        )
+        found = torch.stack([Digester(shards, self.world.device).local() for shards in own])
         for part in self.optimizer.owned:
-            found[1] += part.local_digest() * next(iter(parameters.values())).primary
+            found[1] += part.local_digest()
         return found
 
     def digest(self) -> str:
         """Of the weights, the buffers and the optimizer's state together."""
-        total = self.local_digests(buffers=True).sum()
+        total = self.local_digests(buffers=True).sum() * next(iter(self.weights.values())).primary
         dist.all_reduce(total)
         return as_hex(int(total))
 

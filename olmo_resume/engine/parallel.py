@@ -10,6 +10,7 @@ from torch import nn
 
 from olmo_resume.config import CompileConfig, FSDPConfig, TrainConfig
 from olmo_resume.distributed.ordered import nodes_hold_whole_groups
+from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError
@@ -44,7 +45,8 @@ class Plan:
     notes: tuple[str, ...]
 
 
-def make_plan(config: TrainConfig, world: World) -> Plan:
+def make_plan(config: TrainConfig, world: World, *, stock_hybrid: bool = False) -> Plan:
+    """`stock_hybrid` is for a run that release 0.1.0 began, whose hybrid sums had no order."""
     fsdp, notes = config.fsdp or FSDPConfig(precision=None), []
     uses_fsdp = config.distributed_strategy in ("fsdp", None)
     strategy = fsdp.sharding_strategy if uses_fsdp else "NO_SHARD"
@@ -62,12 +64,8 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
                 f"Hybrid sharding cannot split {world.size} ranks into {replicas} equal replicas. "
                 "Set fsdp.hybrid_sharding_num_model_replicas to a divisor of the rank count."
             )
-        if determinism == "portable":
+        if determinism == "portable" and stock_hybrid:
             determinism = "fixed"
-            notes.append(
-                f"{strategy} cannot keep the portable promise, so determinism is fixed: the same "
-                "bits on the same ranks and nodes. FULL_SHARD keeps them on any."
-            )
     elif strategy == "NO_SHARD" and determinism != "portable":
         replicas = world.size
     elif strategy == "NO_SHARD" and world.size > 1:
@@ -76,13 +74,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
             "gradients and optimizer state are still sharded, and are added after each microbatch."
         )
 
-    size = config.device_train_microbatch_size
-    if isinstance(size, int) and (count := -(-config.global_train_batch_size // size)) % world.size:
-        busy = count / (world.size * -(-count // world.size))
-        notes.append(
-            f"{count} microbatches do not divide among {world.size} ranks, so the ranks are idle "
-            f"for {1 - busy:.0%} of each step."
-        )
+    _check_pieces(config.context_parallel, world.size, replicas if "HYBRID" in strategy else 1)
 
     autocast, ordered = _DTYPES.get(config.precision or "fp32"), determinism == "portable"
     compute_dtype = autocast if uses_fsdp and fsdp.precision is not None else None
@@ -92,7 +84,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
             notes.append("fsdp.precision is pure, but ordered sums add gradients in fp32.")
         else:
             reduce_dtype = compute_dtype
-    if ordered and len(set(world.nodes)) > 1 and world.size > len(set(world.nodes)):
+    if ordered and replicas == 1 and 1 < len(set(world.nodes)) < world.size:
         notes += _note_on_traffic(config, world)
     if determinism != "off" and config.compile and "autotune" in (config.compile.mode or ""):
         determinism = "off"
@@ -114,13 +106,48 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
     layout = Layout(
         reduce_group_size=config.reduce_group_size if ordered else None,
         replicas=replicas,
+        pieces=config.context_parallel,
         compute_dtype=compute_dtype,
         reduce_dtype=reduce_dtype,
         reshard_after_forward=strategy in ("FULL_SHARD", "HYBRID_SHARD"),
         reshard_between_rounds=strategy != "NO_SHARD" and world.size > 1,
         sync_replicas_each_round=bool(config.ddp and config.ddp.grad_sync_mode == "micro_batch"),
     )
+    notes += _notes_on_rounds(config, layout.assignment(world.size))
     return Plan(determinism, layout, autocast, tuple(attention), tuple(notes))
+
+
+def _check_pieces(pieces: int, ranks: int, replicas: int) -> None:
+    if ranks % (step := pieces * replicas):
+        near = " or ".join(str(n) for n in (ranks // step * step, -(-ranks // step) * step) if n)
+        where = f" in each of {replicas} replicas" if replicas > 1 else ""
+        raise ConfigError(
+            f"context_parallel: {pieces} needs a multiple of {pieces} ranks{where}, and this job "
+            f"has {ranks}. Start it on {near} ranks."
+        )
+
+
+def _notes_on_rounds(config: TrainConfig, assignment: Assignment) -> list[str]:
+    if not isinstance(size := config.device_train_microbatch_size, int):
+        return []
+    count, replicas, notes = -(-config.global_train_batch_size // size), assignment.replicas, []
+    if (busy := assignment.busy(count)) < 1:
+        groups = f", in groups of {assignment.group_size}," if replicas > 1 else ""
+        notes.append(
+            f"{count} microbatches{groups} do not divide among {assignment.ranks} ranks, so the "
+            f"ranks are idle for {1 - busy:.0%} of each step."
+        )
+    best = -(-count // replicas) * assignment.pieces
+    if (
+        replicas > 1
+        and best != assignment.group_size
+        and (busy < 1 or best > assignment.group_size)
+    ):
+        notes.append(
+            f"A run begun with --reduce_group_size={best} has one group for each of {replicas} "
+            "replicas, which sends the least between them."
+        )
+    return notes
 
 
 def _note_on_traffic(config: TrainConfig, world: World) -> list[str]:

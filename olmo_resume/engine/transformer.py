@@ -4,13 +4,12 @@ import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from olmo_resume.config import TrainConfig
@@ -20,7 +19,6 @@ from olmo_resume.distributed import randomness
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
-from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
@@ -28,13 +26,17 @@ from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
 from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import build_model, make_plan, shard_custom
 from olmo_resume.engine.roles import roles_of
+from olmo_resume.engine.state_digests import Digests
 from olmo_resume.engine.trial import inexact_parts
+from olmo_resume.errors import ConfigError
 from olmo_resume.kernels import selection
 from olmo_resume.model import attention
+from olmo_resume.model.custom import splitting
 from olmo_resume.model.custom.losses import collecting
 from olmo_resume.model.custom.model import CustomModel
 from olmo_resume.model.init import initial_rows
 from olmo_resume.model.loss import LossSettings
+from olmo_resume.model.pieces import Piece
 from olmo_resume.model.sizes import flops_per_token
 from olmo_resume.model.transformer import Transformer
 from olmo_resume.optim.optimizer import Optimizer
@@ -62,23 +64,10 @@ class Measurement:
         return all(map(math.isfinite, (self.loss, self.z_loss, self.total_norm)))
 
 
-class Digests:
-    """The digests of the weights and the optimizer, on their way to the host."""
-
-    def __init__(self, local: Tensor, optimizer_state: dict[str, Any]) -> None:
-        self.local, self._optimizer_state = local, optimizer_state
-        total = local.clone()
-        dist.all_reduce(total)
-        self._total = Fetch(total)
-
-    def get(self) -> dict[str, str]:
-        weights, moments = self._total.get().tolist()
-        return {"weights": as_hex(weights), "optimizer": as_hex(moments, self._optimizer_state)}
-
-
 class TransformerEngine(Engine[Optimizer]):
     digests: Digests  # As of the last `take_digests` or `update`.
     kernels: UsableKernels  # As `check_kernels` found them.
+    stock_hybrid = False  # See `make_plan`. It takes a `rebuild`.
 
     def __init__(
         self, config: TrainConfig, world: World, custom: CustomModel | None = None
@@ -98,7 +87,9 @@ class TransformerEngine(Engine[Optimizer]):
         )
 
     def _build(self, config: TrainConfig, world: World, custom: CustomModel | None = None) -> None:
-        self.config, self.plan = config, make_plan(config, world)
+        self.config, self.plan = config, make_plan(config, world, stock_hybrid=self.stock_hybrid)
+        pieces = config.context_parallel
+        self.piece = Piece.among(world.subgroup(pieces)) if pieces > 1 else None
         if config.model.custom and custom is None:
             with world.together():
                 custom = CustomModel(config)
@@ -167,16 +158,21 @@ class TransformerEngine(Engine[Optimizer]):
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""
-        self.digests = Digests(self.local_digests(), self.optimizer.state_dict())
+        self._share_digests(self.local_digests())
+
+    def _share_digests(self, local: Tensor) -> None:
+        replicas = self.plan.layout.replicas
+        self.digests = Digests(local, self.optimizer.state_dict(), self.world, replicas)
 
     def update(
         self, gradients: Mapping[str, Shard], factors: Mapping[str, float], learning_rate: float
     ) -> None:
-        local = self.optimizer.step(gradients, factors, learning_rate)
-        self.digests = Digests(local, self.optimizer.state_dict())
+        self._share_digests(self.optimizer.step(gradients, factors, learning_rate))
 
-    def forward(self, batch: Batch, loss: LossSettings | None = None) -> Any:
-        """The logits, or with `loss` the losses."""
+    def forward(
+        self, batch: Batch, loss: LossSettings | None = None, piece: Piece | None = None
+    ) -> Any:
+        """The logits, or with `loss` the losses: of whole sequences, or of a piece of them."""
         batch, dtype = batch.to(self.world.device), self.plan.autocast
         with torch.autocast(self.world.device.type, dtype, enabled=dtype is not None):
             return (self.custom or self.model.module)(
@@ -187,6 +183,7 @@ class TransformerEngine(Engine[Optimizer]):
                 doc_lens=None if batch.doc_lens is None else batch.doc_lens.numpy(),
                 labels=None if loss is None else batch.labels,
                 loss=loss,
+                piece=piece,
             )
 
     def loss_settings(self, scale: float, divisors: Tensor | None = None) -> LossSettings:
@@ -208,15 +205,17 @@ class TransformerEngine(Engine[Optimizer]):
         """The objective, each instance's losses, and the named ones, of weight `share`."""
         passes = self.model.passes
         with collecting(passes.gather_for) if passes else nullcontext() as named:
-            found = self.forward(batch, settings)
+            found = self.forward(batch, settings, self.piece)
         reported = torch.stack([found.ce, found.z])
         if named is None:
             return found.objective, reported, {}
-        return found.objective + share * named.weighted, reported, named.values
+        pieces = self.config.context_parallel
+        values = {name: value / pieces for name, value in named.values.items()}
+        return found.objective + share / pieces * named.weighted, reported, values
 
     def try_batch(self, blank: Batch) -> None:
         """Run it forward and backward, to no effect."""
-        for _ in self.model.rounds(1):
+        for _ in self.model.rounds(self.config.context_parallel):
             with self.dropout_of(Progress(), 0):
                 self._objective(blank, self.loss_settings(0.0), 0.0)[0].backward()
 
@@ -225,8 +224,27 @@ class TransformerEngine(Engine[Optimizer]):
         if self.custom is None:
             return []
         self.custom.forget_initial_values()
+        if self.config.cuts_sequences:
+            self.check_cut()
         with self._eager(), self.leaving_no_trace():
             return inexact_parts(self.model, partial(self.try_batch, blank))
+
+    def check_cut(self) -> None:
+        """Refuse a user's model that context parallelism would turn into another."""
+        if self.custom is None:
+            return
+
+        def logits_of(ids: Tensor, piece: Piece) -> Tensor:
+            return self.forward(replace(Batch.blank(*ids.shape), input_ids=ids), None, piece)
+
+        embedding = self.model.module.get_submodule("transformer.wte")
+        with self._eager(), self.evaluating():
+            found = splitting.obstacle(logits_of, embedding, self.config.model.max_sequence_length)
+        if found := self.world.broadcast(found):
+            raise ConfigError(
+                f"context_parallel cannot cut the sequence: the model of {self.custom.name} "
+                f"{found}. Set context_parallel to 1."
+            )
 
     def measure(
         self,
@@ -240,25 +258,28 @@ class TransformerEngine(Engine[Optimizer]):
         size, length = len(data.indices), self.config.model.max_sequence_length
         targets, table = None, self._named
         table.begin_step()
+        counted_here = {} if self.piece and self.piece.index else data.microbatches
         if self.config.loss_denominator == "targets":
-            dealt = data.microbatches, microbatch_size, self.config.loss_groups
+            dealt = counted_here, microbatch_size, self.config.loss_groups
             targets = TargetCounts(*dealt, self.world.device)
 
         def loss(index: int | None) -> tuple[Tensor, Tensor | None]:
-            batch = blank if index is None else data.microbatches.get(index, blank)
+            real = None if index is None else data.microbatches.get(index)
+            # After a failed read too, the pieces of one microbatch must be of one shape.
+            batch = real or blank.first(size - (index or 0) * microbatch_size)
             divisors = targets and targets.of_microbatch(index or 0, len(batch.labels))
             scale = loss_scale if targets else loss_scale / (size * length)
-            count = 0 if batch is blank else len(batch.labels)
+            count = 0 if real is None else len(batch.labels)
             objective, reported, named = self._objective(
                 batch, self.loss_settings(scale, divisors), loss_scale * count / size
             )
-            if index is None or batch is blank:
+            if index is None or real is None:
                 return objective, None
             table.note(slice(index * microbatch_size, index * microbatch_size + count), named)
             return objective, reported
 
         def counts() -> list[int]:
-            batches = data.microbatches.values()
+            batches = counted_here.values()
             totals = map(sum, zip(BatchTotals(), *(batch.totals for batch in batches), strict=True))
             return [flag(), sum(batch.digest for batch in batches), *totals, *table.counts()]
 

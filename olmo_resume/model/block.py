@@ -98,10 +98,16 @@ class Block(nn.Module):
         q, k, v = (x.unflatten(-1, (-1, self.head_size)) for x in (q, k, v))
         if self.qk_norm and self.norm_by_head:
             q, k = self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype)
-        if rotation is not None:
-            q, k = rotation.apply(q), rotation.apply(k)
-        dropout = self.attention_dropout if self.training else 0.0
-        return attend(self.kernel, q, k, v, visibility, dropout).flatten(2)
+
+        def over_the_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if rotation is not None:
+                q, k = rotation.apply(q), rotation.apply(k)
+            dropout = self.attention_dropout if self.training else 0.0
+            return attend(self.kernel, q, k, v, visibility, dropout)
+
+        if visibility.piece is None:
+            return over_the_sequence(q, k, v).flatten(2)
+        return visibility.piece.attend(over_the_sequence, q, k, v).flatten(2)
 
     def _part(self, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         return self._run(self.recompute_parts, function, *inputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from olmo_resume.config import ModelConfig
 from olmo_resume.errors import DataError
+from olmo_resume.model.pieces import Piece
 
 _BAND_MULTIPLE = 64  # Of the queries in a band. GPU kernels want aligned masks.
 
@@ -27,6 +28,20 @@ class Visibility:
         self.window = window  # For flash-attn: how many keys a query sees, its own included.
         # For other kernels: the bias of each run of queries, over just the keys near enough.
         self.bands = bands
+        self.piece: Piece | None = None  # Of the sequence, where this rank holds only that.
+
+    def for_piece(self, piece: Piece | None) -> "Visibility":
+        """The mask of the heads that the holder of this piece attends with."""
+        if piece is None:
+            return self
+
+        def own(bias: Tensor) -> Tensor:
+            return piece.of(bias) if bias.shape[1] > 1 else bias
+
+        bias = None if self.bias is None else own(self.bias)
+        part = Visibility(bias, self.boundaries, self.window, [own(band) for band in self.bands])
+        part.piece = piece
+        return part
 
 
 def build_visibility(

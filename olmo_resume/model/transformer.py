@@ -11,6 +11,7 @@ from olmo_resume.model.block import RECOMPUTES_BLOCK, Block
 from olmo_resume.model.loss import Losses, LossSettings, compute_dtype, project
 from olmo_resume.model.masks import build_visibility
 from olmo_resume.model.norms import Norm
+from olmo_resume.model.pieces import Piece
 from olmo_resume.model.rotary import Rotation
 from olmo_resume.model.sizes import learns_positions
 
@@ -87,17 +88,20 @@ class Transformer(nn.Module):
         doc_lens: Tensor | np.ndarray | None = None,
         labels: Tensor | None = None,
         loss: LossSettings | None = None,
+        piece: Piece | None = None,
     ) -> Tensor | Losses:
         """Give the logits or, where `labels[:, t]` is the target of position t, the losses.
 
         Pass `doc_lens` as a NumPy array, which FSDP leaves on the host: nothing then waits.
+        With a `piece`, the arguments are still the whole sequence's, and the result is the piece's.
         """
         config, parts = self.config, self.transformer
-        x = self._embed(input_ids)
+        x = self._embed(input_ids, piece)
+        labels = piece.of(labels) if piece and labels is not None else labels
         windows = [config.window(index) for index in range(len(parts.blocks))]
         shared = {
             window: (
-                Rotation(config, x.shape[1], x.device, window) if config.rope else None,
+                Rotation(config, input_ids.shape[1], x.device, window) if config.rope else None,
                 build_visibility(
                     config,
                     input_ids,
@@ -107,7 +111,7 @@ class Transformer(nn.Module):
                     doc_lens=doc_lens,
                     window=window,
                     takes_boundaries=self.kernel in FLASH_ATTN,
-                ),
+                ).for_piece(piece),
             )
             for window in dict.fromkeys(windows)
         }
@@ -121,9 +125,9 @@ class Transformer(nn.Module):
             return parts.ff_out(x) * logit_scale
         return parts.ff_out(x, logit_scale, labels, loss)
 
-    def _embed(self, input_ids: Tensor) -> Tensor:
+    def _embed(self, input_ids: Tensor, piece: Piece | None) -> Tensor:
         config, parts, length = self.config, self.transformer, input_ids.shape[1]
-        x = parts.wte(input_ids)
+        x = parts.wte(piece.of(input_ids) if piece else input_ids)
         if config.embedding_layer_norm:
             x = parts.emb_norm(x).to(x.dtype)
         if learns_positions(config):
@@ -132,5 +136,6 @@ class Transformer(nn.Module):
                     f"A sequence has {length} tokens, but the model has learned only "
                     f"{config.max_sequence_length} positions. Shorten it."
                 )
-            x = x + parts.wpe.weight[:length]
+            positions = parts.wpe.weight[:length]
+            x = x + (piece.of(positions, dim=0) if piece else positions)
         return F.dropout(x, config.embedding_dropout, self.training)

@@ -217,7 +217,7 @@ class Optimizer:
             self._update_whole(whole, factors, learning_rate)
             self._digest(digests, others)
         self.updates += counts
-        return digests if shard.primary else digests.zero_()
+        return digests
 
     def _update(
         self,

@@ -5,7 +5,7 @@ memory behind them. What they would allocate and send is counted.
 """
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_leaves
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.distributed.norms import square_sums
+from olmo_resume.distributed.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import allow_fake_collectives
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
@@ -35,6 +36,7 @@ from olmo_resume.kernels import selection
 from olmo_resume.model.custom.model import CustomModel
 
 MOST_RANKS = 65_536
+_KINDS = ("weights", "sums", "heads")
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
@@ -50,14 +52,15 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
     config = replace(config, compile=None, model=replace(config.model, attention_dropout=0.0))
     size, batch_size = config.device_train_microbatch_size, config.global_train_batch_size
     size = min(size, batch_size) if isinstance(size, int) else 1
-    rounds = -(-batch_size // (size * ranks))
+    terms = -(-batch_size // size) * config.context_parallel
     nodes = tuple(rank // ranks_per_node for rank in range(ranks))
     custom, stepped = CustomModel(config) if config.model.custom else None, True
     with fake_rank(nodes, torch.device("cpu")) as world:
         with _Ledger(nodes) as ledger:
             engine = TransformerEngine(config, world, custom)
+            rounds = sum(1 for _ in engine.model.assignment.rounds(terms, 0))
             try:
-                _step(engine, size, rounds, ledger)
+                _step(engine, size, terms, ledger)
             except _NEEDS_VALUES:
                 stepped = False
         owned = {k: v for part in engine.optimizer.parts.values() for k, v in part.tensors.items()}
@@ -73,19 +76,20 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
     gradient_bytes = trained * engine.plan.layout.reduce_dtype.itemsize
     return state | {
         "optimizer_bytes": moments,
+        "activation_bytes": ledger.saved_bytes,
         "peak_bytes": ledger.peak_bytes,
         "largest_allocation_bytes": ledger.largest_bytes,
-        "bytes_sent": round(sent["weights"] + sent["sums"]),
-        "bytes_sent_between_nodes": round(sent["weights between"] + sent["sums between"]),
+        "bytes_sent": round(sum(sent[kind] for kind in _KINDS)),
+        "bytes_sent_between_nodes": round(sum(sent[f"{kind} between"] for kind in _KINDS)),
         "gradient_bytes_between_nodes": round(sent["sums between"]),
         "the_same_bytes_by_a_ring": round(rounds * gradient_bytes * _ring_shares(nodes)[1]),
     }
 
 
 class _FakeWorld(World):
-    def mesh(self, replicas: int = 1) -> DeviceMesh:
+    def mesh(self, replicas: int = 1, *, own_replica: bool = False) -> DeviceMesh:
         with unset_fake_temporarily():  # A mesh is a tensor of ranks, whose values are needed.
-            return super().mesh(replicas)
+            return super().mesh(replicas, own_replica=own_replica)
 
 
 @contextmanager
@@ -104,17 +108,34 @@ def fake_rank(nodes: tuple[int, ...], device: torch.device) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def _step(engine: TransformerEngine, size: int, rounds: int, ledger: "_Ledger") -> None:
-    config = engine.config
+class _OneOfEachKind(Assignment):
+    """Rounds of a kind hold and send the same, so one is run and counted for all."""
+
+    def counted(self, terms: int) -> dict[Round, int]:
+        kinds: dict[object, list[Round]] = defaultdict(list)
+        for number, now in enumerate(super().rounds(terms, 0)):
+            kinds[number == 0, now.ends_wave, now.ends_step].append(now)
+        return {alike[0]: len(alike) for alike in kinds.values()}
+
+    def rounds(self, terms: int, rank: int) -> Iterator[Round]:
+        return iter(self.counted(terms))
+
+
+def _step(engine: TransformerEngine, size: int, terms: int, ledger: "_Ledger") -> None:
+    config, model = engine.config, engine.model
     masked = config.data.generate_attention_mask
     batch = Batch.blank(size, config.model.max_sequence_length, attention_mask=masked)
     if engine.model.passes:
         engine.model.passes.calls.ranks = 1  # No other rank will say which units it calls.
-    # Rounds between the first and the last are all alike, so one is run and counted for all.
-    weights = [1, rounds - 2, 1] if rounds > 2 else [1] * rounds
-    for number, _ in enumerate(engine.model.rounds(len(weights) * engine.world.size)):
-        ledger.repeats = weights[number]
-        engine.forward(batch, engine.loss_settings(1.0)).objective.backward()
+    model.assignment = sampled = _OneOfEachKind(**vars(model.assignment))
+    repeats, ledger.replicas = list(sampled.counted(terms).values()), model.layout.replicas
+    for number, _ in enumerate(model.rounds(terms)):
+        ledger.repeats = repeats[number]
+        with ledger.forward_pass():
+            objective = engine.forward(batch, engine.loss_settings(1.0), engine.piece).objective
+        objective.backward()
+        if model.exchange:
+            model.exchange.finish()  # So that what is in flight counts for this round.
     gradients = engine.model.gradients()
     square_sums(list(gradients.values()))
     engine.update(gradients, dict.fromkeys(gradients, 0.5), 1.0)
@@ -133,10 +154,24 @@ class _Ledger(TorchDispatchMode):
         super().__init__()
         self.peak_bytes = self.largest_bytes = self._live_bytes = 0
         self.sent: Any = Counter()
-        self.repeats = 1
+        self.repeats = self.replicas = 1
+        self.saved_bytes = 0  # What a forward pass keeps for the backward pass, but for weights.
         self._nodes = nodes
         self._sizes: dict[int, int] = {}
         self._resized: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        saved = {}
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+                saved[id(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            yield
+        self.saved_bytes = sum(saved.values())
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -147,6 +182,10 @@ class _Ledger(TorchDispatchMode):
             return 1  # Adam reads its step count.
         if operator.namespace == "c10d":
             self._send(operator.__name__, args)
+        elif operator.name() == "olmo_resume::trade":
+            size, nodes = self.repeats * args[0].nbytes, self._nodes[: len(args[0])]
+            self.sent["heads"] += size * (1 - 1 / len(nodes))
+            self.sent["heads between"] += size * (1 - nodes.count(0) / len(nodes))
         result = operator(*args, **kwargs or {})
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
@@ -173,7 +212,8 @@ class _Ledger(TorchDispatchMode):
 
     def _send(self, name: str, args: Sequence[Any]) -> None:
         group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
-        nodes = [self._nodes[rank] for rank in dist.get_process_group_ranks(group)]
+        ranks = dist.get_process_group_ranks(group)
+        nodes = [self._nodes[rank] for rank in ranks]
         size = self.repeats * max(t.nbytes for t in tree_leaves(args) if torch.is_tensor(t))
         sent, between = _ring_shares(nodes)
         if "alltoall" in name:
@@ -183,5 +223,6 @@ class _Ledger(TorchDispatchMode):
             between = sum(n for n, node in zip(rows, nodes, strict=True) if node) / total
         elif "allreduce" in name:
             size *= 2  # A reduce-scatter, and then an all-gather.
-        kind = "weights" if "allgather" in name else "sums"
+        in_one_replica = ranks[-1] < len(self._nodes) // self.replicas
+        kind = "weights" if "allgather" in name and in_one_replica else "sums"
         self.sent.update({kind: size * sent, f"{kind} between": size * between})

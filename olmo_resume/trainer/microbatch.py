@@ -49,7 +49,8 @@ def largest_microbatch(
 
     peak_of(1)  # Libraries take their own memory on first use.
     budget = _SHARE_OF_MEMORY * min(world.gather(_capacity_bytes(world)))
-    size = search(-(-engine.config.global_train_batch_size // world.size), budget, peak_of)
+    at_once = world.size // engine.config.context_parallel
+    size = search(-(-engine.config.global_train_batch_size // at_once), budget, peak_of)
     log.info("The microbatch size is %d, the largest that fits. Resumes will keep it.", size)
     return size
 

@@ -10,7 +10,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.config.imports import instantiate
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
-from olmo_resume.engine.transformer import Digests
+from olmo_resume.engine.state_digests import Digests
 from olmo_resume.errors import OlmoResumeError, require
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.tracking.console import Console

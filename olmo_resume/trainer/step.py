@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -45,8 +45,7 @@ class Stepper:
             microbatch_size=self.state.steering.microbatch_size,
             sequence_length=config.model.max_sequence_length,
             instances=self.data.instances,
-            rank=world.rank,
-            ranks=world.size,
+            share=partial(self.engine.model.assignment.microbatches, rank=world.rank),
             threads=max(config.data.num_workers, 1),
             prefetch=2 if config.data.prefetch_factor is None else config.data.prefetch_factor,
             pin=True,

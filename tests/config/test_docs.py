@@ -11,7 +11,14 @@ from olmo_resume.config.fields import all_settings, section_of
 from olmo_resume.config.sections import MUON_SETTINGS, RopeScalingConfig
 from tests.conftest import ROOT
 
-NEW = ("determinism", "reduce_group_size", "threads", "hang_timeout", "data.skip")
+NEW = (
+    "context_parallel",
+    "determinism",
+    "reduce_group_size",
+    "threads",
+    "hang_timeout",
+    "data.skip",
+)
 
 NEW += tuple(key for key, _ in all_settings(RopeScalingConfig, "model.rope_scaling."))
 NEW += tuple(f"model.{key}" for key in NEWER_MODEL_OPTIONS)

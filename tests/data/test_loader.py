@@ -84,7 +84,7 @@ def test_a_read_that_hangs_times_out(tmp_path):
 
 def test_a_rank_beyond_the_microbatches_gets_none(tmp_path):
     data = dataset([write(tmp_path / "a.npy", tokens(800))])
-    with loader(data, rank=2, ranks=3) as steps:
+    with loader(data, share=lambda count: range(2, count, 3)) as steps:
         step = steps.load(Progress())
     assert step.microbatches == {} and np.array_equal(step.indices, shuffled(100, 1, 0)[:4])
 

@@ -5,6 +5,7 @@ import random
 import threading
 from collections import defaultdict
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from olmo_resume.data import order as order_module
 from olmo_resume.data.loader import Loader
 from olmo_resume.data.order import BLOCK, EpochOrder, locate, shuffled
+from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import Lock, locking
@@ -74,8 +76,8 @@ def test_no_instance_is_repeated_or_lost(tmp_path, seed):
             deal(size)
         shape = {"batch_size": size, "microbatch_size": draw.randint(1, 4), "sequence_length": 2}
         loaders = [
-            Loader(data, EpochOrder(tmp_path, count, seed), **shape, rank=rank, ranks=ranks)
-            for rank in range(ranks)
+            Loader(data, EpochOrder(tmp_path, count, seed), **shape, share=share)
+            for share in (partial(Assignment(ranks).microbatches, rank=r) for r in range(ranks))
         ]
         for _ in range(draw.randint(0, 7)):
             while any(first <= dealt + 1 <= last for first, last in skip):

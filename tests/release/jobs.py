@@ -24,6 +24,9 @@ STOPPED = {
     "node0": ((*TRAIN, *NODE_LOCAL), "--stop_at=3", "--stop_at=7"),
     "own": (("own_model.py", "own"), "5", "14"),
 }
+# Such a run is begun by the release's own code, when it is needed.
+HYBRID = ("--fsdp.sharding_strategy=HYBRID_SHARD", "--fsdp.hybrid_sharding_num_model_replicas=2")
+UNSTORED = {"hybrid": ((*TRAIN, *HYBRID, "--save_interval=5"), "--stop_at=3", "--stop_at=7")}
 FRESH = {
     "fp32": ("--max_grad_norm=0.1", "--reduce_group_size=2", "--global_train_batch_size=10"),
     "bf16-mixed": ("--precision=amp_bf16", "--fsdp.precision=mixed", "--fused_loss"),
@@ -42,7 +45,7 @@ def arguments_of(job):
     if kind == "fresh":
         arguments = [*TRAIN, *FRESH[name], "--stop_at=4"]
     else:
-        shared, start, further = STOPPED[name]
+        shared, start, further = (STOPPED | UNSTORED)[name]
         arguments = [*shared, start if kind == "start" else further]
     if arguments[0] == TRAIN[0]:
         arguments.insert(2, f"--save_folder={name}")

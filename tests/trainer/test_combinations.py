@@ -55,6 +55,7 @@ FEATURES = {
             },
         }
     },
+    "context parallelism": {"context_parallel": 2},
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},
@@ -90,6 +91,7 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
     print(f"{names}; batch {bad_batch} is bad")
 
     def job(name, *flags, killed_after=None, ranks=1):
+        ranks *= settings.get("context_parallel", 1)
         work, code = partial(train, bad_batch, killed_after), -signal.SIGKILL if killed_after else 0
         lab.resume(name, *flags, work=work, exit_code=code, ranks=ranks, folder=tmp_path)
 
@@ -98,9 +100,15 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
     for step in sorted(choose.sample(range(1, STEPS), 3)):
         ranks, killed = choose.randint(1, 3), choose.random() < 0.5
         print(f"{'killed' if killed else 'stopped'} at step {step}, on {ranks} ranks")
+        replicas = {
+            "sharding_strategy": "HYBRID_SHARD",
+            "hybrid_sharding_num_model_replicas": ranks,
+        }
+        layout = [f"--fsdp={replicas}"] if choose.random() < 0.5 else []
+        print(*layout)
         if killed:
-            job("stopped", killed_after=step, ranks=ranks)
+            job("stopped", *layout, killed_after=step, ranks=ranks)
         else:
-            job("stopped", f"--stop_at={step}", ranks=ranks)
+            job("stopped", *layout, f"--stop_at={step}", ranks=ranks)
     job("stopped")
     assert_same_run(lab / "straight", lab / "stopped")

@@ -101,7 +101,7 @@ def test_settings_that_change_no_bit(lab, tmp_path, overrides):
 @pytest.mark.parametrize(
     ("ranks", "overrides", "line"),
     [
-        (4, ["--fsdp.sharding_strategy=HYBRID_SHARD"], "cannot keep the portable promise"),
+        (4, ["--fsdp.sharding_strategy=HYBRID_SHARD", "--determinism=fixed"], "determinism fixed"),
         (2, ["--distributed_strategy=ddp", "--determinism=fixed"], "determinism fixed"),
         (2, ["--determinism=off"], "determinism off"),
         (
@@ -110,8 +110,9 @@ def test_settings_that_change_no_bit(lab, tmp_path, overrides):
                 "--fsdp.sharding_strategy=_HYBRID_SHARD_ZERO2",
                 "--fsdp.hybrid_sharding_num_model_replicas=2",
                 "--ddp.grad_sync_mode=micro_batch",
+                "--determinism=fixed",
             ],
-            "determinism is fixed",
+            "determinism fixed",
         ),
     ],
     ids=["hybrid", "ddp", "off", "replicas"],

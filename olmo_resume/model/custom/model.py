@@ -52,6 +52,11 @@ class CustomModel:
                 "fused_loss needs the built-in model's own head and forward pass, which "
                 f"{self.name} has replaced. Set fused_loss to false."
             )
+        if config.cuts_sequences and not self._has_built_in_head:
+            raise ConfigError(
+                "context_parallel needs the built-in model's own head and forward pass, which "
+                f"{self.name} has replaced. Set context_parallel to 1."
+            )
         self._arguments = self._read_signature()
         self._finish: Any = None
         # Before FSDP2's hook, which must find the loss among the outputs.

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import shutil
 import signal
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from olmo_resume.checkpoint.layout import local_steps
-from olmo_resume.config import TrainConfig, load_config
+from olmo_resume.config import TrainConfig, load_config, stage_configs
 from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.sections import CustomConfig
 from olmo_resume.config.validate import check_trainable
@@ -160,7 +161,11 @@ class _Verification:
         self.config, self.gpus = _sandboxed(config, steps), torch.cuda.device_count()
         self.is_fork = bool(_modules_of_the_fork(config))
         self.single = config.distributed_strategy == "single"
-        usual = 1 if self.single else self.gpus or (2 if launcher.nodes == 1 else 1)
+        self.pieces = math.lcm(*(each.context_parallel for each in stage_configs(config)))
+        self.replicas = config.fsdp and config.fsdp.hybrid_sharding_num_model_replicas
+        fewest = self.pieces * (self.replicas or 1)
+        on_a_cpu = max(2, fewest) if launcher.nodes == 1 else self.pieces
+        usual = 1 if self.single else self.gpus or on_a_cpu
         self.size = (launcher.nodes, nproc or usual)
 
     def run(self) -> dict[str, Any]:
@@ -240,12 +245,11 @@ class _Verification:
 
     def _other_sizes(self, both: bool) -> list[tuple[int, int]]:
         nodes, per_node = self.size
-        if nodes > 1:
-            return [(nodes - 1, per_node)]
-        if per_node > 1:
-            return [(1, per_node - 1)]
+        fewer = [(n, per_node) for n in range(1, nodes)] or [(1, n) for n in range(1, per_node)]
+        if fitting := [size for size in fewer if math.prod(size) % self.pieces == 0]:
+            return fitting[-1:]
         # Two terms have only one order, so it takes a third rank to show that the order is kept.
-        return [(1, 2), (1, 3)] if both else [(1, 3)]
+        return [(1, n * self.pieces) for n in ((2, 3) if both else (3,))]
 
     def _run_trial(
         self, name: str, plan: str, stages: list[_Stage], straight: Path, promise: str
@@ -297,6 +301,9 @@ class _Verification:
             argv.append(f"--callbacks.0.args.{key}={json.dumps(step)}")
         if self.is_fork:
             argv.append(f"--callbacks.1.args.path={escape(str(record_of(run)))}")
+        if self.replicas and stage.size != self.size:
+            replicas = math.gcd(self.replicas, math.prod(stage.size) // self.pieces)
+            argv.append(f"--fsdp.hybrid_sharding_num_model_replicas={replicas}")
         job = Job(argv, f"{run}.log", *stage.size)
 
         def is_due() -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.checkpoint.source import Source
+from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import Change, compare
 from olmo_resume.data.mixture.listing import sources_of
@@ -30,6 +30,7 @@ _KERNELS = (
     "kernels",
     "bits",
 )
+_LAYOUT = ("fsdp.sharding_strategy", "fsdp.hybrid_sharding_num_model_replicas")
 _IN_THE_FIRST_RELEASE = {"bits": 1, "kernels": []}  # Which did not record these.
 _SAME_MODEL = (
     "Put the setting back to continue it, or start a new model with --load_path=null and a new "
@@ -97,6 +98,8 @@ def reconcile(
     threads = new["threads"] = config.threads or saved.environment.get("threads", 1)
     old["threads"] = saved.environment.get("threads", threads)
     changes = compare(old, new)
+    if environment["determinism"] == saved.environment.get("determinism") == "portable":
+        changes = [c._replace(kind="operational") if c.key in _LAYOUT else c for c in changes]
     then, now = (each.get(TRAINING_CALLBACKS, []) for each in (saved.environment, environment))
     if then != now:
         changes = [change for change in changes if change.key != "callbacks"]
@@ -169,6 +172,13 @@ def reconcile(
         loads_optimizer=loads_optimizer,
         settings_digest=digest,
     )
+
+
+def began_with_stock_hybrid(saved: Description, config: TrainConfig) -> bool:
+    """Nothing else has ever turned `portable` into `fixed`."""
+    lowered = saved.environment.get("determinism") == "fixed"
+    hybrid = config.fsdp is not None and "HYBRID" in config.fsdp.sharding_strategy
+    return lowered and hybrid and saved.config["determinism"] == config.determinism == "portable"
 
 
 def _begins_a_stage(
