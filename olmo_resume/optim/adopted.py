@@ -144,7 +144,9 @@ class AdoptedOptimizers:
             suffix, prefix = (f" #{number}", f"optimizer{number}.") if number > 1 else ("", "")
             name = f"stock_optimizer{suffix}"
             # Release 0.1.0 stepped every kind on the shards, and its runs go on as they began.
-            if type(optimizer) in _ELEMENTWISE or "state" in saved.get(name, {}):
+            began_so = "state" in saved.get(name, {})
+            # A schedule-free one is elementwise too, and its eval() needs the state at hand.
+            if type(optimizer) in _ELEMENTWISE or began_so or hasattr(optimizer, "eval"):
                 self.each[name] = StockOptimizer(optimizer, model.module, model.world.rank, prefix)
             else:
                 self.each[name] = by_owners = ByOwners(optimizer, model, owners, seed, prefix)

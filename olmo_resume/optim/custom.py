@@ -24,6 +24,7 @@ class CustomFactory:
         assert config.custom is not None
         self._config, self._entry, self._group_of = config, config.custom, group_of
         self._label = f"{_SETTING}: {config.custom.name}"
+        self._has_modes = False
         found = import_name(config.custom.name, f"{_SETTING}.name")
         refuse_closure(found if inspect.isclass(found) else None, self._label)
 
@@ -47,13 +48,16 @@ class CustomFactory:
                 "Derive it from that."
             )
         refuse_closure(type(made), self._label)
+        if train := getattr(made, "train", None):  # A schedule-free one steps only after this.
+            train()
+            self._has_modes = True
         return made
 
     def check(self, shapes: Mapping[str, tuple[int, ...]], device: torch.device) -> list[str]:
         """Refuse an optimizer that cannot be used. Return warnings."""
         settings = partial(self.settings, rate=self._config.learning_rate)
         try:
-            return try_optimizer(
+            warnings = try_optimizer(
                 self, shapes, lambda name: id(self._group_of(name)), settings, device, self._label
             )
         except (TypeError, ValueError) as error:  # How torch's refuse a value or a shape.
@@ -62,3 +66,9 @@ class CustomFactory:
                 f"(at {last_frame(error)}). Check {_SETTING}.args. To keep some parameters from "
                 "it, give them `optimizer: adamw` under optimizer.groups."
             ) from None
+        if self._has_modes:
+            warnings.append(
+                f"{self._label} stays in its train() mode, so evaluations and exports get the "
+                "weights that it trains at, and not those that its eval() would give."
+            )
+        return warnings

@@ -78,6 +78,20 @@ class Counting(Plain):
         return weight.grad / self.calls
 
 
+class Remembering(Counting):
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.calls = state["calls"]
+
+
+class WithModes(Plain):
+    def train(self):
+        self.change = lambda weight, *_: weight.grad
+
+
 class Unseeded(Plain):
     def change(self, weight, state, group):
         return weight.grad * np.random.default_rng().random()

@@ -123,6 +123,8 @@ TRIALS = {
     "Counting": "optimizer.custom: .*Counting has hidden state",
     "Unscheduled": "optimizer.custom: .*Unscheduled does not read group..lr..",
     "Fitted": "optimizer.custom: .*Fitted takes no small stand-ins",
+    "Remembering": "$",
+    "WithModes": "optimizer.custom: .*WithModes stays in its train",
     "Unseeded": "optimizer.custom: .*Unseeded gives other bits each time",
     **dict.fromkeys(("Rotating", "Dicing", "torch.optim.Adafactor", "torch.optim.NAdam"), "$"),
 }
