@@ -89,6 +89,8 @@ def test_eval_gives_the_scores_in_the_log_and_changes_nothing(lab, command):
     other = command("eval", lab / "trunk", f"--evaluators.0.data.paths=[{lab.paths[0]}]", "--json")
     warning, scores = other.split("\n", 1)
     assert "also in the training data" in warning and json.loads(scores)[LOSS] != logged[8]
+    bare = "eval", lab / "trunk/step8-unsharded", "--config", lab.config, "--json"
+    assert json.loads(command(*bare))[LOSS] == logged[8]
     assert "names no evaluators" in command("eval", lab / "trunk", "--evaluators=[]", code=2)
     assert "holds another model" in command("eval", lab / "trunk", "--model.n_layers=1", code=2)
     assert "no checkpoint" in command("eval", lab / "nowhere", code=2)

@@ -23,7 +23,7 @@ def run_status(folder: Path) -> dict[str, Any]:
     is_new = (folder / ".lock").exists() and not history.read_events(folder)
     timeline = None if is_new else Timeline(folder)  # It refuses what is no run folder.
     status, row = history.read_status(folder) or {}, history.last_row(folder) or {}
-    step, tokens = row.get("step", status.get("step", 0)), _number(row, "throughput/total_tokens")
+    step: int = _number(row, "step") or _number(status, "step") or 0
     stage = timeline and timeline.stage_of(step + 1)
     config, now = _config(folder, timeline, step + 1), time.time()
     times = (_number(status, "time"), _number(row, "throughput/time"))
@@ -41,7 +41,7 @@ def run_status(folder: Path) -> dict[str, Any]:
     saves = layout.list_run(str(folder)).current
     saved = saves[-1] if saves else None
     speed = _number(row, "throughput/tokens_per_second")
-    last_step, tokens_left = _rest(config, row, step, saved and saved.location)
+    last_step, tokens_left = _rest(config, row, step, saved.location if saved else None)
     return {
         "state": state,
         "alive": bool(alive),
@@ -49,7 +49,7 @@ def run_status(folder: Path) -> dict[str, Any]:
         "step": step,
         "last_step": last_step,
         "stage": stage and stage.stage,
-        "tokens": tokens,
+        "tokens": _number(row, "throughput/total_tokens"),
         "loss": _number(row, "train/CrossEntropyLoss"),
         "tokens_per_second": speed,
         "seconds_since_heard": quiet_seconds,

@@ -69,7 +69,8 @@ def _course(
     config: TrainConfig, stages: list[StageConfig], now: Progress, instances: int | None
 ) -> list[tuple[int, Progress, Progress | None]]:
     """The number, the start and the end of each stage that the run has still to train in."""
-    length, course = config.model.max_sequence_length, []
+    length = config.model.max_sequence_length
+    course: list[tuple[int, Progress, Progress | None]] = []
     pace = _Pace(config.global_train_batch_size, length, config.max_duration)
     for number, stage in enumerate([*stages, None]):
         if stage is None or not has_reached(now, stage.at):
@@ -88,14 +89,14 @@ def _course(
 def last_step(config: TrainConfig, progress: Progress, instances: int | None) -> int | None:
     """The step on which `max_duration` ends, or None if that needs the size of the data."""
     end = _course(config, config.stages, progress, instances)[-1][2]
-    return end and end.step
+    return end.step if end else None
 
 
 def spans(config: TrainConfig, progress: Progress, instances: int | None) -> list[Span]:
     """The rest of the run, stage by stage."""
     configs = stage_configs(config)
     return [
-        Span(configs[number], start, end and max(end.step - start.step, 0), number)
+        Span(configs[number], start, max(end.step - start.step, 0) if end else None, number)
         for number, start, end in _course(config, config.stages, progress, instances)
     ]
 
@@ -127,12 +128,11 @@ class Schedule:
                 for stage in config.stages
             ]
             last = _course(config, stages, progress, instances)[-1][2]
-            return cls(config, last and last.step, optimizer_reset, last and last.tokens)
-        last, duration = (
-            _course(config, [], progress, instances)[0][2],
-            parse_duration(config.max_duration),
-        )
-        end = last and last.step
+            if last is None:
+                return cls(config, None, optimizer_reset)
+            return cls(config, last.step, optimizer_reset, last.tokens)
+        last = _course(config, [], progress, instances)[0][2]
+        end, duration = last.step if last else None, parse_duration(config.max_duration)
         if end is not None and instances is not None and duration.unit == "epochs":
             end += progress.fast_forwarded  # Skipping data must not bend the curve.
             if not mixed and progress.tokens == progress.step * _tokens_per_step(config):

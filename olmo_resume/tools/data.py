@@ -69,7 +69,7 @@ class RunData:
     def stage(self, step: int) -> int | None:
         """None if the run had no stages."""
         event = self._timeline.stage_of(step)
-        return event and event.stage
+        return event.stage if event else None
 
     def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
         """Each instance's file and its index there. With `text`, also where it begins, and that."""

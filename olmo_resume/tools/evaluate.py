@@ -14,6 +14,7 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import foreign_checkpoints
 from olmo_resume.compat.ema import WithEMA, averages_in
+from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
 from olmo_resume.config.consent import datasets_of_evaluators, require_consent, typed_in
@@ -53,7 +54,7 @@ def evaluate_checkpoints(
     import_code: bool = False,
 ) -> Iterator[tuple[Source, dict[str, float]]]:
     """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
-    given = config_path and load_config(config_path, unneeded=("save_folder", "load_path"))
+    given = load_config(config_path, unneeded=("save_folder", "load_path")) if config_path else None
     newest = open_any(locations[-1])
     last = _settings(newest, given, overrides)
     prepare_process(last)
@@ -81,17 +82,20 @@ def evaluate_checkpoints(
 
 
 def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str]) -> TrainConfig:
-    """The checkpoint's settings, less those that only training needs."""
-    saved, defaults = config_of(source), TrainConfig()
-    kept = ("model", "compile", "determinism", "threads", "distributed_strategy", "single")
+    """The checkpoint's settings, any of which a fork's model may read, less what only trains."""
+    saved = config_of(source)
     config = replace(
-        defaults,
-        **{key: getattr(saved, key) for key in (*kept, "hang_timeout")},
+        saved,
+        stages=[],
+        callbacks=[],
+        sinks=[],
         **{key: copy.deepcopy(getattr(given or saved, key)) for key in _FROM_THE_FILE},
-        optimizer=OptimizerConfig(),  # The one with the least state.
+        optimizer=OptimizerConfig(learning_rate=saved.optimizer.learning_rate),  # Little state.
     )
     if config.fsdp is not None:  # The replicas of a hybrid layout may not fit these ranks.
         config.fsdp.sharding_strategy = "FULL_SHARD"
+    if source.format == HUGGING_FACE and config.tokenizer == TrainConfig().tokenizer:
+        config.tokenizer.identifier = source.location  # It states none, and comes with its own.
     config.precision = config.precision or "fp32"
     config = with_overrides(config, overrides)
     if not config.evaluators:
