@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from benchmarks.peers.bare_muon import BareMuon
 from benchmarks.peers.turn import Turn, join_group
 from olmo_resume.config import load_config
 from olmo_resume.distributed.determinism import keep_freed_memory
@@ -44,9 +45,12 @@ def main() -> None:
     for unit in (*model.transformer.blocks, model):
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, torch.float32))
     settings = config.optimizer
-    optimizer = torch.optim.AdamW(
-        model.parameters(), settings.learning_rate, settings.betas, settings.eps, fused=True
-    )
+    if settings.name == "muon":
+        optimizer = BareMuon(model, config)
+    else:
+        optimizer = torch.optim.AdamW(
+            model.parameters(), settings.learning_rate, settings.betas, settings.eps, fused=True
+        )
     length = config.model.max_sequence_length
     tokens = np.fromfile(config.data.paths[0], config.data.memmap_dtype).astype(np.int64)
     steps = torch.from_numpy(tokens).to(device).view(-1, config.global_train_batch_size, length)

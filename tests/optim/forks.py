@@ -59,6 +59,7 @@ class Adapting(Plain):
     """As Prodigy does, it raises one step size for all once the weights have gone far enough."""
 
     def begin(self, group):
+        group["weight_decay"] = 0.0  # Decay alone would take them far enough.
         if group is self.param_groups[0]:
             weights = [p for each in self.param_groups for p in each["params"]]
             starts = [self.state[p].setdefault("start", p.clone()) for p in weights]
