@@ -16,6 +16,14 @@ from olmo_resume.distributed import torch_versions
 from olmo_resume.distributed.calls import END, CallOrder
 
 
+def _no_views(output: Any) -> Any:
+    """FSDP2 hangs its gather on a unit's outputs, and `+=` on a view would lose it."""
+    if type(output) is tuple:
+        return tuple(map(_no_views, output))
+    is_view = isinstance(output, Tensor) and output.requires_grad and output._base is not None
+    return output.clone() if is_view else output
+
+
 class Passes:
     """Watches `units`, which are sharded already, and of which the last is the whole module."""
 
@@ -31,6 +39,8 @@ class Passes:
             name = names.get(unit) or type(unit).__name__
             unit.register_forward_pre_hook(partial(self._enter, name), prepend=True)
             unit.register_forward_hook(self._leave)
+            if unit is not units[-1]:
+                unit.register_forward_hook(lambda _, __, output: _no_views(output), prepend=True)
             torch_versions.before_reducing(unit, partial(self._is_ready, unit))
 
     @contextmanager

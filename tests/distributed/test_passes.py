@@ -39,12 +39,15 @@ class Net(nn.Module):
             nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(3)
         )
         self.routed, self.idle = Routed(), nn.Parameter(torch.ones(2))
+        self.viewed = nn.Linear(5, 5)
         self.late.requires_grad_(False)
 
     def forward(self, index, step):
         x = torch.randn(3, 5, generator=torch.Generator().manual_seed(index or 0))
         x = checkpoint(self.routed, self.first(x), index, use_reentrant=False)
         x = self.twice(self.twice(x))
+        x = self.viewed(x[None])  # A linear layer gives a view, for three dimensions.
+        x += 1
         return (x if step == 2 else self.late(x)).square().sum()
 
     def begin(self, step):
@@ -56,7 +59,7 @@ def gradients_by_step(world):
     torch.manual_seed(0)
     net, found = Net(), []
     plain = copy.deepcopy(net)
-    units = [net.first, net.routed, net.twice, net.late]
+    units = [net.first, net.routed, net.twice, net.viewed, net.late]
     engine = Engine(ShardedModel(net, units, world, Layout(reduce_group_size=2)), seed=0)
     for step in range(4):
         net.begin(step), plain.begin(step), plain.zero_grad()

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import olmo_resume
 from olmo_resume.cli.main import main as cli
 from olmo_resume.config.consent import datasets_of_evaluators, require_consent
+from olmo_resume.errors import StorageError
 from olmo_resume.tools.verify.runs import verify
 from tests.forks.models import Own
 from tests.forks.test_models import HERE, TRANSFORMERS, bigram, flags, run_all
@@ -111,6 +112,13 @@ def test_verify_passes_a_sound_fork(lab):
     assert verify(lab.config, ["--callbacks=[{name: tests.forks.callbacks.Walk}]"], steps=4)[
         "passed"
     ]
+
+
+@pytest.mark.slow
+def test_a_hub_that_cannot_be_reached_is_an_outage_and_no_mistake(lab, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(StorageError, match="Cannot fetch some/model"):
+        olmo_resume.from_transformers(olmo_resume.load_config(lab.config), name="some/model")
 
 
 @pytest.mark.slow

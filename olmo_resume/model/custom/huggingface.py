@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.errors import ConfigError, require
+from olmo_resume.errors import ConfigError, StorageError, require
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +83,19 @@ def transformers_config(
 
 @contextmanager
 def _refusing(model: str | None) -> Iterator[None]:
-    from huggingface_hub.errors import StrictDataclassError
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, StrictDataclassError
 
     try:
         yield
     except (OSError, ValueError, StrictDataclassError) as error:
         cause = " ".join(str(error).split())[:300]
+        below = error.__cause__
+        status = below.response.status_code if isinstance(below, HfHubHTTPError) else 0
+        if isinstance(below, LocalEntryNotFoundError) or status == 429 or status >= 500:
+            raise StorageError(
+                f"Cannot fetch {model} from the hub. Try again, or give a local folder as "
+                "model.custom.args.name."
+            ) from None
         raise ConfigError(
             f"model.custom.args: transformers cannot build {model} ({cause}). "
             "Check the name and the settings."
