@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
+
+from tests.cluster.conftest import until
 
 pytestmark = pytest.mark.cluster
 
@@ -105,3 +108,16 @@ def test_an_apptainer_image_wraps_the_launcher(submit, tmp_path):
     gpus = "--rocm" if Path("/dev/kfd").exists() else "--nv"
     expected = ["exec", gpus, "--bind", f"{job.folder}:{job.folder},/d:/d", "my image.sif"]
     assert (job.folder / "called").read_text().splitlines()[:5] == expected
+
+
+def test_the_task_that_has_the_arrays_id_requeues_only_itself(submit, cluster, tmp_path):
+    (plan := tmp_path / "python").write_text(
+        '#!/bin/sh\n[ "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" ] && [ -z "$SLURM_RESTART_COUNT" ] '
+        "&& { until [ -e first ]; do sleep 0.1; done; sleep 2; exit 1; }\ntouch first\n"
+    )
+    plan.chmod(0o755)
+    job = submit("unused", options=["--array=0-1"], PYTHON=plan)
+    until(lambda: "requeueing" in job.log(), job.log)
+    until(lambda: not cluster.run("squeue", "--noheader").strip(), job.log)
+    shown = cluster.run("scontrol", "--oneliner", "show", "job", job.number)
+    assert dict(re.findall(r"ArrayTaskId=(\d+).* Restarts=(\d+)", shown)) == {"0": "0", "1": "1"}
