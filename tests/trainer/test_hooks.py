@@ -165,6 +165,7 @@ def test_the_ema_is_torchs_and_is_exported_and_scored(lab):
     assert scores[SCORE] == row[EMA_SCORE] != row[SCORE]
 
 
+@pytest.mark.slow
 def test_a_run_in_a_new_folder_brings_along_the_state_to_roll_back_to(lab):
     flags = "--optimizer.custom={name: torch.optim.Adafactor}", "--spikes.rollback_steps=3"
     lab.train("old", *flags, "--stop_at=6", work=spiking, ranks=1)
