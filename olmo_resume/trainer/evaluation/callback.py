@@ -131,7 +131,7 @@ class Evaluation(Callback):
         self, tallies: dict[str, Tally], should_stop: Callable[[], bool]
     ) -> dict[str, float] | None:
         """The model's own weights, and then each set that a callback offers."""
-        engine, scores = self.engine, {}
+        engine, scores = self.engine, dict[str, float]()
         for label, weights in {"": {}, **self.custom.weights_to_evaluate()}.items():
             tally = tallies.setdefault(label, Tally())
             with swapped_in(engine.model.parameters, weights), engine.evaluating():

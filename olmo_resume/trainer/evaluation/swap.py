@@ -23,11 +23,11 @@ def swapped_in(parameters: Mapping[str, Shard], weights: Mapping[str, Tensor]) -
         if other.shape != own.local.shape:
             other = other[own.first_row : own.first_row + len(own.local)]
         pairs.append((own.local, other))
-    held = [own.to("cpu", copy=True) for own, _ in pairs]  # The device needs no room for them.
+    held = [rows.to("cpu", copy=True) for rows, _ in pairs]  # The device needs no room for them.
     try:
-        for own, other in pairs:
-            own.copy_(other)
+        for rows, other in pairs:
+            rows.copy_(other)
         yield
     finally:
-        for (own, _), saved in zip(pairs, held, strict=True):
-            own.copy_(saved)
+        for (rows, _), saved in zip(pairs, held, strict=True):
+            rows.copy_(saved)
