@@ -1,7 +1,7 @@
-"""What `data.sources` costs: a start at 10^10 instances beside 10^6, and 20 sources beside none.
+"""What data costs: 10^10 instances beside 10^6, 10,000 files beside 1,000, 20 sources beside none.
 
-Both use the real trainer. The large files are sparse, so they take no room. The two trainers of the
-second comparison read the same files, stay alive and take turns, as in `benchmarks.throughput`.
+All use the real trainer. The large files are sparse, so they take no room. The two trainers of the
+last comparison read the same files, stay alive and take turns, as in `benchmarks.throughput`.
 """
 
 import argparse
@@ -18,16 +18,18 @@ from benchmarks.peers.contender import Contender
 from benchmarks.peers.workload import WORKLOADS, Workload
 from benchmarks.throughput import megabytes, row
 
-SOURCES, FILES_EACH = 20, 5
+SOURCES, FILES = 20, 100
 # Its steps are short and its batches hold many instances, so the data's part is as large as may be.
 SMALL = Workload(64, 2, 2, 512, 32, 32)
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
-def write_config(folder: Path, work: Workload, instances: int, *, mixed: bool) -> str:
+def write_config(
+    folder: Path, work: Workload, instances: int, *, mixed: bool, files: int = FILES
+) -> str:
     """A config over files that hold this many instances. Only their beginnings are not zeros."""
     folder.mkdir(exist_ok=True)
-    paths = [str(folder / f"{number}.npy") for number in range(SOURCES * FILES_EACH)]
+    paths = [str(folder / f"{number}.npy") for number in range(files)]
     size_bytes = instances // len(paths) * work.length * 2
     for number, path in enumerate(paths):
         with open(path, "wb") as file:
@@ -69,6 +71,33 @@ def starts(scratch: Path, rounds: int) -> list[dict]:
     ]
 
 
+def cpu_seconds(folder: Path, *arguments: str) -> float:
+    """Of a job that starts, takes a step and saves, but for importing torch."""
+    with closing(Contender("ours", [*arguments, "--stop_after=1"], folder, 1, _ONE_THREAD)) as job:
+        reports = [job.report()]
+        while not reports[-1]["finished"]:
+            job.grant(1)
+            reports.append(job.report())
+    return sum(report["cpu_seconds"] for report in reports)
+
+
+def many_files(scratch: Path, rounds: int) -> list[dict]:
+    """The CPU time that `data.paths` takes beyond that of 10 files."""
+    counts = 10_000, 1_000, 10
+    found = np.empty((2, len(counts), rounds))
+    for side, count in enumerate(counts):
+        config = write_config(scratch / f"{count}", SMALL, 64 * count, mixed=False, files=count)
+        for turn in range(rounds):
+            first, second = (scratch / f"{job}-{turn}-of-{count}" for job in ("start", "resume"))
+            found[0, side, turn] = cpu_seconds(first, config)
+            found[1, side, turn] = cpu_seconds(second, config, f"--load_path={first / 'run'}")
+    extra = found[:, :2] - np.median(found[:, 2:], axis=2, keepdims=True)
+    return [
+        row(f"{job}, extra CPU seconds: 10,000 files / 1,000", *extra[j].tolist())
+        for j, job in enumerate(("start", "resume"))
+    ]
+
+
 def speed(scratch: Path, work: Workload, rounds: int, steps: int, clock: str) -> list[dict]:
     rates: dict[bool, list[float]] = {True: [], False: []}
     configs = {
@@ -92,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--starts", type=int, default=3, help="timed starts and resumes at each size; may be 0")
+    add("--files", type=int, default=2, help="the same, at each number of files; may be 0")
     add("--rounds", type=int, default=20, help="timed turns for each trainer; may be 0")
     add("--steps", type=int, default=16, choices=range(1, 256), metavar="N", help="in a turn")
     add("--workload", choices=WORKLOADS, help="for the turns; default: a very small model")
@@ -100,6 +130,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="mixtures-") as scratch:
         rows = starts(Path(scratch), options.starts) if options.starts else []
+        rows += many_files(Path(scratch), options.files) if options.files else []
         if options.rounds:
             work = WORKLOADS.get(options.workload, SMALL)
             rows += speed(Path(scratch), work, options.rounds, options.steps, options.clock)
@@ -108,7 +139,7 @@ def main() -> None:
         first, second = (found[side]["median"] for side in ("ours", "theirs"))
         ratios = found["ratio"]["samples"]
         spread = f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"| {found['name']} | {first:,.1f} | {second:,.1f} | {spread} |")
+        print(f"| {found['name']} | {first:,.2f} | {second:,.2f} | {spread} |")
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
 

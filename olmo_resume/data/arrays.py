@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,13 +48,25 @@ class ArrayFile:
         keys = "dtype", "count", "offset_bytes", "stamp"
         return {key: getattr(self, key) for key in keys}
 
-    @property
+    @cached_property
     def name(self) -> str:
         return redact(self.location)
 
     @property
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
+
+    def is_here(self) -> bool:
+        """Whether this machine sees the very file that another measured. It opens nothing."""
+        size = self.offset_bytes + self.count * self.itemsize
+        try:
+            if path := remote.local_path(self.location):
+                status = os.stat(path)
+                return status.st_size == size and _times(status).items() <= self.stamp.items()
+            version = self.stamp["version"]
+            return version is not None and remote.version(self.location) == (size, version)
+        except OSError:
+            return False
 
     def read(self, start: int, count: int) -> np.ndarray:
         def attempt() -> np.ndarray:

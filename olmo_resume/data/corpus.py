@@ -3,9 +3,8 @@
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -33,6 +32,10 @@ class Part:
     tokens: ArrayFile
     mask: ArrayFile | None
     label: str | None
+
+    @property
+    def arrays(self) -> tuple[ArrayFile, ...]:
+        return (self.tokens, self.mask) if self.mask else (self.tokens,)
 
 
 def list_entries(data: DataConfig) -> list[Entry]:
@@ -116,14 +119,17 @@ class Corpus:
 
     def sources(self, indices: Iterable[int]) -> dict[str, int]:
         """How many of the instances each file gave, largest first."""
-        files = Counter(self.find(index)[0].tokens for index in indices)
-        names: Counter[str] = Counter()
-        for file, count in files.items():
-            names[file.name] += count
-        return dict(names.most_common())
+        return dict(Counter(self.find(index)[0].tokens.name for index in indices).most_common())
 
 
-def open_parts(data: DataConfig, sequence_length: int) -> list[Part]:
-    """Measure the config's files, concurrently."""
-    measure = partial(open_part, dtype=data.memmap_dtype, sequence_length=sequence_length)
-    return in_threads(measure, list_entries(data), CONCURRENT_READS)
+def open_parts(
+    entries: Sequence[Entry], dtype: str, sequence_length: int, opened: Mapping[Entry, Part] = {}
+) -> list[Part]:
+    """Measure the files concurrently, but for those that some node has `opened` and this sees."""
+
+    def measure(entry: Entry) -> Part:
+        if (part := opened.get(entry)) and all(array.is_here() for array in part.arrays):
+            return part
+        return open_part(entry, dtype, sequence_length)
+
+    return in_threads(measure, entries, CONCURRENT_READS)

@@ -7,7 +7,7 @@ have a `whole` hash, and larger ones a `spread` hash. Each is compared when both
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,15 @@ import xxhash
 
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
-from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, check_mask, open_parts
+from olmo_resume.data.corpus import (
+    CONCURRENT_READS,
+    Corpus,
+    Entry,
+    Part,
+    check_mask,
+    list_entries,
+    open_parts,
+)
 from olmo_resume.data.mixture.listing import check_sources, with_weights
 from olmo_resume.data.record import recorded_tokenizer
 from olmo_resume.errors import DataError
@@ -38,8 +46,11 @@ Survey = dict[str, Any]
 class Sampler:
     """Reads enough of each file to check and fingerprint it, unless another node has."""
 
-    def __init__(self, data: DataConfig, model: ModelConfig) -> None:
-        self.parts, self._model = open_parts(data, model.max_sequence_length), model
+    def __init__(
+        self, data: DataConfig, model: ModelConfig, opened: Mapping[Entry, Part] = {}
+    ) -> None:
+        entries, self._model = list_entries(data), model
+        self.parts = open_parts(entries, data.memmap_dtype, model.max_sequence_length, opened)
         self.known: dict[str, dict[str, Any]] = {}  # By a text that only the very same file has.
         self._whole = _small_enough_to_hash(self.parts)
         arrays = (part.tokens for part in self.parts if part.tokens not in self._whole)
@@ -51,8 +62,7 @@ class Sampler:
 
     def _describe(self, part: Part) -> dict[str, Any]:
         # The layout holds a file's inode and times, or its version: a node's own copy has others.
-        arrays = filter(None, (part.tokens, part.mask))
-        key = json.dumps([(array.name, array.layout) for array in arrays])
+        key = json.dumps([(array.name, array.layout) for array in part.arrays])
         if key not in self.known:
             model = self._model
             found = _describe_part(self._whole, model.vocab_size, model.eos_token_id, part)
@@ -126,7 +136,7 @@ def fingerprint(length: int, files: list[dict], in_any_order: bool = False) -> s
 def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
     """The files that can be read whole at every start."""
     chosen, left_bytes = set(), WHOLE_TOTAL_BYTES
-    for array in (array for part in parts for array in (part.tokens, part.mask) if array):
+    for array in (array for part in parts for array in part.arrays):
         size = array.count * array.itemsize
         if remote.local_path(array.location) and size <= min(WHOLE_FILE_BYTES, left_bytes):
             chosen.add(array)

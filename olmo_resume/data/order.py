@@ -6,7 +6,7 @@ import logging
 import math
 import os
 import re
-import shutil
+import tempfile
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
@@ -64,16 +64,24 @@ class EpochOrder:
 
     A file is a NumPy array followed by a checksum for each block and one over those. A batch
     reads and checks only its own block, so a resume costs the same at any size and position.
+    What `folder` cannot take goes to `spare`, which a node's ranks share, or else stays in memory.
     """
 
-    def __init__(self, folder: Path | None, instances: int, seed: int, chunk_size: int = 1) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        instances: int,
+        seed: int,
+        chunk_size: int = 1,
+        spare: Path | None = None,
+    ) -> None:
         if instances >= 2**32:
             raise DataError(
                 f"The data holds {instances:,} instances, and OLMo's order numbers at most "
                 f"{2**32 - 1:,}. Use longer sequences or fewer files."
             )
         self.instances, self.seed, self._folder = instances, seed, folder
-        self.chunk_size = chunk_size
+        self.chunk_size, self._spare = chunk_size, spare
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(
             header, {"descr": "<u4", "fortran_order": False, "shape": (instances,)}
@@ -114,7 +122,7 @@ class EpochOrder:
         if found := self._read(epoch, number):
             return found
         with self._lock:
-            if self._folder is not None:
+            while self._folder is not None:
                 try:
                     self._folder.mkdir(parents=True, exist_ok=True)
                     # Where the file system has no locks, ranks only repeat each other's work.
@@ -124,9 +132,11 @@ class EpochOrder:
                             self._write(self._folder, epoch)
                         if found := found or self._read(epoch, number):
                             return found
+                    break
                 except OSError as error:
-                    log.warning(f"The data order stays in memory, as it cannot be stored: {error}")
-                    self._folder = None
+                    self._folder, self._spare = self._spare, None
+                    place = f"goes to {self._folder}" if self._folder else "stays in memory"
+                    log.warning(f"The data order {place}, as it cannot be stored: {error}")
             order = self._shuffled(epoch)
         block = order[number * BLOCK : (number + 1) * BLOCK].copy()
         return block, xxhash.xxh3_64_hexdigest(_block_sums(order))
@@ -164,14 +174,23 @@ class EpochOrder:
         for name in os.listdir(folder):
             if (match := _NAME.fullmatch(name)) and name != self._name(int(match[1])):
                 (folder / name).unlink(missing_ok=True)  # A killed draft, or of other data.
-        if shutil.disk_usage(folder).free < 4 * self.instances:  # Or ranks would find out in turn.
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        _check_room(folder, 4 * self.instances)  # Or ranks would shuffle in turn to find out.
         order = self._shuffled(epoch)  # Kept, in case it cannot be written after all.
         sums = _block_sums(order)
         # What a power cut loses fails its checksum and is built again.
         with replacing(path, durable=False) as file:
             file.writelines([self._header, order.data, sums, self._last_checksum(epoch, sums)])
         self._shuffled.cache_clear()
+
+
+def _check_room(folder: Path, size_bytes: int) -> None:
+    """Only asking for the room shows a quota."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, size_bytes)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
 def _block_sums(order: np.ndarray) -> bytes:

@@ -1,8 +1,7 @@
 """What a run's steps trained on."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,13 +32,23 @@ class _Data(NamedTuple):
     order: MixtureOrder | None
 
 
+def _readings(location: str, dtype: str) -> dict[tuple[int, str], ArrayFile]:
+    """By length and sample: the file, and its raw reading if a run may have taken that."""
+    try:
+        array = open_array(location, dtype, "memmap_dtype")
+        return {(each.count, sample_hash(each)): each for each in (array, array.unparsed) if each}
+    except DataError:
+        return {}
+
+
 class RunData:
     """Reads a run folder, and changes nothing in it. `overrides` apply to its config.yaml."""
 
     def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
         self._folder, self._overrides = folder, overrides
         self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
-        self._opened: dict[tuple[int, str], ArrayFile] = {}
+        self._found: dict[tuple[str, int, str], ArrayFile] = {}
+        self._readings = cache(_readings)
         self._last: tuple[dict[str, Any], _Data] | None = None
         if overrides:
             self._config  # noqa: B018  A misspelt flag is reported even if no setting is needed.
@@ -72,7 +81,7 @@ class RunData:
         return event.stage if event else None
 
     def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
-        """Each instance's file and its index there. With `text`, also where it begins, and that."""
+        """Each instance's file and its index there, or with `text` what it says."""
         data, found = self._data_of(step), []
         table, length = data.table, data.survey["sequence_length"]
         if not all(0 <= index < table.starts[-1] for index in indices):
@@ -80,11 +89,13 @@ class RunData:
         for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
             file, index = table.files[place], number - int(table.starts[place])
             instance = {"path": file["path"], "index": index}
-            if "source" in file or text:
-                instance["source"] = file.get("source", file["path"])
-            if text:
-                ids = self._open(file, step).read(index * length, length)
-                instance |= {"start": index * length, "text": self._tokenizer.decode(ids.tolist())}
+            if text:  # Release 0.1.0 gave `index` and `source` other meanings here.
+                array, start = self._open(file, step), index * length
+                instance |= {"index": number, "index_in_file": index, "source": array.name}
+                ids = array.read(start, length).tolist()
+                instance |= {"start": start, "text": self._tokenizer.decode(ids)}
+            if "source" in file:
+                instance["source_name" if text else "source"] = file["source"]
             found.append(instance)
         return found
 
@@ -151,22 +162,18 @@ class RunData:
 
     def _open(self, file: dict[str, Any], step: int) -> ArrayFile:
         """The file with this content: where it lay then, or else wherever the config has it."""
-        content, data = (file["count"], file["sample"]), self._config.data
-        listed = [entry.path for entry in list_entries(data)] if content not in self._opened else []
-        signed = [path for path in listed if redact(path) == file["path"]]
-        for location in (*signed, file["path"], *listed):
-            if content in self._opened:
-                break
-            with suppress(DataError):
-                array = open_array(location, data.memmap_dtype, "memmap_dtype")
-                for each in filter(None, (array, array.unparsed)):
-                    self._opened[each.count, sample_hash(each)] = each
-        if content not in self._opened:
-            raise DataError(
-                f"{file['path']} is gone, or is not the file that step {step} trained on. "
-                f"If it has moved, pass {self._override}."
-            )
-        return self._opened[content]
+        path, content, data = file["path"], (file["count"], file["sample"]), self._config.data
+        if (path, *content) in self._found:
+            return self._found[(path, *content)]
+        listed = [entry.path for entry in list_entries(data)]
+        signed = [location for location in listed if redact(location) == path]
+        for location in (*signed, path, *listed):
+            if array := self._readings(location, data.memmap_dtype).get(content):
+                return self._found.setdefault((path, *content), array)
+        raise DataError(
+            f"{path} is gone, or is not the file that step {step} trained on. "
+            f"If it has moved, pass {self._override}."
+        )
 
     def _seed(self, step: int) -> int:
         settings = {"seed": self._config.seed, "data.seed": self._config.data.seed}
@@ -196,7 +203,7 @@ class RunData:
                 "files. Try another node's folder."
             )
         try:
-            parts = open_parts(data, model.max_sequence_length)
+            parts = open_parts(list_entries(data), data.memmap_dtype, model.max_sequence_length)
         except DataError as error:
             raise DataError(f"{error} If the files have moved, pass --data.paths=[...].") from None
         corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,8 @@ def build_trainer(
         recorder.build_sinks()
     beat("sizing the data")
     data, path = TrainingData(config, world, cleanup), Path(config.save_folder)
+    if not stages.each_changing("data"):  # Else the checkpoint's stage says which files are needed.
+        data.open()
     store = CheckpointStore(config, world)
     with world.together():
         if recorder.keeps_folder:
@@ -118,7 +121,6 @@ def build_trainer(
     speedometer = Speedometer(config, engine, environment["device"], stopwatch)
     for later in stages.each_changing("engine"):
         make_plan(later, world)  # What cannot be built is refused now, and not at its stage.
-    check_meaning(stages, data, evaluators, recorder.warn)
     stages.rebuilds = {
         "reader": stepper.follow_stage,
         "optimizer": lambda: engine.optimizer.configure(config.optimizer),
@@ -146,7 +148,11 @@ def build_trainer(
         *(state, timetable, stages, stepper, checkpointer, rollbacks, requests, recorder),
         *(stopwatch, callbacks),
     )
-    return Start(declared, world, state, timetable, folder, restorer, checkpointer, check), loop
+    start = Start(
+        *(declared, world, state, timetable, folder, restorer, checkpointer, check),
+        partial(check_meaning, stages, data, evaluators, recorder.warn),
+    )
+    return start, loop
 
 
 def _build_engine(

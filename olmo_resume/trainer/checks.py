@@ -13,7 +13,7 @@ from olmo_resume.trainer.stages import Stages
 def check_meaning(
     stages: Stages, data: TrainingData, evaluators: list[Evaluator], warn: Callable[..., None]
 ) -> None:
-    """Check this stage, and those with other data or evaluators. Collective."""
+    """Check this stage, and later ones with other data or evaluators. Collective."""
     world, found = data.world, doubtful(stage_configs(stages.declared))
 
     def check(config: TrainConfig, scorers: list[Evaluator]) -> None:

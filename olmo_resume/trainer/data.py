@@ -1,12 +1,16 @@
 """Opens the training data, and checks that every node has the same."""
 
+import os
+import shutil
+import uuid
 from contextlib import ExitStack, closing
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.corpus import list_entries
+from olmo_resume.data.corpus import list_entries, open_parts
 from olmo_resume.data.dataset import open_dataset, survey
 from olmo_resume.data.identity import Sampler, Survey, survey_files
 from olmo_resume.data.mixture.changes import changes_between
@@ -33,8 +37,15 @@ class TrainingData:
         self.edits: list[tuple[Survey, list[str]]] = []
         self._surveys: dict[object, Survey] = {}
         self._unparsed: frozenset[str] = frozenset()
-        self._epoch_order = lru_cache(1)(partial(EpochOrder, self._folder))
-        self.reopen()
+        spare = Path(os.environ.get("TMPDIR") or "/tmp", world.broadcast(f"order-{uuid.uuid4()}"))
+        if world.leads_node:
+            cleanup.callback(shutil.rmtree, spare, ignore_errors=True)
+        self._epoch_order = lru_cache(1)(partial(EpochOrder, self._folder, spare=spare))
+
+    def open(self) -> None:
+        """Open what the config names, unless a stage has. Collective."""
+        if not hasattr(self, "dataset"):
+            self.reopen()
 
     def reopen(self) -> None:
         """Open what the config now names. Collective."""
@@ -84,20 +95,31 @@ class TrainingData:
         return self._epoch_order(found["instances"], seed, chunk_size)
 
 
+def _pooled(mine: dict[Any, Any], world: World) -> dict[Any, Any]:
+    return {key: value for share in world.gather(mine) for key, value in share.items()}
+
+
 def _survey(config: TrainConfig, world: World) -> Survey:
     """One rank of each node sizes the files, and all must have found the same content.
 
-    The nodes share out the reading of those files that they have in common.
+    The nodes share out the opening and reading of those files that they have in common.
     """
-    data, model, sampler, mine = config.data, config.model, None, {}
+    data, model, sampler, opened, mine = config.data, config.model, None, {}, {}
+    reads, nodes = world.leads_node and data.custom_dataset is None, len(set(world.nodes))
     with world.together():
-        if world.leads_node and data.custom_dataset is None:
-            sampler = Sampler(data, model)
-            sampler.describe(world.node, len(set(world.nodes)))
-    shares = world.gather(sampler.known if sampler and len(set(world.nodes)) > 1 else {})
+        if reads and nodes > 1:
+            entries = list_entries(data)[world.node :: nodes]
+            parts = open_parts(entries, data.memmap_dtype, model.max_sequence_length)
+            opened = dict(zip(entries, parts, strict=True))
+    opened = _pooled(opened, world)
+    with world.together():
+        if reads:
+            sampler = Sampler(data, model, opened)
+            sampler.describe(world.node, nodes)
+    known = _pooled(sampler.known if sampler and nodes > 1 else {}, world)
     with world.together():
         if sampler:
-            sampler.known |= {key: file for share in shares for key, file in share.items()}
+            sampler.known |= known
             mine = survey_files(data, model, sampler)
         elif world.leads_node:
             mine = survey(data, model)

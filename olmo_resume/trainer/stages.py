@@ -57,8 +57,8 @@ class Stages:
         return f"stage {self.number}, which began at {stage.at} and set {', '.join(stage.set)}"
 
     def each_changing(self, part: str) -> list[TrainConfig]:
-        """The configs of the stages that set something which this part is made from."""
-        pairs = zip(self.declared.stages, self._configs[1:], strict=True)
+        """The configs of the stages to come that set something which this part is made from."""
+        pairs = [*zip(self.declared.stages, self._configs[1:], strict=True)][self.number :]
         return [c for stage, c in pairs if any(part in parts_using(key) for key in stage.set)]
 
     def is_due(self, progress: Progress) -> bool:

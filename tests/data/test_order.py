@@ -1,6 +1,8 @@
+import errno
 import hashlib
 import json
 import multiprocessing
+import os
 import random
 import threading
 from collections import defaultdict
@@ -157,20 +159,23 @@ def test_too_little_and_too_much_data():
         EpochOrder(None, 2**32, 0)
 
 
-def test_an_order_that_does_not_fit_on_the_disk_is_shuffled_once_and_not_in_turn(
-    tmp_path, monkeypatch
-):
-    locks = []
+def test_an_order_beyond_a_quota_is_shuffled_once_for_a_nodes_ranks(tmp_path, monkeypatch):
+    full, spare, locks = tmp_path / "full", tmp_path / "spare", []
 
     def shuffle(*arguments):
-        with locking(tmp_path / ".order.lock") as lock:
+        with locking(full / ".order.lock") as lock:
             locks.append(lock)
         return shuffled(*arguments)
 
+    def allocate(descriptor, *_):
+        if os.readlink(f"/proc/self/fd/{descriptor}").startswith(f"{full}/"):
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+
     monkeypatch.setattr(order_module, "shuffled", shuffle)
-    monkeypatch.setattr(order_module.shutil, "disk_usage", lambda _: SimpleNamespace(free=39))
-    assert EpochOrder(tmp_path, 10, 6198).batch(0, 0, 3).tolist() == [2, 4, 7]
-    assert locks == [Lock.HELD]  # So the rank that shuffled did not have it.
+    monkeypatch.setattr(os, "posix_fallocate", allocate)
+    for _ in range(3):
+        assert EpochOrder(full, 10, 6198, spare=spare).batch(0, 0, 3).tolist() == [2, 4, 7]
+    assert locks == [Lock.HELD]  # So it kept no other node waiting.
 
 
 @pytest.mark.parametrize(

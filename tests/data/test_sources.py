@@ -4,19 +4,22 @@ import json
 import os
 import shutil
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from olmo_resume.cli.main import main
-from olmo_resume.config import DataConfig, config_from_dict, load_config
-from olmo_resume.data import identity
+from olmo_resume.config import DataConfig, TrainConfig, config_from_dict, load_config
+from olmo_resume.data import corpus, identity
 from olmo_resume.data.batch import IGNORED
 from olmo_resume.data.dataset import open_dataset, survey
-from olmo_resume.data.identity import Sampler, differences, survey_files
+from olmo_resume.data.identity import differences
 from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.trainer.data import _survey
 from tests.compat.support import serving
 from tests.data.helpers import model, tokens, write
+from tests.ranks import on_ranks
 from tests.runs import Lab
 
 
@@ -89,21 +92,27 @@ def test_a_batch_may_mix_remote_and_local_files_with_and_without_masks(tmp_path)
         assert (batch.labels[row] != IGNORED).sum() == {"plain": 7, "masked": 3}[name]
 
 
-def test_nodes_share_out_the_reading_of_files_that_they_have_in_common(tmp_path, monkeypatch):
-    paths = [write(tmp_path / f"{n}.npy", tokens(80, n)) for n in range(7)]
-    data, read, real = DataConfig(paths), [], identity._describe_part
-    expected, nodes = survey(data, model()), [Sampler(data, model()) for _ in range(3)]
-    monkeypatch.setattr(identity, "_describe_part", lambda *a: read.append(a[-1]) or real(*a))
-    for number, node in enumerate(nodes):
-        node.describe(number, 3)
-    known = {key: file for node in nodes for key, file in node.known.items()}
-    for node in nodes:
-        node.known |= known
-        assert survey_files(data, model(), node) == expected
-    assert len(read) == 7
-    os.replace(write(tmp_path / "own.npy", tokens(80, 9)), paths[1])  # A node's own, other copy.
-    (other := Sampler(data, model())).known = known
-    assert survey_files(data, model(), other)["fingerprint"] != expected["fingerprint"]
+def survey_as_a_node(world, folder, paths):
+    """The survey and what it took, and then the error once `own.npy` is node 1's other file."""
+    os.chdir(folder / f"node{world.node}")
+    opens = corpus.open_part = mock.Mock(wraps=corpus.open_part)
+    reads = identity._describe_part = mock.Mock(wraps=identity._describe_part)
+    found = _survey(TrainConfig(model=model(), data=DataConfig(paths)), world)
+    counts = opens.call_count, reads.call_count
+    with pytest.raises(DataError, match="sees other data"):
+        _survey(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world)
+    return found["fingerprint"], *counts
+
+
+def test_nodes_share_out_the_files_that_they_have_in_common(tmp_path):
+    paths = [write(tmp_path / f"{n}.npy", tokens(80, n)) for n in range(6)]
+    for node in range(2):
+        (folder := tmp_path / f"node{node}").mkdir()
+        write(folder / "own.npy", tokens(80, 10 + node))
+        copy = write(folder / "copy.npy", tokens(80, 9))
+    expected = survey(DataConfig([*paths, copy]), model())["fingerprint"]
+    found = on_ranks(2, survey_as_a_node, tmp_path, [*paths, "copy.npy"], ranks_per_node=1)
+    assert found == [(expected, 4, 4)] * 2
 
 
 def test_comparing_many_files_takes_work_in_proportion(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import signal
 from collections import Counter
@@ -157,6 +158,16 @@ def test_the_start_and_the_tools_say_what_changed(lab, capsys):
     assert found["first_difference"] == 3 and "web had 75% of the weight" in found["detail"]
 
 
+def test_text_keeps_the_released_keys_and_adds_the_new_ones(lab, capsys):
+    arguments = "data", lab / "edited", "--step=3", "--model={vocab_size: 258, embedding_size: 258}"
+    plain, text = (json.loads(printed(capsys, *arguments, *more)) for more in ([], ["--text"]))
+    assert [each["index"] for each in text["instances"]] == text["indices"]
+    assert plain["instances"] == [
+        {"path": each["source"], "index": each["index_in_file"], "source": each["source_name"]}
+        for each in text["instances"]
+    ]
+
+
 @pytest.mark.parametrize("step", [5, 7])
 def test_a_step_from_before_later_edits_is_replayed(lab, capsys, step):
     assert json.loads(printed(capsys, "replay", lab / "edited", "--step", step))["identical"]
@@ -187,6 +198,29 @@ def test_stages_that_change_the_data_equal_resumes_with_overrides(tmp_path):
         flags += [f"--{key}={json.dumps(value)}" for key, value in settings.items()]
         lab.resume("by hand", CONTINUE, f"--stop_at={stop}", *flags, ranks=1)
     assert_same_run(lab / "by hand", lab / "staged")
+
+
+def test_files_that_only_a_past_stage_names_may_be_deleted(tmp_path):
+    lab = Lab(tmp_path, instances=(16, 16, 16), max_duration=4)
+    stages = [{"at": at, "set": {"data.paths": [lab.paths[at]]}} for at in (1, 2)]
+    flags = f"--data.paths=[{lab.paths[0]}]", f"--stages={json.dumps(stages)}"
+    lab.train("run", *flags, "--stop_at=3", ranks=1)
+    for path in lab.paths[:2]:
+        os.remove(path)
+    assert "exact continuation" in lab.resume("run", *flags, ranks=1)
+    assert "part-0.npy does not exist" in lab.train("new", *flags, ranks=1, exit_code=2)
+
+
+def test_a_source_that_runs_out_is_no_spike(tmp_path):
+    """The easy source gives half of each batch, until the middle of step 26."""
+    lab = Lab(tmp_path, instances=(200,), max_duration=30, device_train_microbatch_size=8)
+    np.full(102 * LENGTH, 7, np.uint16).tofile(easy := tmp_path / "easy.npy")
+    np.zeros(102 * LENGTH, bool).tofile(mask := tmp_path / "easy.mask")
+    limited = {"paths": [str(easy)], "label_mask_paths": [str(mask)], "max_passes": 1}
+    data = {"paths": None, "sources": {"easy": limited, "hard": {"paths": lab.paths}}}
+    lab.train("run", f"--data={json.dumps(data)}", "--save_interval=99", ranks=1)
+    losses = [row["train/CrossEntropyLoss"] for row in lab.rows("run")]
+    assert losses[26] > 1.7 * losses[24] and not lab.events("run", "spike")
 
 
 def test_a_run_of_the_first_release_goes_on_with_what_it_had_not_read(tmp_path, capsys):

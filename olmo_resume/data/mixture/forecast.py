@@ -50,17 +50,15 @@ def forecast(
     skipped = 0
     for phase in phases:
         start = replace_progress(phase.start, fast_forwarded=phase.start.fast_forwarded + skipped)
-        settings = {"seed": seed, "batch_size": phase.batch_size, "lists": _Estimates()}
-        mixture, _ = edited(mixture, start, survey, phase.survey, **settings)  # type: ignore[arg-type]
+        size, lists = phase.batch_size, _Estimates()
+        mixture, _ = edited(
+            mixture, start, survey, phase.survey, seed=seed, batch_size=size, lists=lists
+        )
         survey, end = phase.survey, _batch_after(start.next_batch, phase.steps, skip)
         skipped += end - start.next_batch - phase.steps
         if mixture is None or "sources" not in survey:
             continue
         order, first = MixtureOrder(mixture, UnreadLists(None)), mixture.place_of(start.next_batch)
-
-        def step_at(place: int, phase: Phase = phase, first: int = first) -> int:
-            return phase.start.step + max(place - first, 0) // phase.batch_size + 1
-
         if (last := mixture.place_of(end)) > order.shares.places and phase.steps:
             raise DataError(
                 f"max_passes cannot fill this run: the sources have "
@@ -73,11 +71,13 @@ def forecast(
         total = sum(source.exact_weight for source in mixture.sources)
         for number, source in enumerate(mixture.sources):
             own = [cursors[key] for key in source.files]
-            size, given = sum(c.size for c in own), sum(c.passes * c.size + c.taken for c in own)
+            held, given = sum(c.size for c in own), sum(c.passes * c.size + c.taken for c in own)
             ends, before = order.shares.ends.get(number, last), found.get(str(source.name))
-            step = None if ends >= last else (before and before.runs_out_at) or step_at(ends)
+            at = (before and before.runs_out_at) or start.step + max(ends - first, 0) // size + 1
             share = float(source.exact_weight / total)
-            found[str(source.name)] = Outlook(share, size, given / size, step)
+            found[str(source.name)] = Outlook(
+                share, held, given / held, at if ends < last else None
+            )
     return dict(sorted(found.items()))
 
 

@@ -118,6 +118,11 @@ class MixtureOrder:
                 [self._chunk(n)[max(start - n * _CHUNK, 0) : stop - n * _CHUNK] for n in numbers]
             )
 
+    def loses_a_source(self, earlier_batch: int, batch: int) -> bool:
+        """Whether max_passes makes up this batch otherwise than the earlier one."""
+        start, stop = self.mixture.place_of(earlier_batch), self.mixture.place_of(batch + 1)
+        return any(max(start, 0) < end < stop for end in self.shares.ends.values())
+
     def cursors_at(self, place: int) -> list[Cursor]:
         """How far each file has been read, before this place."""
         with self._lock:
@@ -160,6 +165,7 @@ class MixtureOrder:
         if (found := self._lists.read(cursor, seed, plain, *span)) is None:
             listed = [each for each in self.mixture.files if each.earlier]
             self._lists.make(listed, seed, plain, suspect=cursor)
-        if found is None and (found := self._lists.read(cursor, seed, plain, *span)) is None:
+            found = self._lists.read(cursor, seed, plain, *span)
+        if found is None:
             raise StorageError("The data order that was just written cannot be read back.")
         return found

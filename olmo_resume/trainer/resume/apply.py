@@ -1,6 +1,7 @@
 """The start of a job: find, decide, and then carry the plan out."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -57,6 +58,7 @@ class Start:
     restorer: Restorer
     checkpointer: Checkpointer
     self_check: SelfCheck
+    check_meaning: Callable[[], None]
 
     def resume_or_begin(self) -> bool:
         """Make the run ready to step. False means that it had already ended, and is untouched."""
@@ -73,6 +75,7 @@ class Start:
             return False
         if resumed is None:
             self.restorer.begin_afresh()
+        self.check_meaning()
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
         outlook = look_ahead(self.timetable)

@@ -34,6 +34,7 @@ class Restorer:
 
     def begin_afresh(self) -> None:
         engine, config = self.engine, self.engine.config
+        self.data.open()
         self.data.read_headers_as_in(None)  # A damaged checkpoint may have been tried.
         self._use_threads(config.threads or 1)
         engine.initialize()
@@ -51,9 +52,10 @@ class Restorer:
         """Go to the checkpoint's stage, and compare it with the settings there."""
         stages, saved = self.stages, source.description
         problem = stages.follow(saved, own=own)
-        self.data.read_headers_as_in(saved)
         may_restart = one_shots.restarts_the_count(one_shots.set_in(stages.config))
         if may_restart or not problem:
+            self.data.open()
+            self.data.read_headers_as_in(saved)
             continuation = self._compare(source, own, toward)
             if one_shots.restarts_the_count(continuation.acting):  # Stages count from 0 again too.
                 if not self.data.read_headers_as_in(None) and not stages.number:

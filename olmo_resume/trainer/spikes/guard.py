@@ -8,6 +8,7 @@ from typing import Any
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import SpikesConfig
 from olmo_resume.data.loader import StepData
+from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError, TrainingError
 from olmo_resume.trainer.callbacks.base import Callback, Verdict
@@ -36,7 +37,11 @@ class SpikeGuard(Callback):
             return Verdict.UPDATE, measured  # Its loss of 0 says nothing of the weights.
         settings, engine, state = self.settings, self.engine, self.state
         detector, step, number = state.detector, data.start.step + 1, data.start.next_batch
-        dataset = self.training_data.dataset
+        dataset, order = self.training_data.dataset, self.training_data.order
+        if isinstance(order, MixtureOrder) and order.loses_a_source(
+            state.steering.last_batch, number
+        ):
+            state.batch_stats.reset()
         outlier = detector.is_outlier(settings, *_signals(measured))
         test_weights = partial(diagnosis.weights_are_sound, engine, dataset, state, data.start)
 
