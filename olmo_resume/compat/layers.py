@@ -17,8 +17,8 @@ def tensor_parts(model: ModelConfig, names: Names) -> Parts:
         _, *path, kind = ours.split(".")
         layer = path.pop(1) if len(path) > 1 else None
         theirs = names[".".join(path)]
-        fused = path[-1] == "att_proj"
-        sizes = qkv_widths(model) if fused else [rows // len(theirs)] * len(theirs)
+        is_qkv = path[-1] == "att_proj" and len(theirs) > 1
+        sizes = qkv_widths(model) if is_qkv else [rows // len(theirs)] * len(theirs)
         parts[ours] = {
             f"{name.format(layer)}.{kind}": (size, *rest)
             for name, size in zip(theirs, sizes, strict=True)

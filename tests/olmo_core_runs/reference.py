@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from olmo_core import optim
+from olmo_core.config import DType
 from olmo_core.data import (
     InstanceFilterConfig,
     NumpyDataLoaderConfig,
@@ -18,6 +19,7 @@ from olmo_core.distributed import parallel
 from olmo_core.distributed.utils import get_full_tensor
 from olmo_core.nn import rope
 from olmo_core.nn.attention import SlidingWindowAttentionConfig
+from olmo_core.nn.attention.backend import TorchAttentionBackend
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.layer_norm import LayerNormConfig
 from olmo_core.nn.transformer import TransformerConfig
@@ -99,6 +101,34 @@ def with_biases():
     return {"model": model, "optim": adam, "scheduler": None, "duration": Duration.steps(12)}
 
 
+def documents():
+    """Document masks, fused attention, a group's own rate, and a save at an epoch's end."""
+    model = tiny(n_layers=3, sliding_window=SlidingWindowAttentionConfig([5]))
+    model.block.sequence_mixer.name = "fused_v2"
+    return {
+        "model": model,
+        "optim": optim.AdamWConfig(lr=2e-3, group_overrides=[Group(["*.w_qkv.*"], {"lr": 1e-3})]),
+        "scheduler": optim.CosWithWarmup(warmup=3, warmup_min_lr=1e-4),
+        "duration": Duration.epochs(2),
+        "batch": 2,
+        "dataset": {"generate_doc_lengths": True, "max_target_sequence_length": MIDDLE * LENGTH},
+    }
+
+
+def bfloat16():
+    adam, end = optim.AdamWConfig(), Duration.steps(10)
+    return {"model": tiny(), "optim": adam, "scheduler": None, "duration": end, "dtype": "bfloat16"}
+
+
+def _by_document(backend, qkv, cu_doc_lens=None, _attend=TorchAttentionBackend.forward, **_):
+    """Only OLMo-core's GPU kernels take boundaries. Its plain one gets a document at a time."""
+    if cu_doc_lens is None:
+        return _attend(backend, qkv)
+    pieces = (x.flatten(0, 1)[None].split(cu_doc_lens.diff().tolist(), dim=1) for x in qkv)
+    outputs = [_attend(backend, each) for each in zip(*pieces, strict=True)]
+    return torch.cat(outputs, dim=1).view(qkv[0].shape)
+
+
 @dataclass
 class Recorder(callbacks.Callback):
     rows: dict = field(default_factory=dict)
@@ -140,6 +170,7 @@ def write_data(folder):
 
 def train(world, folder, cases):
     """Each case's folder gets data, step7, metrics.jsonl and final_model.safetensors."""
+    TorchAttentionBackend.forward = _by_document
     for name in cases:
         if world.rank == 0:
             (folder / name).mkdir()
@@ -151,6 +182,7 @@ def train(world, folder, cases):
 
 
 def _train(case, rank):
+    dtype = case.get("dtype")
     saver = callbacks.CheckpointerCallback(
         MIDDLE, save_async=False, pre_train_checkpoint=False, max_checkpoints=None
     )
@@ -172,7 +204,7 @@ def _train(case, rank):
             scheduler=case["scheduler"],
             max_grad_norm=1.0,
             z_loss_multiplier=1e-3,
-            dp_config=TransformerDataParallelConfig("fsdp"),
+            dp_config=TransformerDataParallelConfig("fsdp", param_dtype=dtype and DType(dtype)),
         ),
         trainer=TrainerConfig(
             save_folder=".",

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from olmo_resume import train
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.compat.layers import tensor_parts
-from olmo_resume.compat.olmo_core.model import NAMES
+from olmo_resume.compat.olmo_core.model import FUSED_NAMES, NAMES
 from olmo_resume.config import load_config
 from olmo_resume.launch.local import LocalJob, free_port
 from olmo_resume.tools.importing import write_config
@@ -41,8 +41,9 @@ def train_each(configs, *overrides, ranks=1, exit_code=0):
     return output
 
 
-def assert_follows(reference, config, first_step):
+def assert_follows(reference, config, first_step, slack=1):
     """The tolerances lie well below what a window, a count or a decay that is wrong would give."""
+    loss, norm, weight = (slack * each for each in (3e-6, 1e-3, 5e-5))
     folder = config.with_suffix("")
     expected = list(map(json.loads, (reference / "metrics.jsonl").read_text().splitlines()))
     rows, indices = list(history.read_rows(folder)), dict(history.read_indices(folder))
@@ -51,15 +52,16 @@ def assert_follows(reference, config, first_step):
         place = ours["step"], ours["data/epoch"] + 1, ours["throughput/total_tokens"]
         assert place == (theirs["step"], theirs["epoch"], theirs["tokens_seen"])
         assert ours["optim/learning_rate_group0"] == pytest.approx(theirs["lr"], rel=1e-12, abs=0)
-        assert ours["train/CrossEntropyLoss"] == pytest.approx(theirs["ce_loss"], rel=3e-6)
-        assert ours.get("train/ZLoss", 0) == pytest.approx(theirs["z_loss"], rel=3e-6)
-        assert ours["optim/total_grad_norm"] == pytest.approx(theirs["total_grad_norm"], rel=1e-3)
+        assert ours["train/CrossEntropyLoss"] == pytest.approx(theirs["ce_loss"], rel=loss)
+        assert ours.get("train/ZLoss", 0) == pytest.approx(theirs["z_loss"], rel=loss)
+        assert ours["optim/total_grad_norm"] == pytest.approx(theirs["total_grad_norm"], rel=norm)
         assert ours["optim/skipped"] == theirs.get("skipped", 0)
     final, saved = load_file(reference / "final_model.safetensors"), open_checkpoint(str(folder))
-    for ours, parts in tensor_parts(load_config(config).model, NAMES).items():
+    names = FUSED_NAMES if "blocks.0.attention.w_qkv.weight" in final else NAMES
+    for ours, parts in tensor_parts(load_config(config).model, names).items():
         pieces = saved.read(f"model/{ours}").split([shape[0] for shape in parts.values()])
         for name, piece in zip(parts, pieces, strict=True):
-            assert (piece - final[name]).abs().max() < 5e-5, name
+            assert (piece - final[name]).abs().max() < weight, name
 
 
 def edited(checkpoint, folder, changes):

@@ -20,13 +20,13 @@ from tests.ranks import on_ranks
 
 @pytest.mark.slow
 def test_runs_of_the_installed_library_are_followed_from_the_middle(tmp_path):
-    cases = ["llama", "qwen", "olmo", "with_biases"]
+    cases = ["llama", "qwen", "olmo", "with_biases", "documents", "bfloat16"]
     on_ranks(2, reference.train, tmp_path, cases)
     assert '"skipped": 1' in (tmp_path / "olmo/metrics.jsonl").read_text().split("\n", 7)[7]
     configs = [imported(tmp_path / case / "step7", tmp_path / f"{case}-on.yaml") for case in cases]
     assert "Changed settings" not in train_each(configs)
     for case, config in zip(cases, configs, strict=True):
-        assert_follows(tmp_path / case, config, reference.MIDDLE)
+        assert_follows(tmp_path / case, config, reference.MIDDLE, 30 if case == "bfloat16" else 1)
 
 
 Stage, Decay = optim.scheduler.ComposableSchedulerStage, optim.scheduler.OverrideDecay

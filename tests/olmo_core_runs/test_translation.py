@@ -1,5 +1,6 @@
 """Configs as real runs have them, and checkpoints that are read with no training."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -15,12 +16,15 @@ from olmo_resume.compat.olmo_core import model
 from olmo_resume.compat.olmo_core.configs import Findings
 from olmo_resume.config import config_from_dict, load_config
 from olmo_resume.errors import UserError
+from olmo_resume.model.rotary import frequencies
 from olmo_resume.storage import remote
 from olmo_resume.tools.export import export
 from tests.olmo_core_runs.support import edited, imported
 from tests.s3 import s3, use_environment  # noqa: F401
 
 OLMO3 = TransformerConfig.olmo3_7B(100352, n_layers=4, attn_backend="torch")
+FUSED = TransformerConfig.llama3_1B(128256, n_layers=2)
+FUSED.block.sequence_mixer.name = "fused_v2"
 
 
 @pytest.mark.parametrize(
@@ -34,8 +38,9 @@ OLMO3 = TransformerConfig.olmo3_7B(100352, n_layers=4, attn_backend="torch")
         ),
         (TransformerConfig.llama3_8B(128256, n_layers=2), {"kv_heads": 8}),
         (TransformerConfig.qwen3_0_6B(151936, n_layers=2), {"head_size": 128}),
+        (FUSED, {}),
     ],
-    ids=["olmo2", "olmo3-yarn", "olmo3-abf", "llama3", "qwen3"],
+    ids=["olmo2", "olmo3-yarn", "olmo3-abf", "llama3", "qwen3", "fused"],
 )
 def test_the_librarys_own_models_have_the_same_weights_here(theirs, expected):
     values, names = model.translate(json.loads(json.dumps(theirs.as_config_dict())), Findings())
@@ -43,6 +48,20 @@ def test_the_librarys_own_models_have_the_same_weights_here(theirs, expected):
     shapes = {n: shape for part in tensor_parts(ours, names).values() for n, shape in part.items()}
     assert shapes == {n: p.shape for n, p in theirs.build(init_device="meta").named_parameters()}
     assert {key: getattr(ours, key) for key in expected} == expected
+
+
+@pytest.mark.parametrize("size", [2, 4, 6, 16, 128])
+def test_yarn_has_olmo_cores_frequencies_wherever_its_ramp_falls(size):
+    cpu, shape = torch.device("cpu"), {"d_model": size, "n_heads": 1, "n_layers": 1}
+    for theta, length in itertools.product((10, 10_000, 500_000), (4, 16, 512, 8192)):
+        yarn = YaRNRoPEScalingConfig(old_context_len=length)
+        theirs = TransformerConfig.llama_like(
+            **shape, vocab_size=50304, rope_theta=theta, rope_scaling=yarn
+        )
+        values, _ = model.translate(json.loads(json.dumps(theirs.as_config_dict())), Findings())
+        ours = frequencies(size, theta, config_from_dict({"model": values}).model.rope_scaling, cpu)
+        expected, _ = yarn.compute_scaled_inv_freq(theta, size, cpu)
+        torch.testing.assert_close(ours, expected, atol=0, rtol=1e-6)
 
 
 def test_a_clusters_settings_are_carried_or_listed(core_runs, tmp_path):
@@ -75,12 +94,28 @@ def test_a_clusters_settings_are_carried_or_listed(core_runs, tmp_path):
     assert all(word in notes for word in ("hsdp", "charts", "weight_decay"))
 
 
-def test_the_older_name_of_a_blocks_attention_is_read(core_runs, tmp_path):
+def test_a_config_in_the_form_of_release_2_2_is_read(core_runs, tmp_path):
     checkpoint = core_runs / "olmo3/step12"
     mixer = json.loads((checkpoint / "config.json").read_text())["model"]["block"]["sequence_mixer"]
     changes = {"model.block.attention": mixer, "model.block.sequence_mixer": None}
-    older = open_foreign(edited(checkpoint, tmp_path / "copy", changes))
+    changes |= {"dataset._CLASS_": "olmo_core.data.numpy_dataset.NumpyDatasetConfig"}
+    older = open_foreign(edited(checkpoint, tmp_path / "a", changes | {"dataset.name": "fsl"}))
     assert older.description == open_foreign(checkpoint).description
+    varied = open_foreign(edited(checkpoint, tmp_path / "b", changes | {"dataset.name": "vsl"}))
+    assert varied.obstacles == ("dataset.name is vsl",)
+
+    rule = {"_CLASS_": "olmo_core.data.numpy_dataset.InstanceFilterConfig"}
+    filtered = edited(checkpoint, tmp_path / "c", {"dataset.instance_filter_config": rule})
+    assert "denominator" not in str(open_foreign(filtered).notes)
+    (filtered / ".metadata.json").write_text('{"version": "2.2.0"}')
+    assert "denominator" in str(open_foreign(filtered).notes)
+
+
+def test_a_finished_run_is_said_to_be_so(core_runs, tmp_path):
+    checkpoint = core_runs / "olmo3/step12"
+    assert "max_duration" not in str(open_foreign(checkpoint).notes)
+    end = {"trainer.max_duration": {"value": 12, "unit": "steps"}}
+    assert "max_duration" in str(open_foreign(edited(checkpoint, tmp_path / "a", end)).notes)
 
 
 @pytest.mark.slow

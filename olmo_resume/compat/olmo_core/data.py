@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from olmo_resume.compat.olmo_core.configs import Findings, Json, Unsupported, decode, only
+from olmo_resume.compat.olmo_core.configs import (
+    Findings,
+    Json,
+    Unsupported,
+    class_name,
+    decode,
+    only,
+)
 from olmo_resume.storage.files import is_url
 
 
@@ -47,7 +54,7 @@ def translate(
     config: Json, state: Json, listed: list[str] | None, findings: Findings
 ) -> tuple[Json, Fingerprint | None]:
     """`state` is the loader's, and `listed` the lines of `data_paths.txt`."""
-    dataset = decode(config.get("dataset"), "dataset")
+    dataset = decode(_in_todays_form(config.get("dataset")), "dataset")
     only(
         dataset,
         "dataset",
@@ -92,6 +99,16 @@ def translate(
         f"bos_token_id={tokenizer.bos_token_id},"
     )
     return values, Fingerprint(state["dataset_fingerprint"], preamble, paths)
+
+
+def _in_todays_form(dataset: Any) -> Any:
+    """Before 2.3, one class served every kind of dataset, and its `name` chose among them."""
+    if not isinstance(dataset, dict) or class_name(dataset) != "NumpyDatasetConfig":
+        return dataset
+    dataset = dataset | {"_CLASS_": "olmo_core.data.numpy_dataset.NumpyFSLDatasetConfig"}
+    if (name := dataset.pop("name", "fsl")) != "fsl":
+        raise Unsupported("dataset.name", f"is {name}")
+    return dataset
 
 
 def _files(dataset: Any, listed: list[str] | None) -> tuple[list[str], list[str] | None]:

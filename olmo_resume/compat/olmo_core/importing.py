@@ -53,7 +53,7 @@ def starting_config(
         if paths := values["data"].get(key):
             values["data"][key] = (found := found_from(paths, source.location)) or paths
             if found is None:
-                notes.append(f"data.{key} are relative, and were not found. Correct them.")
+                notes.append(f"Its data.{key} are relative, and lead nowhere from here.")
     model = source.description.config["model"] | values.pop("model")
     short = _without_defaults(plain(values), plain(TrainConfig()))
     return {"load_path": source.location, "model": model} | short, notes

@@ -24,6 +24,7 @@ NAMES = {
     "blocks.ff_out": ("blocks.{}.feed_forward.w2",),
     "blocks.ff_norm": ("blocks.{}.feed_forward_norm",),
 }
+FUSED_NAMES = NAMES | {"blocks.att_proj": ("blocks.{}.attention.w_qkv",)}
 # They differ only in where they round.
 _RMS_NORMS = ("rms", "qwen_rms", "nemotron_rms", "cute_rms", "fused_rms")
 _MIXER = "model.block.sequence_mixer"
@@ -60,8 +61,8 @@ def translate(section: Any, findings: Findings) -> tuple[Json, Names]:
         "embedding_dropout": 0.0,
         "sliding_windows": window_pattern(windows),
     }
-    fused = {"blocks.att_proj": ("blocks.{}.attention.w_qkv",)} if values.pop("fused") else {}
-    return {"d_model": model.d_model, "n_layers": model.n_layers} | values, NAMES | fused
+    names = FUSED_NAMES if values.pop("fused") else NAMES
+    return {"d_model": model.d_model, "n_layers": model.n_layers} | values, names
 
 
 def _block(block: Any, width: int) -> Json:
@@ -178,12 +179,7 @@ def _base_and_scaling(rope: Any, size: int) -> tuple[float, Json | None]:
             ours["high_freq_factor"] = 1 / theirs.high_freq_proportion
         case "YaRN":
             ours = {"name": "yarn", "factor": theirs.factor}
-            ours |= {"original_length": theirs.old_context_len, "beta_fast": theirs.beta_fast}
-            # OLMo-core ends the ramp at the last pair, where transformers and we let it run on.
-            # So few turns put its end there too.
-            turns = theirs.old_context_len / (2 * math.pi)
-            cut = turns * theta ** (2 / size - 1) > theirs.beta_slow
-            ours["beta_slow"] = turns * theta ** (3 / size - 1) if cut else theirs.beta_slow
+            ours |= {"original_length": theirs.old_context_len} | _betas(theirs, theta, size // 2)
     if not math.isclose(RopeScalingConfig(**ours).amplitude, amplitude):
         ours["attention_factor"] = amplitude
     if not torch.allclose(
@@ -191,6 +187,21 @@ def _base_and_scaling(rope: Any, size: int) -> tuple[float, Json | None]:
     ):
         raise Unsupported(f"{_MIXER}.rope.scaling", f"is {theirs}, which gives other frequencies")
     return theta, None if ours == {"name": "linear", "factor": 1.0} else ours
+
+
+def _betas(yarn: Any, theta: float, pairs: int) -> Json:
+    """OLMo-core keeps YaRN's ramp within a head, where transformers and we let it run on.
+
+    Where that matters, these are the turns that put the ramp's ends on the same pairs.
+    """
+    turns, betas = yarn.old_context_len / (2 * math.pi), (yarn.beta_fast, yarn.beta_slow)
+    fast, slow = (pairs * math.log(turns / beta, theta) for beta in betas)
+    first, last = max(math.floor(fast), 0), math.ceil(slow)
+    if not first < last < pairs:
+        first = min(first, pairs - 1)
+        last = max(min(last, pairs - 1), first + 1)
+        betas = tuple(turns * theta ** (-end / pairs) for end in (first + 0.25, last - 0.25))
+    return {"beta_fast": betas[0], "beta_slow": betas[1]}
 
 
 def _check_training(model: Any, values: Json, findings: Findings) -> None:

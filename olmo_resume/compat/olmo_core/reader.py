@@ -1,6 +1,7 @@
 """Opens a checkpoint that OLMo-core's trainer or its converters wrote."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -52,6 +53,11 @@ def open_core(location: str) -> CoreSource:
     values, saved = {"model": shape} | found.values, {}
     if identifier := data.tokenizer_of(config).get("identifier"):
         values["tokenizer"] = {"identifier": identifier}
+    if values["data"].get("instance_filter") and _release(location) < [2, 4]:
+        findings.notes.append(
+            "Its release of OLMo-core left filtered instances out of the loss's denominator. "
+            "They now count as targets with no loss, as they do there since 2.4."
+        )
     if found.has_adam and (count := _count(folder, parts, findings)) is not None:
         tensors |= _moments(location, folder, parts)
         saved["optimizer"] = {"updates": count, "grad_norm_averages": {}}
@@ -124,6 +130,13 @@ def _trainer_state(location: str, findings: Findings) -> Json:
         if not all(type(count) is int and count >= 0 for count in counts):
             raise damaged(file, "it does not hold OLMo-core's trainer state")
     return state
+
+
+def _release(location: str) -> list[int]:
+    """That of the OLMo-core which wrote it. A checkpoint that does not say is taken for today's."""
+    with reading(file := remote.join(location, ".metadata.json")):
+        about = json.loads(Span.of_file(file).read()) if remote.exists(file) else {}
+        return [int(number) for number in re.findall(r"\d+", about.get("version") or "3")]
 
 
 def _listed_paths(location: str) -> list[str] | None:

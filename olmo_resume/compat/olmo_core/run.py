@@ -66,12 +66,27 @@ def translate(
         adam = None
     values["optimizer"] = adam or dict(_ADAMW)
     ends = trainer.ends(settings, now, batch, state.get("max_steps"))
-    values["scheduler"] = _scheduler(scheduler, values["optimizer"], ends, findings)
+    values["scheduler"] = _scheduler(scheduler, values["optimizer"], now, ends, findings)
+    if state and ends["steps"] <= step:
+        findings.notes.append(
+            "It has reached its own max_duration. Training on needs a higher one."
+        )
     progress = Progress(step, now.epoch, position, tokens)
     return Run(values | {"data": files}, progress, fingerprint, adam is not None)
 
 
-def _scheduler(section: Any, adam: Json, ends: dict[str, int], findings: Findings) -> Json:
+def _scheduler(
+    section: Any, adam: Json, now: Progress, ends: dict[str, int], findings: Findings
+) -> Json:
+    try:
+        values = schedule.translate(section, adam["learning_rate"], ends)
+    except Unsupported as error:
+        key, problem = error.args
+        findings.refuse(key, problem, "hold the peak rate, unless you set a scheduler")
+        return {"name": "constant"}
+    time = now.tokens if values.get("units") == "tokens" else now.step
+    if "t_warmup" in values and time >= values["t_warmup"]:
+        section = section | {"warmup_min_lr": 0}  # It has no more effect.
     peaks = any("learning_rate" in group for group in adam.get("groups", ()))
     if peaks and not schedule.is_proportional(section):
         findings.refuse(
@@ -79,9 +94,4 @@ def _scheduler(section: Any, adam: Json, ends: dict[str, int], findings: Finding
             "has a fixed first or last rate, while group_overrides gives groups their own lr",
             "scale that rate too with each group's lr",
         )
-    try:
-        return schedule.translate(section, adam["learning_rate"], ends)
-    except Unsupported as error:
-        key, problem = error.args
-        findings.refuse(key, problem, "hold the peak rate, unless you set a scheduler")
-        return {"name": "constant"}
+    return values
