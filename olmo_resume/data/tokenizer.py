@@ -1,5 +1,6 @@
 """Tokenizers, for preparing text and showing it again. Training never loads one."""
 
+import fnmatch
 import importlib.util
 import json
 import logging
@@ -15,7 +16,7 @@ import xxhash
 
 from olmo_resume.errors import ConfigError, StorageError, machine_fault, require
 from olmo_resume.storage.files import redact
-from olmo_resume.storage.hub import hub_file
+from olmo_resume.storage.hub import hub_file, hub_names
 
 log = logging.getLogger(__name__)
 
@@ -234,6 +235,10 @@ def _from_hub(identifier: str) -> Path:
         for file in (_SETTINGS[0], _TEMPLATES[0], *_OF_THE_MODEL):
             with suppress(FileNotFoundError):
                 hub_file(name, file, revision or None)
+        if path.with_name(_TEMPLATES[0]).exists():
+            for file in fnmatch.filter(hub_names(name, revision or None), _TEMPLATES[2]):
+                with suppress(FileNotFoundError):
+                    hub_file(name, file, revision or None)
     except StorageError as error:
         log.warning("Going on without the rest of the tokenizer's files. %s", error)
     return path

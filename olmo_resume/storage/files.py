@@ -59,8 +59,11 @@ def spell_out_floats(value: Any, wrap: Callable[[str], Any] = str) -> Any:
 def sync_files(folder: Path) -> None:
     """Make the folder's files durable, and their names."""
     for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        if path.is_dir():
+            sync_files(path)
+        else:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
     sync_folder(folder)
 
 

@@ -9,6 +9,17 @@ from olmo_resume.storage.retry import TransientError, may_pass, with_retries
 _SECONDS_WITHOUT_NETWORK = 5  # Not for longer: the name may be a mistyped path.
 
 
+def hub_names(name: str, revision: str | None = None) -> list[str]:
+    """The paths of a model's files."""
+    import huggingface_hub as hub
+
+    try:
+        files = hub.HfApi().model_info(name, revision=revision, timeout=10).siblings
+    except Exception as error:  # The client's errors have no common base.
+        raise StorageError(f"Cannot list hf://{name} ({type(error).__name__}).") from None
+    return [file.rfilename for file in files or ()]
+
+
 def hub_file(name: str, file: str, revision: str | None = None) -> Path:
     """The cache stands in for a hub that cannot be reached.
 

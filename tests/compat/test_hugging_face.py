@@ -47,6 +47,8 @@ MODELS = {
     "olmo2": OLMO2,
     "olmo3": OLMO2 | {"sliding_windows": [4, -1], "rope_scaling": YARN},
     "olmo3, all sliding": OLMO2 | {"sliding_windows": [4], "n_kv_heads": 2},
+    "olmo3, all sliding and scaled": OLMO2
+    | {"sliding_windows": [4], "rope_scaling": YARN | {"full_attention_only": False}},
     "olmo3, two bases": OLMO2 | {"sliding_windows": [-1, 4], "sliding_rope_theta": 20},
     "llama": LLAMA | {"head_dim": 12, "rope_scaling": YARN | {"name": "llama3"}},
     "llama, llama blocks": LLAMA | {"block_type": "llama", "rope_scaling": {"name": "linear"}},
@@ -155,6 +157,8 @@ def published(family, dtype=torch.float32, **settings):
         ("olmo2", torch.float32, {}),
         ("olmo3", torch.float32, {"sliding_window": 4, "rope_scaling": HF_YARN}),
         ("olmo3", torch.bfloat16, {"sliding_window": 5, "rope_theta": 50, "head_dim": 6}),
+        ("olmo3", torch.float32, {"layer_types": ["full_attention"] * 4, "rope_scaling": HF_YARN}),
+        ("ministral", torch.float32, {"layer_types": ["full_attention"] * 4, "head_dim": 8}),
         ("llama", torch.float32, {"rope_scaling": HF_LLAMA3, "tie_word_embeddings": True}),
         ("llama", torch.bfloat16, {"head_dim": 4, "rope_theta": 30, "num_key_value_heads": 1}),
         ("mistral", torch.bfloat16, {"sliding_window": 4, "rope_scaling": HF_YARN}),
@@ -217,7 +221,8 @@ def test_transformers_4_gives_our_logits_too(tmp_path):
     packages = "transformers==4.57.6", "huggingface-hub==0.36.2", "tokenizers==0.22.2"
     install = "install", "--quiet", "--no-deps", "--no-compile", f"--target={tmp_path / 'old'}"
     subprocess.run([sys.executable, "-m", "pip", *install, *packages], check=True)
-    names = [name for name in MODELS if name != "olmo3, two bases"]  # That export warns.
+    warned_of = "olmo3, two bases", "olmo3, all sliding and scaled"
+    names = [name for name in MODELS if name not in warned_of]
     for name in names:
         folder = exported(source := InMemory(MODELS[name]), tmp_path / name)
         torch.save((TOKENS, our_logits(source.config.model, source)), folder / "logits.pt")
@@ -239,6 +244,27 @@ def test_an_export_warns_of_a_transformers_that_scales_sliding_layers(
     monkeypatch.setitem(sys.modules, "transformers", library)
     exported(InMemory(MODELS["olmo3"]), tmp_path / "b")
     assert "applies it to the sliding layers too" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rope", "differs"),
+    [
+        ({"rope_theta": 500_000, "rope_scaling": HF_YARN}, False),
+        ({"rope_theta": 100}, True),
+        ({"rope_parameters": HF_YARN | {"rope_theta": 500_000}}, True),
+    ],
+)
+def test_an_olmo3_with_one_rope_is_read_as_trained_with_a_word_of_transformers(
+    rope, differs, tmp_path
+):
+    published("olmo3", sliding_window=4).save_pretrained(tmp_path)
+    values = json.loads((file := tmp_path / "config.json").read_text())
+    del values["rope_parameters"]
+    file.write_text(json.dumps(values | rope))
+    model = model_of((source := open_foreign(tmp_path)).description.config["model"])
+    assert model.rope_under(4) == (rope.get("rope_theta", 500_000), None)
+    assert (model.rope_scaling is None) == (rope == {"rope_theta": 100})
+    assert ("other logits" in str(source.notes)) == differs
 
 
 def test_a_tied_table_may_be_stored_as_the_head(tmp_path):
@@ -277,10 +303,13 @@ def test_classic_olmo_is_not_given_a_model_that_it_cannot_build(tmp_path):
 
 def test_olmos_own_wrapper_for_transformers(tmp_path):
     source = InMemory(OLMO1)
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "hf_olmo", **OLMO1}))
+    config = {"model_type": "hf_olmo", "custom": {"name": "planted.Model"}, **OLMO1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     weights = {f"model.{name}": tensor for name, tensor in source.of_kind("model").items()}
     torch.save(weights, tmp_path / "pytorch_model.bin")
     assert_same_bits(tensors_of(open_foreign(tmp_path)), weights_of(source))
+    # Or `import` would write a config that runs whatever code the model's author named.
+    assert "planted" not in str(open_foreign(tmp_path).description.config)
 
 
 @pytest.mark.parametrize(
@@ -359,6 +388,20 @@ def test_a_model_is_loaded_by_its_hub_name(local_hub, tmp_path, monkeypatch, nam
     assert_same_bits(tensors_of(open_foreign(name)), weights_of(source))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # As on a node with no network.
     assert_same_bits(tensors_of(open_foreign(name)), weights_of(source))
+
+
+def test_every_chat_template_comes_from_the_hub(local_hub, tmp_path):
+    folder = exported(InMemory(OLMO2), tmp_path / "hub/a/chat/resolve/main")
+    folder.with_name("a" * 40).symlink_to(folder)
+    templates = {"default": "{{ messages }}", "tool_use": "{{ tools }}"}
+    transformers.AutoTokenizer.from_pretrained(folder, chat_template=templates).save_pretrained(
+        folder
+    )
+    files = [{"rfilename": str(path.relative_to(folder))} for path in folder.rglob("*.*")]
+    (listing := tmp_path / "hub/api/models/a/chat").parent.mkdir(parents=True)
+    listing.write_text(json.dumps({"id": "a/chat", "siblings": files}))
+    export("a/chat", tmp_path / "back", "hf")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "back").chat_template == templates
 
 
 def test_a_wrong_hub_name_costs_one_request(local_hub):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.settings import from_hf_config
+from olmo_resume.compat.huggingface.versions import layout_warnings
 from olmo_resume.compat.olmo.state import Contents, assemble
 from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
@@ -34,7 +35,10 @@ def read_settings(location: str) -> tuple[str, dict[str, Any], ModelConfig]:
             if family in ("hf_olmo", "olmo") and "d_model" in config:
                 # OLMo's own wrapper for `transformers` keeps OLMo's settings and names.
                 family = "hf_olmo"
-                stated = {key: config[key] for key in settings_of(ModelConfig) if key in config}
+                keys = (
+                    key for key in settings_of(ModelConfig) if key != "custom"
+                )  # It names code.
+                stated = {key: config[key] for key in keys if key in config}
             else:
                 family, stated = from_hf_config(config)
             return family, stated, model_of(stated)
@@ -113,7 +117,9 @@ def open_hf(location: str) -> ForeignSource:
         for name, tensor in stored.items():
             found.add("model", name, PiecedTensor.whole(tensor))
         return assemble(found, FORMAT, {"model": stated})
-    if "auto_map" in json.loads(Span.of_file(remote.join(location, "config.json")).read()):
+    config = json.loads(Span.of_file(remote.join(location, "config.json")).read())
+    found.notes += layout_warnings(model, config)
+    if "auto_map" in config:
         found.notes.append(
             f"It comes with code of its own, which is not run: it is trained as a plain {family}."
         )

@@ -45,10 +45,12 @@ def to_hf_config(model: ModelConfig, name: str, dtype: str) -> Json:
         "torch_dtype": dtype,
     }
     window = next(filter(None, windows), None)
-    if family.windows:
+    if family.windows == "all":
         config["sliding_window"] = window
     if family.windows == "some":
         config["layer_types"] = [SLIDING if each else FULL for each in windows]
+        # It builds that mask even if no layer takes it.
+        config["sliding_window"] = window or family.defaults["sliding_window"]
     if "use_sliding_window" in family.defaults:
         first = windows.index(window) if window else len(windows)
         config |= {"use_sliding_window": bool(window), "max_window_layers": first}
@@ -57,7 +59,9 @@ def to_hf_config(model: ModelConfig, name: str, dtype: str) -> Json:
     rope = _rope_to_hf(model, None if family.rope_by_layer else window)
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
     config["rope_theta"] = rope["rope_theta"]
-    config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling
+    # By layer, this key is for full attention alone, and version 5 fails if there is none.
+    unscaled = rope["rope_type"] == "default" or (family.rope_by_layer and all(windows))
+    config["rope_scaling"] = None if unscaled else scaling
     by_layer = {FULL: rope, SLIDING: _rope_to_hf(model, 1)}
     used = {kind: by_layer[kind] for kind in sorted(set(config.get("layer_types", ())))}
     return config | {"rope_parameters": used if family.rope_by_layer else rope}

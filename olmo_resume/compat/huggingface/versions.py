@@ -5,11 +5,27 @@ from importlib.util import find_spec
 
 import torch
 
-from olmo_resume.compat.huggingface.settings import SLIDING, Json
+from olmo_resume.compat.huggingface.mapping import FAMILIES
+from olmo_resume.compat.huggingface.settings import FULL, SLIDING, Json
 from olmo_resume.config import ModelConfig
 
 
+def layout_warnings(model: ModelConfig, config: Json) -> Iterator[str]:
+    """Of a config that is being read."""
+    newer = config.get("rope_parameters") or {}
+    if config["model_type"] != "olmo3" or newer.keys() & {FULL, SLIDING}:
+        return
+    other_base = model.rope_theta != FAMILIES["olmo3"].defaults["rope_theta"]
+    if (other_base and (newer or any(model.windows))) or (newer and model.rope_scaling):
+        yield (
+            "Its config.json has one RoPE for all layers. As in OLMo-core, the base holds in each, "
+            "and any scaling in those with full attention. transformers 5.24 puts its own defaults "
+            "in their place, and gives other logits."
+        )
+
+
 def rope_warnings(model: ModelConfig, config: Json) -> Iterator[str]:
+    """Of a config that is being written."""
     if config["model_type"] != "olmo3" or not any(model.windows):
         return
     if model.rope_under(1) != (model.rope_theta, None):
