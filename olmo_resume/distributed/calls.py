@@ -50,7 +50,7 @@ class CallOrder:
         if self.ranks == 1:
             return []
         key = f"calls/{self._model}/{self._rounds}/{self._place}"
-        self._store.append(key, f"{name}\n")
+        self._store.append(key, f"{name}\n")  # type: ignore[attr-defined]
         deadline = time.monotonic() + (_SECONDS_FOR_ALL_TO_STRAY if self._is_known else math.inf)
         while len(names := self._store.get(key).decode().splitlines()) < self.ranks:
             if time.monotonic() > deadline:

@@ -127,7 +127,7 @@ class Checkpointer:
         with engine.world.together():  # Before any rank writes.
             self.store.check_folder()
         self.custom.before_save(state.progress.step)
-        of_engine = {"optimizer": engine.optimizer, "trainable": engine.trainable}
+        of_engine: dict[str, Any] = {"optimizer": engine.optimizer, "trainable": engine.trainable}
         parts = save_parts({**of_engine, **state.parts})
         if isinstance(order := self.data.order, EpochOrder):  # NumPy made it, and might change.
             checksum = engine.world.on_rank_zero(partial(order.checksum, epoch))

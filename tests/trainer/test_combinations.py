@@ -59,6 +59,9 @@ FEATURES = {
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},
+    "a fork's experts": {
+        "model": {"custom": {"name": "examples.new_block.build_model", "args": {"experts": 12}}}
+    },
     "unsharded saves": {"save_interval_unsharded": 4},
     "evaluation": {
         "eval_interval": 3,

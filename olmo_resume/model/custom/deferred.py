@@ -146,10 +146,10 @@ class Recording(TorchDispatchMode):
             return self._view(tensor)
 
         needs: list[Any] = []
-        inputs = tree_map_only(Tensor, kept, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, kept, (args, kwargs))
         for tensor in made:
             self._deferred[tensor.untyped_storage()] = _Memory(tensor.untyped_storage().nbytes())
-        operation = _Operation(function, *inputs, needs, list(map(self._view, made)))
+        operation = _Operation(function, args, kwargs, needs, list(map(self._view, made)))
         if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()):
             self._take_random_numbers(operation)
         for tensor in (*written, *made):
