@@ -2,9 +2,14 @@
 
 import argparse
 import re
+import sys
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from olmo_resume.cli.common import as_json, local_path, show
+
+if TYPE_CHECKING:
+    from olmo_resume.tools.prepare.result import Prepared
 
 HELP = "tokenize text, JSONL, CSV, Parquet or Arrow files, or a dataset's folder, into token files"
 EXAMPLE = """\
@@ -33,9 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", required=True, type=local_path, metavar="DIR", help="where the token files go")
     add(
         *("--text-field", "--text-column"),
-        default="text",
         metavar="KEY",
-        help="the JSON key or the column of the text (text)",
+        help="the JSON key or the column of the text (text); makes a CSV file a table",
     )
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave out such files")
     add(
@@ -73,18 +77,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.prepare import prepare
 
-    prepared = prepare(**{key: value for key, value in vars(args).items() if key != "json"})
-    if args.json:
-        print(as_json(asdict(prepared), indent=None))
-        return 0
+    def report(prepared: "Prepared") -> None:
+        if args.json:
+            print(as_json(asdict(prepared), indent=None))
+        else:
+            _show(prepared, args.task[1])
+        sys.stdout.flush()
+
+    prepare(**{key: value for key, value in vars(args).items() if key != "json"}, report=report)
+    return 0
+
+
+def _show(prepared: "Prepared", tasks: int) -> None:
     show(*(f"# {line}" for line in prepared.listing()))
     if prepared.waiting_for:
-        count = args.task[1]
         show(
             f"# This task is done. The token files appear, and the settings are printed, when "
-            f"these are too: {', '.join(f'{task}/{count}' for task in prepared.waiting_for)}."
+            f"these are too: {', '.join(f'{task}/{tasks}' for task in prepared.waiting_for)}."
         )
-        return 0
+        return
     if prepared.validation_paths:
         print(
             f"# Held out {prepared.validation_tokens:,} tokens in "
@@ -95,4 +106,3 @@ def run(args: argparse.Namespace) -> int:
         f"{len(prepared.paths):,} file(s). Put these settings in the config:"
     )
     print(prepared.config_lines())
-    return 0

@@ -14,25 +14,27 @@ import zstandard
 from olmo_resume.errors import require
 
 SUFFIX = r"(\.(gz|gzip|zstd?|xz|lzma|bz2|lz4|br))"
+# Brotli has no signature, and `train.br` is Breton.
+_BROTLI_NAME = re.compile(r"\.(jsonl?|ndjson|txt|md|csv|tsv|parquet|arrow)\.br$", re.IGNORECASE)
 ERRORS = (EOFError, zlib.error, zstandard.ZstdError, lzma.LZMAError)
 BUFFER_BYTES = 1 << 16
 
 
 def decompressed(stream: io.BufferedReader, path: Path) -> io.BufferedReader:
     """gzip and zstd do without pyarrow, which is optional, and which refuses zstd's long mode."""
-    magic, suffix = stream.peek(10), path.suffix.lower()
+    magic = stream.peek(10)
     inner: Any
     if magic.startswith(b"\x1f\x8b"):
         inner = gzip.GzipFile(fileobj=stream)
     elif magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
         inner = _Frames(stream, zstandard.ZstdDecompressor(max_window_size=2**31).decompressobj)
-    elif magic.startswith(b"\xfd7zXZ\0") or suffix == ".lzma":
+    elif magic.startswith((b"\xfd7zXZ\0", b"]\0\0")):
         inner = _Frames(stream, lzma.LZMADecompressor)
     elif re.match(rb"BZh\d(1AY&SY|\x17rE8P)", magic):
         inner = _through_pyarrow(stream, path, "bz2")
     elif magic.startswith(b"\x04\x22\x4d\x18"):
         inner = _through_pyarrow(stream, path, "lz4")
-    elif suffix == ".br":  # It has no signature.
+    elif _BROTLI_NAME.search(path.name):
         inner = _through_pyarrow(stream, path, "brotli")
     else:
         return stream

@@ -27,7 +27,7 @@ _ARRAY_NAME, _WITH_A_MARK = _ending("npy|bin|idx|ds"), ("utf-8-sig", "utf-16", "
 _NOT_TEXT = (
     (rb"version https://git-lfs.github.com/spec/v1\r?\noid ", "a Git LFS pointer", "git lfs pull"),
     (rb"PK\x03\x04", "a zip archive", "unzip"),
-    (rb".{257}ustar[\0 ].[\0-0]", "a tar archive", "tar -xf"),
+    (rb".{257}ustar(  )?\0", "a tar archive", "tar -xf"),
 )
 
 
@@ -45,6 +45,7 @@ class ReadOptions:
     text_field: str = "text"
     split: str = "file"  # What one document of a text file is: a key of SEPARATORS.
     encoding: str | None = None  # For files with no byte-order mark.
+    csv_as_table: bool = False  # Otherwise it is plain text, as in the first release.
 
 
 @dataclass
@@ -85,8 +86,8 @@ def read_fragments(
 def _read(
     raw: io.BufferedReader, path: Path, reading: ReadOptions, tally: FileRead
 ) -> Iterator[Fragment]:
-    named = any(name.search(path.name) for name in (JSON_NAME, TABLE_NAME))
-    if not raw.peek(1) and (named or re.search(f"{compression.SUFFIX}$", path.name)):
+    never_empty = TABLE_NAME.search(path.name) or re.search(f"{compression.SUFFIX}$", path.name)
+    if never_empty and not raw.peek(1):
         raise DataError(f"{path} is empty, with no text. Copy it again, or leave it out.")
     stream, field = compression.decompressed(raw, path), reading.text_field
     head = stream.peek(compression.BUFFER_BYTES)
@@ -100,21 +101,32 @@ def _read(
         raise DataError(
             f"{path} is not Parquet or Arrow: it begins with {head[:20]!r}. Download it again."
         )
-    encoding: str = json.detect_encoding(head)
-    if reading.encoding and encoding not in _WITH_A_MARK:
-        encoding = reading.encoding
+    encoding = _encoding(head, reading.encoding)
     text = io.TextIOWrapper(stream, encoding, "surrogateescape")
     start = head.decode(encoding, "replace")
-    if _ARRAY_NAME.search(path.name) and b"\0" in head:
+    if _ARRAY_NAME.search(path.name) and "\0" in start:
         raise DataError(f"{path} is binary, not text. If it holds tokens, name it in data.paths.")
     if _is_json(path, start, field):
         tally.format = "JSON Lines"
         return _records(_json_documents(text, path, field), tally)
     as_lines = reading.split != "file" and field.lower() not in start.partition("\n")[0].lower()
-    if CSV_NAME.search(path.name) and not as_lines:
+    if reading.csv_as_table and CSV_NAME.search(path.name) and not as_lines:
         tally.format = "CSV"
         return _records(_csv_documents(text, path, field), tally)
     return _text_documents(text, path, SEPARATORS[reading.split])
+
+
+def _encoding(head: bytes, chosen: str | None) -> str:
+    if (found := json.detect_encoding(head)) in _WITH_A_MARK:
+        return found
+    if chosen:
+        return chosen
+    # UTF-16 with no mark, in a mostly Latin script: every second byte is zero.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > len(head) / 4 > 10 * min(even, odd):
+        found = "utf-16-be" if even > odd else "utf-16-le"
+    is_numbers = found != "utf-8" and re.search("[\0-\x08\x0e-\x1a]", head.decode(found, "replace"))
+    return "utf-8" if is_numbers else found
 
 
 def _records(texts: Iterable[str | None], tally: FileRead) -> Iterator[Fragment]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from olmo_resume.data.record import PARTS
+from olmo_resume.data.record import FOLDER, PARTS
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tools.prepare.documents import CSV_NAME, JSON_NAME, TABLE_NAME, TEXT_NAME
 
@@ -18,14 +18,15 @@ log = logging.getLogger(__name__)
 
 _ADVICE = "Give text, JSONL, Parquet or Arrow files, or their folders."
 _ABOUT = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d*)sums)"
-    r"([-_]\w+)?(\.(md|txt|rst|cff))?",
-    re.IGNORECASE,
+    r"((README|LICEN[CS]E)[-_][\w-]+|"
+    r"(?i:readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d*)sums))"
+    r"(?i:\.(md|txt|rst|cff))?"
 )
 # What the `datasets` library and Spark keep beside the data.
 _BOOKKEEPING = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|cache-\w{16,}\.arrow|_SUCCESS|_(common_)?metadata"
 )
+_SCRIPT_OR_IMAGE = re.compile(r"\.(py|sh|ipynb|ya?ml|png|jpe?g|gif|svg|pdf)$", re.IGNORECASE)
 _TRAIN = re.compile(r"(^|[-_. /])train(ing)?[-_. /\d]", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(^|[-_. /])(test(ing)?|val(id(ation)?)?|dev|eval)[-_. /\d]", re.IGNORECASE)
 _SHARD = re.compile(r"(.*?)\d+-of-(\d+)")
@@ -56,13 +57,19 @@ class Share(NamedTuple):
             raise DataError(f"{self.path} changed while it was read. Run again once it is whole.")
 
 
+def stages_of(output: Path) -> tuple[Path, Path]:
+    """The hidden folders in which tasks may work: beside the output, and inside it."""
+    whole = output.absolute()
+    return whole.parent / f".{whole.name}.prepare", output / ".prepare"
+
+
 def list_files(
     inputs: Sequence[Path], output: Path, exclude: Sequence[str]
 ) -> tuple[list[Path], list[LeftOut]]:
     files: list[Path] = []
     left_out: list[LeftOut] = []
     unused = set(exclude)
-    for given in (Path(each).expanduser() for each in inputs):
+    for given in inputs:
         if not given.exists():
             raise DataError(f"{given} does not exist. {_ADVICE}")
         found = _in_folder(given, output) if given.is_dir() else {given: None}
@@ -87,23 +94,36 @@ def list_files(
     return files, left_out
 
 
+def is_from_the_hub(folder: Path) -> bool:
+    """A dataset's card begins with its metadata, and a download leaves its cache."""
+    if any((folder / name).exists() for name in (".cache/huggingface", "dataset_infos.json")):
+        return True
+    card = folder / "README.md"
+    return card.is_file() and card.read_bytes().startswith(b"---")
+
+
 def _in_folder(folder: Path, output: Path) -> dict[Path, str | None]:
     """Each file, in sorted order, and the reason to leave it out."""
     found = dict(_walk(folder, output.resolve()))
     names = {path: path.relative_to(folder).as_posix() for path in found if found[path] is None}
-    has_records = any(JSON_NAME.search(n) or CSV_NAME.search(n) for n in names.values())
-    has_card = any((folder / name).exists() for name in ("README.md", "dataset_info.json"))
-    is_dataset = (has_records and has_card) or any(map(TABLE_NAME.search, names.values()))
+    has_records, has_card = (
+        any(map(JSON_NAME.search, names.values())),
+        "README.md" in names.values(),
+    )
+    is_dataset = any(map(TABLE_NAME.search, names.values())) or (
+        is_from_the_hub(folder) and (has_records or any(map(CSV_NAME.search, names.values())))
+    )
     has_splits = (is_dataset or has_card) and any(map(_TRAIN.search, names.values()))
     for path, name in names.items():
         is_data = any(kind.search(name) for kind in (JSON_NAME, TABLE_NAME, CSV_NAME, TEXT_NAME))
+        is_extra = _SCRIPT_OR_IMAGE.search(name)
         if _BOOKKEEPING.fullmatch(path.name):
             found[path] = "a dataset's bookkeeping"
         elif _ABOUT.fullmatch(path.name) and (path.parent == folder or is_dataset or has_records):
             found[path] = "it describes the data"
         elif path.suffix in (".incomplete", ".crdownload", ".aria2"):
             raise DataError(f"{path} is an unfinished download. Finish it, or remove it.")
-        elif is_dataset and not is_data:
+        elif (is_dataset and not is_data) or (has_records and has_card and is_extra):
             found[path] = "not one of the dataset's data files"
         elif has_splits and is_data and _HELD_OUT.search(name) and not _TRAIN.search(name):
             found[path] = "a test or validation split"
@@ -111,11 +131,12 @@ def _in_folder(folder: Path, output: Path) -> dict[Path, str | None]:
 
 
 def _walk(folder: Path, output: Path) -> Iterator[tuple[Path, str | None]]:
-    is_output = folder.resolve() in (output, output / "validation")
+    here = folder.resolve()
+    is_output, stages = here in (output, output / "validation"), stages_of(output)
     for path in sorted(folder.iterdir()):
-        if is_output and path.match(PARTS):
-            yield path, "a token file of the output"
-        elif path.name.startswith("."):
+        if here / path.name in stages or (is_output and (path.match(PARTS) or path.name == FOLDER)):
+            continue  # This command's own files.
+        if path.name.startswith("."):
             yield path, "hidden"
         elif not path.is_dir():
             yield path, None

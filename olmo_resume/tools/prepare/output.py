@@ -8,19 +8,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 from olmo_resume.data.record import FILE, FOLDER, PARTS, Record, read_record
 from olmo_resume.errors import DataError, StorageError, UserError, from_os_error
 from olmo_resume.storage.files import Lock, locking, sync_folder, write_atomically
+from olmo_resume.tools.prepare.inputs import stages_of
 from olmo_resume.tools.prepare.journal import Journal
 
 log = logging.getLogger(__name__)
 
+_TURN_WAIT_SECONDS = 600
+
 
 def stage_of(output: Path) -> Path:
     """Where the tasks work. A folder that exists may be a mount, so then they work inside it."""
-    beside = output.absolute().with_name(f".{output.absolute().name}.prepare")
-    return output / ".prepare" if output.exists() and not beside.exists() else beside
+    beside, inside = stages_of(output)
+    return inside if output.exists() and not beside.exists() else beside
 
 
 def record_in(folder: Path) -> Record | None:
@@ -29,13 +33,28 @@ def record_in(folder: Path) -> Record | None:
     return None
 
 
-def refuse_if_taken(output: Path, job: str, *, validation: bool) -> None:
-    found = record_in(output)
-    whose = (
-        "the token files that this command makes" if found and found.job == job else "token files"
+def is_published(output: Path, job: str) -> bool:
+    """Whether all of this job's parts are in the output."""
+    found = {folder: record_in(folder) for folder in (output, output / "validation")}
+    records = {folder: each for folder, each in found.items() if each and each.job == job}
+    return output in records and all(
+        record.state == "whole"
+        and (folder / name).is_file()
+        and (folder / name).stat().st_size == tokens * np.dtype(record.dtype).itemsize
+        for folder, record in records.items()
+        for name, tokens in record.parts.items()
     )
+
+
+def refuse_if_taken(output: Path, job: str, *, validation: bool) -> None:
+    old, held_out = record_in(output), record_in(output / "validation")
+    is_ours = old is not None and old.job == job
+    if is_ours and stage_of(output).exists():  # It was killed while it moved the parts.
+        return
+    validation = validation or bool(old and held_out and old.job == held_out.job)
     for folder in (output, output / "validation")[: 1 + validation]:
         if any(folder.glob(PARTS)):
+            whose = "the token files that this command makes" if is_ours else "token files"
             raise UserError(
                 f"{folder} already holds {whose}, which a run may depend on. "
                 "Choose another --output, or pass --overwrite."
@@ -63,11 +82,22 @@ def working_on(journal: Journal, output: Path) -> Iterator[None]:
             ) from None
 
 
+@contextmanager
+def taking_turns(stage: Path) -> Iterator[None]:
+    """So that exactly one task is the last. On NFS, a folder's lock would hold on one node only."""
+    with locking(stage / "lock", _TURN_WAIT_SECONDS) as lock:
+        if lock is Lock.BUSY:
+            raise StorageError(f"Another task holds {stage / 'lock'}. Run this one again later.")
+        yield
+
+
 def _remove_if_unused(journal: Journal) -> None:
     if not journal.marks:
         shutil.rmtree(journal.folder, ignore_errors=True)
-        with suppress(OSError):  # Other tasks use it.
-            journal.folder.parent.rmdir()
+        if not any((stage := journal.folder.parent).glob("task-*")):
+            with suppress(OSError):  # Another task has just begun.
+                (stage / "lock").unlink(missing_ok=True)
+                stage.rmdir()
 
 
 def publish(
@@ -77,21 +107,34 @@ def publish(
     stage = journals[0].folder.parent
     target = output if output.exists() else stage / "whole"
     folders, records = (target, target / "validation"), {}
+    if not any(journal.parts(1) for journal in journals):
+        _remove_held_out(target)
     for split, folder in enumerate(folders):
         parts = {path: n for journal in journals for path, n in journal.parts(split).items()}
         if parts:
             records[folder] = _fill(folder, parts, record, files)
-        elif record_in(folder):
-            _clear(folder)
-            shutil.rmtree(folder / FOLDER)
-            with suppress(OSError):
-                folder.rmdir()
     for folder, written in reversed(records.items()):
         _write_record(folder, written, "whole")
     if target != output:
         target.rename(output)
         sync_folder(output.parent)
-    shutil.rmtree(stage, ignore_errors=True)
+
+
+def remove_stage(output: Path) -> None:
+    """The job's last act. Until then the same command may be run again, and only reports."""
+    for stage in stages_of(output):
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def _remove_held_out(output: Path) -> None:
+    """Those of the parts that are being replaced. Another command's files stay."""
+    folder = output / "validation"
+    old, held_out = record_in(output), record_in(folder)
+    if old and held_out and old.job == held_out.job:
+        _clear(folder)
+        shutil.rmtree(folder / FOLDER)
+        with suppress(OSError):
+            folder.rmdir()
 
 
 def _fill(

@@ -2,16 +2,17 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import BinaryIO
-
-from rich.console import Console
-from rich.progress import Progress
+from typing import TYPE_CHECKING, BinaryIO
 
 from olmo_resume.tools.prepare.inputs import Share
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ FIRST_LINE_SECONDS, LONGEST_PAUSE_SECONDS = 2.0, 60.0
 class Meter:
     """It goes by the position in the input files, as compressed."""
 
-    def __init__(self, total_bytes: int, bar: Progress | None) -> None:
+    def __init__(self, total_bytes: int, bar: "Progress | None") -> None:
         self._total, self._bar = max(total_bytes, 1), bar
         self._task = bar.add_task("") if bar else None
         self._before = self._done = 0
@@ -56,8 +57,11 @@ class Meter:
 
 @contextmanager
 def metering(total_bytes: int) -> Iterator[Meter]:
-    if not (console := Console(stderr=True)).is_terminal:
+    if not sys.stderr.isatty():
         yield Meter(total_bytes, None)
         return
-    with Progress(console=console, transient=True) as bar:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True) as bar:
         yield Meter(total_bytes, bar)

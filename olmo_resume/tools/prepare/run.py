@@ -4,7 +4,7 @@ import codecs
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,14 @@ from olmo_resume import __version__
 from olmo_resume.data.record import FOLDER, Record
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import DataError, UserError
-from olmo_resume.storage.files import locking
 from olmo_resume.tools.prepare import output as out
-from olmo_resume.tools.prepare.documents import SEPARATORS, FileRead, ReadOptions
-from olmo_resume.tools.prepare.inputs import list_files, share_out
+from olmo_resume.tools.prepare.documents import CSV_NAME, SEPARATORS, FileRead, ReadOptions
+from olmo_resume.tools.prepare.inputs import is_from_the_hub, list_files, share_out
 from olmo_resume.tools.prepare.journal import Journal
 from olmo_resume.tools.prepare.result import LISTING, Prepared
 from olmo_resume.tools.prepare.task import Task
 
 log = logging.getLogger(__name__)
-
-_PUBLISH_WAIT_SECONDS = 600
 
 
 def prepare(
@@ -35,7 +32,7 @@ def prepare(
     tokenizer: str,
     output: Path,
     *,
-    text_field: str = "text",
+    text_field: str | None = None,
     split: str = "file",
     encoding: str | None = None,
     eos_id: int | None = None,
@@ -45,13 +42,19 @@ def prepare(
     validation: float = 0.0,
     special_tokens: bool = False,
     task: tuple[int, int] = (0, 1),
+    report: Callable[[Prepared], object] = lambda prepared: None,
 ) -> Prepared:
     """Write each document's tokens and an EOS to `output/part-NNNNN.npy`, in the inputs' order.
 
     The bytes depend on the arguments alone. No part appears until all are complete. `task` is this
-    call's number, and how many calls share the work.
+    call's number, and how many calls share the work. A kill before `report` has returned leaves the
+    job unfinished, so that the same call reports again and is not refused.
     """
-    output, reading = Path(output).expanduser(), ReadOptions(text_field, split, encoding)
+    inputs, output = [Path(each).expanduser() for each in inputs], Path(output).expanduser()
+    csv_as_table = text_field is not None or any(map(is_from_the_hub, inputs))
+    reading = ReadOptions(
+        "text" if text_field is None else text_field, split, encoding, csv_as_table
+    )
     _check_options(reading, part_tokens, validation, output)
     files, left_out = list_files(inputs, output, exclude)
     encoder = load_tokenizer(tokenizer)
@@ -70,43 +73,61 @@ def prepare(
         for at, shares in enumerate(share_out(files, tasks))
     ]
     job = xxhash.xxh3_128_hexdigest("".join(journal.keys[-1] for journal in journals).encode())
-    found, mine = out.record_in(output), journals[number]
-    if found and found.job == job and found.state == "whole" and tasks > 1 and not stage.exists():
-        log.info("All tasks had finished.")  # This one was requeued.
-        return _published(output, result)
-    if not overwrite and not (found and found.job == job and stage.exists()):
-        out.refuse_if_taken(output, job, validation=validation > 0)
+    place = os.path.abspath(os.path.expanduser(tokenizer))
+    name = place if tokenizer != "bytes" and on_disk(place) else tokenizer
+    record = Record(job, "whole", name, encoder.fingerprint, size, eos_id, dtype, {})
+    kept = {"tokenizer.json": saved} | encoder.side_files(of_the_model=True)
+    would_add = encoder.backend.encode("").tokens
+    encoder.backend.post_processor = None  # It would only work on offsets, and that takes time.
 
-    with out.working_on(mine, output):
-        work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens)
-        if mine.load():
-            log.warning("The inputs or options have changed since an unfinished attempt.")
-        if unfinished := not mine.is_finished:
-            mine.rewind()
-            if mine.marks:
-                log.info(
-                    "Going on after the %s tokens of an earlier attempt.", f"{sum(mine.tokens):,}"
-                )
+    # Slurm may requeue a task after its end.
+    may_repeat = tasks > 1 or (stage.exists() and not overwrite)
+    if may_repeat and out.is_published(output, job):
+        log.info("The token files were already made.")
+    else:
+        if not overwrite:
+            out.refuse_if_taken(output, job, validation=validation > 0)
+        mine = journals[number]
+        with out.working_on(mine, output):
+            work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens)
             work.tokenize()
-        with locking(stage, _PUBLISH_WAIT_SECONDS):  # So that exactly one task is the last.
-            if unfinished:
-                work.mark(len(mine.shares), 0)
-            for journal in journals:
-                journal.load()
-            if waiting := [at for at, journal in enumerate(journals) if not journal.is_finished]:
-                return replace(_counted(result, [mine]), waiting_for=waiting)
-            result = _counted(result, journals)
-            if not result.documents:
-                mine.marks = []
-                raise DataError(_nothing_to_train_on(result, files[0]))
-            place = os.path.abspath(os.path.expanduser(tokenizer))
-            name = place if tokenizer != "bytes" and on_disk(place) else tokenizer
-            record = Record(job, "whole", name, encoder.fingerprint, size, eos_id, dtype, {})
-            listing = json.dumps(asdict(result), indent=1, default=str).encode()
-            kept = {"tokenizer.json": saved, LISTING: listing}
-            out.publish(output, journals, record, kept | encoder.side_files(of_the_model=True))
+            with out.taking_turns(stage):
+                work.finish()
+                if waiting := _unfinished(journals):
+                    report(result := replace(_counted(result, [mine]), waiting_for=waiting))
+                    return result
+                result = _counted(result, journals)
+                if not result.documents:
+                    mine.marks = []
+                    raise DataError(_nothing_to_train_on(result, files[0]))
+                kept[LISTING] = json.dumps(asdict(result), indent=1, default=str).encode()
+                out.publish(output, journals, record, kept)
+    result = _published(output, result)
+    if would_add:
+        log.warning("The tokenizer would add %a to each text. Only an EOS was added.", would_add)
     _warn_of_what_was_altered(result, encoder, validation, special_tokens)
-    return _published(output, result)
+    report(result)
+    out.remove_stage(output)
+    return result
+
+
+def _unfinished(journals: Sequence[Journal]) -> list[int]:
+    """The tasks that the output waits for, and a word on those that it would wait for in vain."""
+    changed = [number for number, journal in enumerate(journals) if journal.load()]
+    if changed:
+        log.warning(
+            "%d task(s), such as %d/%d, ran with other inputs, options or versions than this one. "
+            "All must have the same command.",
+            *(len(changed), changed[0], len(journals)),
+        )
+    waiting = [number for number, journal in enumerate(journals) if not journal.is_finished]
+    counts = {path.name.split("-")[-1] for path in journals[0].folder.parent.glob("task-*")}
+    if waiting and (others := sorted(counts - {str(len(journals))})):
+        log.warning(
+            "Other tasks ran with --task I/%s, and their work does not count toward I/%d.",
+            *(others[0], len(journals)),
+        )
+    return waiting
 
 
 def _check_options(reading: ReadOptions, part_tokens: int, validation: float, output: Path) -> None:
@@ -169,7 +190,8 @@ def _published(output: Path, result: Prepared) -> Prepared:
     listing = json.loads((output / FOLDER / LISTING).read_bytes())
     found: dict[str, Any] = {key: n for key, n in listing.items() if isinstance(n, int)}
     for key, folder in (("paths", output), ("validation_paths", output / "validation")):
-        record = out.record_in(folder)
+        # Another command may have made the files in validation/.
+        record = out.record_in(folder) if found[key.replace("paths", "tokens")] else None
         found[key] = [folder / name for name in (record.parts if record else ())]
     return replace(result, read=msgspec.convert(listing["read"], list[FileRead]), **found)
 
@@ -179,8 +201,12 @@ def _warn_of_what_was_altered(
 ) -> None:
     if encoder.turned_off:
         log.warning("The tokenizer's %s was turned off.", " and ".join(encoder.turned_off))
-    if added := encoder.backend.encode("").tokens:
-        log.warning("The tokenizer would add %a to each text. Only an EOS was added.", added)
+    if plain := [f.path for f in result.read if f.format == "text" and CSV_NAME.search(f.path)]:
+        log.warning(
+            "%d CSV file(s), such as %a, were read as plain text. To take a column instead, name "
+            "it with --text-field.",
+            *(len(plain), plain[0]),
+        )
     if blank := [file.path for file in result.read if not file.documents]:
         log.warning("%d file(s), such as %a, hold no text.", len(blank), blank[0])
     if empty := sum(file.empty for file in result.read):

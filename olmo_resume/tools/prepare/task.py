@@ -1,5 +1,6 @@
 """One task's work: read, cut, tokenize and write, in the inputs' order."""
 
+import logging
 import os
 import time
 from array import array
@@ -22,6 +23,8 @@ from olmo_resume.tools.prepare.inputs import Share
 from olmo_resume.tools.prepare.journal import Journal
 from olmo_resume.tools.prepare.pieces import Cutter, Piece
 from olmo_resume.tools.prepare.progress import Meter, metering
+
+log = logging.getLogger(__name__)
 
 MARK_SECONDS = 2.0
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -60,6 +63,15 @@ class Task:
     def tokenize(self) -> None:
         """Go on from the journal's last mark, to the end."""
         journal = self.journal
+        if journal.load():
+            log.warning("The inputs or options have changed since an unfinished attempt.")
+        if journal.is_finished:
+            return
+        journal.rewind()
+        if journal.marks:
+            log.info(
+                "Going on after the %s tokens of an earlier attempt.", f"{sum(journal.tokens):,}"
+            )
         in_threads(self._try_reading, journal.shares[journal.last.share + 1 :], 8)
         due = time.monotonic() + MARK_SECONDS
         with metering(sum(share.stop - share.start for share in journal.shares)) as meter:
@@ -70,10 +82,14 @@ class Task:
                         journal.unknown += int(np.count_nonzero(ids == unknown))
                 meter.show(sum(journal.tokens))
                 if time.monotonic() >= due:
-                    self.mark(group.share, group.done)
+                    self._mark(group.share, group.done)
                     due = time.monotonic() + MARK_SECONDS
 
-    def mark(self, share: int, pieces: int) -> None:
+    def finish(self) -> None:
+        if not self.journal.is_finished:
+            self._mark(len(self.journal.shares), 0)
+
+    def _mark(self, share: int, pieces: int) -> None:
         read = []
         while self._read and self._read[0][0] < share:
             read.append(self._read.popleft()[1])
