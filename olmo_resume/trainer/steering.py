@@ -27,17 +27,31 @@ class Rollback(TypedDict):
 
 @dataclass
 class Steering(StatefulFields):
+    version = 2
+
     microbatch_size: int = 0  # As `auto` chose it; 0 until then.
     one_shots: dict[str, Any] = field(default_factory=dict)  # Those that have acted, and how.
     optimizer_reset: list[int] | None = None  # The step and tokens at which warm-up began again.
     loss_scale: float = FIRST_LOSS_SCALE  # Used by amp_fp16 alone.
     steps_at_loss_scale: int = 0
-    lowest_loss: float | None = None
+    lowest_loss: float | None = None  # As a step with this share of targets would log it:
+    target_share: float | None = None
     last_batch: int = 0  # The number of the batch that the last step trained on.
     branch: str = ""  # Stands for every change of settings that has led here.
     floor: int = 0  # The step of the last such change: no rollback goes before it.
     acted: dict[str, Any] = field(default_factory=dict)  # The one-shot settings in that change.
     rollbacks: list[Rollback] = field(default_factory=list)
+
+    def migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
+        return {"target_share": None} | state
+
+    def count_loss(self, loss: float, target_share: float) -> None:
+        """In OLMo's mean, a token that is no target counts as a loss of 0."""
+        if self.lowest_loss:
+            loss = min(
+                loss, self.lowest_loss * (target_share / (self.target_share or target_share))
+            )
+        self.lowest_loss, self.target_share = loss, target_share
 
     def skipped_ranges(self) -> list[tuple[int, int]]:
         return [(each["first_batch"], each["last_batch"]) for each in self.rollbacks]

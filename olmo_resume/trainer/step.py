@@ -23,6 +23,8 @@ from olmo_resume.trainer.recorder import OpenRow
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
 from olmo_resume.trainer.state import Timetable, TrainState
 
+_ENOUGH_TARGETS = 256
+
 
 @dataclass
 class Stepper:
@@ -120,9 +122,8 @@ class Stepper:
         if self._scaled:
             row["optim/loss_scale"] = steering.loss_scale
             steering.count_step_at_loss_scale()
-        if update and measured.totals.target_tokens:
-            loss = self._unfiltered_loss(measured)
-            steering.lowest_loss = min(steering.lowest_loss or loss, loss)
+        if update:
+            self._count_loss(measured)
         steering.last_batch = start.next_batch
         row["optim/updates"] = self.engine.optimizer.updates
         return OpenRow(row, data.indices.tolist(), self.engine.digests, details, logged)
@@ -148,12 +149,13 @@ class Stepper:
         groups = enumerate(self.engine.optimizer.groups)
         return {f"optim/learning_rate_group{n}": rate * group.lr_factor for n, group in groups}
 
-    def _unfiltered_loss(self, measured: Measurement) -> float:
-        """In OLMo's mean, a filtered instance counts as a loss of 0."""
-        size, masked = measured.totals.instances, measured.totals.masked_instances
-        if not masked or self.config.loss_denominator == "targets":
-            return measured.loss
-        return measured.loss * size / (size - masked)
+    def _count_loss(self, measured: Measurement) -> None:
+        """Toward the lowest, unless the targets are so few that the loss is a matter of luck."""
+        targets = measured.totals.target_tokens
+        tokens = measured.totals.instances * self.config.model.max_sequence_length
+        if targets >= min(_ENOUGH_TARGETS, tokens / 10):
+            share = targets / tokens if self.config.loss_denominator == "tokens" else 1.0
+            self.state.steering.count_loss(measured.loss, share)
 
     def _update(
         self, measured: Measurement, step: int, rate: float, clip_factor: float, scale: float

@@ -12,7 +12,7 @@ from tests.prepare.helpers import as_jsonl, word_tokenizer
 from tests.runs import BATCH, LENGTH, Lab
 
 
-def test_filtered_batches_stop_no_healthy_run_and_mistakes_are_named_at_the_start(tmp_path):
+def test_masked_batches_stop_no_healthy_run_and_mistakes_are_named_at_the_start(tmp_path):
     data = {"instance_filter": {"repetition_max_count": 8}, "generate_attention_mask": True}
     lab = Lab(
         tmp_path,
@@ -27,7 +27,12 @@ def test_filtered_batches_stop_no_healthy_run_and_mistakes_are_named_at_the_star
     order = shuffled(len(ids), 6198, 0).reshape(-1, BATCH)
     ids[order[17:26]] = ids[order[8, 1:]] = 7
     ids.tofile(lab.paths[0])
-    output = lab.train("run", f"--evaluators=[{{label: a, data: {{paths: {lab.paths}}}}}]", ranks=1)
+    mask = np.ones(ids.shape, bool)
+    mask[order[5]] = mask[order[11], LENGTH // 4 :] = False
+    mask[order[5, 0], 1] = True
+    mask.tofile(tmp_path / "mask")
+    evaluators = f"--evaluators=[{{label: a, data: {{paths: {lab.paths}}}}}]"
+    output = lab.train("run", evaluators, f"--data.label_mask_paths=[{tmp_path}/mask]", ranks=1)
     assert [row["step"] for row in lab.rows("run") if not row["train/CrossEntropyLoss"]] == [
         *range(18, 27)
     ]

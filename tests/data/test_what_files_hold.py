@@ -138,6 +138,25 @@ def test_settings_that_do_not_suit_the_data_are_named(tmp_path, made):
         warnings_of([plain], label_mask_paths=[none])
 
 
+def test_the_files_of_a_mixture_get_the_same_checks(tmp_path, made):
+    def mixed(first, second, **more):
+        sources = {"a": {"paths": [str(first)]}, "b": {"paths": [str(second)], **more}}
+        data = config_from_dict({"data": {"sources": sources}}).data
+        found = survey(data, model())
+        return found, "".join(checks.against_settings(found, data, model(eos_token_id=2), "data"))
+
+    one, other = made("one"), made("other", words=["fox", "red"])
+    with pytest.raises(DataError, match="one tokenizer for both"):
+        mixed(one, other)
+    with pytest.raises(DataError, match="is text"):
+        mixed(one, tmp_path / "a.jsonl")
+    (headed := tmp_path / "a.bin").write_bytes(with_a_header("llm.c", tokens(80)))
+    found, said = mixed(one, headed, label_mask_paths=[write(tmp_path / "m", [0] * 80, bool)])
+    assert found["instances"] == 660 // 8 + 10
+    assert "No target was found" in said and "documents end with 0" in said
+    assert "also in the training" in next(checks.against_training(surveyed([headed]), found, "v"))
+
+
 def test_a_validation_file_is_found_in_the_training_data_under_any_name(tmp_path):
     a, b, copy = (
         write(tmp_path / n, tokens(80, seed)) for n, seed in zip("abc", (0, 1, 0), strict=True)

@@ -72,7 +72,8 @@ def test_brotli_csv_and_a_pipe_are_read(run, tmp_path):
     assert ids_of(run("a.jsonl.br", brotli)) == byte_ids(TEXTS)
     for mark in ",;\t":
         table = f'ID{mark}Text\r\n1{mark}"a{mark}""b""\nc"\r\n \r\n\r\n2{mark}é\r\n'
-        assert ids_of(run("a.csv", table.encode("utf-8-sig"))) == byte_ids([f'a{mark}"b"\nc', "é"])
+        prepared = run("a.csv", table.encode("utf-8-sig"), text_field="text")
+        assert ids_of(prepared) == byte_ids([f'a{mark}"b"\nc', "é"])
     assert ids_of(run("a.csv", b"a,b\nc", split="line")) == byte_ids(["a,b", "c"])
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[as_table("parquet", TEXTS)]).start()
@@ -107,12 +108,14 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
         ("a.txt", b"a\nb\ncaf\xe9", "line 3.*--encoding"),
         ("a.npy", np.arange(100, dtype="uint16").tobytes(), "binary"),
         ("a.txt", b" \n", "no text"),
+        ("a.jsonl", b"", "no text"),
+        ("tokens", np.arange(1, 100, dtype="uint16").tobytes(), "binary"),
         ("a.gz", gzip.compress(JSONL.encode())[:-9], "truncated"),
         ("a.zst", zstandard.compress(JSONL.encode())[:-1], "truncated"),
         ("a.xz", SAVED_AS["xz"](JSONL)[:-1], "truncated"),
         ("a.bz2", SAVED_AS["bz2"](JSONL)[:-5], "truncated"),
         ("a.lz4", SAVED_AS["lz4"](JSONL)[:-2], "truncated"),
-        *((f"a.{end}", b"", "is empty") for end in ("jsonl", "gz", "parquet", "arrow")),
+        *((f"a.{end}", b"", "is empty") for end in ("gz", "parquet", "arrow")),
         ("a.parquet", as_table("parquet", TEXTS)[:-20], "truncated"),
         ("a.arrow", as_table("arrow", TEXTS)[:-20], "truncated"),
         ("a.arrow", as_table("stream", TEXTS)[:-8], "truncated"),
@@ -133,7 +136,7 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
 def test_bad_input_is_named_and_leaves_nothing(run, tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(documents, "LINE_LIMIT", 60_000)
     with pytest.raises(DataError, match=message) as error:
-        run(name, content)
+        run(name, content, text_field="text")
     assert name in str(error.value)
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
@@ -215,6 +218,33 @@ def test_a_dataset_folder_gives_its_data_and_every_file_is_listed(tmp_path, caps
     listing = capsys.readouterr().out
     assert all(f"# Read {folder / name} as " in listing for name in read)
     assert all(f"# Left out {folder / name}: " in listing for name in left_out)
+
+
+def test_a_dataset_of_csv_files_gives_its_column(tmp_path):
+    files = {"README.md": b"---\nlicense: mit", "train.csv": b"id,text\n1,a", "NOTES.md": b"b"}
+    fill(tmp_path / "set", files)
+    assert ids_of(prepare([tmp_path / "set"], "bytes", tmp_path / "out")) == byte_ids(["a"])
+
+
+def test_what_the_first_release_read_as_text_is_still_read(tmp_path, caplog):
+    texts = {
+        "a.csv": "id,text\n1,a",
+        "b.tsv": "1\t2",
+        "c.md": "c",
+        "citation-12.txt": "d",
+        "notice_2020.txt": "e",
+        "train.br": "demat",
+        "wide.txt": "“Quoted”, and then plain words in UTF-16 with no mark",
+        "x.txt": "x" * 256 + "mustar a b",
+    }
+    files = {
+        name: t.encode("utf-16-le" if "wide" in name else "utf-8") for name, t in texts.items()
+    }
+    files |= {"README.md": b"# Notes", "y.jsonl": b"", "z.jsonl": JSONL.encode()}
+    fill(tmp_path / "set", files)
+    prepared = prepare([tmp_path / "set"], "bytes", tmp_path / "out")
+    assert ids_of(prepared) == byte_ids([*texts.values(), *TEXTS])
+    assert "2 CSV file(s)" in caplog.text and "y.jsonl', hold no text" in caplog.text
 
 
 def test_a_pointer_in_a_folder_stops_it_before_any_work_unless_it_is_excluded(tmp_path, caplog):

@@ -70,6 +70,39 @@ def test_tasks_in_any_order_give_the_tokens_of_one_job(corpus, tmp_path, tasks):
     assert prepare([corpus], "bytes", out, validation=0.3, task=(0, tasks)) == prepared
 
 
+def test_tasks_that_cannot_meet_say_so_and_lost_parts_are_made_again(corpus, tmp_path, caplog):
+    out = tmp_path / "out"
+    prepare([corpus], "bytes", out, task=(0, 2), validation=0.3)
+    prepare([corpus], "bytes", out, task=(0, 3))
+    assert prepare([corpus], "bytes", out, task=(1, 2)).waiting_for == [0]
+    assert "0/2, ran with other inputs" in caplog.text and "--task I/3" in caplog.text
+    prepare([corpus], "bytes", out, task=(0, 2)).paths[1].unlink()
+    for number in (0, 1):
+        prepared = prepare([corpus], "bytes", out, task=(number, 2), overwrite=True)
+    assert ids_of(prepared) == byte_ids(TEXTS)
+
+
+def test_files_that_another_command_put_in_validation_stay(corpus, tmp_path):
+    held = prepare([corpus / "c.jsonl"], "bytes", tmp_path / "out/validation")
+    for overwrite in (False, True):
+        prepared = prepare([corpus / "a.jsonl"], "bytes", tmp_path / "out", overwrite=overwrite)
+        assert ids_of(held) == byte_ids(TEXTS[70:]) and not prepared.validation_paths
+
+
+def test_a_job_that_ended_before_its_report_reports_when_run_again(corpus):
+    def interrupt(prepared):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        prepare([corpus], "bytes", out := corpus / "out", report=interrupt)
+    inode = (out / "part-00000.npy").stat().st_ino
+    prepared = prepare([corpus], "bytes", out)
+    assert ids_of(prepared) == byte_ids(TEXTS) and not prepared.left_out
+    assert prepared.paths[0].stat().st_ino == inode
+    with pytest.raises(UserError, match="--overwrite"):
+        prepare([corpus], "bytes", out)
+
+
 def killed_at(count, work):
     """Run `work` in a process that is killed at its count-th change to the disk, if it has one."""
     if (child := os.fork()) == 0:
