@@ -126,6 +126,7 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
         ("a.parquet", b"<html>Not found</html>", "is not Parquet"),
         ("a.parquet", POINTER, "Git LFS pointer.*git lfs pull"),
         ("a.txt", POINTER, "Git LFS pointer"),
+        ("a.txt", b"/annex/objects/SHA256E-s12--00.txt", "git annex get"),
         ("a.zip", b"PK\x03\x04\x14\0", "zip archive.*unzip"),
         ("a.csv", b"id,body\n1,a", "no one column.*--text-field"),
         ("a.csv", b'id,text\n1,a\n2,"b', "line 3 is not valid CSV"),
@@ -199,7 +200,7 @@ def fill(folder, files):
             {"train/data-00000-of-00001.arrow": "a"},
             ["dataset_dict.json", "train/state.json", "validation/data-00000-of-00001.arrow"],
         ),
-        ({"a.jsonl": "a", "b/c.jsonl": "b"}, ["README.md", "LICENSE", "logo.png"]),
+        ({"a.jsonl": "a", "b/c.jsonl": "b"}, ["README.md", "LICENSE", "logo.png", "a.jsonl.md5"]),
         ({"notes.md": "a", "test.txt": "b"}, ["README.txt"]),
     ],
     ids=["hub", "save_to_disk", "jsonl", "plain"],
@@ -230,6 +231,7 @@ def test_what_the_first_release_read_as_text_is_still_read(tmp_path, caplog):
     texts = {
         "a.csv": "id,text\n1,a",
         "b.tsv": "1\t2",
+        "c": '{"body": "c"}',
         "c.md": "c",
         "citation-12.txt": "d",
         "notice_2020.txt": "e",
@@ -244,7 +246,7 @@ def test_what_the_first_release_read_as_text_is_still_read(tmp_path, caplog):
     fill(tmp_path / "set", files)
     prepared = prepare([tmp_path / "set"], "bytes", tmp_path / "out")
     assert ids_of(prepared) == byte_ids([*texts.values(), *TEXTS])
-    assert "2 CSV file(s)" in caplog.text and "y.jsonl', hold no text" in caplog.text
+    assert "3 file(s), such as" in caplog.text and "y.jsonl', hold no text" in caplog.text
 
 
 def test_a_pointer_in_a_folder_stops_it_before_any_work_unless_it_is_excluded(tmp_path, caplog):

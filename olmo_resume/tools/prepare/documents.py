@@ -26,6 +26,7 @@ TABLE_NAME, TEXT_NAME = _ending("parquet|parq|pq|arrows?|feather"), _ending("txt
 _ARRAY_NAME, _WITH_A_MARK = _ending("npy|bin|idx|ds"), ("utf-8-sig", "utf-16", "utf-32")
 _NOT_TEXT = (
     (rb"version https://git-lfs.github.com/spec/v1\r?\noid ", "a Git LFS pointer", "git lfs pull"),
+    (rb"/annex/objects/\w+-s\d+--", "a git-annex pointer", "git annex get"),
     (rb"PK\x03\x04", "a zip archive", "unzip"),
     (rb".{257}ustar(  )?\0", "a tar archive", "tar -xf"),
 )
@@ -58,6 +59,7 @@ class FileRead:
     empty: int = 0  # Records with no text, which are left out.
     held_out: int = 0
     quoting_eos: int = 0
+    looks_like_records: bool = False  # Though it was read as plain text.
 
 
 def read_fragments(
@@ -113,6 +115,7 @@ def _read(
     if reading.csv_as_table and CSV_NAME.search(path.name) and not as_lines:
         tally.format = "CSV"
         return _records(_csv_documents(text, path, field), tally)
+    tally.looks_like_records = bool(CSV_NAME.search(path.name)) or start.startswith('{"')
     return _text_documents(text, path, SEPARATORS[reading.split])
 
 

@@ -25,6 +25,7 @@ _ABOUT = re.compile(
 # What the `datasets` library and Spark keep beside the data.
 _BOOKKEEPING = re.compile(
     r"(dataset_infos?|dataset_dict|state)\.json|cache-\w{16,}\.arrow|_SUCCESS|_(common_)?metadata"
+    r"|.+\.\w+\.(md5|sha\d+|lock)"
 )
 _SCRIPT_OR_IMAGE = re.compile(r"\.(py|sh|ipynb|ya?ml|png|jpe?g|gif|svg|pdf)$", re.IGNORECASE)
 _TRAIN = re.compile(r"(^|[-_. /])train(ing)?[-_. /\d]", re.IGNORECASE)

@@ -18,7 +18,7 @@ from olmo_resume.data.record import FOLDER, Record
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tools.prepare import output as out
-from olmo_resume.tools.prepare.documents import CSV_NAME, SEPARATORS, FileRead, ReadOptions
+from olmo_resume.tools.prepare.documents import SEPARATORS, FileRead, ReadOptions
 from olmo_resume.tools.prepare.inputs import is_from_the_hub, list_files, share_out
 from olmo_resume.tools.prepare.journal import Journal
 from olmo_resume.tools.prepare.result import LISTING, Prepared
@@ -201,10 +201,10 @@ def _warn_of_what_was_altered(
 ) -> None:
     if encoder.turned_off:
         log.warning("The tokenizer's %s was turned off.", " and ".join(encoder.turned_off))
-    if plain := [f.path for f in result.read if f.format == "text" and CSV_NAME.search(f.path)]:
+    if plain := [file.path for file in result.read if file.looks_like_records]:
         log.warning(
-            "%d CSV file(s), such as %a, were read as plain text. To take a column instead, name "
-            "it with --text-field.",
+            "%d file(s), such as %a, look like CSV or JSON, and were read as plain text. To take "
+            "one field instead, name it with --text-field.",
             *(len(plain), plain[0]),
         )
     if blank := [file.path for file in result.read if not file.documents]:
