@@ -31,6 +31,7 @@ PACKAGED = {
 _LARGEST_FILE_BYTES = 512 << 20
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _PAD_NAMES = ("<|padding|>", "<|pad|>", "<pad>", "[PAD]")
+_HINTS = {"eos": "eo[dst]|end|stop|sep|/", "pad": "pad"}
 # What a tokenizer's folder may hold beside it. A later file of settings overrides an earlier one.
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
@@ -76,9 +77,14 @@ class Tokenizer:
     def _role(self, role: str, names: Sequence[str]) -> int | None:
         if (declared := self.declared(role)) is not None:
             return declared
-        # Beside special tokens, an ordinary `</s>` is a piece of HTML.
-        pools = (self.special, self.added) if self.special else (self._vocabulary,)
-        return next((pool[name] for pool in pools for name in names if name in pool), None)
+        for pool in (self.special, self.added):
+            if found := [pool[name] for name in names if name in pool]:
+                return found[0]
+        # A special token of another name may have the role. Beside any, `</s>` is a piece of HTML.
+        if any(re.search(_HINTS[role], name, re.IGNORECASE) for name in self.special):
+            return None
+        plain = (name for name in names if name != "</s>" or not self.special)
+        return next((self._vocabulary[name] for name in plain if name in self._vocabulary), None)
 
     @cached_property
     def unknown_id(self) -> int | None:

@@ -176,3 +176,10 @@ def test_a_bad_tokenizer_is_named(tmp_path):
     os.truncate(tmp_path / "t.json", 1 << 30)
     with pytest.raises(ConfigError, match="too many for a tokenizer"):
         load_tokenizer(str(tmp_path / "t.json"))
+
+
+def test_an_ordinary_token_of_a_usual_name_is_the_eos_if_no_special_one_may_be(tmp_path):
+    for special, expected in (("[UNK]", 1), ("<|im_end|>", None)):
+        assert (
+            load_tokenizer(word_tokenizer(tmp_path / "t.json", [special], [EOS])).eos_id == expected
+        )
