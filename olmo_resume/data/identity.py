@@ -231,8 +231,8 @@ def shortened(changes: list[str]) -> list[str]:
 def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
     old_keys, new_keys = Counter(map(_key, old)), Counter(map(_key, new))
     if len(old) != len(new):
-        added = _extra_paths(new, new_keys - old_keys)
-        removed = _extra_paths(old, old_keys - new_keys)
+        added = _extra_paths(new, old, new_keys - old_keys)
+        removed = _extra_paths(old, new, old_keys - new_keys)
         return [
             f"there were {len(old):,} token files and there are {len(new):,}",
             *(f"{path} was added" for path in added),
@@ -258,9 +258,10 @@ def file_change(before: dict, now: dict) -> str | None:
     return _change(before["mask"], now["mask"], "mask entries") if "mask" in now else None
 
 
-def _extra_paths(files: list[dict], counts: Counter) -> list[str]:
-    paths = []
-    for file in reversed(files):
+def _extra_paths(files: list[dict], others: list[dict], counts: Counter) -> list[str]:
+    """Of several copies, one whose path the others lack is the extra one."""
+    paths, shared = [], {file["path"] for file in others}
+    for file in sorted(files, key=lambda file: file["path"] not in shared)[::-1]:
         if counts[_key(file)] > 0:
             counts[_key(file)] -= 1
             paths.append(file["path"])

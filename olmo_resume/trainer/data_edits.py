@@ -21,7 +21,7 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
     with data.world.together():
         if old["fingerprint"] != new["fingerprint"]:
             refuse_other_tokenizer(old.get("tokenizer"), new.get("tokenizer"))
-        state.mixture.current, state.progress = edited(
+        after = edited(
             before,
             state.progress,
             old,
@@ -30,6 +30,8 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
             batch_size=size,
             lists=data.lists,
         )
+    # Paths tell copies of a file apart, and another node may have others.
+    state.mixture.current, state.progress = data.world.broadcast(after)
     data.follow(state.mixture.current)
     if "files" not in old or "files" not in new:
         return

@@ -267,6 +267,24 @@ def test_a_file_listed_twice_is_read_twice_in_two_orders():
     assert sorted(first) == sorted(second) == list(range(20)) and first != second
 
 
+@pytest.mark.parametrize("plain", [True, False])
+def test_a_file_keeps_its_place_when_its_copy_goes_and_comes_back(tmp_path, plain):
+    def listed(*names):
+        files = ["a:30"] * len(names)
+        found = survey(files if plain else {"x": files})
+        for file, name in zip(found["files"], names, strict=True):
+            file["path"] = name
+        return found
+
+    run, read = Run(listed("a", "b"), tmp_path), []
+    for names, steps in [("ab", 20), ("b", 5), ("b", 5), ("ab", 30)]:
+        run.edit(listed(*names))
+        run.keys = [names[place] for place in numbering(run.survey)]
+        read += run.draw(steps)
+    assert sorted(read) == [(name, index) for name in "ab" for index in range(30)]
+    assert changes_between(listed("a", "b"), listed("b")).files[-1] == "a was removed"
+
+
 def test_an_edited_epoch_ends_when_the_files_that_are_left_have_been_read(tmp_path):
     run = Run(survey(["x:30", "y:20"]), tmp_path)
     of_x = [each for each in run.draw(75)[50:] if each[0][0] == "x"]

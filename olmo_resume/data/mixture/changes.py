@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from olmo_resume.data.identity import differences, file_change, shortened
-from olmo_resume.data.mixture.listing import Survey, keys_of, sources_of
+from olmo_resume.data.mixture.listing import Survey, keys_after, keys_of, sources_of
 from olmo_resume.data.mixture.state import Source
 
 
@@ -64,7 +64,8 @@ def _successors(before: tuple[Source, ...], now: tuple[Source, ...]) -> dict[Sou
 
 
 def _file_changes(old: Survey, new: Survey, names: dict[str | None, str | None]) -> list[str]:
-    before, now = (dict(zip(keys_of(s), s["files"], strict=True)) for s in (old, new))
+    before = dict(zip(keys := keys_of(old), old["files"], strict=True))
+    now = dict(zip(keys_after(old, keys, new), new["files"], strict=True))
     found = [f"{file['path']} was removed" for key, file in before.items() if key not in now]
     for key, file in now.items():
         source = file.get("source", "data.paths")

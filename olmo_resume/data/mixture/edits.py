@@ -7,7 +7,14 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from olmo_resume.data.mixture.listing import Survey, keys_of, numbering, sizes_of, sources_of
+from olmo_resume.data.mixture.listing import (
+    Survey,
+    keys_after,
+    keys_of,
+    numbering,
+    sizes_of,
+    sources_of,
+)
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch, Reading, Source
 from olmo_resume.data.mixture.unread import UnreadLists
@@ -38,7 +45,8 @@ def edited(
     untouched = mixture is None and progress.epoch == progress.position == 0
     if mixture is None and "sources" not in new and (untouched or _same_order(old, new)):
         return None, progress
-    keys, sizes, sources = keys_of(new), sizes_of(new), sources_of(new)
+    keys = keys_after(old, _keys_in(mixture, old), new)
+    sizes, sources = sizes_of(new), sources_of(new, keys)
     wanted = [Cursor(keys[n], new["sequence_length"], sizes[n]) for n in numbering(new)]
     if mixture is None:
         plain, known = (None, []) if untouched else _leaving_plain(old, progress, seed)
@@ -72,6 +80,14 @@ def cursors_at(mixture: Mixture, progress: Progress) -> list[Cursor]:
     """How far each file has been read before the next batch."""
     order = MixtureOrder(mixture, UnreadLists(None))  # Counting needs no list.
     return order.cursors_at(mixture.place_of(progress.next_batch))
+
+
+def _keys_in(mixture: Mixture | None, survey: Survey) -> list[str]:
+    """The keys that the mixture has for its survey's files, in the config's order."""
+    if mixture is None:
+        return keys_of(survey)
+    cursors = dict(zip(numbering(survey), mixture.files, strict=True))
+    return [cursors[place].key for place in sorted(cursors)]
 
 
 def _same_order(old: Survey, new: Survey) -> bool:

@@ -1,5 +1,6 @@
 """The files and sources that a survey lists, known by their content and not by their names."""
 
+import itertools
 from collections import Counter
 from typing import Any
 
@@ -34,6 +35,35 @@ def keys_of(survey: Survey) -> list[str]:
     return keys
 
 
+def keys_after(old: Survey, old_keys: list[str], new: Survey) -> list[str]:
+    """As `keys_of(new)`, but where a content gains or loses a copy, the others keep their keys."""
+    before, keys = _by_content(old), keys_of(new)
+    for content, places in _by_content(new).items():
+        left = {old_keys[n]: _paths(old["files"][n]) for n in before.get(content, ())}
+        unused = (f"{content}-{number}" for number in itertools.count(1))
+        held, kept = set(left), {}
+        for place in places if len(places) != len(left) else ():
+            paths = _paths(new["files"][place])
+            if key := next((key for key in left if left[key] == paths), None):
+                kept[place] = key
+                del left[key]
+        spare = itertools.chain(left, itertools.filterfalse(held.__contains__, unused))
+        for place in places:
+            keys[place] = kept.get(place) or next(spare)
+    return keys
+
+
+def _by_content(survey: Survey) -> dict[str, list[int]]:
+    places: dict[str, list[int]] = {}
+    for place, key in enumerate(keys_of(survey)):
+        places.setdefault(key.rpartition("-")[0], []).append(place)
+    return places
+
+
+def _paths(file: dict[str, Any]) -> tuple[str, str | None]:
+    return file["path"], file.get("mask", {}).get("path")
+
+
 def numbering(survey: Survey) -> list[int]:
     """The order in which the listed files' instances are numbered.
 
@@ -51,10 +81,10 @@ def sizes_of(survey: Survey) -> list[int]:
     ]
 
 
-def sources_of(survey: Survey) -> tuple[Source, ...]:
+def sources_of(survey: Survey, keys: list[str] | None = None) -> tuple[Source, ...]:
     """The files of `data.paths` are one source, with no name."""
     members: dict[str | None, list[str]] = {}
-    for file, key in zip(survey["files"], keys_of(survey), strict=True):
+    for file, key in zip(survey["files"], keys or keys_of(survey), strict=True):
         members.setdefault(file.get("source"), []).append(key)
     found = (
         Source(name, each["weight"], each["max_passes"], tuple(sorted(members[name])))
