@@ -136,7 +136,7 @@ class ExactRun:
                 if world.rank == 0:
                     self._store.check_folder = stack.enter_context(locked(self._folder))
             self._watcher.configure(self._config, self._folder, rank=1)  # Signals, and no files.
-            order = EpochOrder(self._folder / "train_data", **self._data)
+            order = EpochOrder(self._folder / "train_data", **self._data, spare=None)
             self._order = stack.enter_context(closing(order))
             randomness.seed_rank(world.device, self._data["seed"])  # All ranks build one model.
             self._cleanup = stack.pop_all()
