@@ -35,6 +35,10 @@ _OTHER_FORMATS = (
     (rb"\x89HDF\r\n\x1a\n", "", "HDF5", _CONVERT),
     (rb'.{3}\0{5}\{"', "", "a safetensors file", _CONVERT),
     (rb"\x80[\2-\5]", (".pkl", ".pickle", ".pt"), "a pickle", _CONVERT),
+    (rb"\x80[\4\5]\x95.{3}\0{5}", "", "a pickle", _CONVERT),
+    (rb"\x89PNG\r\n\x1a\n", "", "an image", "Leave it out."),
+    (rb"", (".jsonl.br", ".json.br", ".txt.br"), "compressed", _TOKENIZE),
+    (rb"\xff\xfe([\t-~]\0){16}|\xfe\xff(\0[\t-~]){16}", "", "text", _TOKENIZE),
     (rb"MMIDIDX\0\0", "", "a Megatron index", "Name the .bin file beside it."),
     (rb"\xff\xfe|\xfe\xff", (".txt", ".jsonl", ".json", ".csv", ".md"), "text", _TOKENIZE),
 )

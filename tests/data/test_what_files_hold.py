@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import os
+import pickle
 import struct
 import tarfile
 from dataclasses import replace
@@ -53,6 +54,9 @@ NO_IDS = {
     "renamed.npy": (TEXT.encode(), "is text.*olmo-resume prepare"),
     "russian": ("Рыжая лиса бежит.\n".encode() * 60, "is text"),
     "utf-16.txt": (TEXT.encode("utf-16"), "is text"),
+    "utf-16": (TEXT.encode("utf-16"), "is text"),
+    "pickled.npy": (pickle.dumps(tokens(80)), "is a pickle"),
+    "a.jsonl.br": (b"\x1b\0\1\2" * 8, "is compressed"),
     "gzip": (gzip.compress(TEXT.encode()), "is compressed"),
     "xz": (lzma.compress(TEXT.encode(), preset=0), "is compressed"),
     "parquet": (as_table("parquet", [TEXT]), "is Parquet.*olmo-resume prepare"),
