@@ -79,8 +79,8 @@ stages:
       model.max_sequence_length: 65536
       model.rope_scaling: {name: yarn, factor: 8, original_length: 8192}
       data.generate_doc_lengths: true
-      global_train_batch_size: 64  # The same tokens a step, and work for at most 64 ranks.
-      activation_checkpointing: whole_layer
+      global_train_batch_size: 64  # The same tokens a step.
+      context_parallel: 8  # A node shares each sequence, so there is work for up to 512 ranks.
       optimizer.learning_rate: 3e-5
       scheduler: {name: wsd, t_max: null, t_decay: 5e10, alpha_f: 0.0}
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_resume.cli.common import as_size, local_path, positive, show_result
+from olmo_resume.errors import UserError
 
 HELP = "check a config, and show its parameters, steps, learning rates and sizes"
 EXAMPLE = "olmo-resume plan configs/olmo2-7b.yaml --ranks 64 --max_duration=2e12T"
@@ -22,6 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         help="also run a step on fake tensors as one of N ranks, and count its memory and traffic",
     )
+    add(
+        "--device",
+        metavar="NAME",
+        help="also choose the layout for this device: a100, h100, mi300x, or its memory, as 80GB",
+    )
+    add("--nodes", metavar="N", type=positive, help="the nodes that --device chooses for")
+    add("--ranks-per-node", metavar="N", type=positive, default=8, help="default: 8")
     add("--instances", metavar="N", type=positive, help="the data's size, if it is not local")
     add("--json", action="store_true", help="print the result as JSON")
 
@@ -29,7 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.plan import plan
 
-    result = plan(args.config, args.overrides, args.ranks, args.instances)
+    if bool(args.device) != bool(args.nodes):
+        raise UserError("To choose a layout, give both: --device a100 --nodes 8.")
+    cluster = {"device": args.device, "nodes": args.nodes, "ranks_per_node": args.ranks_per_node}
+    result = plan(args.config, args.overrides, args.ranks, args.instances, **cluster)
     show_result(result, _table(result), json=args.json)
     return 0
 
@@ -38,8 +49,40 @@ def _table(result: dict[str, Any]) -> Iterator[str]:
     rows = list(_rows(result))
     width = max(len(name) for name, _ in rows)
     yield from (f"{name:{width}}  {value}".rstrip() for name, value in rows)
+    if result["layout"]:
+        yield from _layouts(result["layout"])
     for note in result["notes"]:
         yield from ("", note)
+
+
+def _layouts(layout: dict[str, Any]) -> Iterator[str]:
+    budget, shown = as_size(layout["budget_bytes"]), []
+    if layout["fewest_bytes"] is None:
+        yield from ("", f"No layout fits in {budget} a rank. Add nodes, or set fused_loss.")
+        return
+    for key, title in (
+        ("fewest_bytes", f"Fits in {budget} a rank, and moves the fewest bytes between nodes"),
+        ("least_recomputation", "Recomputes less, which is faster where the network keeps up"),
+        ("same_bits", "Keeps the bits of a run that has begun"),
+    ):
+        if (choice := layout[key]) is None:
+            yield from ("", "No layout that fits keeps this config's bits.")
+        elif choice not in shown:
+            shown.append(choice)
+            yield from _choice(title, choice)
+
+
+def _choice(title: str, choice: dict[str, Any]) -> Iterator[str]:
+    flags, figures = choice["overrides"], choice["per_rank"]
+    yield from ("", f"{title}:")
+    yield f"  {' '.join(each['flag'] for each in flags) or '(the config as it is)'}"
+    if changing := [each["flag"] for each in flags if each["changes_bits"]]:
+        yield f"  These change the bits: {' '.join(changing)}"
+    yield (
+        f"  Calculated for one rank, not measured: a peak of {as_size(figures['peak_bytes'])}, and "
+        f"{as_size(figures['bytes_sent'])} sent a step, "
+        f"{as_size(figures['bytes_sent_between_nodes'])} of it between nodes."
+    )
 
 
 def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -64,7 +64,8 @@ def read_stages(
     config: TrainConfig, tree: Node, build: Callable[[Node], TrainConfig]
 ) -> list[TrainConfig]:
     """Check each stage, put `config.stages` into one spelling, and return the stages' configs."""
-    tree, configs, stages = copy.deepcopy(tree), [], []
+    tree, configs = copy.deepcopy(tree), []
+    stages: list[StageConfig] = []
     listed, tree.value["stages"] = tree.value["stages"], Node([], "")
     entries = listed.value if isinstance(listed.value, list) else [listed]
     for number, entry in enumerate(entries if config.stages else []):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from olmo_resume.distributed.ordered import Exchange, OrderedSum, Route
 from olmo_resume.distributed.rounds import Round
+from olmo_resume.distributed.torch_versions import all_gather
 from olmo_resume.kernels.sums import add_rows
 
 
@@ -26,7 +27,7 @@ class ReplicaExchange:
         if device.type == "cuda":  # As in `Exchange._connect`.
             rows = torch.zeros(self.replicas, (1 << 26) // self.replicas, device=device)
             dist.all_to_all_single(torch.empty_like(rows), rows, group=group)
-            dist.all_gather_into_tensor(rows.view(-1), rows[self.replica], group)
+            all_gather(rows.view(-1), rows[self.replica], group)
             torch.cuda.synchronize(device)
 
     def finish(self) -> None:
@@ -80,5 +81,5 @@ class ReplicatedSum(OrderedSum):
     def _add_wave(self, now: Round, sums: Tensor) -> None:
         add_rows(self._slice, sums, now.wave > 0, None)
         if now.ends_step:
-            gather = partial(dist.all_gather_into_tensor, self._sums[0], self._slice)
+            gather = partial(all_gather, self._sums[0], self._slice)
             self._exchange.follow(gather(self._across.group, async_op=not sums.is_cuda))

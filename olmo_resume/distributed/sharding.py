@@ -149,8 +149,10 @@ class ShardedModel:
             idle = term is None
             with passes.round(first_of_step=number == 0, idle=idle) if passes else nullcontext():
                 yield term
-        for exchange in filter(None, (self.exchange, self._across)):
-            exchange.finish()
+        if self.exchange is not None:
+            self.exchange.finish()
+        if self._across is not None:
+            self._across.finish()
         if not self._views_checked:
             self._check_views()
 

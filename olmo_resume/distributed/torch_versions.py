@@ -41,6 +41,12 @@ def processor_name() -> str:
     return found[1] if found else platform.machine()
 
 
+def all_gather(*arguments: Any, **options: Any) -> Any:
+    """Into one tensor. It has a new name from 2.13."""
+    gather = getattr(torch.distributed, "all_gather_single", None)
+    return (gather or torch.distributed.all_gather_into_tensor)(*arguments, **options)
+
+
 def allow_fake_collectives() -> None:
     """Older versions know what a collective does to fake tensors only once this is imported."""
     importlib.import_module("torch.distributed._tools.fake_collectives")

@@ -113,7 +113,7 @@ def make_plan(config: TrainConfig, world: World, *, stock_hybrid: bool = False) 
         reshard_between_rounds=strategy != "NO_SHARD" and world.size > 1,
         sync_replicas_each_round=bool(config.ddp and config.ddp.grad_sync_mode == "micro_batch"),
     )
-    notes += _notes_on_rounds(config, layout.assignment(world.size))
+    notes += notes_on_rounds(config, layout.assignment(world.size))
     return Plan(determinism, layout, autocast, tuple(attention), tuple(notes))
 
 
@@ -127,7 +127,7 @@ def _check_pieces(pieces: int, ranks: int, replicas: int) -> None:
         )
 
 
-def _notes_on_rounds(config: TrainConfig, assignment: Assignment) -> list[str]:
+def notes_on_rounds(config: TrainConfig, assignment: Assignment) -> list[str]:
     if not isinstance(size := config.device_train_microbatch_size, int):
         return []
     count, replicas, notes = -(-config.global_train_batch_size // size), assignment.replicas, []

@@ -267,7 +267,7 @@ class TransformerEngine(Engine[Optimizer]):
             real = None if index is None else data.microbatches.get(index)
             # After a failed read too, the pieces of one microbatch must be of one shape.
             batch = real or blank.first(size - (index or 0) * microbatch_size)
-            divisors = targets and targets.of_microbatch(index or 0, len(batch.labels))
+            divisors = targets.of_microbatch(index or 0, len(batch.labels)) if targets else None
             scale = loss_scale if targets else loss_scale / (size * length)
             count = 0 if real is None else len(batch.labels)
             objective, reported, named = self._objective(

@@ -23,9 +23,19 @@ _FP32_BYTES = 4
 
 
 def plan(
-    path: Path, overrides: Sequence[str], ranks: int | None, instances: int | None
+    path: Path,
+    overrides: Sequence[str],
+    ranks: int | None,
+    instances: int | None,
+    *,
+    ranks_per_node: int = 8,
+    device: str | None = None,
+    nodes: int = 1,
 ) -> dict[str, Any]:
-    """The figures of a fresh run, as JSON. None where one needs the data's size, unknown here."""
+    """The figures of a fresh run, as JSON. None where one needs the data's size, unknown here.
+
+    With a `device`, it also chooses a layout for so many `nodes`.
+    """
     unmatched: list[str] = []
     config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=unmatched)
     if instances is None:
@@ -46,18 +56,24 @@ def plan(
     ]
     if instances is not None and instances < batch_size:
         notes.append(f"Before training: the data's {instances} instances do not fill one batch.")
-    if ranks and microbatches and microbatches % ranks:
-        notes.append(
-            f"{-microbatches % ranks:,} of {ranks:,} ranks idle in the last round of each step, "
-            f"as there are {microbatches:,} microbatches."
-        )
     notes += check_course(config, Progress(), instances)
     sources, of_sources = plan_sources(config, instances)
     notes += of_sources
     notes += [f"Before training: {problem}." for problem in unmatched]
     if config.optimizer.custom:
         notes.append("optimizer.custom's state is taken to be AdamW's size. --ranks N counts it.")
-    per_rank = None if ranks is None else _rehearse(config, ranks)
+    per_rank = layout = None
+    if ranks:
+        from olmo_resume.tools.rehearsal import rehearse  # It needs torch.
+
+        per_rank = rehearse(config, ranks, ranks_per_node, notes)
+    if device:
+        from olmo_resume.tools.layouts import Chooser, device_bytes
+
+        capacity, held = device_bytes(device), _FP32_BYTES * (parameters + trained + state)
+        layout = Chooser(config, nodes, ranks_per_node, parameters, held).choose(capacity)
+        if config.stages:
+            notes.append("The layout is the first stage's. For another, give its settings.")
     if per_rank and "peak_bytes" not in per_rank:
         notes.append(
             "The model's passes depend on values, so its peak and traffic are not counted."
@@ -86,6 +102,7 @@ def plan(
         },
         "ranks": ranks,
         "per_rank": per_rank,
+        "layout": layout,
         "notes": notes,
     }
 
@@ -135,9 +152,3 @@ def _stage(span: Span, config: TrainConfig) -> dict[str, Any]:
         "sequence_length": span.config.model.max_sequence_length,
         "sets": list(config.stages[span.stage - 1].set) if span.stage else [],
     }
-
-
-def _rehearse(config: TrainConfig, ranks: int) -> dict[str, Any]:
-    from olmo_resume.tools.rehearsal import rehearse  # It needs torch.
-
-    return rehearse(config, ranks)

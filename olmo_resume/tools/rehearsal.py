@@ -30,6 +30,7 @@ from olmo_resume.distributed.norms import square_sums
 from olmo_resume.distributed.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import allow_fake_collectives
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
 from olmo_resume.kernels import selection
@@ -40,11 +41,14 @@ _KINDS = ("weights", "sums", "heads")
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
-def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[str, Any]:
+def rehearse(
+    config: TrainConfig, ranks: int, ranks_per_node: int = 8, notes: list[str] | None = None
+) -> dict[str, Any]:
     """Rank 0's memory, and the bytes that a rank sends in one step, on average over the ranks.
 
     Memory is that of tensors, without the compiler: a device's allocator and libraries add theirs.
     A model whose passes depend on values, as a router's do, gets only the sizes of its state.
+    `notes` gains what the trainer would say of idle ranks and of its groups.
     """
     if not 1 <= ranks <= MOST_RANKS or ranks_per_node < 1:
         raise UserError(f"Cannot rehearse {ranks:,} ranks. Give from 1 to {MOST_RANKS:,}.")
@@ -68,6 +72,8 @@ def rehearse(config: TrainConfig, ranks: int, ranks_per_node: int = 8) -> dict[s
             sum(shard.local.nbytes for shard in shards.values())
             for shards in (engine.weights, engine.optimizer.moments | owned)
         )
+    if notes is not None:
+        notes += notes_on_rounds(config, engine.plan.layout.assignment(ranks))
     state = {"microbatch_size": size, "rounds": rounds, "weight_bytes": weights}
     if not stepped:  # An optimizer that makes its state at its first step has none yet.
         return state if engine.optimizer.parts else state | {"optimizer_bytes": moments}

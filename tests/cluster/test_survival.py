@@ -19,6 +19,7 @@ pytestmark = pytest.mark.cluster
 PACED = Path(__file__).with_name("paced.py")
 # At the slow pace no test outlasts these steps, and the rest then take seconds.
 STEPS = 120
+HYBRID = "--fsdp.sharding_strategy=HYBRID_SHARD"
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def test_one_submission_survives_preemption_a_time_limit_and_a_killed_rank(clust
     run = lab / "slurm"
     job = cluster.submit(
         *(slow.parent, "train.sbatch", lab.config, f"--save_folder={run}"),
-        "--save_num_checkpoints_to_keep=2",
+        *("--save_num_checkpoints_to_keep=2", HYBRID),
         options=["--nodes=2", "--time=60"],
         TRAIN_SCRIPT=PACED,
     )
@@ -118,11 +119,13 @@ def test_an_elastic_job_loses_a_node_and_goes_on_with_two(cluster, lab, slow, lo
     assert_same_run(lab / "straight", run)
 
 
-def test_verify_passes_across_three_nodes(cluster, lab, tmp_path):
-    job = cluster.submit(tmp_path, "verify.sbatch", lab.config, "--steps=6", options=["--nodes=3"])
+def test_verify_passes_across_three_replicas_that_cut_their_sequences(cluster, lab, tmp_path):
+    flags = "--steps=6", HYBRID, "--context_parallel=2", "--reduce_group_size=2"
+    job = cluster.submit(tmp_path, "verify.sbatch", lab.config, *flags, options=["--nodes=3"])
     assert job.end() == ("COMPLETED", 0, 0), job.log()
     report = json.loads((tmp_path / f"olmo-verify-{job.number}.json").read_text())
-    assert report["passed"] and "on 2 ranks (2 nodes)" in report["trials"][2]["plan"]
+    assert report["passed"] and "on 4 ranks (2 nodes)" in report["trials"][2]["plan"]
+    assert [trial["promise"] for trial in report["trials"]] == ["exact"] * 3
     assert [node["host"] for node in report["nodes"]] == ["node1", "node2", "node3"]
     assert "node1, node2, node3: device " in job.log() and "PASSED" in job.log()
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".log"]

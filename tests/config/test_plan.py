@@ -81,7 +81,7 @@ def test_more_ranks_each_hold_less(plan):
     small = [ROOT / "configs/tiny.yaml", "--data.paths=null"]
     two, three = plan(*small, "--ranks", 2), plan(*small, "--ranks", 3)
     assert 0 < three["per_rank"]["weight_bytes"] < two["per_rank"]["weight_bytes"]
-    assert not two["notes"][1:] and "2 of 3 ranks idle" in three["notes"][-1]
+    assert not two["notes"][1:] and "idle for" in three["notes"][-1]
 
 
 def test_the_table_shows_parameters_sizes_and_steps(capsys):
