@@ -41,6 +41,12 @@ def check_course(
         if span.steps:
             where = f"In stages[{begun + span.stage - 1}], " if span.stage else ""
             schedule.check_decay(span.start, where, begins=begins)
+        if span.steps and before and not is_new and _moves_a_decay(before, schedule, span.start):
+            warnings.append(
+                f"stages[{begun + span.stage - 1}] changes the tokens in a step during the decay, "
+                f"which moves its end, so the rate jumps after step {span.start.step:,}. For an "
+                "even decay, set scheduler.t_max, or give max_duration in scheduler.units."
+            )
         before, earlier = schedule, span.stage
     last, end = rest[-1], last_step(config, now, instances)
     if end is not None and rest[1:] and end < last.start.step:
@@ -55,6 +61,11 @@ def check_course(
             f"The run ends at step {end:,}, so stages[{begun + idle}], at {at}, takes no step."
         )
     return warnings
+
+
+def _moves_a_decay(before: Schedule, after: Schedule, now: Progress) -> bool:
+    decays = before.is_decaying(now) or after.is_decaying(now)
+    return decays and before.end_from(now) != after.end_from(now)
 
 
 def tokens_by(rest: Sequence[Span], step: int) -> int:

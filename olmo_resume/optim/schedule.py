@@ -108,7 +108,7 @@ class Schedule:
     config: TrainConfig
     max_steps: int | None
     optimizer_reset: tuple[int, int] | None = None  # The step and tokens at which it was reset.
-    max_tokens: int | None = None  # Those seen by `max_steps`, where later stages are counted in.
+    max_tokens: int | None = None  # Those seen by `max_steps`, if the batch size may change.
 
     @classmethod
     def at(
@@ -122,15 +122,7 @@ class Schedule:
     ) -> "Schedule":
         """`mixed` says that the data is a mixture, whose epoch an edit may have cut or extended."""
         if config.scheduler.name == "wsd":
-            # Its decay is placed from the end, so it must know of the batch sizes to come.
-            stages = [
-                replace(stage, set={k: v for k, v in stage.set.items() if k != "max_duration"})
-                for stage in config.stages
-            ]
-            last = _course(config, stages, progress, instances)[-1][2]
-            if last is None:
-                return cls(config, None, optimizer_reset)
-            return cls(config, last.step, optimizer_reset, last.tokens)
+            return cls._wsd(config, progress, instances, optimizer_reset)
         last = _course(config, [], progress, instances)[0][2]
         end, duration = last.step if last else None, parse_duration(config.max_duration)
         if end is not None and instances is not None and duration.unit == "epochs":
@@ -139,6 +131,39 @@ class Schedule:
                 # One batch size throughout: OLMo's own length, whatever it or `epoch` passed over.
                 end = duration.amount * (instances // config.global_train_batch_size)
         return cls(config, end, optimizer_reset)
+
+    @classmethod
+    def _wsd(
+        cls,
+        config: TrainConfig,
+        now: Progress,
+        instances: int | None,
+        reset: tuple[int, int] | None,
+    ) -> "Schedule":
+        """Its decay is placed from the end, which the batch sizes to come may move.
+
+        They are left out, as a run that is resumed with overrides cannot know them, unless the
+        decay would then not fit, or would begin in a stage that should hold the peak.
+        """
+        if (last := _course(config, [], now, instances)[0][2]) is None:
+            return cls(config, None, reset)
+        alone, settings = cls(config, last.step, reset, last.tokens), config.scheduler
+        stages = [
+            replace(stage, set={k: v for k, v in stage.set.items() if k != "max_duration"})
+            for stage in config.stages
+        ]
+        course = _course(config, stages, now, instances)
+        boundary, last = course[0][2], course[-1][2]
+        if boundary is None or last is None:
+            return alone
+        whole = cls(config, last.step, reset, last.tokens)
+        fits = alone.end_from(now) - (settings.t_decay or 0) >= settings.t_warmup
+        too_soon = alone.is_decaying(boundary) and not whole.is_decaying(boundary)
+        return whole if too_soon or not fits else alone
+
+    def end_from(self, now: Progress) -> int:
+        """Where the schedule ends, in its own units."""
+        return self._end(now.step, now.tokens)
 
     def time(self, step: int, tokens: int) -> int:
         return tokens if self.config.scheduler.units == "tokens" else step
@@ -163,9 +188,9 @@ class Schedule:
     def is_decaying(self, now: Progress) -> bool:
         """Whether the decay of `wsd` began before this point."""
         settings = self.config.scheduler
-        if settings.name != "wsd":
+        if settings.name != "wsd" or (self.max_steps is None and settings.t_max is None):
             return False
-        left = self._end(now.step, now.tokens) - self.time(now.step, now.tokens)
+        left = self.end_from(now) - self.time(now.step, now.tokens)
         return left < (settings.t_decay or 0)
 
     def check_decay(self, now: Progress, where: str = "", *, begins: bool = False) -> None:
@@ -174,7 +199,7 @@ class Schedule:
         if settings.name != "wsd" or (self.max_steps is None and settings.t_max is None):
             return
         first = max(int(settings.t_warmup), self.time(now.step, now.tokens) if begins else 0)
-        left = max(self._end(now.step, now.tokens) - first, 0)
+        left = max(self.end_from(now) - first, 0)
         # A branch or stage that was meant for a token count begins up to a step after it.
         slack = self.time(0, _tokens_per_step(self.config) - 1) if first > settings.t_warmup else 0
         if (settings.t_decay or 0) > left + slack:

@@ -4,6 +4,7 @@ import pytest
 
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
+from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule, last_step, spans
 from olmo_resume.progress import Progress
 
@@ -128,9 +129,21 @@ def test_wsd_keeps_its_lengths_when_a_stage_raises_the_batch_size(duration, unit
     assert rates[68] == 1 > rates[70] and rates[-2] > rates[-1] == 0
 
 
-def test_a_decay_knows_of_a_batch_size_that_rises_within_it():
-    stages = [{"at": 90, "set": {"global_train_batch_size": 8}}]
-    assert rates_of(wsd("1300T", stages)) == rates_of(wsd(100))
+@pytest.mark.parametrize(
+    ("duration", "scheduler"), [("1200T", {}), (100, {"units": "tokens", "t_decay": 600})]
+)
+def test_a_batch_size_that_rises_within_a_decay_acts_as_an_override_does(duration, scheduler):
+    config = wsd(duration, [{"at": 90, "set": {"global_train_batch_size": 4}}], **scheduler)
+    rates = rates_of(config)
+    assert rates[:90] == rates_of(wsd(duration, **scheduler))[:90]
+    assert rates[-2] > rates[-1] == 0
+    assert "the rate jumps after step 90" in check_course(config, Progress(), None)[0]
+
+
+def test_a_decay_does_not_begin_only_to_return_to_the_peak():
+    stages = [{"at": 50, "set": {"global_train_batch_size": 8}}]
+    config = wsd(100, stages, units="tokens", t_decay=800)
+    assert set(rates_of(config)[:80]) == {1} and not check_course(config, Progress(), None)
 
 
 def test_wsd_with_no_warmup_starts_at_the_full_rate():
