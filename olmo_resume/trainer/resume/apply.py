@@ -103,8 +103,6 @@ class Start:
         made = steering["rollbacks"] if steering else []
         restarts = one_shots.restarts_the_count(continuation.acting)
         keys = [change.key for change in continuation.changes]
-        if moves_the_schedule(self.timetable.config, keys) or "stages" in keys:
-            spare_the_trunk(self.folder, catalog, saved)
         ahead: list[Rollback] = []
         if place != "outside" and not restarts:
             ahead = rollbacks_ahead(self.folder, catalog, made, continuation.settings_digest, step)
@@ -121,6 +119,8 @@ class Start:
             renamed=self.world.broadcast(saved.config.get("run_name") != self.config.run_name),
             ended=not (continuation.acting or extends) and self._has_ended(catalog, source, made),
         )
+        if moves_the_schedule(self.timetable.config, keys) or "stages" in keys:
+            spare_the_trunk(self.folder, catalog, origin, saved)
         plan = decide(catalog, self.config, situation, origin)
         digests = {} if plan.writes == "never" else self.restorer.restore(source, continuation)
         self.state.owes_evaluation = not restarts and "owes_evaluation" in saved.parts

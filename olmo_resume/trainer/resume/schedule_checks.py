@@ -5,11 +5,12 @@ from contextlib import suppress
 
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.config import config_from_dict
-from olmo_resume.errors import ConfigError
+from olmo_resume.config import config_from_dict, stage_configs
+from olmo_resume.errors import CheckpointError, ConfigError, StorageError
 from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule
 from olmo_resume.storage.files import redact
+from olmo_resume.trainer.resume.decide import Origin
 from olmo_resume.trainer.resume.find import canonical
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.state import Timetable
@@ -50,21 +51,45 @@ def _warn_of_a_rise(before: Schedule, timetable: Timetable, warn: Callable[..., 
         )
 
 
-def spare_the_trunk(folder: RunFolder, catalog: Catalog, saved: Description) -> None:
+def spare_the_trunk(
+    folder: RunFolder, catalog: Catalog, origin: Origin, saved: Description
+) -> None:
     """Collective, for a start with another schedule than its checkpoint's.
 
-    A remote folder holds one history, so a branch there would replace the run's.
+    A remote folder holds one history, so a branch there would replace the run's. A run that only
+    goes on from its newest upload, in another save_folder, is no branch.
     """
-    config, theirs = folder.config, saved.config.get("remote_save_folder")
+    config = folder.config
     if not (config.remote_save_folder and config.load_path) or any(folder.statuses()):
         return
+    if config.dry_run or (config.eval_on_load and config.stop_after == 0):
+        return
+    theirs = saved.config.get("remote_save_folder")
     shared = bool(theirs) and canonical(str(theirs)) == canonical(config.remote_save_folder)
     shared |= bool(saved.run_id) and saved.run_id == catalog.run_id
     trunk = saved.config.get("save_folder") or "."
-    if not folder.world.any(not shared or canonical(trunk) == canonical(config.save_folder)):
-        raise ConfigError(
-            f"This start gives the run of {trunk} another schedule in a new save_folder, but keeps "
-            f"its remote_save_folder, {redact(config.remote_save_folder)}, where it would replace "
-            "that run's checkpoints. Pass another --remote_save_folder, or null. To change that "
-            "run itself, use its own save_folder, or leave load_path out."
-        )
+    if folder.world.any(not shared or canonical(trunk) == canonical(config.save_folder)):
+        return
+    continues = origin.place != "outside" and not origin.restarts_count
+    if continues and not _asks_for_a_branch(folder, catalog, saved):
+        return
+    raise ConfigError(
+        f"This start gives the run of {trunk} another schedule in a new save_folder, but keeps "
+        f"its remote_save_folder, {redact(config.remote_save_folder)}, where it would replace "
+        "that run's checkpoints. Pass another --remote_save_folder, or null. To change that "
+        "run itself, use its own save_folder, or --load_path=null --try_load_latest_save."
+    )
+
+
+def _asks_for_a_branch(folder: RunFolder, catalog: Catalog, saved: Description) -> bool:
+    """Whether load_path names an earlier step of this run, or any step of it for a cooldown."""
+    config, location, step = folder.config, folder.config.load_path or "", None
+    if not folder.world.any(location.startswith("hf://")):
+        with suppress(CheckpointError, StorageError):  # It need not be there still.
+            named = folder.store.catalog_at(location).current[:1]
+            step = next((c.step for c in named if c.head and c.head.run_id == saved.run_id), None)
+    if not saved.run_id and saved.progress:  # OLMo's checkpoints name no run.
+        step = saved.progress.step
+    newest = max((checkpoint.step for checkpoint in catalog.current), default=0)
+    cools = any(each.scheduler.name == "wsd" for each in stage_configs(config))
+    return step is not None and (cools or step < newest)
