@@ -15,6 +15,7 @@ from olmo_resume.errors import ConfigError
 from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule
 from olmo_resume.progress import Progress
+from olmo_resume.tools.verify.runs import verify
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 from tests.trainer import faults
 
@@ -106,6 +107,12 @@ def test_a_start_that_counts_from_zero_has_its_stages_ahead(lab):
     start = f"--load_path={lab / 'staged'}", "--restore_dataloader=false"
     lab.train("again", *start, "--stop_at=4", ranks=1)
     assert [row["data/batch_size"] for row in lab.rows("again")] == [8, 8, 8, 12]
+
+
+def test_verify_crosses_a_stage_that_has_its_own_save_interval(lab):
+    stages = "--stages=[{at: 1, set: {save_interval: 50}}, {at: 2, set: {max_grad_norm: 0.1}}]"
+    report = verify(lab.config, [stages, "--distributed_strategy=single"], steps=4)
+    assert [trial["passed"] for trial in report["trials"]] == [True, True, None]
 
 
 def test_a_stage_that_the_run_never_trains_in_is_named():

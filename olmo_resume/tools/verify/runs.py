@@ -113,6 +113,8 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
     """The same training, with no reach outside its folder and no end or save of its own."""
     interrupter, inspector = (f"{c.__module__}.{c.__name__}" for c in (Interrupter, Inspector))
     forked = _modules_of_the_fork(config)
+    # Evaluation is where hidden state comes from, so it runs early, but briefly.
+    early = {"eval_interval": min(config.eval_interval, max(1, steps // 3))}
     return replace(
         config,
         remote_save_folder=None,
@@ -131,12 +133,7 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         try_load_latest_save=True,
         save_overwrite=False,
         no_pre_train_checkpoint=True,
-        stages=[
-            replace(
-                each, set={k: None if k.startswith("save_") else v for k, v in each.set.items()}
-            )
-            for each in config.stages
-        ],
+        stages=[replace(each, set=_less_intervals(each.set) | early) for each in config.stages],
         save_every=None,
         save_interval=None,
         save_interval_ephemeral=None,
@@ -144,13 +141,17 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         force_save_unsharded=False,
         save_num_checkpoints_to_keep=1,
         checkpoint=replace(config.checkpoint, node_local=False, replicas=1, on_mismatch="warn"),
-        # Evaluation is where hidden state comes from, so it runs early, but briefly.
-        eval_interval=min(config.eval_interval, max(1, steps // 3)),
+        eval_interval=early["eval_interval"],
         evaluators=[
             replace(evaluator, subset_num_batches=_EVALUATION_BATCHES)
             for evaluator in config.evaluators
         ],
     )
+
+
+def _less_intervals(settings: dict[str, Any]) -> dict[str, Any]:
+    """A stage's own would outrank the saves that a trial asks for."""
+    return {key: value for key, value in settings.items() if not key.startswith("save_")}
 
 
 class _Verification:
@@ -172,6 +173,9 @@ class _Verification:
         straight = self.folder / "straight"
         first, last, events = self._run_straight(straight)
         start = next(event for event in events if event["event"] == "start")
+        begun = max(event.get("stage") or 0 for event in events)
+        if begun < len(self.config.stages):
+            log.info("These steps end before stages[%d]. To verify it, lower its `at`.", begun)
         promise = start["environment"]["determinism"]  # Other settings may lower the config's.
         trials = [self._run_trial(*plan, straight, promise) for plan in self._plan(first - 1, last)]
         failed = next((trial for trial in trials if trial["passed"] is False), {})
