@@ -17,6 +17,8 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.cli.main import main
 from olmo_resume.compat.average import write_average
 from olmo_resume.compat.torch_file import LazyTensor
+from olmo_resume.config.duration import parse_seconds
+from olmo_resume.errors import ConfigError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.storage.files import locking
 from olmo_resume.tools import average
@@ -80,6 +82,19 @@ def test_a_cooldown_leaves_the_trunk_as_it_was(lab):
     assert contents(lab / "trunk", lab / "remote") == before
 
 
+def test_a_run_may_move_to_another_folder_with_a_new_schedule_but_not_branch_there(tmp_path):
+    lab = Lab(tmp_path, remote_save_folder=str(tmp_path / "remote"), save_interval=1)
+    (lab / "remote").mkdir()
+    lab.train("old", "--stop_at=2", ranks=1)
+    new = "--scheduler.alpha_f=0", "--stop_at=3"
+    output = lab.train("new", *new, f"--load_path={lab / 'remote/step1'}", ranks=1, exit_code=2)
+    assert "Pass another --remote_save_folder" in output
+    lab.train("new", *new, f"--load_path={lab / 'remote/step2'}", ranks=1)
+    # The weights that a run began from stay in its config, and say nothing of a branch.
+    lab.resume("newer", "--stop_at=4", f"--load_path={lab / 'base model'}", ranks=1)
+    assert lab.events("newer", "start")[0]["run_id"] == lab.events("old", "start")[0]["run_id"]
+
+
 def test_eval_gives_the_scores_in_the_log_and_changes_nothing(lab, command):
     before, logged = contents(lab / "trunk"), {r["step"]: r.get(LOSS) for r in lab.rows("trunk")}
     assert json.loads(command("eval", lab / "trunk/step4", "--json"))[LOSS] == logged[4]
@@ -94,6 +109,17 @@ def test_eval_gives_the_scores_in_the_log_and_changes_nothing(lab, command):
     assert "names no evaluators" in command("eval", lab / "trunk", "--evaluators=[]", code=2)
     assert "holds another model" in command("eval", lab / "trunk", "--model.n_layers=1", code=2)
     assert "no checkpoint" in command("eval", lab / "nowhere", code=2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "trained", "scored"),
+    [("--context_parallel=2", 2, 1), ("--distributed_strategy=single", 1, 2)],
+)
+def test_eval_needs_not_the_ranks_that_trained(lab, command, layout, trained, scored):
+    name = f"on {trained}"
+    lab.train(name, layout, "--max_duration=2", "--remote_save_folder=null", ranks=trained)
+    score = json.loads(command("eval", lab / name, "--json", ranks=scored))[LOSS]
+    assert score == pytest.approx(lab.rows(name)[-1][LOSS], rel=1e-5)
 
 
 def test_an_average_of_two_formats_is_loaded_scored_and_exported(lab, command, monkeypatch):
@@ -162,6 +188,8 @@ def test_status_tells_a_stopped_a_live_and_a_dead_run_apart(lab, command, tmp_pa
     expected = {"state": "stopped", "alive": False, "step": 8, "last_step": 30, "saved_step": 8}
     assert expected.items() <= found.items()
     assert found["seconds_left"] == pytest.approx(22 * 128 / found["tokens_per_second"])
+    uploaded = json.loads(command("status", lab / "remote", "--json"))
+    assert uploaded.keys() == found.keys() and "8 of 30" in command("status", lab / "remote")
     run = shutil.copytree(lab / "trunk", tmp_path / "run", symlinks=True)
     (run / "status.json").write_text(json.dumps(lab.status("trunk") | {"state": "running"}))
     assert json.loads(command("status", run, "--json"))["state"] == "dead"
@@ -169,6 +197,14 @@ def test_status_tells_a_stopped_a_live_and_a_dead_run_apart(lab, command, tmp_pa
         assert json.loads(command("status", run, "--json"))["alive"]
         assert "8 of 30" in command("status", run)
     assert "save_folder" in command("status", tmp_path, code=2)
+
+
+def test_save_every_is_read_as_people_write_it():
+    for text in ("90m", "1h 30min", "1.5 Hours", "5400 seconds", "01:30:00", "1hr.5hr"):
+        assert parse_seconds(text) == 5400
+    for text in ("1800", "30:00", "1h30", "500ms", "0m", "-5m", "1,5h", "3 steps"):
+        with pytest.raises(ConfigError, match="not a length of time"):
+            parse_seconds(text)
 
 
 def a_minute_a_step_on_rank_one(argv):

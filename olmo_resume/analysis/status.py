@@ -9,17 +9,23 @@ from typing import Any
 
 from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict, read_yaml
-from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.optim.course import tokens_by
 from olmo_resume.optim.schedule import spans
 from olmo_resume.progress import Progress
+from olmo_resume.storage.files import is_url, redact
 from olmo_resume.tracking import history
 
 
-def run_status(folder: Path) -> dict[str, Any]:
+def run_status(run: str) -> dict[str, Any]:
     """The result is JSON, with None for what is not known."""
+    folder = Path(run).expanduser()
+    names = ".lock", history.EVENTS, history.METRICS
+    if is_url(run) or not any((folder / name).exists() for name in names):
+        return _of_checkpoints(run if is_url(run) else str(folder))
     is_new = (folder / ".lock").exists() and not history.read_events(folder)
     timeline = None if is_new else Timeline(folder)  # It refuses what is no run folder.
     status, row = history.read_status(folder) or {}, history.last_row(folder) or {}
@@ -38,8 +44,7 @@ def run_status(folder: Path) -> dict[str, Any]:
     elif alive and not status:
         state = "starting"
 
-    saves = layout.list_run(str(folder)).current
-    saved = saves[-1] if saves else None
+    saved = next(iter(Catalog([layout.list_run(str(folder))]).current), None)
     speed = _number(row, "throughput/tokens_per_second")
     last_step, tokens_left = _rest(config, row, step, saved.location if saved else None)
     return {
@@ -57,6 +62,33 @@ def run_status(folder: Path) -> dict[str, Any]:
         "checkpoint": saved and saved.location,
         "seconds_since_save": saved and _age(saved.location, now),
         "seconds_left": tokens_left / speed if tokens_left is not None and speed else None,
+    }
+
+
+def _of_checkpoints(run: str) -> dict[str, Any]:
+    """A remote folder has no lock and no status, so its newest checkpoint is all there is."""
+    saves = layout.find(run).current
+    if not saves or not (head := saves[-1].head):
+        raise UserError(
+            f"{redact(run)} holds no log of a run, and no checkpoint of this trainer. "
+            "Give a run's save_folder, or its remote_save_folder."
+        )
+    location = saves[-1].location
+    saved, last_step = read_manifest(location).description, None
+    with suppress(ConfigError):
+        last_step, _ = _rest(config_from_dict(saved.config), {}, head.step, location)
+    return {
+        "state": "unknown",
+        "alive": None,
+        "reason": "this folder has only checkpoints, and its save_folder says more",
+        "step": head.step,
+        "last_step": last_step,
+        "stage": len(saved.parts.get("stages", {}).get("past", [])) or None,
+        "tokens": saved.progress and saved.progress.tokens,
+        **dict.fromkeys(("loss", "tokens_per_second", "seconds_since_heard", "seconds_left")),
+        "saved_step": head.step,
+        "checkpoint": redact(location),
+        "seconds_since_save": max(time.time() - head.saved_ns / 1e9, 0.0),
     }
 
 

@@ -4,14 +4,14 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from olmo_resume.cli.common import local_path, show_result
+from olmo_resume.cli.common import show_result
 
 HELP = "show whether a run is alive, and its step, speed, last save and time left"
 EXAMPLE = "olmo-resume status runs/tiny"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=local_path, help="a run's save_folder")
+    parser.add_argument("run", metavar="RUN", help="a run's save_folder, or its remote one")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 

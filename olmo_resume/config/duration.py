@@ -1,5 +1,6 @@
 """The three ways to say how long a run is, and lengths of time."""
 
+import math
 import re
 from decimal import Decimal
 from typing import Literal, NamedTuple
@@ -7,8 +8,14 @@ from typing import Literal, NamedTuple
 from olmo_resume.errors import ConfigError
 
 _DURATION = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?(?:[eE]\+?[0-9]{1,2})?)\s*(T|ep|)")
-_TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*(s|min|m|h|d)\s*")
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*([a-z]+)\s*")
+_CLOCK = re.compile(r"([0-9]{1,4}):([0-5][0-9]):([0-5][0-9])")
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
 
 
 class Duration(NamedTuple):
@@ -31,10 +38,13 @@ def parse_duration(value: int | str) -> Duration:
 
 
 def parse_seconds(value: str) -> float:
-    """Read a time such as `90s`, `30m` or `1h30m`. A bare number could be taken for steps."""
+    """Read `90s`, `1h30m`, `2 hours` or `0:30:00`. A bare number could be taken for steps."""
     text = value.strip().lower()
-    seconds = sum(float(amount) * _SECONDS[unit] for amount, unit in _TIME.findall(text))
-    if _TIME.sub("", text) or not seconds:
+    if clock := _CLOCK.fullmatch(text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    parts = _TIME.findall(text)
+    seconds = sum(float(amount) * _SECONDS.get(unit, math.nan) for amount, unit in parts)
+    if _TIME.sub("", text) or not seconds > 0:
         raise ConfigError(
             f"{value[:60]!r} is not a length of time. Write one above zero with its unit, such as "
             "90s, 30m or 1h30m. For steps, use save_interval."

@@ -3,6 +3,7 @@
 import copy
 import gc
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
 from olmo_resume.config.consent import datasets_of_evaluators, require_consent, typed_in
 from olmo_resume.config.loader import with_overrides
+from olmo_resume.config.sections import FSDPConfig
 from olmo_resume.data.checks import against_training
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
@@ -94,6 +96,13 @@ def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str
     )
     if config.fsdp is not None:  # The replicas of a hybrid layout may not fit these ranks.
         config.fsdp.sharding_strategy = "FULL_SHARD"
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))  # They need not be those that trained it.
+    if ranks % config.context_parallel:
+        config.context_parallel = 1
+    if config.single.device == "cuda":
+        config.single.device = "auto"
+    if config.distributed_strategy == "single" and ranks > 1:
+        config.distributed_strategy, config.fsdp = "fsdp", FSDPConfig(precision=None)
     if source.format == HUGGING_FACE and config.tokenizer == TrainConfig().tokenizer:
         config.tokenizer.identifier = source.location  # It states none, and comes with its own.
     config.precision = config.precision or "fp32"
