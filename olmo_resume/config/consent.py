@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 
 from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.sections import DataConfig
 from olmo_resume.errors import UserError
 
 FLAG = "--import-code"
@@ -25,13 +26,17 @@ def require_consent(
     if unasked := [name for name in names if name not in given]:
         raise UserError(
             f"{where} names {' and '.join(unasked)}, which this command would have to "
-            f"import and run. If you trust its settings, pass {FLAG}."
+            f"import and run. If it is your own run, or you trust it, add {FLAG} to this command."
         )
 
 
 def datasets_of_evaluators(config: TrainConfig) -> list[str]:
-    datasets = filter(None, (each.data.custom_dataset for each in config.evaluators))
-    return [name for each in datasets for name in (each.name, each.collate_fn) if name]
+    return [name for each in config.evaluators for name in code_of(each.data)]
+
+
+def code_of(data: DataConfig) -> list[str]:
+    dataset = data.custom_dataset
+    return [name for name in (dataset.name, dataset.collate_fn) if name] if dataset else []
 
 
 def typed_in(overrides: Collection[str]) -> set[str]:

@@ -1,5 +1,6 @@
 """The exact step, and the save and restore of its state, for any module, loss and optimizer."""
 
+import logging
 import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -26,6 +27,8 @@ from olmo_resume.engine.trial import keeping_buffers
 from olmo_resume.errors import UserError
 from olmo_resume.optim.owned import OwnedOptimizer
 from olmo_resume.progress import Progress
+
+log = logging.getLogger(__name__)
 
 # Runs one microbatch forward. It returns what to differentiate, and the losses to report or None.
 # It is given None when this rank has no microbatch left, and its gradient must then be zero.
@@ -69,6 +72,7 @@ class Engine(Generic[OptimizerT]):
     def __init__(self, model: ShardedModel, seed: int) -> None:
         self.model, self.world, self.seed = model, model.world, seed
         self.trainable = Trainable(model)
+        self._buffers_differed = False
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -213,8 +217,30 @@ class Engine(Generic[OptimizerT]):
 
     def contents(self, description: Description) -> tuple[Description, dict[str, Shard]]:
         """The description with the optimizer's further parts, and all the tensors to save."""
+        self._compare_buffers()
         parts = description.parts | save_parts(self.optimizer.parts)
         return replace(description, parts=parts), self.tensors | tensors_in(parts)
+
+    def _compare_buffers(self) -> None:
+        """Only rank 0's are saved. A pass may begin to change one long after the start's trial."""
+        world, buffers = self.world, self.model.buffers
+        if world.size == 1 or not buffers or self._buffers_differed:
+            return
+        own = {
+            name: int(Digester({name: shard_of(buffer.contiguous())}, world.device).local())
+            for name, buffer in buffers.items()
+        }
+        first = world.broadcast(own)
+        differing = [name for name in own if own[name] != first.get(name)]
+        self._buffers_differed = world.any(bool(differing))
+        if self._buffers_differed:
+            name = next(each[0] for each in world.gather(differing[:1]) if each)
+            if world.rank == 0:
+                log.warning(
+                    "The buffer %s differs between ranks. Only rank 0's is saved, so a resume "
+                    "will not be exact. docs/forking.md says what keeps a fork exact.",
+                    name,
+                )
 
     def save(self, store: CheckpointStore, description: Description, **options: Any) -> None:
         """Copy the tensors and this rank's generators, for the store to write."""
@@ -222,14 +248,20 @@ class Engine(Generic[OptimizerT]):
         store.save(*self.contents(description), generators, **options)
 
     def load(
-        self, source: Source, parts: Mapping[str, Stateful], *, moments: bool = True
+        self,
+        source: Source,
+        parts: Mapping[str, Stateful],
+        *,
+        weights: bool = True,
+        moments: bool = True,
     ) -> bytes | None:
         """Load the parts and the tensors. Return this rank's generators, for `seed_generators`."""
         with self.world.together():
             rooms = load_parts({**parts, **(self.optimizer.parts if moments else {})}, source)
         with self.world.together():
             further = {name: shard for room in rooms for name, shard in room.tensors.items()}
-            source.load((self.tensors if moments else self.weights) | further)
+            held = (self.weights if weights else {}) | (self.optimizer.moments if moments else {})
+            source.load(held | further)
         with self.world.together():
             for room in rooms:
                 room.finish()

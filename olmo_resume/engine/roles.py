@@ -4,6 +4,7 @@ from torch import nn
 
 from olmo_resume.config import ModelConfig
 from olmo_resume.model.block import Block
+from olmo_resume.model.transformer import Transformer
 from olmo_resume.optim.groups import Role, role_by_name
 
 
@@ -43,9 +44,13 @@ def _head(model: nn.Module, config: ModelConfig) -> nn.Parameter | None:
 
 def _splits(model: nn.Module, config: ModelConfig) -> dict[int, tuple[int, ...]]:
     """Queries, keys and values share one weight, as do SwiGLU's gates and values."""
-    gated = (config.mlp_width // 2,) * 2 if config.activation_type == "swiglu" else ()
     found = {}
-    for block in (each for each in model.modules() if isinstance(each, Block)):
+    for block in model.modules():
+        if isinstance(block, Transformer):  # A fork may have built it from other settings.
+            config = block.config
+        if not isinstance(block, Block):
+            continue
+        gated = (config.mlp_width // 2,) * 2 if config.activation_type == "swiglu" else ()
         for name, heights in (("att_proj", tuple(block.widths)), ("ff_proj", gated)):
             # A fork may have wrapped the layer, or put one of another size in its place.
             for weight in getattr(block, name).parameters() if hasattr(block, name) else ():

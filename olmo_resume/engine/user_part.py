@@ -1,7 +1,9 @@
 """Any object with `state_dict` and `load_state_dict`, as a part of checkpoints."""
 
+import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -71,7 +73,26 @@ class UserPart:
         return unpack(outline, self._world.device, self._mesh)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Check that it all arrives. A state may rightly hold a clock, so this only warns."""
+        saved = self._digests(state)
         self._holder.load_state_dict(state)
+        now = self._digests(self._holder.state_dict())
+        if (lost := [key for key in saved if saved[key] != now.get(key)]) and not self._world.rank:
+            log.warning(
+                "After load_state_dict, %s has another %s than was saved. If later steps depend "
+                "on that, this resume is not exact: have load_state_dict put all of it back.",
+                *(self._what, " and ".join(map(repr, lost))),
+            )
+
+    def _digests(self, state: Mapping[str, Any]) -> dict[str, object]:
+        """Of this rank's part of each entry."""
+        found: dict[str, object] = {}
+        for key, value in state.items():
+            with suppress(UserError):  # A migration may make anything.
+                packed = pack({key: value}, str, self._what, True)
+                outline = json.dumps({**packed, SPECS: None}, sort_keys=True)
+                found[key] = outline, int(Digester(packed.tensors, self._world.device).local())
+        return found
 
     def copy_to_host(self) -> Packed:
         """This rank's state as it is now, for `load_copy`."""
@@ -83,4 +104,4 @@ class UserPart:
         room = self.make_room(copy)
         for name, shard in room.tensors.items():
             shard.local.copy_(copy.tensors[name].local)
-        self.load_state_dict(room.finish())
+        self._holder.load_state_dict(room.finish())

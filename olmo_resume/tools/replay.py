@@ -1,6 +1,7 @@
 """Runs a past step again, in a scratch folder, and compares it with the run's log."""
 
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +16,13 @@ from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml, load_config
-from olmo_resume.config.consent import is_built_in, require_consent, typed_in
+from olmo_resume.config.consent import (
+    code_of,
+    datasets_of_evaluators,
+    is_built_in,
+    require_consent,
+    typed_in,
+)
 from olmo_resume.config.dump import plain
 from olmo_resume.config.stages import value_at
 from olmo_resume.distributed.world import join_world
@@ -32,6 +39,8 @@ from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.resume.data_change import FILE_SETTINGS
 from olmo_resume.trainer.spikes.decisions import read_decisions
+
+log = logging.getLogger(__name__)
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
@@ -81,17 +90,22 @@ def replay(
             config.callbacks = [each for each in config.callbacks if each.name not in left_out]
         if all(is_built_in(each.name) for each in config.callbacks):  # Others may act on scores.
             config.evaluators = []
+        if not import_code:
+            require_consent(config, folder, given, datasets_of_evaluators(config))
+            # Release 0.1.0's replay imported these unasked, and its commands must keep working.
+            if unasked := [name for name in code_of(config.data) if name not in given]:
+                log.warning("Importing %s, which %s names.", " and ".join(unasked), folder)
         arguments = config, folder, earlier[start], Path(scratch, "result.json")
         if "RANK" in os.environ:
             _replay_as_rank(*arguments)
         else:
             ranks = 1 if config.distributed_strategy == "single" else ranks
-            log = Path(scratch, "output.log")
+            output = Path(scratch, "output.log")
             job = LocalJob(
-                ranks or _ranks_for(timeline, step), _replay_as_rank, *arguments, log=log
+                ranks or _ranks_for(timeline, step), _replay_as_rank, *arguments, log=output
             )
             if any(job.wait()):
-                raise OlmoResumeError(f"The replay crashed:\n{log.read_text()[-3000:]}")
+                raise OlmoResumeError(f"The replay crashed:\n{output.read_text()[-3000:]}")
         result = json.loads(arguments[-1].read_text())
     if "error" in result:
         raise (UserError if result["exit_code"] == 2 else OlmoResumeError)(result["error"])

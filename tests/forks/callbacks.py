@@ -40,3 +40,8 @@ class Forgetful(Callback):
     def after_step(self, step):
         self.total += step.loss
         step.log("my/total", self.total)
+
+
+class HalfRestored(Walk):
+    def load_state_dict(self, state):
+        self.steps = state["steps"]

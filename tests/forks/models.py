@@ -90,6 +90,8 @@ class Bigram(nn.Module):
                 return logits * random.random()
             case "buffer":
                 self.seen += 1
+            case "late buffer" if input_ids.unique().numel() > 2:  # Not on the trial's blank batch.
+                self.seen += input_ids.sum()
         return logits
 
 
@@ -99,3 +101,25 @@ def nothing(config):
 
 def without_forward(config):
     return nn.ModuleList([nn.Linear(2, 2)])
+
+
+class Adapter(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, 2, bias=False)
+        self.up = nn.Parameter(torch.zeros(2, base.out_features))
+        self.register_buffer("scale", torch.tensor(0.5))
+
+    def forward(self, x):
+        return self.base(x) + self.scale * self.down(x) @ self.up
+
+
+def adapted(config):
+    """Only the adapters train. It takes the config for its `model` section."""
+    config.n_layers += 1
+    config.model.n_layers -= 1
+    model = build_transformer(config.model).requires_grad_(False)
+    for block in model.transformer.blocks[: config.n_layers]:
+        block.attn_out = Adapter(block.attn_out)
+    return model

@@ -1,27 +1,52 @@
 """Calls the function that `model.custom` names, and takes the values out of what it returns."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import ModelConfig, TrainConfig
 from olmo_resume.config.imports import call, import_name
 from olmo_resume.distributed import randomness
 from olmo_resume.errors import ConfigError, UserError
+from olmo_resume.model.custom import origins
 from olmo_resume.model.custom.deferred import Recording, Rows, made_of
 from olmo_resume.model.init import initial_rows
 from olmo_resume.model.transformer import Transformer
 
+_building: list[TrainConfig] = []
 
-def build_transformer(config: TrainConfig) -> Transformer:
-    """The built-in model of this config, with the values that its run starts from."""
+
+class _AuthorsConfig(TrainConfig):
+    """The whole config, on which `d_model` also stands for `model.d_model`, and so on."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("model"), name)  # A copy in the making has none yet.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        of_the_model = (
+            name not in TrainConfig.__annotations__ and name in ModelConfig.__annotations__
+        )
+        object.__setattr__(self.model if of_the_model else self, name, value)
+
+
+def build_transformer(config: TrainConfig | ModelConfig) -> Transformer:
+    """The built-in model of a config or of its `model` section, with its initial values.
+
+    A section takes the rest, such as the seed, from the run that is being built, if there is one.
+    """
+    if isinstance(config, ModelConfig):
+        config = replace(_building[-1] if _building else TrainConfig(), model=config)
     if not isinstance(config, TrainConfig):
         raise UserError(
-            f"build_transformer takes the whole config, and got a {type(config).__name__}. "
-            "Pass on the first argument of the function that model.custom names."
+            f"build_transformer takes a config or its model section, and got a "
+            f"{type(config).__name__}. Pass on the first argument of the function that "
+            "model.custom names."
         )
     with torch.device("meta"):
         model = Transformer(config.model, activation_checkpointing=config.activation_checkpointing)
@@ -29,6 +54,7 @@ def build_transformer(config: TrainConfig) -> Transformer:
         rows = partial(initial_rows, config.model, config.seed, name, empty.shape)
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, nn.Parameter(made_of(rows, empty.shape)))
+    origins.mark(model)
     return model
 
 
@@ -37,10 +63,11 @@ def build_custom(config: TrainConfig) -> tuple[nn.Module, dict[str, Rows]]:
     entry = config.model.custom
     assert entry is not None
     import_name(entry.name, "model.custom.name")  # Only the first build would run its top level.
-    with _repeatable(config.seed):
+    own = _AuthorsConfig(**copy.deepcopy(vars(config)))  # So that its edits do not pile up.
+    with _repeatable(own):
         recording = Recording()
         with recording.running():
-            model = call(entry, "model.custom", config)
+            model = call(entry, "model.custom", own)
         _check(model, entry.name)
         recording.fill(model.buffers())
         recording.fill_the_rest(model.parameters())
@@ -54,15 +81,17 @@ def build_custom(config: TrainConfig) -> tuple[nn.Module, dict[str, Rows]]:
 
 
 @contextmanager
-def _repeatable(seed: int) -> Iterator[None]:
+def _repeatable(config: TrainConfig) -> Iterator[None]:
     """Every rank of every job builds the same model."""
     host, threads = torch.device("cpu"), torch.get_num_threads()
     torch.set_num_threads(1)
+    _building.append(config)
     try:
         with randomness.undisturbed(host):
-            randomness.seed_rank(host, "model", seed)
+            randomness.seed_rank(host, "model", config.seed)
             yield
     finally:
+        _building.pop()
         torch.set_num_threads(threads)
 
 
@@ -88,4 +117,6 @@ def _check(model: object, name: str) -> None:
 def _empty_like(parameter: nn.Parameter) -> nn.Parameter:
     """In fp32, as master weights are, and of one dimension or more, as FSDP2 needs."""
     values = torch.empty(parameter.shape or (1,), dtype=torch.float32, device="meta")
-    return nn.Parameter(values, parameter.requires_grad)
+    empty = nn.Parameter(values, parameter.requires_grad)
+    vars(empty).update(vars(parameter))  # Its origin, and any mark of its author's.
+    return empty

@@ -12,6 +12,7 @@ from torch import nn
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.errors import ConfigError, StorageError, require
+from olmo_resume.model.custom import origins
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ def from_transformers(
             )
     if name and not pretrained:
         log.info("%s starts from random weights. For its own, set pretrained: true.", name)
+    origins.mark(model)
     return model.train()
 
 

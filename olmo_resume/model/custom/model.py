@@ -15,6 +15,7 @@ from olmo_resume.errors import ConfigError
 from olmo_resume.model.custom import units
 from olmo_resume.model.custom.build import build_custom
 from olmo_resume.model.custom.losses import add_loss
+from olmo_resume.model.custom.origins import origins_in
 from olmo_resume.model.loss import Losses, LossSettings, losses_from_logits
 from olmo_resume.model.transformer import Head, Transformer
 
@@ -33,7 +34,9 @@ class CustomModel:
     def __init__(self, config: TrainConfig) -> None:
         assert config.model.custom is not None
         self.name, self._vocabulary = config.model.custom.name, config.model.vocab_size
+        self._config = config
         self.module, self._initial = build_custom(config)
+        self.origins = origins_in(self.module)
         self.parameter_count = sum(each.numel() for each in self.module.parameters())
         self.flops_per_token = getattr(self.module, "flops_per_token", 6 * self.parameter_count)
         self.layers = units.find_layers(self.module)
@@ -63,6 +66,8 @@ class CustomModel:
         self.module.register_forward_hook(lambda _, __, out: self._finish and self._finish(out))
 
     def initialize(self, shards: Mapping[str, Shard]) -> None:
+        if shards and not self._initial:  # A rollback, or a start that has rebuilt the model.
+            self._initial = build_custom(self._config)[1]
         for name, shard in shards.items():
             if count := len(shard.local):
                 values = self._initial[name](shard.first_row, shard.first_row + count)

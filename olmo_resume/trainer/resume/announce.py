@@ -80,5 +80,7 @@ def resume(
             "The state and the data order are exact. Later steps agree only to rounding: %s.",
             "; ".join(continuation.drift),
         )
-    if not continuation.reasons:
+    if inexact := source.description.environment.get("inexact"):
+        log.info("It was saved from a model that %s, so it may not go on exactly.", inexact)
+    elif not continuation.reasons:
         log.info("This is an exact continuation.")

@@ -58,6 +58,7 @@ class Continuation:
     microbatch_size: int
     threads: int
     loads_optimizer: bool
+    inherited: dict[str, str] | None  # Each old weight's saved name, in a model that adds to them.
     settings_digest: str  # Of every change of settings so far, this one included.
 
     @property
@@ -104,7 +105,9 @@ def reconcile(
     if then != now:
         changes = [change for change in changes if change.key != "callbacks"]
         changes.append(Change("callbacks", then, now, "training"))
-    refuse_other_model(engine, source, changes, _SAME_MODEL)
+    inherited = engine.inheritance(source)
+    if inherited is None or any(change.kind == "structural" for change in changes):
+        refuse_other_model(engine, source, changes, _SAME_MODEL)
 
     wanted = one_shots.set_in(config)
     done = steering["one_shots"] if steering else one_shots.set_in(saved.config)
@@ -121,7 +124,9 @@ def reconcile(
         )
     other_data = compare_data(source, data, changes, warn, may_edit=may_edit)
     if not own and (
-        other_data.refused or _begins_a_stage(config, data, source, changes, other_data)
+        other_data.refused
+        or inherited
+        or _begins_a_stage(config, data, source, changes, other_data)
     ):
         done = {}  # What acted in an earlier stage of training may act again.
     spent = {key: value for key, value in wanted.items() if key in done and done[key] == value}
@@ -149,6 +154,12 @@ def reconcile(
             *(len(renamed), source.location, *renamed[0], _FRESH_DATA),
         )
     loads_optimizer = "reset_optimizer_state" not in acting
+    if loads_optimizer and inherited:
+        advice = (
+            "To start it from the weights that it shares with that one, pass "
+            "--reset_optimizer_state, and --reset_trainer_state to count from step 0."
+        )
+        refuse_other_model(engine, source, changes, advice)
     if loads_optimizer:
         _refuse_other_optimizer(engine, source, changes)
     training = [change for change in changes if change.kind in ("training", "data")]
@@ -170,6 +181,7 @@ def reconcile(
         microbatch_size=size if isinstance(size, int) else 0,
         threads=threads,
         loads_optimizer=loads_optimizer,
+        inherited=inherited,
         settings_digest=digest,
     )
 

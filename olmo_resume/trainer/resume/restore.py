@@ -1,5 +1,6 @@
 """Puts a run into the state of a checkpoint, or of its first step."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +111,8 @@ class Restorer:
         loaded = engine.digests.get()
         if not continuation.loads_optimizer:
             del loaded["optimizer"]
+        if continuation.inherited:
+            del loaded["weights"]
 
         acting, earlier_data = continuation.acting, continuation.data.earlier
         one_shots.apply(acting, state, self.timetable, engine.optimizer, earlier_data)
@@ -147,12 +150,26 @@ class Restorer:
             parts["trainable"] = engine.trainable
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
-        generators = engine.load(source, parts, moments=continuation.loads_optimizer)
+        if inherited := continuation.inherited:
+            engine.inherit(source, inherited)
+            self._name_the_new(source, inherited)
+        moments = continuation.loads_optimizer
+        generators = engine.load(source, parts, weights=not inherited, moments=moments)
         self.state.after_load(saved)
         with engine.world.together():
             if not one_shots.restarts_the_count(continuation.acting) and "order" in saved.parts:
                 self._check_order(source, saved.parts["order"], continuation.data.earlier)
         return generators
+
+    def _name_the_new(self, source: Source, inherited: Mapping[str, str]) -> None:
+        model = self.engine.model
+        new = [name for name in (*model.parameters, *model.buffers) if name not in inherited]
+        if kinds := dict.fromkeys(re.sub(r"(?<![^.])\d+(?=\.)", "*", name) for name in new):
+            self.warn(
+                "%d tensor(s) are not in %s, and start with the values that model.custom gave "
+                "them: %s.",
+                *(len(new), source.location, ", ".join(kinds)),
+            )
 
     def _use_threads(self, threads: int) -> None:
         """The thread count can change a CPU's sums, so it is pinned and recorded."""

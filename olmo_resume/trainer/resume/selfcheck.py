@@ -56,7 +56,7 @@ class SelfCheck(Callback):
     def check_load(self, parts: Mapping[str, Any], loaded: Mapping[str, str], exact: bool) -> None:
         """Compare the state with the digests that were saved, and redo the probe, if any."""
         saved, step = parts.get("digests"), self.state.progress.step
-        if not saved:
+        if not saved or not loaded:
             return
         for name, digest in loaded.items():
             if digest != saved[name]:
