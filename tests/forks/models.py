@@ -47,6 +47,21 @@ class Own(nn.Module):
         return SimpleNamespace(logits=self.head(x), losses=losses)
 
 
+class Reaching(Own):
+    """Uses a layer's weight outside the layer."""
+
+    def __init__(self, config, early):
+        super().__init__(config)
+        self.early = early
+
+    def forward(self, input_ids):
+        if self.early:
+            self.layers[0].linear(self.embedding(input_ids))
+        output = super().forward(input_ids)
+        add_loss("Size", self.layers[0].linear.weight.full_tensor().square().mean())
+        return output
+
+
 def unchanged(config):
     return build_transformer(config)
 

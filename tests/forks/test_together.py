@@ -89,6 +89,8 @@ def test_on_one_rank_each_equals_a_plain_torch_loop(tmp_path):
     lab = Lab(tmp_path, **merged(plain.SETTINGS, FORK))
     cases = {
         # An expert's gradient has low rank, and each further iteration triples bf16's noise there.
+        # At five, torch's own loop ends 32% of the move away if it adds microbatches in reverse.
+        # tests/optim/test_owners.py compares five iterations on equal gradients.
         "muon": ("--optimizer.name=muon --optimizer.ns_steps=1", muon),
         "adafactor": (
             "--optimizer.custom={name: torch.optim.Adafactor}",
