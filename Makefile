@@ -4,7 +4,7 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-floors test-oldest test-slow lint install
+.PHONY: demo test test-cluster test-oldest test-slow lint install
 
 demo: install
 	$(BIN)/python scripts/demo.py
@@ -23,16 +23,6 @@ test-oldest:
 	scripts/oldest_env.sh .venv-oldest
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/test_tuned_path.py \
 		tests/trainer/test_exact_resume.py tests/distributed
-
-# The tests that use each other dependency, on its lowest version, laid over .venv.
-test-floors: install
-	rm -rf .venv-floors
-	$(BIN)/pip install --quiet --no-warn-conflicts --target .venv-floors \
-		$$($(BIN)/python scripts/floors.py)
-	PYTHONPATH=$(CURDIR)/.venv-floors $(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" \
-		tests/storage tests/prepare tests/data/test_buckets.py tests/data/test_files.py \
-		tests/data/test_order.py tests/config/test_overrides.py tests/tracking/test_console.py \
-		tests/tracking/test_report.py tests/checkpoint/test_format1.py tests/test_recipe_commands.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -5,7 +5,8 @@ of the job's first save, or of the steps and saves after that. The seed fixes th
 not what the machine is doing when each one lands.
 
 With --bucket each job starts on an empty disk, and the run lasts only in a SeaweedFS server on
-loopback, behind a proxy that injects faults. That needs `weed` on PATH or in WEED, and pytest.
+loopback, behind a proxy that injects faults. Kills that aim at a save then fall while the
+proxy holds one of an upload's writes. That needs `weed` on PATH or in WEED, and pytest.
 """
 
 import argparse
@@ -17,10 +18,11 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing import forkserver
 from pathlib import Path
 
@@ -108,6 +110,9 @@ class Soak:
             self.require(time.monotonic() < deadline, "the job hangs")
             time.sleep(0.005)
 
+    def reach_inside_save(self, job: LocalJob) -> None:
+        """On a disk, the draft that was waited for shows that a save has just begun."""
+
     def kill_once(self) -> None:
         ranks = 2 if self.node_local else self.random.choice((1, 2, 2, 2, 3))
         victim = self.random.choice((None, self.random.randrange(ranks))) if ranks > 1 else None
@@ -122,7 +127,9 @@ class Soak:
                 self.require(int(used[1] if used else -1) == before, f"step {before} was not used")
                 self.wait_for(lambda: self.drafts() - leftovers or self.newest_step() > before, job)
                 self.start_seconds = min(time.monotonic() - began, 2 * self.start_seconds)
-                if aim == "steps":
+                if aim == "save":
+                    self.reach_inside_save(job)
+                else:
                     self.wait_for(lambda: self.newest_step() > before, job)
             time.sleep(moment * self.start_seconds * {"start": 1, "steps": 0.5, "save": 0.03}[aim])
             self.require(all(p.is_alive() for p in job.processes), "a rank ended by itself")
@@ -174,8 +181,21 @@ class BucketSoak(Soak):
         self.safe_step = -1
         self.unfinished: set[str] = set()
         self.loads: dict[str, bool] = {}  # By the names and ETags of a checkpoint's files.
+        self.writes_to_pass: list[bool] = []  # Popped at each write. At a False, it is held.
+        self.holding, self.killed = threading.Event(), threading.Event()
 
-    def choose_fault(self, _method: str, _path: str) -> str | None:
+    def reach_inside_save(self, job: LocalJob) -> None:
+        """Hold one write: of rows, a shard or a manifest, or a deletion of an outdated upload."""
+        self.writes_to_pass = [False] + [True] * self.random.randrange(12)
+        self.wait_for(self.holding.is_set, job)
+        self.tally["inside an upload"] += 1
+
+    def choose_fault(self, method: str, _path: str) -> str | None:
+        with suppress(IndexError):
+            if method not in ("GET", "HEAD") and not self.writes_to_pass.pop():
+                self.holding.set()
+                self.killed.wait()
+                return self.fault_random.choice(("drop", None))  # It is lost, or arrives late.
         if self.outage[0] < time.monotonic() < self.outage[1]:
             return "drop"
         if self.fault_random.random() < self.fault_rate:
@@ -226,7 +246,12 @@ class BucketSoak(Soak):
         return super().start(disks, ranks, *overrides)
 
     def kill_once(self) -> None:
-        super().kill_once()
+        self.holding.clear()
+        self.killed.clear()
+        try:
+            super().kill_once()
+        finally:
+            self.killed.set()
         self.proxy.settle()  # What a killed job has sent may still arrive.
 
     def check_end(self) -> None:

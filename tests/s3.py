@@ -62,6 +62,7 @@ def close_clouds():
     for name in [name for name in os.environ if name.startswith(clouds)]:
         del os.environ[name]
     os.environ.update(
+        NETRC=os.devnull,
         AWS_EC2_METADATA_DISABLED="true",
         AWS_PROFILE="none-in-tests",
         NO_GCE_CHECK="true",

@@ -10,6 +10,7 @@ from pathlib import Path
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import activity, remote
 from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.retry import wait_if_requeued
 
 
 def damaged(location: str, problem: str) -> DamagedCheckpointError:
@@ -30,7 +31,7 @@ def names_in(folder: str) -> list[str]:
     """What a folder holds; nothing if it does not exist. Any other failure is raised."""
     try:
         if is_url(folder):
-            return remote.list_names(folder)
+            return wait_if_requeued(folder, lambda: remote.list_names(folder))
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         if is_url(folder):  # An unused prefix lists as empty, so it is the bucket that is missing.

@@ -11,6 +11,7 @@ from olmo_resume.errors import ConfigError
 from olmo_resume.storage import remote
 from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import is_url
+from olmo_resume.storage.retry import wait_if_requeued
 
 _BARE_CALL = re.compile(r"""(?<!\\)(\$\{path\.\w+:)([^${}'"\\]+)\}""")
 
@@ -24,21 +25,29 @@ def quote_arguments(text: str) -> str:
     return _BARE_CALL.sub(quote, text)
 
 
+def _matches(pattern: str) -> list[str]:
+    if not (matches := sorted(glob.glob(pattern))):
+        require_reachable(pattern)
+        raise FileNotFoundError(pattern)
+    return matches
+
+
 def path_glob(unmatched: list[str] | None, *patterns: object) -> list[str]:
     """Each pattern's matches, sorted, one pattern after another."""
-    found = []
+    found: list[str] = []
     for pattern in patterns:
-        if not (matches := sorted(glob.glob(os.path.expanduser(str(pattern))))):
-            require_reachable(os.path.expanduser(str(pattern)))
+        look = partial(_matches, expanded := os.path.expanduser(str(pattern)))
+        try:
+            found += wait_if_requeued(expanded, look) if unmatched is None else look()
+        except FileNotFoundError:
             problem = (
                 f"no file matches {quoted(pattern)} from {os.getcwd()}. "
                 "`olmo-resume prepare` makes token files of your text, and "
                 "`olmo-resume init --data-only .` makes the sample ones in data/tiny"
             )
             if unmatched is None:
-                raise ConfigError(problem)
+                raise ConfigError(problem) from None
             unmatched.append(problem)
-        found += matches
     return found
 
 
@@ -47,6 +56,8 @@ def path_choose(*locations: object) -> str:
     for location in map(str, locations):
         if is_url(location) or os.path.exists(location := os.path.expanduser(location)):
             return location
+    for location in map(str, locations):
+        require_reachable(os.path.expanduser(location))
     raise ConfigError(f"none of {', '.join(map(quoted, locations))} exists")
 
 
@@ -61,10 +72,10 @@ def path_last_checkpoint(folder: object) -> str:
     matches = filter(None, (re.fullmatch(r"step([0-9]+)(-unsharded)?", name) for name in names))
     for match in sorted(matches, key=lambda each: (int(each[1]), not each[2]), reverse=True):
         location = f"{base}/{match[0]}"
-        if remote.exists(f"{location}/manifest.json"):
+        if remote.exists(f"{location}/manifest.json", listable=True):
             # A bucket may still hold abandoned steps. Given the run, the trainer passes over them.
             return base if is_url(base) else location
-        if remote.exists(f"{location}/config.yaml"):  # Classic OLMo writes this last.
+        if remote.exists(f"{location}/config.yaml", listable=True):  # OLMo writes this last.
             return location
     raise ConfigError(f"{quoted(folder)} holds no checkpoint")
 

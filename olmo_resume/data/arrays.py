@@ -19,7 +19,7 @@ from olmo_resume.errors import DataError, StorageError, from_os_error
 from olmo_resume.storage import remote
 from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import redact
-from olmo_resume.storage.retry import TransientError, with_retries
+from olmo_resume.storage.retry import TransientError, wait_if_requeued, with_retries
 
 _CHUNK_VALUES = 1 << 18
 
@@ -74,6 +74,8 @@ class ArrayFile:
                 return self._read_checked(start, count)
             except (FileNotFoundError, NotADirectoryError, PermissionError):
                 raise TransientError("it has gone since the job started") from None
+            except OSError as error:  # Such as a stale handle.
+                raise TransientError(error.strerror) from None
 
         try:
             return attempt()
@@ -164,13 +166,17 @@ def _reading(location: str) -> Iterator[None]:
 def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:
     """Measure the file. `raw_dtype`, which `setting` chose, applies if it has no header."""
     name, path = redact(location), remote.local_path(location)
-    with _reading(location):
+
+    def measure() -> tuple[dict[str, Any], int, bytes]:
         if path:
             stamp, size = _times(os.stat(path)), remote.size(location)
         else:
             size, version = remote.version(location)
             stamp = {"version": version}
-        head = _head(location, size)
+        return stamp, size, _head(location, size)
+
+    with _reading(location):
+        stamp, size, head = wait_if_requeued(location, measure)
     stamp["head"] = _hash(head)
     count, extra = divmod(size, np.dtype(raw_dtype).itemsize)
     array = ArrayFile(location, raw_dtype, count, 0, stamp)

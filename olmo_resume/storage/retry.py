@@ -95,6 +95,27 @@ def with_retries(verb: str, url: str, attempt: Callable[[], T], size_bytes: int 
     )
 
 
+def is_requeued() -> bool:
+    """Whether this very command has run before, so that what is missing now is no typing error."""
+    restarts = os.environ.get("SLURM_RESTART_COUNT") or "0"
+    return restarts != "0" or bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT"))
+
+
+def wait_if_requeued(location: str, look: Callable[[], T]) -> T:
+    """Call `look`. A requeued job gives what it finds missing time to come back."""
+
+    def attempt() -> T:
+        try:
+            return look()
+        except (FileNotFoundError, NotADirectoryError):
+            raise TransientError("it is missing at the start of a requeued job") from None
+
+    try:
+        return attempt() if is_requeued() else look()
+    except TransientError:
+        return with_retries("read", location, attempt)
+
+
 def may_pass(status: int) -> bool:
     return status in (408, 409, 425, 429) or status >= 500
 

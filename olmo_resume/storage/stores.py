@@ -6,10 +6,12 @@ to itself, obstore would ask a metadata server.
 """
 
 import logging
+import netrc
 import os
 import re
 import threading
 from base64 import b64encode
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +20,7 @@ from urllib.parse import unquote, urlsplit
 
 from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
 
-from olmo_resume.errors import UserError, require
+from olmo_resume.errors import UserError, may_pass_by_itself, require
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import TransientError, drop_queries, timeout_seconds
 
@@ -35,6 +37,7 @@ _AZURE_LOGINS = {
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _opening = threading.Lock()
 _regions: dict[str, str] = {}  # Of the buckets that are not where the profile says.
+_was_signed: dict[object, bool] = {}  # For each store that has been open, with its settings.
 
 # Below this level they print request headers, which hold keys and session tokens.
 for _name in ("botocore", "google.auth"):
@@ -51,6 +54,7 @@ def locate(url: str, *, patient: bool = False) -> Place:
     """A `patient` store waits for an answer as long as a large part may take to send."""
     scheme, root, key = _split(url)
     settings = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+    known = scheme, root, settings
     try:
         with _opening:
             store, signed = _open(scheme, root, patient, settings)
@@ -58,7 +62,14 @@ def locate(url: str, *, patient: bool = False) -> Place:
         raise
     except Exception as error:  # The libraries' errors have no common base.
         cause = drop_queries(str(error).partition("\n")[0]).rstrip(".")
+        # Settings that have worked are right: their file is being written anew, or its disk fails.
+        if known in _was_signed or (isinstance(error, OSError) and may_pass_by_itself(error)):
+            raise TransientError(cause) from None
         raise UserError(f"Cannot reach {redact(url)}: {cause}. Check the settings.") from None
+    if _was_signed.get(known) and not signed:
+        _open.cache_clear()
+        raise TransientError("the credentials have gone since the job started")
+    _was_signed[known] = signed
     return Place(store, key, signed)
 
 
@@ -119,11 +130,19 @@ def _trust(client_options: dict[str, Any], bundle: str | None) -> None:
         client_options["root_certificate"] = b"\n".join(file.read_bytes() for file in files)
 
 
+def _netrc_login(host: str) -> str:
+    with suppress(OSError, ValueError, netrc.NetrcParseError):  # As curl, go on without it.
+        file = os.path.expanduser(os.getenv("NETRC") or "~/.netrc")
+        if entry := netrc.netrc(file).authenticators(host):
+            return f"{entry[0] or entry[1]}:{entry[2]}"
+    return ""
+
+
 def _web(_: str, url: str, **options: Any) -> tuple[Any, bool]:
     parts = urlsplit(url)
     login, _, host = parts.netloc.rpartition("@")
-    if login:
-        token = b64encode(unquote(login if ":" in login else f"{login}:").encode()).decode()
+    if login := unquote(login) or _netrc_login(parts.hostname or ""):
+        token = b64encode((login if ":" in login else f"{login}:").encode()).decode()
         options["client_options"]["default_headers"] = {"Authorization": f"Basic {token}"}
     _trust(options["client_options"], None)
     return HTTPStore(parts._replace(netloc=host).geturl(), **options), False
@@ -199,7 +218,7 @@ def _s3(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
 def _google(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
     require(f"{scheme}://{bucket}", "google-auth requests", "google.auth", "requests")
     import google.auth
-    from google.auth.exceptions import DefaultCredentialsError, TransportError
+    from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
     from google.auth.transport.requests import Request
 
     emulator = os.getenv("STORAGE_EMULATOR_HOST")
@@ -210,8 +229,8 @@ def _google(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
     except DefaultCredentialsError:
         if named:
             raise
-    except TransportError:
-        raise TransientError("no answer from Google's login service") from None
+    except (RefreshError, TransportError):
+        raise TransientError("no token from Google's login service") from None
 
     def token() -> Any:
         if credentials is None:  # obstore asks even so at a write, which only an emulator takes.

@@ -6,7 +6,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
-from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint.background import uploads
+from olmo_resume.checkpoint.background.archive import Archive
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.tools.gather import gather
@@ -197,7 +199,8 @@ def test_an_abandoned_upload_is_never_newest_again_nor_overwritten(world, tmp_pa
     assert store.restore(f"{proxy.url}/abandoned/old", loader(world)) == 2
 
 
-def test_the_remote_keeps_lasting_saves_and_drops_the_rest(world, tmp_path):
+def test_the_remote_keeps_lasting_saves_and_drops_the_rest(world, tmp_path, caplog):
+    caplog.set_level("INFO")
     url = tmp_path / "remote"
     (url / "step7").mkdir(parents=True)
     (url / "step7" / SHARD).write_text("of a killed upload")
@@ -206,6 +209,7 @@ def test_the_remote_keeps_lasting_saves_and_drops_the_rest(world, tmp_path):
         save(store, world, step, ephemeral=ephemeral, tag=tag)
         store.close()
     assert sorted(path.parent.name for path in url.rglob(SHARD)) == ["step1", "step3"]
+    assert f"Removing the shards in {url / 'step7'}: it has no manifest." in caplog.text
     assert resume(world, tmp_path / "b", remote=url) == 1003
 
 
@@ -243,16 +247,51 @@ def test_a_checkpoint_is_not_pruned_while_it_is_uploaded(world, tmp_path, monkey
     assert names(tmp_path / "a") == ["latest", "step3"]
 
 
-def test_neither_damage_nor_a_second_run_is_published(world, tmp_path):
+def test_neither_damage_nor_a_second_run_is_published(world, tmp_path, caplog):
     url = tmp_path / "remote"
     fill(world, tmp_path / "a", [1])
     flip(tmp_path / "a/step1" / SHARD)
     fill(world, tmp_path / "a", [2], remote=url)
+    assert "Step 1 is damaged, and is not uploaded." in caplog.text
     store = make_store(world, tmp_path / "b", remote=url, upload_timeout=0.5)
     save(store, world, 3, run_id="other")
     with pytest.raises(StorageError, match="another run's checkpoints"):
         store.close()
     assert uploaded_steps(url) == [2]
+
+
+def test_a_save_that_is_passed_over_is_named(world, tmp_path, caplog):
+    fill(world, tmp_path / "a", [1], remote=(url := tmp_path / "remote"))
+    fill(world, tmp_path / "a", [2])
+    head = layout.scan(str(tmp_path / "a"))[-1].head
+    store = make_store(world, tmp_path / "b", remote=url)
+    store.restore_newest(loader(world))
+    go_back(store, 1, "old")
+    save(store, world, 2, tag=1)
+    store.close()
+    assert not Archive(str(url)).needs(head)
+    assert f"Step 2 is not uploaded: in {url} the run has left its branch." in caplog.text
+
+    (url / "step2-unsharded").mkdir()
+    (url / "step2-unsharded/config.yaml").write_text("of classic OLMo")
+    assert Archive(str(url)).add_unsharded(head, tmp_path / "step2-unsharded") is None
+    assert "step2-unsharded is another run's, and is kept." in caplog.text
+
+
+def test_a_fault_of_the_remote_folder_is_not_taken_for_a_damaged_save(world, tmp_path, monkeypatch):
+    def missing_once(faults, call, *arguments):
+        if next(faults, False):
+            raise blobs.damaged("What the store has just listed", "is missing")
+        call(*arguments)
+
+    monkeypatch.setattr(uploads, "FIRST_PAUSE_SECONDS", 0.01)
+    fill(world, tmp_path / "a", [1], remote=(url := tmp_path / "remote"))
+    monkeypatch.setattr(blobs, "download", partial(missing_once, iter([True]), blobs.download))
+    store = make_store(world, tmp_path / "a", remote=url)
+    store.remote.send_logs = partial(missing_once, iter([True]), lambda _: None)
+    save(store, world, 1, tag=1)
+    store.close()
+    assert resume(world, tmp_path / "b", remote=url) == 1001
 
 
 def _upload_from_private_disks(world, root):

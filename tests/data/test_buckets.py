@@ -8,11 +8,13 @@ import re
 import ssl
 import subprocess
 import sys
+import threading
 import traceback
 from urllib.parse import parse_qs, unquote, urlparse
 
 import pytest
 
+from olmo_resume.checkpoint import blobs
 from olmo_resume.errors import StorageError, UserError
 from olmo_resume.storage import objects, remote, retry, stores
 from tests.checkpoint.proxy import FAULTS, proxy_to
@@ -200,6 +202,39 @@ def test_keys_that_are_replaced_in_the_file_are_used(store, status, tmp_path):
     write_keys(tmp_path / "keys", "renewed")
     remote.upload(__file__, "s3://bucket/c")
     assert "c" in store.files
+
+
+@pytest.mark.parametrize("meanwhile", ["", "[test]\n", "[test]\naws_access_key_id = half\n"])
+def test_keys_are_waited_for_while_their_file_is_written_anew(store, meanwhile, tmp_path):
+    remote.size("s3://bucket/a")
+    store.refuses = lambda login: "renewed" not in login and (403,)
+    (tmp_path / "keys").write_text(meanwhile)
+    threading.Timer(0.3, write_keys, [tmp_path / "keys", "renewed"]).start()
+    assert remote.size("s3://bucket/a") == 200
+
+
+def test_a_web_server_gets_the_login_in_netrc(store, tmp_path, monkeypatch):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password hunter2\n")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    remote.size(f"{store.url}/bucket/a")
+    assert store.logins == ["Basic bWU6aHVudGVyMg=="]
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3", "gs", "az"])
+def test_a_proxy_of_the_environment_is_used(store, scheme, monkeypatch):
+    with serving() as proxy:
+        for name, value in {"http_proxy": proxy.url, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setenv(name.upper(), value)
+        root = f"{store.url}/" if scheme == "http" else f"{scheme}://"
+        assert not remote.exists(f"{root}bucket/a")
+    assert (proxy.requests, store.requests) == ([f"{store.url}/bucket/a"], [])
+
+
+def test_a_missing_bucket_is_an_outage_to_a_requeued_job(store, monkeypatch):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
+    store.refuses = lambda _: len(store.requests) < 3 and (404,)
+    assert blobs.names_in("s3://bucket") == ["a"]
 
 
 def test_a_profile_gives_the_endpoint_the_region_and_the_keys(store, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ import pytest
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.config import load_config
+from olmo_resume.config.resolvers import path_glob
 from olmo_resume.data.arrays import open_array
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage import disks, remote, retry
@@ -85,6 +86,7 @@ def uses_of(place, tmp_path):
         partial(load_config, place, []),
         partial(configured, f"data:\n  paths: ${{path.glob:{place}}}"),
         partial(configured, f"load_path: ${{path.last_checkpoint:{place}}}"),
+        partial(configured, f"load_path: ${{path.choose:{place}}}"),
     ]
 
 
@@ -107,6 +109,32 @@ def test_so_is_a_disk_that_fails(tmp_path, monkeypatch):
     for use in uses_of(tmp_path / "stale", tmp_path):
         with pytest.raises(StorageError, match="Stale file handle"):
             use()
+
+
+def test_so_is_a_disk_that_goes_from_under_a_running_job(tmp_path, monkeypatch):
+    (table := tmp_path / "fstab").write_text(f"fs:/a {tmp_path / 'mount'} nfs defaults 0 0\n")
+    monkeypatch.setattr(disks, "DECLARED", table)
+    with run_folder.locked(tmp_path / "mount/run") as check:
+        (tmp_path / "mount/run").rename(tmp_path / "away")
+        with pytest.raises(StorageError, match="empty mount point"):
+            check()
+
+
+def test_a_token_file_that_is_gone_for_a_moment_is_waited_for(tmp_path, monkeypatch):
+    (file := tmp_path / "a.npy").write_bytes(bytes(range(8)))
+    array = open_array(str(file), "uint8", "memmap_dtype")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    for use, result in [
+        (lambda: array.read(2, 2).tolist(), [2, 3]),
+        (partial(open_array, str(file), "uint8", "memmap_dtype"), array),
+        (partial(path_glob, None, tmp_path / "*.npy"), [str(file)]),
+    ]:
+        away = file.rename(tmp_path / "away")
+        with monkeypatch.context() as patch, pytest.raises(StorageError, match=r"gone|missing"):
+            patch.setenv(retry.TIMEOUT_VARIABLE, "0.1")
+            use()
+        threading.Timer(0.05, away.rename, [file]).start()
+        assert use() == result
 
 
 def test_so_is_a_bucket_that_a_config_must_list(tmp_path, monkeypatch):
@@ -178,6 +206,18 @@ def test_a_full_disk_leaves_a_status_that_says_so(lab):
 def test_a_low_limit_on_open_files_is_named(lab, limit):
     output = lab.train("few", work=partial(_with_open_files, limit), exit_code=2)
     assert f"hard limit of {limit} allows" in output
+
+
+def test_a_file_that_a_pattern_has_lost_is_an_outage_to_a_requeued_job(lab, tmp_path):
+    for token, name in enumerate(("a.npy", "b.npy"), 1):
+        (tmp_path / name).write_bytes(bytes([token, 0]) * 4000)
+    flag = f"--data.paths=${{path.glob:{tmp_path}/*.npy}}"
+    lab.train("glob", flag, "--stop_at=1", ranks=1)
+    (tmp_path / "b.npy").unlink()
+    output = lab.resume(
+        "glob", flag, ranks=1, exit_code=1, environment={"SLURM_RESTART_COUNT": "1"}
+    )
+    assert "b.npy is missing" in output
 
 
 def test_a_requeued_job_on_new_nodes_takes_an_empty_remote_path_for_an_outage(lab, tmp_path):

@@ -108,7 +108,10 @@ class Archive:
         """Say where a save goes. Whatever checkpoint is there is first moved, never overwritten."""
         location = blobs.join(self.url, f"step{head.step}{UNSHARDED * head.unsharded}")
         for old in [entry for entry in self._listing.entries if entry.location == location]:
-            self._move(old, head, scratch)
+            try:
+                self._move(old, head, scratch)
+            except DamagedCheckpointError as error:  # Which is no fault of the save to be sent.
+                raise StorageError(str(error)) from None
         names = (name for name in blobs.names_in(location) if not name.startswith("."))
         if not head.unsharded and not all(map(SHARD_NAME.fullmatch, names)):  # Classic OLMo's.
             return blobs.join(self.url, layout.suffixed_name(head.step, head.save_id))

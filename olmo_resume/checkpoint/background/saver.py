@@ -172,7 +172,7 @@ class Saver:
     def _lost_folder(self) -> UserError | None:
         """Unlike other failures, this one must not be requeued: the folder is another run's."""
         try:
-            with suppress(OSError):
+            with suppress(OSError, StorageError):
                 self._committer.check_folder()
         except UserError as error:
             return error

@@ -163,10 +163,10 @@ class Uploader:
                 return
             protect_from = self._protect_from[head]
         try:
+            started = time.monotonic()
+            archive.require_owner({run_tag(head.run_id)})
+            self._target.send_logs(head.step)
             try:
-                started = time.monotonic()
-                archive.require_owner({run_tag(head.run_id)})
-                self._target.send_logs(head.step)
                 send = self._upload_unsharded if head.unsharded else self._upload
                 if location := send(archive, head):
                     seconds = time.monotonic() - started

@@ -14,8 +14,9 @@ from olmo_resume.config.stages import value_at
 from olmo_resume.data.identity import Survey, fingerprint
 from olmo_resume.data.mixture.changes import DataChanges, changes_between
 from olmo_resume.data.mixture.listing import sizes_of
-from olmo_resume.errors import DataError
+from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage.remote import local_path
+from olmo_resume.storage.retry import is_requeued
 from olmo_resume.trainer.data import TrainingData
 
 FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
@@ -68,6 +69,17 @@ def compare_data(
     values = ((key, value_at(saved.config, key), value_at(now, key)) for key in FILE_SETTINGS)
     settings = tuple(Change(*each, "data") for each in values if each[1] != each[2])
     return DataChange(earlier, found, settings if found.files or found.weights else ())
+
+
+def check_for_outage(earlier: Survey, now: Survey) -> None:
+    """A pattern leaves out a file that is away. In a requeued job that is not the user's doing."""
+    was, listed = ({file["path"] for file in each.get("files", [])} for each in (earlier, now))
+    for path in sorted(was - listed) if is_requeued() else ():
+        if (local := local_path(path)) and not os.path.exists(local):
+            raise StorageError(
+                f"The data file {path} is missing at the start of a requeued job. Check its disk, "
+                "or put it back."
+            )
 
 
 def _by_name(source: Source, data: TrainingData) -> DataChange:

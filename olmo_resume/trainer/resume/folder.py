@@ -89,6 +89,7 @@ def _check_held(folder: Path, descriptor: int) -> None:
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
             raise
+    disks.require_reachable(folder)  # Its disk may be away for a while.
     raise UserError(
         f"save_folder {folder} was deleted, moved or replaced while this job ran, so the job "
         "stops and writes nothing there. If it was moved, resume with its new place as "

@@ -16,7 +16,7 @@ from olmo_resume.optim.schedule import last_step
 from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.resume import one_shots
-from olmo_resume.trainer.resume.data_change import DataChange, compare_data
+from olmo_resume.trainer.resume.data_change import DataChange, check_for_outage, compare_data
 
 # A change to one of these changes the bits of later steps.
 _KERNELS = (
@@ -142,6 +142,7 @@ def reconcile(
             f"Cannot continue {source.location}: its {'; '.join(source.obstacles)}. {_FRESH_DATA}"
         )
     if other_data.refused:
+        check_for_outage(saved.data, data.survey)
         raise DataError(
             f"Cannot resume {source.location} at its data position: "
             f"{'; '.join(other_data.refused)}. Put back what it was trained on"
