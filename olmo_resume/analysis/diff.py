@@ -10,7 +10,7 @@ import numpy as np
 from olmo_resume.analysis import noise
 from olmo_resume.analysis.timeline import SettingChange, Timeline
 from olmo_resume.config import config_from_dict, config_to_dict, read_yaml
-from olmo_resume.config.changes import compare
+from olmo_resume.config.changes import LAYOUT, compare
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.tracking import history
 from olmo_resume.tracking.columns import Columns, present, read_columns, select
@@ -202,7 +202,13 @@ def _different_settings(runs: tuple[Timeline, Timeline], step: int) -> list[Sett
     a, b = (_settings_at(run, step) for run in runs)
     if a is None or b is None:
         return []
-    return [SettingChange(*change) for change in compare(a, b) if change.kind != "operational"]
+    launches = (run.launch_of(step) for run in runs)
+    portable = all(at and at.start.environment.get("determinism") == "portable" for at in launches)
+    return [
+        SettingChange(*change)
+        for change in compare(a, b)
+        if change.kind != "operational" and not (portable and change.key in LAYOUT)
+    ]
 
 
 def _settings_at(run: Timeline, step: int) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 # The calls in the defaults return dataclass fields.
 # ruff: noqa: RUF009
 
+import math
 from dataclasses import dataclass
 
 from olmo_resume.config import sections
@@ -119,7 +120,16 @@ class TrainConfig:
         return self.seed if self.data.seed is None else self.data.seed
 
     @property
+    def later_pieces(self) -> int:
+        """The fewest ranks that the `context_parallel` of every stage to come divides."""
+        return math.lcm(*(stage.set.get("context_parallel", 1) for stage in self.stages))
+
+    @property
+    def fewest_ranks(self) -> int:
+        """A job's ranks must be a multiple of it."""
+        return math.lcm(self.context_parallel, self.later_pieces)
+
+    @property
     def cuts_sequences(self) -> bool:
         """Whether context parallelism is on, or a later stage turns it on."""
-        later = (stage.set.get("context_parallel", 1) for stage in self.stages)
-        return max([self.context_parallel, *later]) > 1
+        return self.fewest_ranks > 1

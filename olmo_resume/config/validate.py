@@ -34,6 +34,12 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
                 f"context_parallel ({config.context_parallel}) must divide model.{name} "
                 f"({getattr(config.model, name)}). Choose from {fits}.",
             )
+    if config.context_parallel > 1 and config.distributed_strategy == "single":
+        yield (
+            ["context_parallel", "distributed_strategy"],
+            "context_parallel needs several ranks, and distributed_strategy is single. "
+            "Set that to fsdp, or context_parallel to 1.",
+        )
     yield from _data_conflicts(config.data, "data")
     for index, evaluator in enumerate(config.evaluators):
         key = f"evaluators.{index}.data"

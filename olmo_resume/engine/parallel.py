@@ -121,9 +121,10 @@ def _check_pieces(pieces: int, ranks: int, replicas: int) -> None:
     if ranks % (step := pieces * replicas):
         near = " or ".join(str(n) for n in (ranks // step * step, -(-ranks // step) * step) if n)
         where = f" in each of {replicas} replicas" if replicas > 1 else ""
+        or_else = "" if ranks % pieces else ", or pass --fsdp.sharding_strategy=FULL_SHARD"
         raise ConfigError(
             f"context_parallel: {pieces} needs a multiple of {pieces} ranks{where}, and this job "
-            f"has {ranks}. Start it on {near} ranks."
+            f"has {ranks}. Start it on {near} ranks{or_else}."
         )
 
 

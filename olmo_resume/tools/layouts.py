@@ -140,7 +140,8 @@ class Chooser:
         for replicas, pieces, size in itertools.product(
             _divisors(self.nodes), sorted(cuts), sorted(sizes)
         ):
-            if self.ranks % (replicas * pieces):
+            of_stages = config.later_pieces if replicas > 1 else 1  # The replicas stay as chosen.
+            if self.ranks % (replicas * math.lcm(pieces, of_stages)):
                 continue
             groups = [config.reduce_group_size]  # First, so that it wins a tie.
             if config.determinism == "portable":
@@ -219,11 +220,13 @@ class Chooser:
         own, chosen = _settings(self.config), _settings(each.applied_to(self.config))
         if own[_REPLICAS] is None and each.replicas == self.nodes:
             chosen[_REPLICAS] = None  # One for each node, however many a later job has.
+        changed = {key: value for key, value in chosen.items() if value != own[key]}
+        if self.config.fsdp is None and any(key.startswith("fsdp.") for key in changed):
+            changed["fsdp.precision"] = None  # Or the new section would bring its default.
         return [
             {"flag": f"--{key}={'null' if value is None else value}"}
             | {"changes_bits": _changes_bits(key, self.config)}
-            for key, value in chosen.items()
-            if value != own[key]
+            for key, value in changed.items()
         ]
 
 

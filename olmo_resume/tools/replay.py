@@ -102,7 +102,7 @@ def replay(
             ranks = 1 if config.distributed_strategy == "single" else ranks
             output = Path(scratch, "output.log")
             job = LocalJob(
-                ranks or _ranks_for(timeline, step), _replay_as_rank, *arguments, log=output
+                ranks or _ranks_for(timeline, step, config), _replay_as_rank, *arguments, log=output
             )
             if any(job.wait()):
                 raise OlmoResumeError(f"The replay crashed:\n{output.read_text()[-3000:]}")
@@ -153,18 +153,27 @@ def _config_of(
     settings |= {"save_folder": scratch, "stop_at": step, "sinks": [], "dry_run": False}
     settings |= {"python_profiling": False, "torch_profiling": False, "tensorboard": False}
     settings["checkpoint"] |= {"node_local": False, "replicas": 1}
+    strategy = value_at(settings, "fsdp.sharding_strategy") or ""
+    if "HYBRID" in strategy and _ranks_bound_to(timeline, step) is None:
+        put(settings, "fsdp.sharding_strategy", "FULL_SHARD")  # The same bits, and it fits here.
     path = Path(scratch, "replayed.yaml")
     path.write_text(config_to_yaml(config_from_dict(settings)))
     return load_config(path, overrides)
 
 
-def _ranks_for(timeline: Timeline, step: int) -> int:
-    """Any count will do for a portable run. Otherwise it must be the one that ran the step."""
+def _ranks_for(timeline: Timeline, step: int, config: TrainConfig) -> int:
+    gpus, fewest = torch.cuda.device_count(), config.fewest_ranks
+    # Too few GPUs are started all the same, for the trainer to say how many it needs.
+    return _ranks_bound_to(timeline, step) or gpus // fewest * fewest or gpus or fewest
+
+
+def _ranks_bound_to(timeline: Timeline, step: int) -> int | None:
+    """The count that ran the step, unless the run was portable there."""
     # A rollback may have run steps from before the folder's first launch.
     launch = timeline.launch_of(step) or next(iter(timeline.current), None)
     if launch and launch.start.environment.get("determinism") != "portable":
         return int(launch.start.environment.get("ranks", 1))
-    return torch.cuda.device_count() or 1
+    return None
 
 
 def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output: Path) -> None:

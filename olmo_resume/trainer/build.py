@@ -120,7 +120,10 @@ def build_trainer(
     )
     speedometer = Speedometer(config, engine, environment["device"], stopwatch)
     for later in stages.each_changing("engine"):
-        make_plan(later, world)  # What cannot be built is refused now, and not at its stage.
+        try:
+            make_plan(later, world)
+        except ConfigError as error:  # Now, and not at its stage.
+            raise ConfigError(f"One of the config's stages cannot run here. {error}") from None
     stages.rebuilds = {
         "reader": stepper.follow_stage,
         "optimizer": lambda: engine.optimizer.configure(config.optimizer),

@@ -8,6 +8,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ import torch
 from olmo_resume.data.dataset import Dataset
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import peak_bytes
+from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,9 @@ def largest_microbatch(
     at_once = world.size // engine.config.context_parallel
     size = search(-(-engine.config.global_train_batch_size // at_once), budget, peak_of)
     log.info("The microbatch size is %d, the largest that fits. Resumes will keep it.", size)
+    chosen = replace(engine.config, device_train_microbatch_size=size)
+    for line in notes_on_rounds(chosen, engine.model.assignment):
+        log.info("%s", line)
     return size
 
 

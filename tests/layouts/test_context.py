@@ -16,6 +16,7 @@ from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
 from olmo_resume.progress import Progress
+from olmo_resume.tools.replay import replay
 from tests.layouts.watching import notes, watched
 from tests.ranks import on_ranks
 from tests.runs import LENGTH, SETTINGS, Lab, assert_same_run, merged
@@ -113,20 +114,35 @@ def lab(tmp_path_factory):
     return Lab(tmp_path_factory.mktemp("context"), **sizes, **more, max_duration=6, save_interval=2)
 
 
+def replicas(count):
+    return (
+        "--fsdp.sharding_strategy=HYBRID_SHARD",
+        f"--fsdp.hybrid_sharding_num_model_replicas={count}",
+    )
+
+
 def test_two_four_and_six_ranks_give_the_same_bits(lab, tmp_path):
     lab.train("straight", ranks=2)
     lab.resume("moved", ranks=4, work=partial(watched, tmp_path, 3), exit_code=-signal.SIGKILL)
     for rank, found in enumerate(notes(tmp_path, 4)):
         assert (found["positions"], found["attended"]) == (LENGTH // 2, [LENGTH, 1])
         assert set(found["sent"]) == {"0 1 2 3", "0 1" if rank < 2 else "2 3"}
-    lab.resume("moved", "--fsdp.sharding_strategy=HYBRID_SHARD", ranks=6, ranks_per_node=2)
+    lab.resume("moved", *replicas(3), ranks=6, ranks_per_node=2)
     assert_same_run(lab / "straight", lab / "moved")
+
+    replayed = replay(lab / "moved", 5)
+    assert (replayed["identical"], replayed["ranks"]) == (True, 2)
 
 
 def test_other_counts_are_refused_with_those_that_fit(lab):
     assert "Start it on 2 or 4 ranks" in lab.train("refused", ranks=3, exit_code=2)
     with pytest.raises(ConfigError, match=r"must divide model.n_heads \(2\). Choose from 1, 2\."):
         config_from_dict(SETTINGS | {"context_parallel": 4})
+    with pytest.raises(ConfigError, match="needs several ranks"):
+        config_from_dict(SETTINGS | {"context_parallel": 2, "distributed_strategy": "single"})
+    later = "--context_parallel=1", "--stages=[{at: 3, set: {context_parallel: 2}}]"
+    output = lab.train("refused", *later, *replicas(2), ranks=2, exit_code=2)
+    assert "stages cannot run here" in output and "4 ranks, or pass --fsdp" in output
 
 
 @pytest.mark.slow

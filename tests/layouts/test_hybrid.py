@@ -44,6 +44,11 @@ def test_a_run_moves_between_layouts_through_kills_and_equals_full_sharding(lab,
     assert not lab.events("moved", "change")
 
 
+def test_a_chosen_microbatch_size_that_leaves_a_replica_idle_is_told(lab):
+    flags = HYBRID, "--device_train_microbatch_size=auto", "--stop_at=1"
+    assert "idle for 50%" in lab.train("auto", *flags, ranks=2, ranks_per_node=1)
+
+
 def one_update_goes_wrong(argv):
     from olmo_resume.optim import optimizer
 

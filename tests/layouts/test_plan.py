@@ -6,6 +6,7 @@ import pytest
 
 from olmo_resume.cli.main import main
 from olmo_resume.config import config_from_dict
+from olmo_resume.tools.layouts import Chooser
 from olmo_resume.tools.rehearsal import rehearse
 from tests.runs import SETTINGS, Lab, merged
 
@@ -50,3 +51,16 @@ def test_the_overrides_can_be_pasted_and_the_bits_are_marked(tmp_path, capsys):
     assert "No layout fits" in capsys.readouterr().out
     assert main(["plan", str(lab.config), "--device=tpu", "--nodes=1"]) == 2
     assert "Name one of a100" in capsys.readouterr().err
+
+
+def test_a_choice_keeps_the_precision_and_leaves_room_for_a_later_stage():
+    small = {"model": {"n_layers": 1}, "reduce_group_size": 1, "fsdp": None}
+
+    def same_bits(**changes):
+        config = config_from_dict(merged(SETTINGS, small | changes))
+        chosen = Chooser(config, 2, 1, parameters=1000, state_bytes=16_000).choose(1e9)
+        return [each["flag"] for each in chosen["same_bits"]["overrides"]]
+
+    hybrid = same_bits()
+    assert any("HYBRID" in flag for flag in hybrid) and "--fsdp.precision=null" in hybrid
+    assert "HYBRID" not in str(same_bits(stages=[{"at": 3, "set": {"context_parallel": 2}}]))

@@ -100,6 +100,7 @@ def test_one_bit_of_one_loss_is_a_difference(a, b, capsys, loss):
 
 
 FIXED = ENVIRONMENT | {"determinism": "fixed"}
+HYBRID = {"settings": {"fsdp": {"sharding_strategy": "HYBRID_SHARD"}}}
 DECAY = {
     "settings": {"optimizer": {"weight_decay": 0.5}},
     "changes": [("optimizer.weight_decay", 0.01, 0.5)],
@@ -116,6 +117,8 @@ DECAY = {
         ({"environment": ENVIRONMENT | {"torch": "2.14"}}, {}, "environment", "2.13.0 -> 2.14"),
         ({"environment": FIXED, "ranks": 3}, {}, "environment", "ranks: 2 -> 3"),
         ({"ranks": 3}, {}, "state", "faulty restore"),
+        (HYBRID, {}, "state", "faulty restore"),
+        (HYBRID | {"environment": FIXED}, {}, "setting", "FULL_SHARD -> HYBRID_SHARD"),
         ({"settings": {"max_duration": 77}}, {}, "state", "faulty restore"),
     ],
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.config import TrainConfig, config_to_dict
-from olmo_resume.config.changes import Change, compare
+from olmo_resume.config.changes import LAYOUT, Change, compare
 from olmo_resume.data.mixture.listing import sources_of
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
@@ -30,7 +30,6 @@ _KERNELS = (
     "kernels",
     "bits",
 )
-_LAYOUT = ("fsdp.sharding_strategy", "fsdp.hybrid_sharding_num_model_replicas")
 _IN_THE_FIRST_RELEASE = {"bits": 1, "kernels": []}  # Which did not record these.
 _SAME_MODEL = (
     "Put the setting back to continue it, or start a new model with --load_path=null and a new "
@@ -100,7 +99,7 @@ def reconcile(
     old["threads"] = saved.environment.get("threads", threads)
     changes = compare(old, new)
     if environment["determinism"] == saved.environment.get("determinism") == "portable":
-        changes = [c._replace(kind="operational") if c.key in _LAYOUT else c for c in changes]
+        changes = [c._replace(kind="operational") if c.key in LAYOUT else c for c in changes]
     then, now = (each.get(TRAINING_CALLBACKS, []) for each in (saved.environment, environment))
     if then != now:
         changes = [change for change in changes if change.key != "callbacks"]
