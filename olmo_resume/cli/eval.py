@@ -8,7 +8,7 @@ from olmo_resume.config.consent import FLAG
 
 HELP = "run the evaluators on a checkpoint, or on all of a run's, and change nothing"
 EXAMPLE = """olmo-resume eval runs/tiny --all
-torchrun --nproc-per-node=8 -m olmo_resume eval runs/soup --config run.yaml --json"""
+olmo-resume eval runs/soup --config run.yaml --json"""
 TAKES_OVERRIDES = True
 
 

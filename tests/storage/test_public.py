@@ -34,6 +34,7 @@ def bucket(monkeypatch, tmp_path):
     with serving(Unlistable) as server:
         files = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), f"{tmp_path}/no")
         use_environment(monkeypatch, files | {"AWS_ENDPOINT_URL": server.url})
+        monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "3")
         yield publish
 
 

@@ -41,6 +41,7 @@ _OURS = (
     "tensorboard",
     "loss_denominator",
     "loss_groups",
+    "context_parallel",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
 _NEWER_SCHEDULES = ("wsd", "olmo_core")
