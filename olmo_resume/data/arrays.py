@@ -4,12 +4,14 @@ Files are read by range and not mapped: a mapped file that shrinks kills the pro
 and thousands of mappings would hold thousands of descriptors.
 """
 
+import logging
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import xxhash
@@ -19,9 +21,19 @@ from olmo_resume.errors import DataError, StorageError, from_os_error
 from olmo_resume.storage import remote
 from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import redact
-from olmo_resume.storage.retry import TransientError, wait_if_requeued, with_retries
+from olmo_resume.storage.retry import (
+    OtherVersionError,
+    TransientError,
+    wait_if_requeued,
+    with_retries,
+)
 
+log = logging.getLogger(__name__)
+
+# Checkpoints hold hashes of these windows: changing them would make all data look changed.
+WINDOWS, WINDOW_VALUES = 4, 8192
 _CHUNK_VALUES = 1 << 18
+_MIRROR_TRIES = 32
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,9 @@ class ArrayFile:
     offset_bytes: int = 0
     stamp: dict[str, Any] = field(default_factory=dict, compare=False)  # Tells of a replacement.
     whole: str | None = field(default=None, compare=False)  # The hash of all values, if known.
+    sample: str | None = field(default=None, compare=False)  # That of its windows, if known.
+    # Further versions, under which a web server's mirrors have given the same content.
+    _mirrored: set[str] = field(default_factory=set, compare=False, init=False, repr=False)
     # The file as the first release read it, if that took the header for tokens.
     unparsed: "ArrayFile | None" = field(default=None, compare=False)
 
@@ -41,7 +56,7 @@ class ArrayFile:
     def surveyed(cls, location: str, entry: Mapping[str, Any]) -> "ArrayFile":
         """The file that a survey's entry, which holds its `layout`, describes."""
         place = location, entry["dtype"], entry["count"], entry["offset_bytes"]
-        return cls(*place, dict(entry.get("stamp") or {}), entry.get("whole"))
+        return cls(*place, dict(entry.get("stamp") or {}), entry.get("whole"), entry.get("sample"))
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -83,10 +98,39 @@ class ArrayFile:
             return with_retries("read", self.location, attempt)
 
     def _read(self, start: int, count: int) -> np.ndarray:
-        first_byte = self.offset_bytes + start * self.itemsize
-        version = self.stamp.get("version")
-        raw = remote.read_range(self.location, first_byte, count * self.itemsize, version)
-        return np.frombuffer(raw, self.dtype)
+        span = self._span(start, count)
+        for _ in range(_MIRROR_TRIES):
+            versions = filter(None, [self.stamp.get("version"), *self._mirrored])
+            try:
+                return np.frombuffer(remote.read_range(self.location, *span, *versions), self.dtype)
+            except OtherVersionError as other:
+                if not self._is_mirror(other.version, other.size):
+                    raise
+                self._mirrored.add(other.version)
+                _warn_of_mirrors(urlsplit(self.name).netloc)
+        raise TransientError("each answer has another ETag")
+
+    def _span(self, start: int, count: int) -> tuple[int, int]:
+        return self.offset_bytes + start * self.itemsize, count * self.itemsize
+
+    def _is_mirror(self, version: str, size: int | None) -> bool:
+        """A web server's ETags may differ by mirror, so the content decides, as at a resume."""
+
+        def read(start: int, length: int) -> bytes:
+            for _ in range(_MIRROR_TRIES):
+                with suppress(OtherVersionError):
+                    return remote.read_range(self.location, start, length, version)
+            raise TransientError("each answer has another ETag")
+
+        expected = self.offset_bytes + self.count * self.itemsize
+        if not self.location.lower().startswith("http") or size not in (expected, None):
+            return False
+        if _hash(read(0, min(expected, HEAD_BYTES))) != self.stamp["head"]:
+            return False
+        if self.sample is None:  # It is only now being taken.
+            return True
+        windows = b"".join(read(*self._span(*window)) for window in sample_windows(self.count))
+        return hash_values(np.frombuffer(windows, self.dtype)) == self.sample
 
     def _read_checked(self, start: int, count: int) -> np.ndarray:
         try:
@@ -125,6 +169,29 @@ class ArrayFile:
             values = self._read(start, min(_CHUNK_VALUES, self.count - start))
             hasher.update(values.astype("<u4", copy=False).data)
         return hasher.hexdigest()
+
+
+def sample_windows(count: int) -> list[tuple[int, int]]:
+    """The start and length of each stretch that stands for a file of this many values."""
+    if count <= WINDOWS * WINDOW_VALUES:
+        return [(0, count)]
+    last = count - WINDOW_VALUES
+    # Starts are multiples of 8, so that ids declared too narrow keep their alignment.
+    *starts, last = (last * number // (WINDOWS - 1) // 8 * 8 for number in range(WINDOWS))
+    return [*((start, WINDOW_VALUES) for start in starts), (last, count - last)]
+
+
+def hash_values(values: np.ndarray) -> str:
+    """Of the values, so that a copy with a header or a wider type is the same data."""
+    return xxhash.xxh3_64_hexdigest(values.astype("<u4").data)
+
+
+@cache
+def _warn_of_mirrors(host: str) -> None:
+    log.warning(
+        f"{host} gives several ETags or dates for one token file. Its size and sampled content "
+        "agree, so these are taken for mirrors. An edit elsewhere in the file would go unseen."
+    )
 
 
 def _times(status: os.stat_result) -> dict[str, Any]:

@@ -15,7 +15,15 @@ import numpy as np
 import xxhash
 
 from olmo_resume.config import DataConfig, ModelConfig
-from olmo_resume.data.arrays import ArrayFile, check_ids, check_width
+from olmo_resume.data.arrays import (
+    WINDOW_VALUES,
+    WINDOWS,
+    ArrayFile,
+    check_ids,
+    check_width,
+    hash_values,
+    sample_windows,
+)
 from olmo_resume.data.corpus import (
     CONCURRENT_READS,
     Corpus,
@@ -34,7 +42,6 @@ from olmo_resume.storage.threads import in_threads
 log = logging.getLogger(__name__)
 
 # Checkpoints hold hashes of these windows: changing them would make all data look changed.
-WINDOWS, WINDOW_VALUES = 4, 8192
 WHOLE_FILE_BYTES, WHOLE_TOTAL_BYTES = 256 << 20, 2 << 30
 SPREAD_WINDOWS, SPREAD_VALUES, SPREAD_FILES = 128, 256, 128
 _CHUNK_VALUES = 1 << 18
@@ -186,17 +193,8 @@ def _describe(
         return values
 
     small = array.count <= WINDOWS * WINDOW_VALUES
-    if small:
-        sample = read(0, array.count)
-    else:
-        last = array.count - WINDOW_VALUES
-        # Starts are multiples of 8, so that ids declared too narrow keep their alignment.
-        starts = [last * number // (WINDOWS - 1) // 8 * 8 for number in range(WINDOWS - 1)]
-        last = last // 8 * 8
-        windows = [read(start, WINDOW_VALUES) for start in starts]
-        sample = np.concatenate([*windows, read(last, array.count - last)])
-    # Hashes are of the values, so that a copy with a header or a wider type is the same data.
-    sampled = xxhash.xxh3_64_hexdigest(sample.astype("<u4").data)
+    sample = np.concatenate([read(*window) for window in sample_windows(array.count)])
+    sampled = hash_values(sample)
     whole_hash = sampled if small else None
     if whole and not small:
         hasher = xxhash.xxh3_64()

@@ -1,4 +1,4 @@
-"""Objects in a bucket or on a web server, through obstore.
+"""Objects in a bucket, through obstore.
 
 The library signs, pages, sends parts and repeats a failed request. What it cannot know is added
 here: that a read is short, that a stored copy differs, and that the keys were replaced.
@@ -6,7 +6,7 @@ here: that a read is short, that a stored copy differs, and that the keys were r
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 
 from obstore.exceptions import BaseError, UnauthenticatedError
 
-from olmo_resume.errors import StorageError, UserError
+from olmo_resume.errors import UserError
 from olmo_resume.storage import stores
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import (
+    OtherVersionError,
     TransientError,
     drop_queries,
     error_for_status,
@@ -85,28 +86,20 @@ def _holds(source: Path, part_bytes: int, store: Any, key: str) -> bool:
 
 class Object:
     def __init__(self, url: str) -> None:
-        self._url, self._name, self._on_web = url, redact(url), url.lower().startswith("http")
+        self._url, self._name = url, redact(url)
 
     def version(self) -> tuple[int, str | None]:
         def work(store: Any, key: str) -> tuple[int, str | None]:
-            try:  # A presigned URL does not allow HEAD.
-                meta = _get(store, key, 0, 1).meta if self._on_web else store.head(key)
-            except BaseError as error:
-                if _status(error) == 416:
-                    return 0, None
-                raise
+            meta = store.head(key)
             return meta["size"], _version(meta)
 
         return self._call("read", work)
 
-    def read_range(self, start: int, length: int, version: str | None) -> bytes:
+    def read_range(self, start: int, length: int, versions: Collection[str]) -> bytes:
         def work(store: Any, key: str) -> bytes:
             answer = _get(store, key, start, length)
-            if version and _version(answer.meta) not in (version, None):
-                raise StorageError(
-                    f"{self._name} was replaced since the job started. Put the file back, "
-                    "and resume."
-                )
+            if versions and (version := _version(answer.meta)) and version not in versions:
+                raise OtherVersionError(self._url, version, answer.meta["size"])
             if answer.meta["size"] < start + length:
                 raise error_for_status("read", self._url, 416)
             skip, content = start - answer.range[0], bytearray()
@@ -150,12 +143,6 @@ class Object:
             self._call("delete", lambda store, key: store.delete(key))
 
     def _call(self, verb: str, work: Callable[[Any, str], T], size_bytes: int = 0) -> T:
-        if self._on_web and verb == "list":
-            raise UserError(
-                f"A web server cannot list the folder {self._name}. Name what is in it directly."
-            )
-        if self._on_web and verb != "read":
-            raise UserError(f"Cannot write to {self._name}. Use a path, or a bucket's URL.")
         renewed = False
 
         def attempt() -> T:
@@ -173,7 +160,7 @@ class Object:
                     stores.reconnect(self._url, find_region=False)
             code = "".join(f" ({name})" for name in re.findall(r"<Code>(\w+)</Code>", text)[:1])
             # Buckets answer 400 to expired keys, to the wrong region and to a slow upload.
-            misdirected = status in (301, 400) and not self._on_web
+            misdirected = status in (301, 400)
             # A search for keys that finds none is slow, and probes of public files are many.
             refused = status in (401, 403) and (place.signed or verb != "read")
             if misdirected or (refused and not renewed):

@@ -19,6 +19,7 @@ from olmo_resume.storage.retry import RefusedError
 
 if TYPE_CHECKING:
     from olmo_resume.storage.objects import Object
+    from olmo_resume.storage.web import WebFile
 
 Location = str | os.PathLike[str]
 
@@ -35,15 +36,20 @@ def local_path(location: Location) -> str | None:
     return os.path.expanduser(text)
 
 
-def _object(location: Location) -> "Object":
+def _object(location: Location) -> "Object | WebFile":
     url = str(location)
     scheme = url.partition("://")[0]
-    if scheme.lower() not in ("http", "https") and scheme not in _BUCKET_SCHEMES:
+    if scheme.lower() in ("http", "https"):
+        require(redact(url), "requests", "requests")
+        from olmo_resume.storage.web import WebFile
+
+        return WebFile(url)
+    if scheme not in _BUCKET_SCHEMES:
         raise UserError(
             f"Cannot reach {redact(url)}. Use a path, or a URL that starts with "
             f"http, https, {', '.join(_BUCKET_SCHEMES)} or file."
         )
-    require(redact(url), f"obstore {_BUCKET_SCHEMES.get(scheme, '')}".strip(), "obstore")
+    require(redact(url), f"obstore {_BUCKET_SCHEMES[scheme]}".strip(), "obstore")
     from olmo_resume.storage.objects import Object
 
     return Object(url)
@@ -74,12 +80,12 @@ def size(location: Location) -> int:
     return status.st_size
 
 
-def read_range(location: Location, start: int, length: int, version: str | None = None) -> bytes:
-    """Return exactly `length` bytes, or raise. A remote file must still be that `version`."""
+def read_range(location: Location, start: int, length: int, *versions: str) -> bytes:
+    """Return exactly `length` bytes, or raise. A remote file must be one of any `versions`."""
     if length == 0:
         return b""
     if (path := local_path(location)) is None:
-        return _object(location).read_range(start, length, version)
+        return _object(location).read_range(start, length, versions)
     try:
         with open(path, "rb") as file:
             file.seek(start)

@@ -32,6 +32,16 @@ class RefusedError(StorageError):
     """Status 403, which is also S3's word for a missing key to one who may not list the bucket."""
 
 
+class OtherVersionError(StorageError):
+    """The file has another ETag or date than it had: it was replaced, or a mirror has answered."""
+
+    def __init__(self, url: str, version: str, size: int | None) -> None:
+        super().__init__(
+            f"{redact(url)} was replaced since the job started. Put the file back, and resume."
+        )
+        self.version, self.size = version, size
+
+
 class DeadlinePassed(BaseException):
     """Ends a call that was given up. Not an Exception, which libraries would try again."""
 

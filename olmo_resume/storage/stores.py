@@ -6,19 +6,16 @@ to itself, obstore would ask a metadata server.
 """
 
 import logging
-import netrc
 import os
 import re
 import threading
-from base64 import b64encode
-from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
-from obstore.store import AzureStore, GCSStore, HTTPStore, S3Store
+from obstore.store import AzureStore, GCSStore, S3Store
 
 from olmo_resume.errors import UserError, may_pass_by_itself, require
 from olmo_resume.storage.files import redact
@@ -75,7 +72,8 @@ def locate(url: str, *, patient: bool = False) -> Place:
 
 def reconnect(url: str, *, find_region: bool) -> None:
     """Have the next call read the credentials anew."""
-    scheme, bucket, _ = _split(url)
+    scheme, root, _ = _split(url)
+    bucket = root.partition("/")[0]
     if find_region and scheme in ("s3", "r2", "weka"):
         try:
             answer = _s3_client(scheme, bucket)[0].head_bucket(Bucket=bucket)
@@ -88,13 +86,11 @@ def reconnect(url: str, *, find_region: bool) -> None:
 
 
 def _split(url: str) -> tuple[str, str, str]:
-    """The scheme, what the store is opened on, and the key within it."""
+    """The scheme, what the store is opened on, and the key within it.
+
+    That is the bucket, and the name as far as the middle of its last `//`.
+    """
     scheme, _, rest = url.partition("://")
-    if scheme.lower() in ("http", "https"):
-        host, path, query = re.findall(r"^([^/?#]*)([^?#]*)([^#]*)", rest)[0]
-        if re.fullmatch(r"(/\w[\w.~-]*)+", path, re.ASCII):  # Such files share their connections.
-            return "http", f"{scheme}://{host}/{query}", path[1:]
-        return "http", url, ""  # As a key it might be escaped in another way than it was signed.
     bucket, _, key = rest.rstrip("/").partition("/")
     if "@" in bucket or ":" in bucket or "?" in rest or "#" in rest:
         raise UserError(
@@ -103,12 +99,16 @@ def _split(url: str) -> tuple[str, str, str]:
         )
     if not re.fullmatch(r"[\w.-]{1,255}", bucket, re.ASCII):
         raise UserError(f"Invalid bucket name in {redact(url)}. Check its spelling.")
-    if key and {"", ".", ".."} & set(key.split("/")):
-        raise UserError(f"{redact(url)}: a name in a bucket cannot hold `//`, `/./` or `/../`.")
-    return scheme, bucket, key
+    key = key.lstrip("/")
+    if {".", ".."} & set(key.split("/")):
+        raise UserError(f"{redact(url)}: a name in a bucket cannot hold `/./` or `/../`.")
+    above, slashes, key = key.rpartition("//")
+    if slashes and scheme == "az":
+        raise UserError(f"{redact(url)}: a name on Azure cannot hold `//`.")
+    return scheme, f"{bucket}/{above}/" if slashes else bucket, key
 
 
-@lru_cache(4096)  # Each presigned URL is a store of its own.
+@lru_cache(256)
 def _open(scheme: str, root: str, patient: bool, _settings: object) -> tuple[Any, bool]:
     seconds = timeout_seconds()
     client: dict[str, Any] = {
@@ -120,7 +120,7 @@ def _open(scheme: str, root: str, patient: bool, _settings: object) -> tuple[Any
         "retry_timeout": timedelta(seconds=min(seconds / 4, 60) + 240 * patient),
         "backoff": {"max_backoff": timedelta(seconds=min(max(seconds / 8, 0.11), 5))},
     }
-    openers: dict[str, Any] = {"http": _web, "gs": _google, "az": _azure}
+    openers: dict[str, Any] = {"gs": _google, "az": _azure}
     return openers.get(scheme, _s3)(scheme, root, client_options=client, retry_config=retries)
 
 
@@ -130,22 +130,13 @@ def _trust(client_options: dict[str, Any], bundle: str | None) -> None:
         client_options["root_certificate"] = b"\n".join(file.read_bytes() for file in files)
 
 
-def _netrc_login(host: str) -> str:
-    with suppress(OSError, ValueError, netrc.NetrcParseError):  # As curl, go on without it.
-        file = os.path.expanduser(os.getenv("NETRC") or "~/.netrc")
-        if entry := netrc.netrc(file).authenticators(host):
-            return f"{entry[0] or entry[1]}:{entry[2]}"
-    return ""
+def _below(store: Any, bucket_url: str, above: str, login: Any, bundle: str | None = None) -> Any:
+    if not above:
+        return store
+    require("A name with `//` in a bucket", "requests", "requests")
+    from olmo_resume.storage.slashes import StoreBelow
 
-
-def _web(_: str, url: str, **options: Any) -> tuple[Any, bool]:
-    parts = urlsplit(url)
-    login, _, host = parts.netloc.rpartition("@")
-    if login := unquote(login) or _netrc_login(parts.hostname or ""):
-        token = b64encode((login if ":" in login else f"{login}:").encode()).decode()
-        options["client_options"]["default_headers"] = {"Authorization": f"Basic {token}"}
-    _trust(options["client_options"], None)
-    return HTTPStore(parts._replace(netloc=host).geturl(), **options), False
+    return StoreBelow(store, bucket_url, f"{above}/", login, bundle)
 
 
 def _s3_client(scheme: str, bucket: str) -> tuple[Any, Any]:
@@ -176,8 +167,11 @@ def _s3_client(scheme: str, bucket: str) -> tuple[Any, Any]:
     return client, session
 
 
-def _s3(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
+def _s3(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
+    bucket, _, above = root.partition("/")
     require(f"{scheme}://{bucket}", "botocore", "botocore")
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
     from botocore.exceptions import CredentialRetrievalError
 
     client, session = _s3_client(scheme, bucket)
@@ -200,22 +194,33 @@ def _s3(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
             "expires_at": until,
         }
 
-    if virtual := (client.meta.config.s3 or {}).get("addressing_style") == "virtual":
-        endpoint = endpoint.replace("://", f"://{bucket}.", 1)
+    def login(url: str) -> dict[str, str]:
+        request = AWSRequest("GET", url)
+        if credentials:
+            signer = S3SigV4Auth(credentials.get_frozen_credentials(), "s3", config["region"])
+            signer.add_auth(request)
+        return dict(request.headers)
+
+    virtual = (client.meta.config.s3 or {}).get("addressing_style") == "virtual"
+    bucket_url = endpoint.replace("://", f"://{bucket}.", 1) if virtual else f"{endpoint}/{bucket}"
+    if whole := virtual or bool(above):  # Then obstore adds only a slash and the key.
+        endpoint = f"{bucket_url}/{quote(above)}" if above else bucket_url
     region = client.meta.region_name
     config: Any = {
         "endpoint": endpoint,
         "aws_endpoint_url_s3": endpoint,  # Or that variable would redirect r2 and weka too.
         "region": "us-east-1" if region in (None, "aws-global") else region,
-        "virtual_hosted_style_request": virtual,
+        "virtual_hosted_style_request": whole,
         "skip_signature": credentials is None,
         "disable_bulk_delete": True,  # Some look-alikes lack it.
     }
-    _trust(options["client_options"], session.get_config_variable("ca_bundle"))
-    return S3Store(bucket, config=config, credential_provider=keys, **options), bool(credentials)
+    _trust(options["client_options"], bundle := session.get_config_variable("ca_bundle"))
+    store = S3Store(bucket, config=config, credential_provider=keys, **options)
+    return _below(store, bucket_url, above, login, bundle), bool(credentials)
 
 
-def _google(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
+def _google(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
+    bucket, _, above = root.partition("/")
     require(f"{scheme}://{bucket}", "google-auth requests", "google.auth", "requests")
     import google.auth
     from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
@@ -239,9 +244,16 @@ def _google(scheme: str, bucket: str, **options: Any) -> tuple[Any, bool]:
         until = credentials.expiry and credentials.expiry.replace(tzinfo=UTC)
         return {"token": credentials.token, "expires_at": until}
 
-    config: Any = {"skip_signature": not credentials} | ({"base_url": emulator} if emulator else {})
+    def login(_: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {token()['token']}"} if credentials else {}
+
+    host = (emulator or "https://storage.googleapis.com").rstrip("/")
+    bucket_url = f"{host}/{bucket}"
+    # obstore asks for BASE_URL/BUCKET/KEY, and escapes the last two alike.
+    config: Any = {"skip_signature": not credentials, "base_url": bucket_url if above else host}
     _trust(options["client_options"], None)
-    return GCSStore(bucket, config=config, credential_provider=token, **options), bool(credentials)
+    store = GCSStore(above or bucket, config=config, credential_provider=token, **options)
+    return _below(store, bucket_url, above, login), bool(credentials)
 
 
 def _azure(scheme: str, container: str, **options: Any) -> tuple[Any, bool]:

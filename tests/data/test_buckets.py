@@ -144,6 +144,19 @@ def test_each_scheme_is_read_written_and_listed_page_by_page(store, scheme, tmp_
     assert remote.list_names(f"{scheme}://bucket") == ["a", "run"]
 
 
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+@pytest.mark.parametrize("folder", ["base//run", "a é//b///c/run"])
+def test_doubled_slashes_stay_in_a_name_as_the_first_release_wrote_them(
+    store, scheme, folder, tmp_path
+):
+    check_store(f"{scheme}://bucket/{folder}", tmp_path)
+    assert f"{folder}/folder/deep/b" in store.files
+    assert remote.size(f"{scheme}://bucket//a") == 200
+    store.refuses = lambda _: (403, b"<Code>AccessDenied</Code>")
+    with pytest.raises(StorageError, match=r"403 \(AccessDenied\)"):
+        remote.list_names(f"{scheme}://bucket/{folder}")
+
+
 def test_files_are_read_and_written_on_a_real_s3_server(s3, tmp_path, monkeypatch):  # noqa: F811
     use_environment(monkeypatch, s3.environment)
     check_store(s3.url(), tmp_path)
@@ -344,7 +357,8 @@ def test_mistakes_in_the_setup_are_not_retried(store, monkeypatch, tmp_path):
         ("gs://bucket/a", "nowhere.json"),
         ("az://bucket/a", "AZURE_STORAGE_ACCOUNT_NAME"),
         ("s3://no such bucket/a", "Invalid bucket name"),
-        ("s3://bucket/a//b", "cannot hold `//`"),
+        ("s3://bucket/a/../b", "cannot hold `/./`"),
+        ("az://bucket/a//b", "cannot hold `//`"),
         ("s3://key:hunter2@bucket/a", "^s3://bucket/a: .*login"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -7,9 +7,9 @@ import pytest
 
 from olmo_resume.data.identity import differences
 from olmo_resume.errors import DataError, StorageError, UserError
-from olmo_resume.storage import objects, remote, retry
+from olmo_resume.storage import remote, retry, web
 from tests.data.helpers import dataset, surveyed, tokens, write
-from tests.data.servers import serving
+from tests.data.servers import Handler, serving
 
 CONTENT = bytes(range(200))
 
@@ -76,11 +76,53 @@ def test_a_token_file_that_is_replaced_on_the_server_is_not_read(server):
         data.read([0])
 
 
+class Chunked(Handler):
+    def reply(self, status, body=b"", headers=None, promised=None):
+        self.send_response(status)
+        for name, value in {"Transfer-Encoding": "chunked", **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body))
+
+
+class OddlyDated(Handler):
+    def send_header(self, name, value):
+        if name != "ETag":
+            super().send_header(name, "last week" if name == "Last-Modified" else value)
+
+
+class Mirrors(Handler):
+    """Three answer in turn."""
+
+    def send_header(self, name, value):
+        mirror = len(self.server.requests) % 3
+        super().send_header(name, f'"{mirror}{value[1:]}' if name == "ETag" else value)
+
+
+@pytest.mark.parametrize("handler", [Chunked, OddlyDated, Mirrors])
+def test_servers_that_answer_in_their_own_ways_give_the_same_data(handler, tmp_path):
+    local = dataset([write(tmp_path / "t", tokens(40_000))])
+    with serving(handler) as server:
+        server.files["/t"] = tokens(40_000).tobytes()
+        data = dataset([f"{server.url}/t"])
+        assert all(data.read([n]).digest == local.read([n]).digest for n in range(0, 5000, 999))
+
+
+@pytest.mark.parametrize("edit", [lambda old: old[:-2] + b"\0\1", lambda old: old + old[:16]])
+def test_a_file_that_is_edited_past_its_start_is_not_taken_for_a_mirrors(edit):
+    with serving(Mirrors) as server:
+        server.files["/t"] = tokens(40_000).tobytes()
+        data = dataset([f"{server.url}/t"])
+        server.files["/t"] = edit(server.files["/t"])
+        with pytest.raises(StorageError, match="/t was replaced"):
+            data.read([0])
+
+
 def test_a_server_without_ranges_serves_only_small_files(server, monkeypatch):
     server.faults = itertools.repeat("no ranges")
     assert remote.size(f"{server.url}/a") == 200
     assert remote.read_range(f"{server.url}/a", 10, 20) == CONTENT[10:30]
-    monkeypatch.setattr(objects, "_MOST_SKIPPED_BYTES", 5)
+    monkeypatch.setattr(web, "_MOST_SKIPPED_BYTES", 5)
     server.faults = iter(["no ranges"])
     assert remote.read_range(f"{server.url}/a", 10, 20) == CONTENT[10:30]
     server.faults = itertools.repeat("no ranges")
