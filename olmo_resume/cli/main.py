@@ -70,7 +70,7 @@ def _parse(arguments: list[str]) -> tuple[ModuleType, argparse.Namespace]:
     for name in COMMANDS:
         commands.add_parser(name, help=_module(name).HELP.partition("\n")[0].replace("%", "%%"))
     if arguments and not arguments[0].startswith("-"):
-        from olmo_resume.config.suggest import nearest
+        from olmo_resume.config.reading.suggest import nearest
 
         close = nearest(arguments[0], COMMANDS)
         advice = f"Did you mean {close}?" if close else f"The commands are {', '.join(COMMANDS)}."

@@ -2,6 +2,7 @@
 
 from olmo_resume.config.dump import config_to_dict, config_to_yaml
 from olmo_resume.config.loader import config_from_dict, load_config, stage_configs
+from olmo_resume.config.reading.yaml_reader import read_yaml
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import (
     CheckpointConfig,
@@ -13,7 +14,6 @@ from olmo_resume.config.sections import (
     OptimizerConfig,
     SpikesConfig,
 )
-from olmo_resume.config.yaml_reader import read_yaml
 
 __all__ = [
     "CheckpointConfig",

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from olmo_resume.config.fields import section_of, settings_of
+from olmo_resume.config.reading.yaml_reader import to_yaml
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.yaml_reader import to_yaml
 from olmo_resume.storage.files import environment_secrets, redact
 
 # Outside a user's own `args`, only what no word, choice or path looks like counts as a secret.

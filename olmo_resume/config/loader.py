@@ -7,14 +7,14 @@ from typing import Any
 from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.duration import parse_duration, parse_seconds
 from olmo_resume.config.fields import Rules
-from olmo_resume.config.overrides import apply_overrides
 from olmo_resume.config.ranges import parse_range
+from olmo_resume.config.reading.overrides import apply_overrides
+from olmo_resume.config.reading.tree import DEFAULT, Node, SizeLimit, from_plain
+from olmo_resume.config.reading.typed import BOOLEANS, add_defaults, convert
+from olmo_resume.config.reading.yaml_reader import read_tree
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.stages import read_stages
-from olmo_resume.config.tree import DEFAULT, Node, SizeLimit, from_plain
-from olmo_resume.config.typed import BOOLEANS, add_defaults, convert
 from olmo_resume.config.validate import conflicts
-from olmo_resume.config.yaml_reader import read_tree
 from olmo_resume.errors import ConfigError
 
 
@@ -31,7 +31,7 @@ def load_config(
     `unmatched_globs`, a pattern that matches no file adds a message to it, and is no error.
     """
     # OmegaConf takes a tenth of a second to import, which commands that read a run need not pay.
-    from olmo_resume.config.interpolation import resolve
+    from olmo_resume.config.reading.interpolation import resolve
 
     add_defaults(tree := read_tree(path), TrainConfig)
     apply_overrides(tree, overrides)
@@ -47,7 +47,7 @@ def config_from_dict(mapping: Mapping[str, Any], source: str = "config") -> Trai
 
 def with_overrides(config: TrainConfig, overrides: Sequence[str]) -> TrainConfig:
     """A checked copy of the config, with these overrides from the command line."""
-    from olmo_resume.config.interpolation import resolve
+    from olmo_resume.config.reading.interpolation import resolve
 
     tree = from_plain(escape(plain(config)), "config", SizeLimit())
     apply_overrides(tree, overrides)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from olmo_resume.config.duration import parse_duration
+from olmo_resume.config.reading.tree import quoted
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import DataConfig, ModelConfig
-from olmo_resume.config.tree import quoted
 
 _ENDING_AT_THE_FLOOR = ("cosine_with_warmup", "linear_with_warmup", "cosine_linear_envelope", "wsd")
 

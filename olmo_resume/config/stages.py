@@ -8,10 +8,10 @@ from typing import Any
 from olmo_resume.config.dump import plain
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.fields import child_type, section_of
-from olmo_resume.config.overrides import override
+from olmo_resume.config.reading.overrides import override
+from olmo_resume.config.reading.tree import Node, quoted
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import StageConfig
-from olmo_resume.config.tree import Node, quoted
 from olmo_resume.errors import ConfigError
 
 # What a stage may set, by the part of the trainer that must then be made again. A name stands

@@ -10,9 +10,9 @@ from typing import Any
 from olmo_resume.config.fields import Setting, settings_of
 from olmo_resume.config.meaning import meaningless
 from olmo_resume.config.optimizers import optimizer_conflicts, optimizer_notices
+from olmo_resume.config.reading.tree import quoted
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
-from olmo_resume.config.tree import quoted
 from olmo_resume.errors import ConfigError, require
 from olmo_resume.storage.files import is_url
 

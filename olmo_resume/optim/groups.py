@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
 from olmo_resume.config import OptimizerConfig
+from olmo_resume.config.reading.suggest import nearest
 from olmo_resume.config.sections import GroupConfig
-from olmo_resume.config.suggest import nearest
 from olmo_resume.errors import ConfigError
 
 

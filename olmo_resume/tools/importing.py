@@ -17,11 +17,11 @@ from olmo_resume.compat.olmo_core import importing as from_core
 from olmo_resume.compat.olmo_core.reader import CoreSource
 from olmo_resume.config import ModelConfig, load_config
 from olmo_resume.config.dump import escape, plain
-from olmo_resume.config.overrides import apply_overrides
+from olmo_resume.config.reading.overrides import apply_overrides
+from olmo_resume.config.reading.tree import SizeLimit, from_plain
+from olmo_resume.config.reading.yaml_reader import to_yaml
 from olmo_resume.config.sections import RopeScalingConfig
-from olmo_resume.config.tree import SizeLimit, from_plain
 from olmo_resume.config.validate import obstacles
-from olmo_resume.config.yaml_reader import to_yaml
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact, write_atomically

@@ -7,7 +7,7 @@ import pytest
 
 from olmo_resume.config import TrainConfig, config_to_yaml, load_config
 from olmo_resume.config.fields import all_settings
-from olmo_resume.config.tree import MAX_BYTES
+from olmo_resume.config.reading.tree import MAX_BYTES
 from olmo_resume.errors import ConfigError
 
 CLEAN = """\

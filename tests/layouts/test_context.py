@@ -160,7 +160,7 @@ def test_compiled_pieces_have_the_same_bits_on_two_and_four_ranks(lab, tmp_path,
     monkeypatch.setenv("OLMO_RESUME_COMPILE_CACHE", str(tmp_path))
     flags = (
         "--compile={backend: aot_eager, fullgraph: true}",
-        "--activation_checkpointing=one_in_two",
+        "--activation_checkpointing=whole_layer",
     )
     for ranks in (2, 4):
         lab.train(f"compiled-{ranks}", *flags, "--stop_at=2", ranks=ranks)

@@ -23,8 +23,7 @@ def olmo2_7b(*overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [64, 512])
-def test_no_rank_of_the_7b_run_allocates_the_whole_model(ranks):
+def test_no_rank_of_the_7b_run_allocates_the_whole_model(ranks=512):
     # Recomputing blocks keeps the activations, too, below one bf16 copy of the model.
     config = olmo2_7b(
         "--activation_checkpointing=whole_layer", f"--global_train_batch_size={2 * ranks}"

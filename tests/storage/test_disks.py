@@ -13,7 +13,7 @@ import pytest
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.config import load_config
-from olmo_resume.config.resolvers import path_glob
+from olmo_resume.config.reading.resolvers import path_glob
 from olmo_resume.data.arrays import open_array
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage import disks, remote, retry

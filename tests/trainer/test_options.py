@@ -133,7 +133,7 @@ def test_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, monkeypa
     if not shutil.which("g++"):
         unavailable("compiling for the CPU needs g++")
     monkeypatch.setenv("OLMO_RESUME_COMPILE_CACHE", str(tmp_path / "compiled"))
-    flags = "--compile={}", "--activation_checkpointing=one_in_two"
+    flags = "--compile={}", "--activation_checkpointing=whole_layer"
     flags += ("--hang_timeout=900",)  # With an empty cache, g++ takes minutes on a busy machine.
     lab.train(tmp_path / "straight", *flags, "--stop_at=3", ranks=1, timeout=900)
     lab.train(tmp_path / "moved", *flags, "--stop_at=2", ranks=1)

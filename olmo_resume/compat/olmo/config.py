@@ -5,7 +5,7 @@ from typing import Any
 from olmo_resume.compat.stored import Span, damaged, reading
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict
 from olmo_resume.config.fields import element_of, section_of, settings_of
-from olmo_resume.config.yaml_reader import parse
+from olmo_resume.config.reading.yaml_reader import parse
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact

@@ -17,8 +17,8 @@ from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.torch_file import LazyTensor, write_torch_file
 from olmo_resume.config import ModelConfig, TrainConfig, config_from_dict, config_to_yaml
 from olmo_resume.config.fields import settings_of
+from olmo_resume.config.reading.yaml_reader import parse, to_yaml
 from olmo_resume.config.sections import MUON_SETTINGS
-from olmo_resume.config.yaml_reader import parse, to_yaml
 from olmo_resume.errors import CheckpointError
 from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.schedule import Schedule

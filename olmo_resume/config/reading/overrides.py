@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from olmo_resume.config.fields import alternatives, child_type, section_of, settings_of, takes_text
+from olmo_resume.config.reading.suggest import unknown_key
+from olmo_resume.config.reading.tree import MAX_DEPTH, Node, join, quoted
+from olmo_resume.config.reading.typed import BOOLEANS
+from olmo_resume.config.reading.yaml_reader import parse
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.suggest import unknown_key
-from olmo_resume.config.tree import MAX_DEPTH, Node, join, quoted
-from olmo_resume.config.typed import BOOLEANS
-from olmo_resume.config.yaml_reader import parse
 from olmo_resume.errors import ConfigError
 
 _KEY = re.compile(r"\w[\w-]*(\.[\w-]+|\[[0-9]+\])*")

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from olmo_resume.config.tree import MAX_BYTES, Node, SizeLimit, quoted
+from olmo_resume.config.reading.tree import MAX_BYTES, Node, SizeLimit, quoted
 from olmo_resume.errors import ConfigError, StorageError, may_pass_by_itself
 from olmo_resume.storage.disks import require_reachable
 from olmo_resume.storage.files import redact

@@ -14,8 +14,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from olmo_resume.config.dump import escape
-from olmo_resume.config.resolvers import quote_arguments, resolvers
-from olmo_resume.config.tree import Node, SizeLimit, from_plain, join, quoted
+from olmo_resume.config.reading.resolvers import quote_arguments, resolvers
+from olmo_resume.config.reading.tree import Node, SizeLimit, from_plain, join, quoted
 from olmo_resume.errors import OlmoResumeError, StorageError, machine_fault
 from olmo_resume.storage.files import redact
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 
 from olmo_resume.config.fields import all_settings
+from olmo_resume.config.reading.tree import join
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.tree import join
 from olmo_resume.errors import ConfigError
 
 # Names from other trainers, which no spelling distance would find.

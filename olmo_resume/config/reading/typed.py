@@ -13,8 +13,8 @@ import msgspec
 from olmo_resume.config import fields
 from olmo_resume.config.dump import plain
 from olmo_resume.config.fields import Rules, section_of, settings_of, takes_text
-from olmo_resume.config.suggest import nearest, unknown_key
-from olmo_resume.config.tree import DEFAULT, Node, SizeLimit, from_plain, join
+from olmo_resume.config.reading.suggest import nearest, unknown_key
+from olmo_resume.config.reading.tree import DEFAULT, Node, SizeLimit, from_plain, join
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "1"), True)
 BOOLEANS |= dict.fromkeys(("false", "no", "off", "n", "0"), False)
