@@ -6,7 +6,7 @@ and thousands of mappings would hold thousands of descriptors.
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -84,9 +84,24 @@ class ArrayFile:
             return False
 
     def read(self, start: int, count: int) -> np.ndarray:
+        return self._patiently(lambda: self._read(start, count))
+
+    def read_windows(self, starts: Iterable[int], count: int) -> np.ndarray:
+        """Many small stretches of a local file, with one open and no reading ahead."""
+
+        def read() -> np.ndarray:
+            with open(remote.local_path(self.location) or self.location, "rb", 0) as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                parts = [os.pread(file.fileno(), size, offset) for offset, size in spans]
+            return np.frombuffer(b"".join(parts), self.dtype)
+
+        spans = [self._span(start, count) for start in starts]
+        return self._patiently(read)
+
+    def _patiently(self, read: Callable[[], np.ndarray]) -> np.ndarray:
         def attempt() -> np.ndarray:
             try:
-                return self._read_checked(start, count)
+                return self._checked(read)
             except (FileNotFoundError, NotADirectoryError, PermissionError):
                 raise TransientError("it has gone since the job started") from None
             except OSError as error:  # Such as a stale handle.
@@ -132,9 +147,9 @@ class ArrayFile:
         windows = b"".join(read(*self._span(*window)) for window in sample_windows(self.count))
         return hash_values(np.frombuffer(windows, self.dtype)) == self.sample
 
-    def _read_checked(self, start: int, count: int) -> np.ndarray:
+    def _checked(self, read: Callable[[], np.ndarray]) -> np.ndarray:
         try:
-            return self._read(start, count)
+            return read()
         finally:  # Afterwards, so that a change during the read is seen too.
             if path := remote.local_path(self.location):
                 self._check_unchanged(os.stat(path))

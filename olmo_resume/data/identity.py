@@ -154,8 +154,8 @@ def _small_enough_to_hash(parts: list[Part]) -> set[ArrayFile]:
 def _spread_hash(array: ArrayFile) -> str:
     """Many small windows, which no edit of a hundredth of a file in one stretch can miss."""
     step = (array.count - SPREAD_VALUES) // SPREAD_WINDOWS
-    windows = [array.read(n * step, SPREAD_VALUES) for n in range(1, SPREAD_WINDOWS)]
-    return xxhash.xxh3_64_hexdigest(np.concatenate(windows).astype("<u4").data)
+    windows = array.read_windows((n * step for n in range(1, SPREAD_WINDOWS)), SPREAD_VALUES)
+    return xxhash.xxh3_64_hexdigest(windows.astype("<u4").data)
 
 
 def _describe_part(
