@@ -24,6 +24,7 @@ from olmo_resume.model.sizes import parameter_shapes
 from olmo_resume.progress import Progress
 from tests.conftest import ROOT, SHARED, unavailable
 from tests.runs import Lab
+from tests.s3 import S3
 
 FORMATS = {
     "unsharded": "runs/olmo2/step15-unsharded",
@@ -177,7 +178,10 @@ def train_in_classic(checkpoint, strategy, scratch, *last_step, cwd):
     scratch.mkdir()
     driver = Path(__file__).with_name("classic_driver.py")
     command = [python.absolute(), driver, checkpoint, strategy, scratch, *map(str, last_step)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd)
+    # It makes an S3 client at each save, and uses none.
+    env = os.environ | S3("http://127.0.0.1:9").environment
+    del env["AWS_PROFILE"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd, env=env)
     assert done.returncode == 0, done.stderr
 
 
