@@ -158,7 +158,8 @@ def running():
         yield server
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3():
+    """One server lasts the session, but only the files that ask for it have its keys."""
     with running() as server:
         yield server

@@ -180,7 +180,7 @@ def train_in_classic(checkpoint, strategy, scratch, *last_step, cwd):
     command = [python.absolute(), driver, checkpoint, strategy, scratch, *map(str, last_step)]
     # It makes an S3 client at each save, and uses none.
     env = os.environ | S3("http://127.0.0.1:9").environment
-    del env["AWS_PROFILE"]
+    env.pop("AWS_PROFILE", None)
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd, env=env)
     assert done.returncode == 0, done.stderr
 
