@@ -65,10 +65,14 @@ def run_rank(arguments, rank, ranks, port):
 
 
 def run_job(job, ranks):
+    run_ranks(arguments_of(job), ranks)
+
+
+def run_ranks(arguments, ranks):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    arguments, fork = arguments_of(job), multiprocessing.get_context("fork")
+    job, fork = " ".join(arguments), multiprocessing.get_context("fork")
     ranks = 2 if NODE_LOCAL[0] in arguments else ranks
     running = [
         fork.Process(target=run_rank, args=(arguments, r, ranks, port)) for r in range(ranks)

@@ -1,0 +1,61 @@
+callbacks:
+- args:
+    decay: 0.8
+  name: olmo_resume.EMA
+data:
+  paths: null
+  sources:
+    math:
+      paths:
+      - 2.npy
+    web:
+      paths:
+      - 0.npy
+      - 1.npy
+      weight: 2
+device_train_microbatch_size: 2
+global_train_batch_size: 8
+max_duration: 12
+max_grad_norm: 1.0
+model:
+  attention_layer_norm: true
+  d_model: 8
+  embedding_size: 31
+  eos_token_id: 29
+  include_bias: false
+  init_std: 0.2
+  layer_norm_type: rms
+  max_sequence_length: 16
+  mlp_hidden_size: 14
+  n_heads: 2
+  n_layers: 1
+  norm_after: true
+  pad_token_id: 30
+  rope: true
+  vocab_size: 31
+  weight_tying: false
+no_pre_train_checkpoint: true
+optimizer:
+  learning_rate: 0.03
+  name: muon
+  weight_decay: 0.1
+precision: fp32
+save_num_checkpoints_to_keep: 1
+scheduler:
+  name: wsd
+  t_decay: 4
+  t_warmup: 5
+softmax_auxiliary_loss: true
+spikes:
+  lr_factor: 0.5
+  patience: 2
+  rollback_steps: 2
+stages:
+- at: 2
+  set:
+    global_train_batch_size: 6
+- at: 8
+  set:
+    data.sources.math.weight: 4
+tokenizer:
+  identifier: bytes
