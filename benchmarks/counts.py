@@ -33,7 +33,7 @@ from olmo_resume.tools.rehearsal import fake_rank
 
 # An operation belongs to the innermost of these files that is on the stack.
 PARTS = {
-    "distributed/ordered.py": "ordered sums",
+    "distributed/sums/ordered.py": "ordered sums",
     "distributed/norms.py": "norm, update and digests",
     "distributed/digests.py": "norm, update and digests",
     "optim/optimizer.py": "norm, update and digests",

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from olmo_resume.distributed.calls import CallOrder
-from olmo_resume.distributed.ordered import Exchange, OrderedSum
 from olmo_resume.distributed.passes import Passes
-from olmo_resume.distributed.replicas import ReplicaExchange, ReplicatedSum
-from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.distributed.shards import Shard, shard_of
+from olmo_resume.distributed.sums.ordered import Exchange, OrderedSum
+from olmo_resume.distributed.sums.replicas import ReplicaExchange, ReplicatedSum
+from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.torch_versions import notice_unfrozen_parameters, outdated
 from olmo_resume.distributed.world import World
 

@@ -9,9 +9,9 @@ import torch._inductor
 from torch import nn
 
 from olmo_resume.config import CompileConfig, FSDPConfig, TrainConfig
-from olmo_resume.distributed.ordered import nodes_hold_whole_groups
-from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.distributed.sharding import Layout, ShardedModel
+from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
+from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.attention import candidates

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch, BatchTotals
 from olmo_resume.data.loader import StepData
@@ -32,7 +31,7 @@ from olmo_resume.engine.trial import inexact_parts
 from olmo_resume.errors import ConfigError
 from olmo_resume.kernels import selection
 from olmo_resume.model import attention
-from olmo_resume.model.custom import origins, splitting
+from olmo_resume.model.custom import splitting
 from olmo_resume.model.custom.losses import collecting
 from olmo_resume.model.custom.model import CustomModel
 from olmo_resume.model.init import initial_rows
@@ -156,38 +155,6 @@ class TransformerEngine(Engine[Optimizer]):
                 shard.local.copy_(
                     initial_rows(self.config.model, self.config.seed, name, shard.shape, *span)
                 )
-
-    def inheritance(self, source: Source) -> dict[str, str] | None:
-        """The saved name of each weight that has one, if the model only adds to what is saved.
-
-        None if it is the very same model, or lacks or has resized something.
-        """
-        ours = {name.removeprefix("model/"): shard.shape for name, shard in self.weights.items()}
-        saved = {
-            name.removeprefix("model/"): tuple(spec.shape)
-            for name, spec in source.specs.items()
-            if name.startswith("model/")
-        }
-        if self.custom is None or ours == saved:
-            return None
-        built_in = not source.description.config.get("model", {}).get("custom")
-        found = origins.match(ours, self.custom.origins, saved, saved_as_built=built_in)
-        fits = all(ours[name] == saved[old] for name, old in found.items())
-        return found if fits and set(found.values()) == saved.keys() else None
-
-    def inherit(self, source: Source, saved_names: Mapping[str, str]) -> None:
-        """Load these weights, and give the other parameters the values that their author gave."""
-        assert self.custom is not None
-        weights, waiting = self.weights, dict(saved_names)
-        with self.world.together():
-            shards = self.model.parameters.items()
-            self.custom.initialize({name: s for name, s in shards if name not in waiting})
-        self.custom.forget_initial_values()
-        while waiting:  # Again for those of one origin, as a teacher's and its student's are.
-            turn = {old: name for name, old in waiting.items()}
-            with self.world.together():
-                source.load({f"model/{old}": weights[f"model/{n}"] for old, n in turn.items()})
-            waiting = {name: old for name, old in waiting.items() if turn[old] != name}
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""

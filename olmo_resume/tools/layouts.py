@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from olmo_resume.config import FSDPConfig, TrainConfig
-from olmo_resume.distributed.ordered import nodes_hold_whole_groups
-from olmo_resume.distributed.rounds import Assignment
+from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
+from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.errors import UserError
 from olmo_resume.tools.rehearsal import rehearse
 

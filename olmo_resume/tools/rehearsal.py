@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.distributed.norms import square_sums
-from olmo_resume.distributed.rounds import Assignment, Round
+from olmo_resume.distributed.sums.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import allow_fake_collectives
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.parallel import notes_on_rounds

@@ -16,7 +16,7 @@ import pytest
 from olmo_resume.data import order as order_module
 from olmo_resume.data.loader import Loader
 from olmo_resume.data.order import BLOCK, EpochOrder, locate, shuffled
-from olmo_resume.distributed.rounds import Assignment
+from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import Lock, locking

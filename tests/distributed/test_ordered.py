@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from olmo_resume.distributed import ordered
-from olmo_resume.distributed.rounds import Assignment
 from olmo_resume.distributed.sharding import Layout, ShardedModel
+from olmo_resume.distributed.sums import ordered
+from olmo_resume.distributed.sums.rounds import Assignment
 from tests.ranks import on_ranks
 
 SIZE, UNITS = 24, 3

@@ -10,6 +10,7 @@ from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import LAYOUT, Change, compare
 from olmo_resume.data.mixture.listing import sources_of
 from olmo_resume.distributed.digests import as_hex
+from olmo_resume.engine.inheritance import inheritance
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.schedule import last_step
@@ -104,7 +105,7 @@ def reconcile(
     if then != now:
         changes = [change for change in changes if change.key != "callbacks"]
         changes.append(Change("callbacks", then, now, "training"))
-    inherited = engine.inheritance(source)
+    inherited = inheritance(engine, source)
     if inherited is None or any(change.kind == "structural" for change in changes):
         refuse_other_model(engine, source, changes, _SAME_MODEL)
 

@@ -10,6 +10,7 @@ import torch
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.data.checks import against_checkpoint
 from olmo_resume.data.identity import Survey
+from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.trainer.data import TrainingData
@@ -151,7 +152,7 @@ class Restorer:
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
         if inherited := continuation.inherited:
-            engine.inherit(source, inherited)
+            inherit(engine, source, inherited)
             self._name_the_new(source, inherited)
         moments = continuation.loads_optimizer
         generators = engine.load(source, parts, weights=not inherited, moments=moments)

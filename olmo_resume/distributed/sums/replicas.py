@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.distributed.ordered import Exchange, OrderedSum, Route
-from olmo_resume.distributed.rounds import Round
+from olmo_resume.distributed.sums.ordered import Exchange, OrderedSum, Route
+from olmo_resume.distributed.sums.rounds import Round
 from olmo_resume.distributed.torch_versions import all_gather
 from olmo_resume.kernels.sums import add_rows
 

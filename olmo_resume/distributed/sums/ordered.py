@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.distributed.rounds import Assignment, Round
+from olmo_resume.distributed.sums.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import outdated
 from olmo_resume.distributed.world import World
 from olmo_resume.kernels.sums import add_rows

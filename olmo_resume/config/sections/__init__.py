@@ -1,0 +1,65 @@
+"""The sections of a config. Names and defaults are classic OLMo's, unless marked as new."""
+
+from olmo_resume.config.sections.data import (
+    TOKEN_DTYPES,
+    CollateConfig,
+    CustomDatasetConfig,
+    DataConfig,
+    EvaluatorConfig,
+    InstanceFilterConfig,
+    SourceConfig,
+    TokenizerConfig,
+)
+from olmo_resume.config.sections.model import CustomModelConfig, ModelConfig, RopeScalingConfig
+from olmo_resume.config.sections.optimizer import (
+    MUON_SETTINGS,
+    CustomOptimizerConfig,
+    GroupConfig,
+    OptimizerConfig,
+    SchedulerConfig,
+    SkipStepConfig,
+)
+from olmo_resume.config.sections.run import (
+    PRECISIONS,
+    CheckpointConfig,
+    CompileConfig,
+    CustomConfig,
+    DDPConfig,
+    FSDPConfig,
+    SingleConfig,
+    SpeedMonitorConfig,
+    SpikesConfig,
+    StageConfig,
+    WandbConfig,
+)
+
+__all__ = [
+    "MUON_SETTINGS",
+    "PRECISIONS",
+    "TOKEN_DTYPES",
+    "CheckpointConfig",
+    "CollateConfig",
+    "CompileConfig",
+    "CustomConfig",
+    "CustomDatasetConfig",
+    "CustomModelConfig",
+    "CustomOptimizerConfig",
+    "DDPConfig",
+    "DataConfig",
+    "EvaluatorConfig",
+    "FSDPConfig",
+    "GroupConfig",
+    "InstanceFilterConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "RopeScalingConfig",
+    "SchedulerConfig",
+    "SingleConfig",
+    "SkipStepConfig",
+    "SourceConfig",
+    "SpeedMonitorConfig",
+    "SpikesConfig",
+    "StageConfig",
+    "TokenizerConfig",
+    "WandbConfig",
+]
