@@ -33,8 +33,8 @@ def test_the_main_job_runs_outside_the_checkout(tmp_path, source):
         run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "./clone", cwd=tmp_path)
         shutil.rmtree(tmp_path / "clone")
-        run(python, "-m", "pip", "install", "torch==2.13.0", cwd=tmp_path)
-        run(python, "-m", "pip", "install", *tmp_path.glob("*.whl"), cwd=tmp_path)
+        run(python, "-m", "pip", "install", "--no-compile", "torch==2.13.0", cwd=tmp_path)
+        run(python, "-m", "pip", "install", "--no-compile", *tmp_path.glob("*.whl"), cwd=tmp_path)
     else:  # Borrows the dependencies, which the other case has shown to be enough.
         run(python, "-m", "pip", "install", "--no-deps", f"git+{ROOT.as_uri()}", cwd=tmp_path)
         (packages,) = environment.glob("lib/*/site-packages")

@@ -1,4 +1,4 @@
-"""Real text, in bf16 with the compiler and the fused loss, as a user runs it."""
+"""Real text, in bf16 with the compiler, recomputation and the fused loss, as a user runs it."""
 
 import signal
 import subprocess
@@ -15,6 +15,7 @@ from tests.runs import assert_same_run
 pytestmark = pytest.mark.slow
 
 TUNED = ("--precision=amp_bf16", "--fused_loss=true", "--compile={}", "--model.n_layers=1")
+TUNED += ("--activation_checkpointing=whole_layer",)
 SHORT = ("--max_duration=40", "--save_interval=5", "--try_load_latest_save")
 
 

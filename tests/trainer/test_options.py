@@ -12,7 +12,6 @@ from olmo_resume.tools.export import open_any
 from olmo_resume.train import main
 from olmo_resume.trainer.callbacks.speed import peak_flops
 from olmo_resume.trainer.microbatch import search
-from tests.conftest import unavailable
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
 from tests.trainer import faults
 from tests.trainer.test_bad_input import contents
@@ -129,15 +128,12 @@ def test_stock_collectives_train_the_same_model_and_resume(lab, tmp_path, ranks,
 
 
 @pytest.mark.slow
-def test_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path, monkeypatch):
-    if not shutil.which("g++"):
-        unavailable("compiling for the CPU needs g++")
-    monkeypatch.setenv("OLMO_RESUME_COMPILE_CACHE", str(tmp_path / "compiled"))
-    flags = "--compile={}", "--activation_checkpointing=whole_layer"
-    flags += ("--hang_timeout=900",)  # With an empty cache, g++ takes minutes on a busy machine.
-    lab.train(tmp_path / "straight", *flags, "--stop_at=3", ranks=1, timeout=900)
+def test_compilation_resumes_exactly_and_changes_no_name(lab, tmp_path):
+    # test_tuned_path.py has Inductor, which takes minutes.
+    flags = "--compile={backend: aot_eager}", "--activation_checkpointing=whole_layer"
+    lab.train(tmp_path / "straight", *flags, "--stop_at=3", ranks=1)
     lab.train(tmp_path / "moved", *flags, "--stop_at=2", ranks=1)
-    output = lab.resume(tmp_path / "moved", *flags, "--stop_at=3", timeout=900)
+    output = lab.resume(tmp_path / "moved", *flags, "--stop_at=3")
     assert "WARNING: The resume" not in output
     assert_same_run(tmp_path / "straight", tmp_path / "moved")
     for source, overrides in ((tmp_path / "moved/step3", ()), (lab / "reference/step5", flags)):

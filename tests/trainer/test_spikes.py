@@ -330,6 +330,7 @@ def test_a_flipped_bit_is_blamed_on_its_rank_and_leaves_no_trace(clean, fault):
 
 @pytest.mark.slow
 def test_ten_clean_runs_trigger_no_rollback(clean):
+    flags = ROLLBACK, "--max_duration=300", "--device_train_microbatch_size=16"
     for seed in range(10):
-        clean.train(f"seed{seed}", ROLLBACK, f"--seed={seed}", "--max_duration=300", ranks=1)
+        clean.train(f"seed{seed}", *flags, "--save_interval=100", f"--seed={seed}", ranks=1)
         assert clean.events(f"seed{seed}", "rollback") == []
