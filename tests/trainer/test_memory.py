@@ -1,21 +1,32 @@
 """Memory, as the operating system counts it."""
 
+import ctypes
+
 import psutil
 import pytest
 
+from olmo_resume.distributed import determinism
 from olmo_resume.train import main
+from olmo_resume.trainer import job
 from tests.runs import Lab
 from tests.trainer import faults
+
+
+def giving_memory_back(argv):
+    """The freed memory that the trainer keeps moves its peak by a tenth from run to run."""
+    job.keep_freed_memory = lambda: None
+    ctypes.CDLL(None).mallopt(determinism._M_MMAP_THRESHOLD, 128 << 10)
+    return main(argv)
 
 
 @pytest.mark.slow
 def test_a_resume_needs_no_more_memory_than_a_fresh_run(tmp_path):
     sizes = {"d_model": 512, "n_heads": 8, "n_layers": 5, "mlp_hidden_size": 4096}
-    lab = Lab(tmp_path, model=sizes, global_train_batch_size=4, no_pre_train_checkpoint=True)
-    assert (
-        "21,0" in lab.train("run", "--stop_at=2", "--save_interval=1").partition(" parameters")[0]
-    )
-    lab.resume("run", "--stop_at=4", "--save_interval=1")
+    saves = {"no_pre_train_checkpoint": True, "save_interval": 1, "checkpoint": {"async": False}}
+    lab = Lab(tmp_path, model=sizes, global_train_batch_size=4, **saves)
+    output = lab.train("run", "--stop_at=2", work=giving_memory_back)
+    assert "21,0" in output.partition(" parameters")[0]
+    lab.resume("run", "--stop_at=4", work=giving_memory_back)
     _, fresh, _, resumed = (row["System/Peak Memory (MB)"] for row in lab.rows("run"))
     assert resumed < 1.1 * fresh  # Gathering Adam's state on one rank would add over a fifth.
 
