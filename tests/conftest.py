@@ -8,7 +8,6 @@ from olmo_resume.launch import local as launch
 from tests.s3 import close_clouds
 
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
-os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Or each job that compiles would first test g++.
 close_clouds()
 
 launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them anew.
