@@ -79,6 +79,10 @@ class CheckpointStore:
         self._clock_ns = max(time.time_ns(), self._clock_ns + 1)
         return self._clock_ns
 
+    def shared_now_ns(self) -> int:
+        """Rank 0's `now_ns`. A branch is known by its time, so all ranks must give it the same."""
+        return self._world.broadcast(self.now_ns())
+
     def _list(self, pooled: bool, look: Callable[[], Listing]) -> list[Listing | None]:
         """List a folder once for each disk, so that all ranks go by the same view."""
         world = self._world

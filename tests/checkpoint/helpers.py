@@ -96,15 +96,10 @@ def resume(world, folder, **options):
     return make_store(world, folder, **options).restore_newest(loader(world))
 
 
-def _shared_time(store):
-    """A branch is known by its time, so all ranks take rank 0's, as the trainer's do."""
-    return store._world.broadcast(store.now_ns())
-
-
 def go_back(store, step, name, run_id="run"):
     """Begin a branch at this step, as a start that names its checkpoint does."""
     tip = store.catalog().tree.tip(run_id)
-    branch = Branch(_shared_time(store), step, run_tag(run_id), name, tip)
+    branch = Branch(store.shared_now_ns(), step, run_tag(run_id), name, tip)
     store.follow(run_id, branch.id, [branch])
 
 
@@ -112,7 +107,7 @@ def start_over(store, run_id="new", overwrite=True):
     """Do to the folders what a start from new weights does."""
     store._config.save_overwrite = overwrite
     catalog = store.catalog()
-    plan = decide(catalog, store._config, Situation(_shared_time(store), run_id), None)
+    plan = decide(catalog, store._config, Situation(store.shared_now_ns(), run_id), None)
     store.follow(plan.run_id, plan.branch, plan.new)
 
 

@@ -52,7 +52,7 @@ class Rollbacks:
         steering.rollbacks = [*steering.rollbacks, decision]
         write_decisions(folder, steering.rollbacks)
         branch = after_rollback(
-            *(self.state.run_id, folder.store.branch, self._now_ns()),
+            *(self.state.run_id, folder.store.branch, folder.store.shared_now_ns()),
             to_step=to_step,
             from_step=step - 1,
             recipe=recipe_of(steering.branch, steering.rollbacks),
@@ -77,10 +77,7 @@ class Rollbacks:
                 "hardware that the log names, then resume the run."
             )
         step = self.state.progress.step
-        self._return_to(step, aside_name(self._now_ns(), step), None)
-
-    def _now_ns(self) -> int:
-        return self.folder.world.broadcast(self.folder.store.now_ns())
+        self._return_to(step, aside_name(self.folder.store.shared_now_ns(), step), None)
 
     def _return_to(self, step: int, name: str, branch: Branch | None) -> None:
         """Load the newest checkpoint at or before the step. The steps between are run again."""
