@@ -18,10 +18,11 @@ from tests.checkpoint.helpers import (
     save,
     start_over,
 )
+from tests.deadlines import close_after_a_failed_upload
 
 
 def start_in_an_outage(world, folder, url):
-    store = make_store(world, folder, remote=url, upload_timeout=0.3)
+    store = make_store(world, folder, remote=url)
     store._uploaded = StorageError("It is down.")
     return store
 
@@ -33,7 +34,7 @@ def test_a_run_given_anothers_remote_neither_abandons_nor_becomes_it(world, tmp_
     store = start_in_an_outage(world, tmp_path / "b", url)
     go_back(store, 1, "x", "other")
     with pytest.raises(StorageError, match="another run's checkpoints"):
-        store.close()
+        close_after_a_failed_upload(store)
     assert not layout.read_branches(str(url))
     assert resume(world, tmp_path / "b", remote=url) == 1001
     (tmp_path / "b/cuts").rename(url / "cuts")  # Even if its record did get there.
@@ -45,7 +46,6 @@ def test_a_restart_in_an_outage_takes_the_remote_under_its_new_id(world, tmp_pat
     url = tmp_path / "remote"
     fill(world, tmp_path / "a", [1, 2], remote=url)
     store = start_in_an_outage(world, tmp_path / folder, url)
-    store._config.checkpoint.upload_timeout = 60.0
     start_over(store)
     save(store, world, 1, run_id="new", tag=1)
     store.close()

@@ -27,6 +27,7 @@ from tests.checkpoint.helpers import (
     start_over,
 )
 from tests.checkpoint.proxy import proxy_to, serving
+from tests.deadlines import close_after_a_failed_upload, give_up_at_the_first_fault
 from tests.ranks import on_ranks
 from tests.s3 import s3, use_environment  # noqa: F401
 
@@ -70,15 +71,15 @@ def test_throttled_uploads_arrive_manifest_last_and_an_empty_disk_resumes(world,
 
 
 def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
-    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.5")
     proxy.fault = lambda method, path: method == "PUT" and "manifest" in path and "throttle"
-    store = make_store(world, tmp_path, remote=proxy.url, keep=1, upload_timeout=1.0)
-    for step in (1, 2, 3):
-        save(store, world, step)
-    with pytest.raises(StorageError, match="Step 1, 2, 3 did not reach s3://"):
-        store.close()
+    store = make_store(world, tmp_path, remote=proxy.url, keep=1)
+    with monkeypatch.context() as patch:
+        give_up_at_the_first_fault(patch)
+        for step in (1, 2, 3):
+            save(store, world, step)
+        with pytest.raises(StorageError, match="Step 1, 2, 3 did not reach s3://"):
+            close_after_a_failed_upload(store, lambda: proxy.injected["throttle"])
     assert list(layout.local_steps(tmp_path)) == [1, 2, 3]
-    monkeypatch.delenv("OLMO_RESUME_REMOTE_TIMEOUT")
     assert not is_native(proxy.url)
 
     proxy.fault = lambda *_: None
@@ -94,16 +95,16 @@ def test_an_outage_delays_uploads_alone(world, tmp_path, proxy, monkeypatch):
 def test_nothing_is_pruned_while_the_store_keeps_other_bytes(
     world, tmp_path, proxy, monkeypatch, fault, name
 ):
-    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.5")
     proxy.fault = lambda _, path: path.endswith(name) and fault
-    store = make_store(world, tmp_path / "a", remote=proxy.url, keep=1, upload_timeout=1.5)
-    for step in (1, 2):
-        save(store, world, step)
-    with pytest.raises(StorageError, match="Step 1, 2 did not reach"):
-        store.close()
-    assert list(layout.local_steps(tmp_path / "a")) == [1, 2] and proxy.injected[fault]
+    store = make_store(world, tmp_path / "a", remote=proxy.url, keep=1)
+    with monkeypatch.context() as patch:
+        give_up_at_the_first_fault(patch)
+        for step in (1, 2):
+            save(store, world, step)
+        with pytest.raises(StorageError, match="Step 1, 2 did not reach"):
+            close_after_a_failed_upload(store, lambda: proxy.injected[fault])
+    assert list(layout.local_steps(tmp_path / "a")) == [1, 2]
 
-    monkeypatch.delenv("OLMO_RESUME_REMOTE_TIMEOUT")
     proxy.fault = lambda *_: None
     fill(world, tmp_path / "a", [3], remote=proxy.url, keep=1)
     store = make_store(world, tmp_path / "b")
@@ -130,14 +131,14 @@ def test_a_damaged_later_upload_does_not_cost_the_good_one(world, tmp_path):
 
 
 def test_a_bare_mount_point_is_an_outage_and_is_not_written_to(world, tmp_path):
-    store = make_store(world, tmp_path / "a", remote=(url := tmp_path / "mount"), upload_timeout=1)
+    store = make_store(world, tmp_path / "a", remote=(url := tmp_path / "mount"))
     save(store, world, 1)
     assert store._saver.uploader.wait(60)
     url.rename(tmp_path / "disk")
     (url / "lost+found").mkdir(parents=True)
     save(store, world, 2)
     with pytest.raises(StorageError, match="is empty, and this run has used it"):
-        store.close()
+        close_after_a_failed_upload(store)
     assert [path.name for path in url.iterdir()] == ["lost+found"]
 
 
@@ -166,7 +167,7 @@ def test_a_mistyped_bucket_never_means_a_fresh_start(world, tmp_path, proxy):
 
 def test_a_new_run_that_could_not_look_abandons_nothing_remote(world, tmp_path, proxy, monkeypatch):
     fill(world, tmp_path / "a", [1], remote=proxy.url)
-    store = make_store(world, tmp_path / "b", remote=proxy.url, upload_timeout=0.5)
+    store = make_store(world, tmp_path / "b", remote=proxy.url)
     with monkeypatch.context() as patch:
         patch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.3")
         proxy.fault = lambda *_: "throttle"
@@ -253,10 +254,10 @@ def test_neither_damage_nor_a_second_run_is_published(world, tmp_path, caplog):
     flip(tmp_path / "a/step1" / SHARD)
     fill(world, tmp_path / "a", [2], remote=url)
     assert "Step 1 is damaged, and is not uploaded." in caplog.text
-    store = make_store(world, tmp_path / "b", remote=url, upload_timeout=0.5)
+    store = make_store(world, tmp_path / "b", remote=url)
     save(store, world, 3, run_id="other")
     with pytest.raises(StorageError, match="another run's checkpoints"):
-        store.close()
+        close_after_a_failed_upload(store)
     assert uploaded_steps(url) == [2]
 
 

@@ -20,6 +20,7 @@ from olmo_resume.storage import objects, remote, retry, stores
 from tests.checkpoint.proxy import FAULTS, proxy_to
 from tests.data.helpers import dataset, surveyed, tokens, write
 from tests.data.servers import Handler, serving
+from tests.deadlines import give_up_at_the_first_fault
 from tests.s3 import s3, use_environment  # noqa: F401
 
 CONTENT = bytes(range(200))
@@ -198,14 +199,11 @@ def test_a_large_file_goes_in_parts_and_its_checksum_confirms_it(s3, tmp_path, m
 
 @pytest.mark.parametrize("keeps", [lambda body: body[::-1], lambda body: b"c8\r\n" + body])
 def test_a_copy_that_differs_is_removed_and_is_an_error(store, keeps, monkeypatch):
-    monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "1.5")
+    give_up_at_the_first_fault(monkeypatch)
     store.keeps = keeps
     with pytest.raises(StorageError, match="keeps other bytes"):
         remote.upload(__file__, "gs://bucket/b")
-    store.keeps = lambda body: body
-    monkeypatch.delenv(retry.TIMEOUT_VARIABLE)
-    remote.delete("gs://bucket/a")  # Waits for the attempt that was given up.
-    assert store.files == {}
+    assert list(store.files) == ["a"]
 
 
 @pytest.mark.parametrize("status", [400, 403])

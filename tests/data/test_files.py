@@ -17,6 +17,7 @@ from olmo_resume.data.identity import differences
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.errors import ConfigError, DataError, OlmoResumeError, StorageError
 from tests.data.helpers import EOS, PAD, damage, dataset, surveyed, tokens, write
+from tests.deadlines import give_up_at_the_first_fault
 
 
 def with_header(array):
@@ -189,7 +190,7 @@ def test_damaged_files_give_clear_errors(tmp_path):
 
 
 def test_a_file_that_shrinks_grows_or_goes_during_the_run(tmp_path, monkeypatch):
-    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "0.2")
+    give_up_at_the_first_fault(monkeypatch)
     data = dataset([write(tmp_path / "a.npy", tokens(80_000))])
     data.read([9999])
     for size in (100, 170_000):

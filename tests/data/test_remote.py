@@ -10,6 +10,7 @@ from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage import remote, retry, web
 from tests.data.helpers import dataset, surveyed, tokens, write
 from tests.data.servers import Handler, serving
+from tests.deadlines import give_up_at_the_first_fault
 
 CONTENT = bytes(range(200))
 
@@ -57,7 +58,8 @@ def test_a_passing_fault_is_retried_and_its_bytes_are_not_used(server, fault):
 
 @pytest.mark.parametrize("fault", [503, 403, 404, "drop", "cut", "short", "hang"])
 def test_a_lasting_fault_ends_in_an_error_without_credentials(server, fault, monkeypatch, caplog):
-    monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.3")
+    if fault not in (403, 404):  # These end the call with no deadline.
+        monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.3")
     caplog.set_level(logging.DEBUG)
     server.faults = itertools.repeat(fault)
     url = server.url.replace("//", "//user:hunter2@") + "/a?signature=hunter2"
@@ -126,7 +128,7 @@ def test_a_server_without_ranges_serves_only_small_files(server, monkeypatch):
     server.faults = iter(["no ranges"])
     assert remote.read_range(f"{server.url}/a", 10, 20) == CONTENT[10:30]
     server.faults = itertools.repeat("no ranges")
-    monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "1")
+    give_up_at_the_first_fault(monkeypatch)
     with pytest.raises(StorageError, match="ignores range requests"):
         remote.read_range(f"{server.url}/a", 10, 20)
 
@@ -163,9 +165,16 @@ def test_what_cannot_work_is_refused_at_once(server, monkeypatch):
 
 def test_a_write_never_overtakes_one_that_was_given_up(monkeypatch):
     monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.1")
-    release, done = threading.Event(), []
-    with pytest.raises(StorageError):
-        retry.with_retries("write", "a", lambda: release.wait(60) and done.append("write"))
+    began, release, done = threading.Event(), threading.Event(), []
+
+    def write():
+        began.set()
+        release.wait(60)
+        done.append("write")
+
+    while not began.is_set():  # On a busy machine, a write can be given up before it begins.
+        with pytest.raises(StorageError):
+            retry.with_retries("write", "a", write)
     with pytest.raises(StorageError):
         retry.with_retries("delete", "a", lambda: done.append("too early"))
     release.set()

@@ -23,6 +23,7 @@ from olmo_resume.tracking.runlog import RunLog
 from olmo_resume.trainer.resume import folder as run_folder
 from olmo_resume.trainer.spikes.decisions import read_decisions
 from tests.data.servers import serving
+from tests.deadlines import give_up_at_the_first_fault
 from tests.runs import Lab, main
 from tests.s3 import use_environment
 
@@ -131,7 +132,7 @@ def test_a_token_file_that_is_gone_for_a_moment_is_waited_for(tmp_path, monkeypa
     ]:
         away = file.rename(tmp_path / "away")
         with monkeypatch.context() as patch, pytest.raises(StorageError, match=r"gone|missing"):
-            patch.setenv(retry.TIMEOUT_VARIABLE, "0.1")
+            give_up_at_the_first_fault(patch)
             use()
         threading.Timer(0.05, away.rename, [file]).start()
         assert use() == result

@@ -6,11 +6,11 @@ import pytest
 
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.errors import StorageError
-from olmo_resume.storage import retry
 from olmo_resume.storage.hub import hub_file
 from tests.checkpoint.helpers import lone_world, make_store
 from tests.compat.support import FORMATS, assert_same_bits, tensors_of
 from tests.data.servers import Handler, serving, use_hub
+from tests.deadlines import give_up_at_the_first_fault
 from tests.runs import Lab, saved_bytes
 from tests.s3 import use_environment
 
@@ -34,7 +34,6 @@ def bucket(monkeypatch, tmp_path):
     with serving(Unlistable) as server:
         files = dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), f"{tmp_path}/no")
         use_environment(monkeypatch, files | {"AWS_ENDPOINT_URL": server.url})
-        monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "3")
         yield publish
 
 
@@ -70,6 +69,6 @@ def test_a_busy_hub_is_asked_again_and_is_never_the_users_mistake(tmp_path, monk
         assert hub_file("a/b", "c").read_bytes() == b"text"
         server.faults = itertools.repeat(status)
         assert hub_file("a/b", "c").read_bytes() == b"text"  # From the cache.
-        monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.3")
+        give_up_at_the_first_fault(monkeypatch)
         with pytest.raises(StorageError, match=f"HTTP {status}"):
             hub_file("a/b", "d")
