@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,10 @@ os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
 close_clouds()
 
 launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them anew.
+
+# A forked child must not collect earlier tests' garbage: a gloo group would wait for threads
+# that the child does not have.
+os.register_at_fork(before=gc.freeze, after_in_parent=gc.unfreeze)
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared"
