@@ -1,9 +1,18 @@
-"""Lets time run out just after a fault. A short real timeout could end before the fault is met."""
+"""Waits for events, and lets time run out after a fault: a short timeout could end before it."""
 
 import time
 from types import SimpleNamespace
 
 from olmo_resume.storage import retry
+
+
+def until(condition, describe=str, seconds=60, pause_seconds=0.01):
+    """Wait for the condition's first true value. Only a failing test waits this long."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, describe()
+        time.sleep(pause_seconds)
+    return value
 
 
 def give_up_at_the_first_fault(monkeypatch):
@@ -17,9 +26,11 @@ def give_up_at_the_first_fault(monkeypatch):
 
 def close_after_a_failed_upload(store, fault_was_met=lambda: True):
     """Close as if checkpoint.upload_timeout had run out just after an upload failed."""
-    uploader, deadline = store._saver.uploader, time.monotonic() + 60
-    while not (uploader.wait(0.01) or (uploader.last_error and fault_was_met())):
-        assert time.monotonic() < deadline, "The upload neither ended nor met the fault."
+    uploader = store._saver.uploader
+    until(
+        lambda: uploader.wait(0) or (uploader.last_error and fault_was_met()),
+        lambda: "The upload neither ended nor met the fault.",
+    )
     store._config.checkpoint.upload_timeout = 0.0
     try:
         store.close()

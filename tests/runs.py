@@ -2,7 +2,6 @@
 
 import copy
 import json
-import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ import yaml
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.tracking import history
 from olmo_resume.train import main
+from tests.deadlines import until
 
 VOCABULARY, LENGTH, BATCH = 101, 16, 8
 
@@ -108,11 +108,12 @@ class Lab:
 
 
 def wait_until(condition, job, timeout=200):
-    deadline = time.monotonic() + timeout
-    while not condition():
-        assert job.running or condition(), job.log.read_text()
-        assert time.monotonic() < deadline, job.log.read_text()
-        time.sleep(0.01)
+    def met():
+        running, value = job.running, condition()
+        assert value or running, job.log.read_text()
+        return value
+
+    until(met, job.log.read_text, timeout)
 
 
 def exact_rows(folder):

@@ -103,7 +103,7 @@ def test_nothing_is_pruned_while_the_store_keeps_other_bytes(
             save(store, world, step)
         with pytest.raises(StorageError, match="Step 1, 2 did not reach"):
             close_after_a_failed_upload(store, lambda: proxy.injected[fault])
-    assert list(layout.local_steps(tmp_path / "a")) == [1, 2]
+    assert list(layout.local_steps(tmp_path / "a")) == [1, 2] and proxy.injected[fault]
 
     proxy.fault = lambda *_: None
     fill(world, tmp_path / "a", [3], remote=proxy.url, keep=1)

@@ -6,26 +6,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import deadlines
 from tests.conftest import ROOT, unavailable
 
 SCRIPT = Path(__file__).with_name("cluster.sh")
 ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
-
-def until(condition, describe=str, seconds=600):
-    """Wait for the condition's first true value. Only a failing test waits this long."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, describe()
-        time.sleep(0.3)
-    return value
+until = partial(deadlines.until, seconds=600, pause_seconds=0.3)
 
 
 class Cluster:

@@ -10,7 +10,7 @@ from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage import remote, retry, web
 from tests.data.helpers import dataset, surveyed, tokens, write
 from tests.data.servers import Handler, serving
-from tests.deadlines import give_up_at_the_first_fault
+from tests.deadlines import give_up_at_the_first_fault, until
 
 CONTENT = bytes(range(200))
 
@@ -172,9 +172,12 @@ def test_a_write_never_overtakes_one_that_was_given_up(monkeypatch):
         release.wait(60)
         done.append("write")
 
-    while not began.is_set():  # On a busy machine, a write can be given up before it begins.
+    def give_up_a_write():
         with pytest.raises(StorageError):
             retry.with_retries("write", "a", write)
+        return began.is_set()
+
+    until(give_up_a_write)  # On a busy machine, a write can be given up before it begins.
     with pytest.raises(StorageError):
         retry.with_retries("delete", "a", lambda: done.append("too early"))
     release.set()

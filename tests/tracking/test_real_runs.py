@@ -9,10 +9,10 @@ import pytest
 from olmo_resume.analysis.diff import diff_runs
 from olmo_resume.analysis.report.page import write_report
 from olmo_resume.train import main
+from tests.deadlines import until
 from tests.runs import Lab
 from tests.tracking import wandb_files
 from tests.tracking.logs import CE
-from tests.tracking.test_wandb import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_diff_names_what_a_real_resume_changed(
 def test_a_killed_and_resumed_run_is_one_wandb_run_with_every_step(tmp_path):
     lab = Lab(tmp_path, wandb={"project": "p"}, checkpoint={"async": False})
     assert lab.start("run", ranks=1, work=dying_after_step_13).wait(300) == [-signal.SIGKILL]
-    wait_for(lambda: wandb_files.read(lab / "run", "exit"))
+    until(lambda: wandb_files.read(lab / "run", "exit"))
     output = lab.resume("run")
     sent = wandb_files.rows(lab / "run")
     assert {row["global_step"]: row[CE] for row in sent} == {

@@ -13,6 +13,7 @@ from olmo_resume.config import config_from_dict
 from olmo_resume.tracking import wandb_sink
 from olmo_resume.tracking.runlog import RunLog
 from olmo_resume.tracking.wandb_sink import WandbSink
+from tests.deadlines import until
 from tests.tracking import wandb_files
 from tests.tracking.logs import CE, row
 from tests.tracking.wandb_server import Server
@@ -68,13 +69,6 @@ def train(folder, sink, steps, **extra):
         if sink:
             sink.row(row(step) | extra)
     log.close()
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def steps_of(rows):
@@ -151,7 +145,7 @@ def test_a_hung_or_dead_client_is_only_a_warning(
     sink = start(tmp_path)
     (worker := sink._worker).send_signal(fate)
     train(tmp_path, sink, range(1, 301))
-    wait_for(lambda: fate == signal.SIGSTOP or words in caplog.text)
+    until(lambda: fate == signal.SIGSTOP or words in caplog.text)
     sink.close()
     assert words in caplog.text and worker.wait(10) == -signal.SIGKILL
 
@@ -174,7 +168,7 @@ def test_online_a_resume_sends_what_was_missed_and_obeys_the_cancel_tag(tmp_path
     sink = start(tmp_path)
     train(tmp_path, sink, range(9, 11))
     try:
-        wait_for(lambda: sink.cancel_requested)
+        until(lambda: sink.cancel_requested)
     finally:
         sink.close()
     assert steps_of(online.rows) == [*range(1, 11)]
@@ -221,7 +215,7 @@ def test_an_outage_at_the_end_is_announced(tmp_path, online, monkeypatch, caplog
     monkeypatch.setenv("WANDB_FINISH_TIMEOUT", "1")
     caplog.set_level("INFO")
     sink = start(tmp_path)
-    wait_for(lambda: "Logging to W&B at" in caplog.text)
+    until(lambda: "Logging to W&B at" in caplog.text)
     online.down = True
     train(tmp_path, sink, range(1, 4))
     sink.close()
@@ -234,12 +228,12 @@ def test_rows_arrive_though_sigterm_reaches_every_process(tmp_path, request, mod
     server = request.getfixturevalue(mode)
     sink = start(tmp_path)
     train(tmp_path, sink, range(1, 6))
-    wait_for(lambda: any(tmp_path.glob("wandb/*run-*/*.wandb")))
+    until(lambda: any(tmp_path.glob("wandb/*run-*/*.wandb")))
     time.sleep(0.5)
     (service,) = psutil.Process(sink._worker.pid).children()
     sink._worker.terminate()
     service.terminate()
-    wait_for(lambda: service.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: service.status() == psutil.STATUS_ZOMBIE)
     if last > 5:
         train(tmp_path, sink, range(6, last + 1))
     sink.close()
