@@ -32,6 +32,8 @@ class Description:
     data: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)
+    # Why this code's later steps differ from those of the code that saved it. It is not stored.
+    drift: tuple[str, ...] = ()
 
 
 class Source(ABC):

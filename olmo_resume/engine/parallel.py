@@ -45,8 +45,7 @@ class Plan:
     notes: tuple[str, ...]
 
 
-def make_plan(config: TrainConfig, world: World, *, stock_hybrid: bool = False) -> Plan:
-    """`stock_hybrid` is for a run that release 0.1.0 began, whose hybrid sums had no order."""
+def make_plan(config: TrainConfig, world: World) -> Plan:
     fsdp, notes = config.fsdp or FSDPConfig(precision=None), []
     uses_fsdp = config.distributed_strategy in ("fsdp", None)
     strategy = fsdp.sharding_strategy if uses_fsdp else "NO_SHARD"
@@ -64,8 +63,6 @@ def make_plan(config: TrainConfig, world: World, *, stock_hybrid: bool = False) 
                 f"Hybrid sharding cannot split {world.size} ranks into {replicas} equal replicas. "
                 "Set fsdp.hybrid_sharding_num_model_replicas to a divisor of the rank count."
             )
-        if determinism == "portable" and stock_hybrid:
-            determinism = "fixed"
     elif strategy == "NO_SHARD" and determinism != "portable":
         replicas = world.size
     elif strategy == "NO_SHARD" and world.size > 1:

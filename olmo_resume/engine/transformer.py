@@ -67,7 +67,6 @@ class Measurement:
 class TransformerEngine(Engine[Optimizer]):
     digests: Digests  # As of the last `take_digests` or `update`.
     kernels: UsableKernels  # As `check_kernels` found them.
-    stock_hybrid = False  # See `make_plan`. It takes a `rebuild`.
 
     def __init__(
         self, config: TrainConfig, world: World, custom: CustomModel | None = None
@@ -87,7 +86,7 @@ class TransformerEngine(Engine[Optimizer]):
         )
 
     def _build(self, config: TrainConfig, world: World, custom: CustomModel | None = None) -> None:
-        self.config, self.plan = config, make_plan(config, world, stock_hybrid=self.stock_hybrid)
+        self.config, self.plan = config, make_plan(config, world)
         pieces = config.context_parallel
         self.piece = Piece.among(world.subgroup(pieces)) if pieces > 1 else None
         if config.model.custom and custom is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.checkpoint.source import Description, Source
+from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.changes import LAYOUT, Change, compare
 from olmo_resume.data.mixture.listing import sources_of
@@ -31,7 +31,6 @@ _KERNELS = (
     "kernels",
     "bits",
 )
-_IN_THE_FIRST_RELEASE = {"bits": 1, "kernels": []}  # Which did not record these.
 _SAME_MODEL = (
     "Put the setting back to continue it, or start a new model with --load_path=null and a new "
     "--save_folder."
@@ -187,13 +186,6 @@ def reconcile(
     )
 
 
-def began_with_stock_hybrid(saved: Description, config: TrainConfig) -> bool:
-    """Nothing else has ever turned `portable` into `fixed`."""
-    lowered = saved.environment.get("determinism") == "fixed"
-    hybrid = config.fsdp is not None and "HYBRID" in config.fsdp.sharding_strategy
-    return lowered and hybrid and saved.config["determinism"] == config.determinism == "portable"
-
-
 def _begins_a_stage(
     config: TrainConfig,
     data: TrainingData,
@@ -256,9 +248,9 @@ def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[st
         return [f"the checkpoint is in the {source.format} format, from other software"]
     if now["determinism"] == "off":
         return ["determinism is off"]
-    then = _IN_THE_FIRST_RELEASE | {"triton": now.get("triton")} | then
+    then = {"triton": now.get("triton")} | then  # It is not always recorded.
     keys = _KERNELS if now["determinism"] == "portable" else (*_KERNELS, "ranks", "nodes", "nccl")
-    return [
+    return [*source.description.drift] + [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
         + ("" if key in _KERNELS else ", under determinism: fixed")
         for key in keys

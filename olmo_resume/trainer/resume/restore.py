@@ -16,7 +16,7 @@ from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
-from olmo_resume.trainer.resume.reconcile import Continuation, began_with_stock_hybrid, reconcile
+from olmo_resume.trainer.resume.reconcile import Continuation, reconcile
 from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 
@@ -72,27 +72,6 @@ class Restorer:
         )
 
     def _compare(self, source: Source, own: bool, toward: Mapping[str, Any] | None) -> Continuation:
-        """A hybrid run of release 0.1.0 keeps its stock sums, and so needs its model rebuilt."""
-        engine, saved = self.engine, source.description
-        continuation = self._compare_as_built(source, own, toward)
-        stock = began_with_stock_hybrid(saved, engine.config)
-        stock = stock and not one_shots.restarts_the_count(continuation.acting)
-        if stock == engine.stock_hybrid:
-            return continuation
-        engine.stock_hybrid = stock
-        self.stages.rebuilds["engine"]()
-        self.environment["determinism"] = engine.plan.determinism
-        if stock:
-            self.warn(
-                "This run began with release 0.1.0's hybrid sums, and keeps them: its bits hold on "
-                "the same ranks and nodes only. To make it portable from here on, resume it once "
-                "with --fsdp.sharding_strategy=FULL_SHARD."
-            )
-        return self._compare_as_built(source, own, toward)
-
-    def _compare_as_built(
-        self, source: Source, own: bool, toward: Mapping[str, Any] | None
-    ) -> Continuation:
         environment = self.environment | self.engine.kernels.choose(source.description.environment)
         return reconcile(
             source, self.engine, self.data, environment, self.warn, own=own, toward=toward
