@@ -44,7 +44,7 @@ __all__ = [
     "from_transformers",
     "load_config",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

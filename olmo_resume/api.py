@@ -7,7 +7,6 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, load_config
@@ -191,8 +191,9 @@ class ExactRun:
         self._user = UserPart(self._parts, "user", "What was passed to ExactRun.restore")
         self._user.attach(self._world, engine.mesh)
         self._run_id = self._store.run_id() or self._world.broadcast(uuid.uuid4().hex)
-        if not (restored := bool(self._store.restore_newest(self._load))):
-            self._adopt_optimizers({})
+        owners = Owners.of(engine.mesh)
+        engine.optimizer = AdoptedOptimizers(self._optimizers, engine.model, owners, engine.seed)
+        restored = bool(self._store.restore_newest(self._load))
         for warning in engine.optimizer.take_over(lambda: self.step):
             if self.rank == 0:
                 log.warning("%s", warning)
@@ -217,11 +218,6 @@ class ExactRun:
                     f"ExactRun.restore got a {type(part).__name__} as {name}. Wrap it in a class "
                     "that has state_dict and load_state_dict."
                 )
-
-    def _adopt_optimizers(self, saved: Mapping[str, Any]) -> None:
-        engine = self._engine
-        arguments = engine.model, Owners.of(engine.mesh), engine.seed, saved
-        engine.optimizer = AdoptedOptimizers(self._optimizers, *arguments)
 
     def backward(
         self, loss_of: Callable[[Tensor], Tensor], *, max_grad_norm: float | None = None
@@ -278,12 +274,16 @@ class ExactRun:
         return self._engine
 
     def _load(self, source: Source) -> bool:
-        engine, saved = self._engine, source.description
-        self._adopt_optimizers(saved.parts)
+        engine = self._engine
+        upgrade.exact_run(
+            source,
+            by_owners=engine.optimizer.by_owners,
+            unsaved=engine.model.unsaved_buffers,
+            trainable=engine.trainable.state_dict(),
+        )
+        saved = source.description
         ours = {name: shard.shape for name, shard in engine.weights.items()}
         theirs = {n: spec.shape for n, spec in source.specs.items() if n.startswith("model/")}
-        for name in engine.model.unsaved_buffers:  # Release 0.1.0 saved them.
-            theirs.pop(f"model/{name}", None)
         checks = {
             "seed or number of instances": saved.data == self._data,
             "model": theirs == ours,
@@ -296,7 +296,13 @@ class ExactRun:
                 "Put that back, or choose another save_folder."
             )
         self._progress = saved.progress or Progress()
-        load = partial(engine.load, source, {"user": self._user})
-        generators = engine.trainable.load_around(load, saved.parts.get("trainable"), self.step)
+        generators = engine.load(source, {"trainable": engine.trainable, "user": self._user})
         engine.seed_generators(self.step, generators)
+        if source.drift and self.rank == 0:
+            log.warning(
+                "%s is loaded whole, but later bits differ from those of the code that saved "
+                "it: %s.",
+                source.location,
+                "; ".join(source.drift),
+            )
         return True

@@ -148,7 +148,7 @@ class Timeline:
         logged = [event for each in self.launches for event in each.named("data") if event.content]
         if opening := next((e for e in reversed(launch.named("data")) if e.step < step), None):
             return next((event.content for event in logged if event.id == opening.id), None)
-        # A job of the first release, whose files the job that edited them has logged.
+        # This job logged no files, but the one that edited them may have.
         plain = (e.content for e in logged if e.data == launch.start.data)
         return next((each for each in plain if each and not each.get("mixture")), None)
 

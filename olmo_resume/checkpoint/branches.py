@@ -33,7 +33,7 @@ class Branch(NamedTuple):
     step: int  # -1 where the run starts over.
     run: str  # A `run_tag`. EVERY_RUN sets aside all that any run saved before this time.
     name: str  # Of the folder in `abandoned/` for what it leaves behind.
-    parent: str | None = None  # The first release recorded none: it is the branch before.
+    parent: str | None = None  # If it names none, it is the run's branch before this one.
     # A digest of the changes of settings and the rollbacks that it trains under. It is empty where
     # a branch only returns to those that the checkpoint of `step` was trained under.
     recipe: str = ""
@@ -102,7 +102,7 @@ class Tree:
         return next(earlier, MAIN)
 
     def branch_of(self, head: Head) -> str:
-        """The first release recorded none. Its checkpoints are on the newest of their time."""
+        """A checkpoint that names no known branch is on the newest of its time."""
         if head.branch in self._paths:
             return head.branch
         if head not in self._labels:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from olmo_resume.checkpoint import blobs
+from olmo_resume.checkpoint import blobs, upgrade
 from olmo_resume.checkpoint.branches import Branch, parse_branch
 from olmo_resume.checkpoint.catalog import UNSHARDED, Entry, Listing
 from olmo_resume.checkpoint.manifest import (
@@ -68,10 +68,7 @@ def read_unsharded_head(location: str) -> Head | None:
         text = blobs.read(sidecar, 0, min(blobs.size(sidecar), MAX_HEAD_BYTES)).decode("ascii")
         if found := re.search(r'"head": (\{[^}]*\})', text):
             return head_from(json.loads(found[1]))
-        # The first release wrote no head, and an export has none. The file's date stands in.
-        step, run_id = (re.findall(f'"{key}": (.*),', text)[0] for key in ("step", "run_id"))
-        saved_ns = 0 if is_url(location) else os.stat(sidecar).st_mtime_ns
-        return Head("0" * 32, json.loads(run_id), int(step), saved_ns, False, False, 0, 0)
+        return upgrade.unsharded_head(sidecar, text)
     except (DamagedCheckpointError, IndexError, *MALFORMED):
         return None
 
@@ -112,9 +109,9 @@ def scan(folder: str, *, uploaded: bool = False) -> list[Entry]:
                 raise
             # A bad sector under an old checkpoint matters only to whoever needs that one.
             return Entry(int(match[1]), location, None, unreadable=True)
-        # The first release left abandoned unsharded uploads in place, with nothing to tell by.
-        unplaced = uploaded and entry and entry.unsharded and not (entry.head and entry.head.branch)
-        return None if unplaced else entry
+        if uploaded and entry and entry.unsharded:
+            return entry if entry.head and upgrade.is_placed(entry.head) else None
+        return entry
 
     entries = in_threads(look, blobs.names_in(folder), 10 if is_url(folder) else 1)
     return sorted(filter(None, entries), key=lambda entry: entry.order)
@@ -125,9 +122,7 @@ def _scan_abandoned(folder: str, branches: Iterable[Branch], uploaded: bool) -> 
     for name in times.keys() & blobs.names_in(blobs.join(folder, ABANDONED)) if times else ():
         for entry in scan(blobs.join(folder, ABANDONED, name), uploaded=uploaded):
             if head := entry.head:
-                if head.unsharded and not head.branch:  # Copying a file may have changed its date.
-                    head = replace(head, saved_ns=min(head.saved_ns, times[name] - 1))
-                yield replace(entry, head=head, aside=True)
+                yield replace(entry, head=upgrade.head_set_aside(head, times[name]), aside=True)
 
 
 def emptied_steps(folder: Path) -> list[str]:

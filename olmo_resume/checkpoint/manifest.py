@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from olmo_resume.checkpoint import blobs, upgrade
+from olmo_resume.checkpoint import blobs
 from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
 from olmo_resume.progress import Progress
@@ -49,7 +49,7 @@ class Head:
     node_local: bool
     ranks: int
     total_bytes: int
-    branch: str | None = None  # The first release recorded none.
+    branch: str | None = None  # If it names none, `Tree.branch_of` goes by its time.
     kept: bool = False  # Retention never removes it.
 
     @property
@@ -209,7 +209,7 @@ def _parse(content: bytes, location: str) -> Manifest:
     if progress.step != head.step:
         raise ValueError("it names two steps")
     rest = (_typed(found[key], dict) for key in ("config", "data", "environment", "parts"))
-    description = upgrade.description(Description(progress, head.run_id, *rest))
+    description = Description(progress, head.run_id, *rest)
     return Manifest(head, description, block_bytes, specs, runs, files)
 
 

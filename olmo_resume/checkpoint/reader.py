@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint import blobs, layout, upgrade
 from olmo_resume.checkpoint.catalog import Entry
 from olmo_resume.checkpoint.manifest import (
     FORMAT,
@@ -58,6 +58,7 @@ class NativeSource(Source):
         self._folder = folder
         self._files: dict[int, ShardFile] = {}
         self._rank_states: dict[int, bytes] = {}
+        upgrade.checkpoint(self)
 
     def _file(self, rank: int) -> ShardFile:
         if rank not in self._files:

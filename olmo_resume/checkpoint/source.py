@@ -32,8 +32,6 @@ class Description:
     data: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)
-    # Why this code's later steps differ from those of the code that saved it. It is not stored.
-    drift: tuple[str, ...] = ()
 
 
 class Source(ABC):
@@ -49,6 +47,7 @@ class Source(ABC):
     specs: Mapping[str, TensorSpec]
     head: Head | None = None  # Its entry in a catalog, if it was found through one.
     notes: tuple[str, ...] = ()  # What the user should know, such as what could not be checked.
+    drift: tuple[str, ...] = ()  # Why later steps differ from those of the code that saved it.
     obstacles: tuple[str, ...] = ()  # Why its place in the data means nothing to this trainer.
 
     @abstractmethod

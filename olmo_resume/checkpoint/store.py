@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import xxhash
 
-from olmo_resume.checkpoint import blobs, layout
+from olmo_resume.checkpoint import blobs, layout, upgrade
 from olmo_resume.checkpoint import folder as folders
 from olmo_resume.checkpoint.background.saver import Saver
 from olmo_resume.checkpoint.background.uploads import Remote
@@ -250,8 +250,7 @@ class CheckpointStore:
         if self.remote:
             own = self.catalog(remote_too=False).leading_to(run_id, branch)
             heads = [c.head for c in own if c.head and not c.uploaded]
-        # The first release's unsharded saves have no head by which to know them once uploaded.
-        saver.follow(branches, [head for head in heads if head.branch or not head.unsharded])
+        saver.follow(branches, list(filter(upgrade.is_placed, heads)))
         if saver.uploader and new and not isinstance(self._uploaded, StorageError):
             saver.uploader.wait(_SECONDS_TO_SEND_A_BRANCH, branches_only=True)
 

@@ -1,15 +1,189 @@
-"""Turns what earlier releases stored into today's types, at load. Imports no torch."""
+"""Turns what earlier releases stored into today's types, at load. Imports no torch.
 
+No other module knows of an earlier release. Nothing here changes a stored file.
+"""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from olmo_resume.checkpoint.source import Description
+from olmo_resume.checkpoint.branches import Branch, Tree, run_tag
+from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.checkpoint.source import Description, Source, TensorSpec
+from olmo_resume.data.identity import Survey, fingerprint
+from olmo_resume.data.mixture.listing import sizes_of
+from olmo_resume.storage.files import is_url
+
+# Checkpoints
 
 
-def description(saved: Description) -> Description:
+def checkpoint(source: Source) -> None:
+    """Bring one of ours up to date, sharded or not, as soon as it is opened."""
+    saved = source.description
     if not saved.environment:
-        return saved
-    environment, drift = {"bits": 1, "kernels": []} | saved.environment, []
-    # Nothing else has ever turned `portable` into `fixed`.
+        return
+    environment = {"bits": 1, "kernels": []} | saved.environment  # 0.1.0 recorded neither.
+    source.description = replace(saved, environment=environment)
+    # Only the hybrid sharding of a run that 0.1.0 began has ever turned `portable` into `fixed`.
     if (saved.config.get("determinism"), environment.get("determinism")) == ("portable", "fixed"):
-        drift.append("its hybrid sums had no fixed order, and now have one")
-    return replace(saved, environment=environment, drift=tuple(drift))
+        source.drift += ("its hybrid sums had no fixed order, and now have one",)
+
+
+def exact_run(
+    source: Source,
+    *,
+    by_owners: Collection[str],
+    unsaved: Collection[str],
+    trainable: Mapping[str, Any],
+) -> None:
+    """Bring an `ExactRun`'s checkpoint up to date, which takes knowledge of the user's objects.
+
+    `by_owners` names the parts of the optimizers that the owner method steps, and `unsaved` the
+    model's non-persistent buffers. `trainable` is that part's state as the program has set it.
+    """
+    saved, drift = source.description, list(source.drift)
+    parts = dict(saved.parts)
+    if "trainable" not in parts:  # 0.1.0 saved it.
+        buffers = {f"model/{name}" for name in unsaved}
+        source.specs = {name: spec for name, spec in source.specs.items() if name not in buffers}
+        if saved.progress and saved.progress.step:
+            drift.append(_UNUSED_MOVED)
+            drift.append(
+                "if the optimizer was built after a first forward pass, it left parameters as "
+                "they were, and now trains them"
+            )
+        parts["trainable"] = trainable
+    # 0.2.0 recorded which of those two faults it kept.
+    if parts["trainable"].get("zeros_for_unused"):
+        drift.append(_UNUSED_MOVED)
+    if held := parts["trainable"].get("never_updated"):
+        drift.append(
+            f"{len(held)} parameter(s), such as {held[0]}, were never updated, and now train"
+        )
+    for name in by_owners:
+        if "state" in parts.get(name, {}):  # 0.1.0 stepped every kind on the shards.
+            parts[name] = settings = dict(parts[name])
+            prefix = "".join(f"optimizer{number}." for number in re.findall(r"\d+", name))
+            parts[name.replace("stock_", "owned_")] = {
+                parameter: _owned_state(entries, f"{prefix}{{}}/{parameter}", source.specs)
+                for parameter, entries in settings.pop("state").items()
+                if entries
+            }
+            drift.append(f"{settings['kind']} stepped on shards, and now steps whole parameters")
+    source.description, source.drift = replace(saved, parts=parts), tuple(drift)
+
+
+_UNUSED_MOVED = (
+    "if a step leaves a parameter unused, decay and momentum moved it, and now it stays as it is"
+)
+
+
+def _owned_state(
+    entries: Mapping[str, Any], pattern: str, specs: Mapping[str, TensorSpec]
+) -> dict[str, Any]:
+    """One parameter's state, as `distributed/packing.py` outlines it. Tensors keep their names."""
+    own, tensors = {}, {}
+    for key, entry in entries.items():
+        if "value" in entry:
+            own[key] = entry["value"]
+            continue
+        name = pattern.replace("{}", key, 1)
+        own[key] = {"$tensor": name}
+        shape, dtype = list(specs[name].shape), specs[name].dtype
+        on_host = entry["on_host"] and entry["shape"] is not None  # A shard follows its parameter.
+        tensors[name] = {"shape": shape, "dtype": dtype, "on_host": on_host}
+    return {"own": own, "$tensors": tensors}
+
+
+def unsharded_head(sidecar: str, first_lines: str) -> Head:
+    """0.1.0 wrote no head into a sidecar, and an export has none. The file's date stands in."""
+    step, run_id = (re.findall(f'"{key}": (.*),', first_lines)[0] for key in ("step", "run_id"))
+    return Head(
+        save_id="0" * 32,
+        run_id=json.loads(run_id),
+        step=int(step),
+        saved_ns=0 if is_url(sidecar) else os.stat(sidecar).st_mtime_ns,
+        ephemeral=False,
+        node_local=False,
+        ranks=0,
+        total_bytes=0,
+    )
+
+
+def head_set_aside(head: Head, set_aside_ns: int) -> Head:
+    """A date that stands in may be that of a later copy of the file."""
+    if is_placed(head):
+        return head
+    return replace(head, saved_ns=min(head.saved_ns, set_aside_ns - 1))
+
+
+def is_placed(head: Head) -> bool:
+    """Whether a copy of this save can be told from an abandoned one of the same step.
+
+    With `unsharded_head` it cannot, and 0.1.0 left abandoned uploads in place.
+    """
+    return bool(head.branch) or not head.unsharded
+
+
+# Logs
+
+
+def unlabelled_log(
+    events: Sequence[Mapping[str, Any]], branches: Iterable[Branch]
+) -> tuple[str, str] | None:
+    """The run and the branch of a log, from what lies in its folder. None if it has no start.
+
+    0.1.0 wrote no label. Its log is on the last branch that it recorded, with no parent, there.
+    """
+    starts = [event for event in events if event["event"] == "start"]
+    if not starts:
+        return None
+    run = run_tag(starts[-1].get("run_id"))
+    tree = Tree(branch for branch in branches if branch.parent is None)
+    return run, tree.newest_at(run, float("inf"))
+
+
+# Token files. 0.1.0, like OLMo, took an llm.c or LitGPT header for tokens. The position in such a
+# run's data counts in that reading, and means nothing in another, so the run keeps it.
+
+
+def samples_read_raw(saved: Description | None, survey: Survey) -> frozenset[str]:
+    """For `with_headers_as_tokens`. Other trainers list no files, and read every one raw."""
+    if not (saved and saved.progress):
+        return frozenset()
+    if not saved.data:
+        return raw_samples(survey)
+    return frozenset(file["sample"] for file in saved.data.get("files", []))
+
+
+def raw_samples(survey: Survey) -> frozenset[str]:
+    """The sample of each file with a header, read raw."""
+    return frozenset(f["unparsed"]["sample"] for f in survey.get("files", []) if "unparsed" in f)
+
+
+def with_headers_as_tokens(survey: Survey, samples: frozenset[str]) -> Survey:
+    """The survey in which each file whose raw reading has one of these samples is read so."""
+    if not samples & raw_samples(survey):
+        return survey
+    files = [
+        file | file["unparsed"] if file.get("unparsed", {}).get("sample") in samples else file
+        for file in survey["files"]
+    ]
+    length = survey["sequence_length"] * survey.get("chunk_size", 1)
+    mixed = "sources" in survey
+    digest = fingerprint(length if mixed else survey["sequence_length"], files, mixed)
+    found = survey | {"files": files, "fingerprint": digest}
+    return found | {"instances": sum(sizes_of(found))}
+
+
+def note_on_headers(survey: Survey, location: str) -> str | None:
+    files = survey.get("files", [])
+    if not (raw := [f["path"] for f in files if "unparsed" in f and not f["offset_bytes"]]):
+        return None
+    return (
+        f"{location} was trained on the headers of {len(raw):,} file(s), such as {raw[0]}, as "
+        "if they were tokens. The run goes on as it began. A new run leaves them out."
+    )

@@ -61,8 +61,8 @@ def run(args: argparse.Namespace) -> int:
 def _in_words(record: dict[str, Any]) -> str:
     stage = f" (stage {record['stage']})" if "stage" in record else ""
     lines = [f"step {record['step']}{stage}: {' '.join(map(str, record['indices']))}"]
-    for each in record.get("instances", ()):
-        file = each["source"] + (f" ({each['source_name']})" if "source_name" in each else "")
-        lines.append(f"  instance {each['index']}: {file}, from token {each['start']:,}")
+    for number, each in zip(record["indices"], record.get("instances", ()), strict=False):
+        file = each["path_now"] + (f" ({each['source']})" if "source" in each else "")
+        lines.append(f"  instance {number}: {file}, from token {each['start']:,}")
         lines.append(textwrap.indent(each["text"], "    | ", lambda line: True))
     return printable("\n".join(lines))

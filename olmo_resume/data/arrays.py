@@ -49,7 +49,7 @@ class ArrayFile:
     sample: str | None = field(default=None, compare=False)  # That of its windows, if known.
     # Further versions, under which a web server's mirrors have given the same content.
     _mirrored: set[str] = field(default_factory=set, compare=False, init=False, repr=False)
-    # The file as the first release read it, if that took the header for tokens.
+    # The file as OLMo reads it, if that takes the header for tokens.
     unparsed: "ArrayFile | None" = field(default=None, compare=False)
 
     @classmethod

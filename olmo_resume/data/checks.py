@@ -10,7 +10,6 @@ from olmo_resume.config import DataConfig, ModelConfig, TrainConfig
 from olmo_resume.config.sections import TokenizerConfig
 from olmo_resume.data.identity import Survey
 from olmo_resume.data.record import refuse_other_tokenizer
-from olmo_resume.data.unparsed import read_raw
 from olmo_resume.errors import ConfigError, DataError
 
 
@@ -88,11 +87,6 @@ def against_configured_tokenizer(survey: Survey, config: TrainConfig) -> Iterato
 
 
 def against_checkpoint(survey: Survey, saved: Survey, location: str) -> Iterator[str]:
-    if raw := read_raw(survey):
-        yield (
-            f"{location} was trained on the headers of {len(raw):,} file(s), such as {raw[0]}, as "
-            "if they were tokens. The run goes on as it began. A new run leaves them out."
-        )
     now, then = survey.get("tokenizer"), saved.get("tokenizer")
     if now and then and now["fingerprint"] != then["fingerprint"]:
         yield (

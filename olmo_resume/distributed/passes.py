@@ -30,7 +30,6 @@ class Passes:
     def __init__(self, units: Sequence[Any], calls: CallOrder) -> None:
         self.calls, self._units = calls, units
         self.used: set[int] = set()  # Ids of the parameters that this rank has given a gradient.
-        self.ran_outside_a_step = False
         self._in_round = False
         self._running: list[Any] = []
         self._owed: Counter[nn.Module] = Counter()  # Backward passes still to come, by unit.
@@ -85,7 +84,6 @@ class Passes:
             if unit is self._units[-1]:
                 self.calls.note(END)
         elif unit is self._units[-1]:
-            self.ran_outside_a_step = True
             for each in self._units:  # Or `parameters()` would give copies, which never train.
                 each.reshard()
 

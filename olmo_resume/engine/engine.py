@@ -144,7 +144,8 @@ class Engine(Generic[OptimizerT]):
         each = [n / loss_scale for n in norms.norms_from(shards, sums.tolist(), agreed.tolist())]
         by_name = dict(zip(gradients, each, strict=True))
         unused = [name for name, used in zip(gradients, uses.tolist(), strict=True) if not used]
-        for name in self.trainable.withhold(unused):
+        self.model.drop_gradients(unused)  # Plain torch would have none.
+        for name in unused:
             del by_name[name]
         return Sums(
             losses=np.add.reduce(

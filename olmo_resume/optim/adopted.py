@@ -128,7 +128,7 @@ class ByOwners:
 
 
 class AdoptedOptimizers:
-    """All of a run's. `saved` are the parts of the checkpoint that it goes on from, if any."""
+    """All of a run's."""
 
     def __init__(
         self,
@@ -136,17 +136,14 @@ class AdoptedOptimizers:
         model: ShardedModel,
         owners: Owners,
         seed: int,
-        saved: Mapping[str, Any],
     ) -> None:
         self.each: dict[str, StockOptimizer | ByOwners] = {}
         self.parts: dict[str, Any] = {}
         for number, optimizer in enumerate(optimizers, 1):
             suffix, prefix = (f" #{number}", f"optimizer{number}.") if number > 1 else ("", "")
             name = f"stock_optimizer{suffix}"
-            # Release 0.1.0 stepped every kind on the shards, and its runs go on as they began.
-            began_so = "state" in saved.get(name, {})
             # A schedule-free one is elementwise too, and its eval() needs the state at hand.
-            if type(optimizer) in _ELEMENTWISE or began_so or hasattr(optimizer, "eval"):
+            if type(optimizer) in _ELEMENTWISE or hasattr(optimizer, "eval"):
                 self.each[name] = StockOptimizer(optimizer, model.module, model.world.rank, prefix)
             else:
                 self.each[name] = by_owners = ByOwners(optimizer, model, owners, seed, prefix)
@@ -160,6 +157,11 @@ class AdoptedOptimizers:
     @property
     def owned(self) -> list[OwnedOptimizer]:
         return [each.owned for each in self.each.values() if isinstance(each, ByOwners)]
+
+    @property
+    def by_owners(self) -> list[str]:
+        """The names of the parts whose optimizers the owner method steps."""
+        return [name for name, each in self.each.items() if isinstance(each, ByOwners)]
 
     def take_over(self, steps_so_far: Callable[[], int]) -> list[str]:
         whole = (each for each in self.each.values() if isinstance(each, ByOwners))

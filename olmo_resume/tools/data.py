@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from olmo_resume.analysis.timeline import Timeline
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.data.arrays import ArrayFile, open_array
 from olmo_resume.data.corpus import Corpus, list_entries, open_parts
@@ -19,7 +20,6 @@ from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
-from olmo_resume.data.unparsed import samples_of, with_headers_as_tokens
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import redact
@@ -81,7 +81,7 @@ class RunData:
         return event.stage if event else None
 
     def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
-        """Each instance's file and its index there, or with `text` what it says."""
+        """Each instance's file and its index there, and with `text` what it says."""
         data, found = self._data_of(step), []
         table, length = data.table, data.survey["sequence_length"]
         if not all(0 <= index < table.starts[-1] for index in indices):
@@ -89,13 +89,12 @@ class RunData:
         for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
             file, index = table.files[place], number - int(table.starts[place])
             instance = {"path": file["path"], "index": index}
-            if text:  # Release 0.1.0 gave `index` and `source` other meanings here.
-                array, start = self._open(file, step), index * length
-                instance |= {"index": number, "index_in_file": index, "source": array.name}
-                ids = array.read(start, length).tolist()
-                instance |= {"start": start, "text": self._tokenizer.decode(ids)}
             if "source" in file:
-                instance["source_name" if text else "source"] = file["source"]
+                instance["source"] = file["source"]
+            if text:
+                array, start = self._open(file, step), index * length
+                decoded = self._tokenizer.decode(array.read(start, length).tolist())
+                instance |= {"path_now": array.name, "start": start, "text": decoded}
             found.append(instance)
         return found
 
@@ -190,7 +189,7 @@ class RunData:
 
     @cached_property
     def _configured(self) -> dict[str, Any]:
-        """For a step whose files the log does not list, as the first release's does not."""
+        """For a step whose files the log does not list."""
         data, model = self._config.data, self._config.model
         if data.custom_dataset is not None:
             raise UserError(
@@ -213,7 +212,8 @@ class RunData:
     @cached_property
     def _configured_raw(self) -> dict[str, Any]:
         survey = self._configured["survey"]
-        return {"survey": with_headers_as_tokens(survey, samples_of(survey)), "mixture": None}
+        raw = upgrade.with_headers_as_tokens(survey, upgrade.raw_samples(survey))
+        return {"survey": raw, "mixture": None}
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -43,7 +43,7 @@ def events(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Record]:
 
 
 def _by_job(records: Sequence[Record]) -> dict[int, list[Record]]:
-    """The first release's starts have no `job_ns`. Its jobs count as one, before all others."""
+    """By each start's `job_ns`. Events before the first that has one count as one job."""
     jobs: dict[int, list[Record]] = {}
     key = 0
     for record in records:

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.corpus import list_entries, open_parts
@@ -19,7 +20,6 @@ from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
-from olmo_resume.data.unparsed import samples_of, with_headers_as_tokens
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
 
@@ -56,16 +56,10 @@ class TrainingData:
         self.table = FileTable(self.survey) if "sources" in self.survey else None
 
     def read_headers_as_in(self, saved: Description | None) -> bool:
-        """Take the headers for tokens that this checkpoint did. Say if that changes anything.
-
-        Collective. Other trainers' checkpoints list no files, and read every one raw.
-        """
-        samples: frozenset[str] = frozenset()
-        if saved and saved.progress:
-            listed = frozenset(file["sample"] for file in saved.data.get("files", []))
-            samples = listed if saved.data else samples_of(self.survey)
+        """Read each file as this checkpoint did. Say if that changes anything. Collective."""
+        samples = upgrade.samples_read_raw(saved, self.survey)
         before, self._unparsed = self._unparsed, samples
-        if changes := self.world.any(bool((before ^ samples) & samples_of(self.survey))):
+        if changes := self.world.any(bool((before ^ samples) & upgrade.raw_samples(self.survey))):
             self.reopen()
         return changes
 
@@ -76,7 +70,8 @@ class TrainingData:
             key = length, data.chunk_size, data.custom_dataset is None and (*list_entries(data),)
         if self.world.any(key not in self._surveys):
             self._surveys[key] = _survey(config, self.world)
-        found = with_weights(with_headers_as_tokens(self._surveys[key], self._unparsed), data)
+        as_read = upgrade.with_headers_as_tokens(self._surveys[key], self._unparsed)
+        found = with_weights(as_read, data)
         if (instances := instances_in_use(found)) < config.global_train_batch_size:
             raise DataError(
                 f"The data holds {instances:,} instances of {length:,} tokens, less than one "

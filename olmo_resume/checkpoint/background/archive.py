@@ -40,7 +40,7 @@ def _delete(location: str) -> None:
 
 def _is_whole(location: str) -> bool:
     """Shards are confirmed before their manifest is sent, but a kill may come before that is
-    confirmed in turn, and the first release confirmed nothing."""
+    confirmed in turn."""
     try:
         sizes = [file.size for file in read_manifest(location).files]
         shards = [blobs.join(location, shard_name(rank)) for rank in range(len(sizes))]

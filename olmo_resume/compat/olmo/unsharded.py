@@ -5,6 +5,7 @@ import dataclasses
 import math
 from typing import Any
 
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.layout import SIDECAR
 from olmo_resume.compat.olmo import sidecar
 from olmo_resume.compat.olmo.names import bare, state_by_name
@@ -125,6 +126,7 @@ def _described_by_sidecar(found: Contents) -> ForeignSource:
     if saved and not agree:
         raise damaged(found.location, f"train.pt and {SIDECAR} are not of the same save")
     source.description, source.rank_states = description, rank_states
+    upgrade.checkpoint(source)
     return source
 
 

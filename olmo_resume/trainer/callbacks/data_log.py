@@ -41,7 +41,7 @@ class DataLog(Callback):
         edits, data.edits = data.edits, []
         old = edits[0][0] if edits else None
         if old and "sources" not in old and old["fingerprint"] not in known and step.number > 1:
-            self._log(step, old, None, known)  # The first release logged no files.
+            self._log(step, old, None, known)  # The log has no list of what came before.
         told = [line for _, lines in edits for line in lines]
         detail = {"detail": "; ".join(told)} if told else {}
         self._log(step, data.survey, to_json(self.mixture.current), known, **detail)

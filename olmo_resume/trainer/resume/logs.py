@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from olmo_resume.checkpoint import blobs, layout
-from olmo_resume.checkpoint.branches import Tree, run_tag
+from olmo_resume.checkpoint import blobs, layout, upgrade
+from olmo_resume.checkpoint.branches import Tree
 from olmo_resume.checkpoint.nodes import Exchange, Incoming, Outgoing
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import StorageError
@@ -70,15 +70,10 @@ def _write_label(folder: Path, label: Label) -> None:
 
 
 def label_of(folder: Path) -> Label | None:
-    """The first release wrote no label. Its log is on the last branch that it recorded there."""
     if label := _read_label(folder):
         return label
-    starts = [event for event in history.read_events(folder) if event["event"] == "start"]
-    if not starts:
-        return None
-    run = run_tag(starts[-1].get("run_id"))
-    tree = Tree(each for each in layout.read_branches(str(folder)) if each.parent is None)
-    return Label(run, tree.newest_at(run, float("inf")))
+    found = upgrade.unlabelled_log(history.read_events(folder), layout.read_branches(str(folder)))
+    return Label(*found) if found else None
 
 
 def pin_label(folder: Path) -> None:

@@ -250,7 +250,7 @@ def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[st
         return ["determinism is off"]
     then = {"triton": now.get("triton")} | then  # It is not always recorded.
     keys = _KERNELS if now["determinism"] == "portable" else (*_KERNELS, "ranks", "nodes", "nccl")
-    return [*source.description.drift] + [
+    return list(source.drift) + [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
         + ("" if key in _KERNELS else ", under determinism: fixed")
         for key in keys

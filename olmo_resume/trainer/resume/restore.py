@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.data.checks import against_checkpoint
 from olmo_resume.data.identity import Survey
@@ -83,6 +84,8 @@ class Restorer:
         steering = state.steering
         self._use_threads(continuation.threads)
         self.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
+        if note := upgrade.note_on_headers(self.data.survey, source.location):
+            self.warn("%s", note)
         for line in against_checkpoint(self.data.survey, saved.data, source.location):
             self.warn("%s", line)
         self.beat("load")
