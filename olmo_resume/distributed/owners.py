@@ -118,9 +118,28 @@ class Owners:
         sends = [sum(map(len, each)) for each in pieces]
         receives = [0 if rank == self.rank else sum(each) for rank, each in enumerate(sizes)]
         sent = torch.cat([like.new_empty(0), *(piece for each in pieces for piece in each)])
-        received = like.new_empty(sum(receives))
-        dist.all_to_all_single(received, sent, receives, sends, group=self.group)
+        received = self._send_and_receive(sent, sends, receives)
         return [
             kept if rank == self.rank else part.split(sizes[rank]) if sizes[rank] else ()
             for rank, part in enumerate(received.split(receives))
         ]
+
+    def _send_and_receive(self, sent: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+        """An all-to-all among the pairs that have something to send.
+
+        Ranks can far outnumber tasks, and torch's own would send each of them an empty message.
+        """
+        device = sent.device
+        if dist.get_backend(self.group) == "gloo":  # As on a shared GPU. It sends only from hosts.
+            sent = sent.cpu()
+        received = sent.new_empty(sum(receives))
+        parts = {dist.irecv: received.split(receives), dist.isend: sent.split(sends)}
+        transfers = [
+            dist.P2POp(transfer, part, group=self.group, group_peer=rank)
+            for transfer, by_rank in parts.items()
+            for rank, part in enumerate(by_rank)
+            if len(part)
+        ]
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()
+        return received.to(device)

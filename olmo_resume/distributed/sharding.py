@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from olmo_resume.distributed import collectives
 from olmo_resume.distributed.calls import CallOrder
 from olmo_resume.distributed.passes import Passes
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.sums.ordered import Exchange, OrderedSum
-from olmo_resume.distributed.sums.replicas import ReplicaExchange, ReplicatedSum
+from olmo_resume.distributed.sums.replicas import ReplicatedSum
 from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.torch_versions import notice_unfrozen_parameters, outdated
 from olmo_resume.distributed.world import World
@@ -56,12 +57,12 @@ class ShardedModel:
     ) -> None:
         self.module, self.world, self.layout = module, world, layout
         self.assignment = layout.assignment(world.size)
-        self.exchange = self._across = None
+        self.exchange = self._holders = None
         # Under ordered sums FSDP2 sees only this rank's replica, and so sends no all-reduce.
         mesh = world.mesh(layout.replicas, own_replica=self.assignment.replicas > 1)
         if self.assignment.replicas > 1:
-            holders = world.subgroup(layout.replicas, stride=self.assignment.width)
-            self._across = ReplicaExchange(holders, world.device)
+            self._holders = world.subgroup(layout.replicas, stride=self.assignment.width)
+            collectives.connect(self._holders, world.device)
         if layout.reduce_group_size is not None:
             self.exchange = Exchange(world, mesh.get_group(), self.assignment)
         # Ordered sums widen the gradients as they add them, which loses no bit.
@@ -73,7 +74,7 @@ class ShardedModel:
             # The root's parameters are the first that the backward pass needs.
             reshard = layout.reshard_after_forward and unit is not module and mesh.size() > 1
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
-            self._replace_averaging(unit)
+            self._replace_collectives(unit)
         self.passes = None if regular else Passes(self._units, CallOrder(world))
         if any(parameter.is_meta for parameter in module.parameters()):
             self._allocate()
@@ -89,18 +90,22 @@ class ShardedModel:
         for each, own in buffers:
             each._buffers.update(own)
 
-    def _replace_averaging(self, unit: FSDPModule) -> None:
-        """Losses are already divided by the global batch, so gradients are only added."""
-        if self.assignment.width > 1:
+    def _replace_collectives(self, unit: Any) -> None:
+        unit.set_custom_all_gather(collectives.AllGather())
+        if self.assignment.width > 1:  # Losses are already divided by the global batch.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        if self.exchange is not None:
-            summer: Any = OrderedSum(self.exchange)
-            if self._across is not None:
-                summer = ReplicatedSum(self.exchange, self._across)
-            unit.set_custom_reduce_scatter(summer)
-            if self.assignment.width == 1:
-                unit.set_all_reduce_hook(summer.on_one_rank)
+        if self.exchange is None:
+            unit.set_custom_reduce_scatter(collectives.ReduceScatter())
+            if self.layout.replicas > 1:  # FSDP2's all-reduce already waits for those before it.
+                unit.set_all_reduce_hook(collectives.note_launch)
+            return
+        summer = OrderedSum(self.exchange)
+        if self._holders is not None:
+            summer = ReplicatedSum(self.exchange, self._holders)
+        unit.set_custom_reduce_scatter(summer)
+        if self.assignment.width == 1:
+            unit.set_all_reduce_hook(summer.on_one_rank)
 
     @property
     def trainable(self) -> dict[str, bool]:
@@ -151,8 +156,6 @@ class ShardedModel:
                 yield term
         if self.exchange is not None:
             self.exchange.finish()
-        if self._across is not None:
-            self._across.finish()
         if not self._views_checked:
             self._check_views()
 
@@ -194,7 +197,7 @@ class ShardedModel:
         if self.exchange is None or self.exchange.checksums is None:
             return []
         by_sender = self.exchange.checksums.long()
-        dist.all_reduce(by_sender, group=self.exchange.to_owners.group)
+        dist.all_reduce(by_sender, group=self.exchange.replica)
         return [by_sender[self.exchange.rank]]
 
     def reshard(self) -> None:

@@ -47,6 +47,12 @@ def all_gather(*arguments: Any, **options: Any) -> Any:
     return (gather or torch.distributed.all_gather_into_tensor)(*arguments, **options)
 
 
+def reduce_scatter(*arguments: Any, **options: Any) -> Any:
+    """From one tensor. It has a new name from 2.13."""
+    scatter = getattr(torch.distributed, "reduce_scatter_single", None)
+    return (scatter or torch.distributed.reduce_scatter_tensor)(*arguments, **options)
+
+
 def allow_fake_collectives() -> None:
     """Older versions know what a collective does to fake tensors only once this is imported."""
     importlib.import_module("torch.distributed._tools.fake_collectives")

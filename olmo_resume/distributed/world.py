@@ -52,7 +52,7 @@ class World:
         """The ranks as FSDP2 takes them. With one replica, it makes no new communicator."""
         width, names = self.size // replicas, ("replicate", "shard")
         if replicas == 1 or own_replica:
-            group: Any = dist.group.WORLD if replicas == 1 else self.subgroup(width)
+            group = self.subgroup(width)
             return DeviceMesh.from_group(group, self.device.type, mesh_dim_names=("shard",))
         groups = [self.subgroup(replicas, stride=width), self.subgroup(width)]
         ranks = torch.arange(self.size).view(replicas, width)
@@ -60,10 +60,17 @@ class World:
 
     def subgroup(self, size: int, stride: int = 1) -> dist.ProcessGroup:
         """This rank's communicator, of those that hold `size` ranks which lie `stride` apart."""
+        everyone: Any = dist.group.WORLD
+        if size == self.size:
+            return everyone
         if (size, stride) not in self._groups:
             firsts = (rank for rank in range(self.size) if rank // stride % size == 0)
             members = [list(range(first, first + size * stride, stride)) for first in firsts]
-            self._groups[size, stride] = dist.new_subgroups_by_enumeration(members, self.timeout)[0]
+            if everyone.bound_device_id:  # NCCL makes them all at once, not one after another.
+                own = dist.split_group(split_ranks=members, timeout=self.timeout)
+            else:
+                own = dist.new_subgroups_by_enumeration(members, self.timeout)[0]
+            self._groups[size, stride] = own
         return self._groups[size, stride]
 
     def gather(self, value: T) -> list[T]:

@@ -13,14 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from olmo_resume.distributed.collectives import all_to_all
+
 _GROUPS: dict[str, dist.ProcessGroup] = {}  # An operator can take a name, but not a group.
 
 
-@torch.library.custom_op("olmo_resume::trade", mutates_args=())
+# It waits for a collective of another stream, which a CUDA graph cannot capture.
+@torch.library.custom_op("olmo_resume::trade", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _trade(parts: Tensor, group: str) -> Tensor:
     """Send `parts[i]` to rank i, and get that rank's part for this one in its place."""
     received = parts.new_empty(parts.shape)
-    dist.all_to_all_single(received, parts.contiguous(), group=_GROUPS[group])
+    all_to_all(received, parts.contiguous(), _GROUPS[group])
     return received
 
 

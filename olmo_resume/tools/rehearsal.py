@@ -223,10 +223,11 @@ class _Ledger(TorchDispatchMode):
         size = self.repeats * max(t.nbytes for t in tree_leaves(args) if torch.is_tensor(t))
         sent, between = _ring_shares(nodes)
         if "alltoall" in name:
-            rows = args[3]  # From each rank. Every rank receives alike, but not every one sends so.
-            total = max(sum(rows), 1)  # An owner's exchange may bring this rank nothing.
-            sent = 1 - rows[0] / total
-            between = sum(n for n, node in zip(rows, nodes, strict=True) if node) / total
+            between = 1 - nodes.count(0) / len(nodes)
+        elif name.startswith("send"):
+            return  # Every rank receives about alike, but not every one sends so.
+        elif name.startswith("recv"):
+            sent, between = 1.0, float(nodes[args[2]] != 0)
         elif "allreduce" in name:
             size *= 2  # A reduce-scatter, and then an all-gather.
         in_one_replica = ranks[-1] < len(self._nodes) // self.replicas

@@ -139,26 +139,29 @@ def test_each_term_runs_once_and_the_pieces_of_a_microbatch_run_together():
 def with_and_without_the_first_stage(world):
     exchange, results = dist.all_to_all_single, []
 
-    def counting(output, rows, receives, sends, group, **options):
-        away = sum(n for n, node in zip(sends, world.nodes, strict=True) if node != world.node)
-        sent.append(away * rows[0].nbytes)
-        return exchange(output, rows, receives, sends, group, **options)
+    def counting(output, rows, group, **options):
+        nodes = [world.nodes[rank] for rank in dist.get_process_group_ranks(group)]
+        sent.append(rows.nbytes // len(nodes) * sum(node != world.node for node in nodes))
+        peers.add(tuple(dist.get_process_group_ranks(group)))
+        return exchange(output, rows, group=group, **options)
 
     for staged in (True, False):
-        sent = []
+        sent, peers = [], set()
         with (
             mock.patch.object(dist, "all_to_all_single", counting),
             mock.patch.object(ordered, "nodes_hold_whole_groups", return_value=staged),
         ):
-            results.append((torch.cat(summed(world, count=6, group=3)), sum(sent)))
+            results.append((torch.cat(summed(world, count=6, group=3)), sum(sent), peers))
     return results
 
 
-def test_the_node_local_stage_keeps_the_bits_and_sends_no_more_than_a_ring():
+def test_two_stages_keep_the_bits_run_among_their_peers_and_send_no_more_than_a_ring():
     ranks, per_node, steps = 6, 3, 2
     results = on_ranks(ranks, with_and_without_the_first_stage, ranks_per_node=per_node)
-    (staged, _), (plain, _) = results[0]
-    assert torch.equal(staged, plain)
+    for rank, ((staged, _, peers), (plain, _, _)) in enumerate(results):
+        assert torch.equal(staged, plain)
+        node, place = divmod(rank, per_node)
+        assert peers == {(3 * node, 3 * node + 1, 3 * node + 2), (place, place + 3)}
     staged_bytes, plain_bytes = (sum(rank[i][1] for rank in results[:per_node]) for i in (0, 1))
     padded_bytes = steps * UNITS * (SIZE + ranks) * 4
     ring_bytes = padded_bytes * (ranks - 1) // ranks  # What one link of a ring carries.
@@ -185,8 +188,8 @@ def order_of_work(world):
     model = ShardedModel(module, list(module), world, Layout())
     transfer = model.exchange.transfer
 
-    def noting(rows, route, then):
-        transfer(rows, route, lambda received: (work.append("add"), then(received)))
+    def noting(rows, peers, then):
+        transfer(rows, peers, lambda received: (work.append("add"), then(received)))
         work.append("send")
 
     model.exchange.transfer = noting

@@ -11,6 +11,7 @@ from olmo_resume.model.sizes import parameter_count
 from tests.conftest import ROOT
 
 CONFIG = ROOT / "configs/olmo2-7b-tuned.yaml"
+TWO_STAGES = "--fsdp.sharding_strategy=FULL_SHARD", "--reduce_group_size=8"
 
 
 def counted(ranks, *overrides):
@@ -20,13 +21,13 @@ def counted(ranks, *overrides):
     return json.loads(done.stdout), parameter_count(load_config(CONFIG, overrides).model)
 
 
-def test_a_step_on_64_ranks_makes_each_pass_once_on_one_communicator():
-    found, parameters = counted(64, "--model.n_layers=2")
-    assert (found["attention"], found["communicators"]) == ("flash-attn-split", 1)
+def test_a_step_on_64_ranks_makes_each_pass_once():
+    found, parameters = counted(64, "--model.n_layers=2", *TWO_STAGES)
+    assert (found["attention"], found["communicators"]) == ("flash-attn-split", 3)
     sums, update = found["parts"]["ordered sums"], found["parts"]["norm, update and digests"]
-    # Every gradient is read as bf16. Each node's fp32 sums are written, read and added.
-    assert sums["bytes"] == pytest.approx(parameters * (2 + 4 / 8 + 4 / 8 + 4 / 64), rel=0.01)
-    assert sums["launches"] == 2 * 5  # Two stages, for two blocks, both ends and the root.
+    # Gradients are reordered and read as bf16. Each node's fp32 sums are written, read and added.
+    assert sums["bytes"] == pytest.approx(parameters * (6 + 4 / 8 + 4 / 8 + 4 / 64), rel=0.01)
+    assert sums["launches"] == 3 * 5  # A copy and two sums, for two blocks, both ends and the root.
     # The gradient is read three times, and the weight and moments read and written once.
     assert update["bytes"] == pytest.approx(parameters / 64 * 4 * 9, rel=0.01)
     assert update["launches"] < 40

@@ -5,19 +5,23 @@ microbatches left to right within groups, then the groups left to right. Gradien
 dtype in which they were computed, and are widened as they are first added.
 
 Where every node holds whole groups, they are added inside the node first, which gives the same
-bits and sends between nodes what a ring would. Each member of a group then adds for a run of
-consecutive owners, so no buffer is ever reordered. Both stages use the communicator that gathers
-the weights: several in use at once can deadlock.
+bits and sends between nodes what a ring would. Each member of a group adds for the owners that
+have its place in their own groups, and sends the sums to them.
+
+Each stage is an all-to-all of equal parts, on a communicator of just its peers. NCCL gives every
+peer of a communicator as few channels as the slowest has, so one that reached other nodes would
+leave most of a node's links idle. `collectives.py` keeps the communicators from deadlock.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from olmo_resume.distributed import collectives
 from olmo_resume.distributed.sums.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import outdated
 from olmo_resume.distributed.world import World
@@ -31,55 +35,35 @@ def nodes_hold_whole_groups(nodes: Sequence[int], group_size: int) -> bool:
     return whole and group_size > 1 and len(set(nodes)) > 1
 
 
-class Route(NamedTuple):
-    """How many rows this rank receives from each rank of `group`, and sends to each."""
-
-    receives: list[int]
-    sends: list[int]
-    group: dist.ProcessGroup
-
-
 class Exchange:
     """What the sums of all of a model's units share: the round, and the transfers in flight."""
 
     def __init__(self, world: World, replica: dist.ProcessGroup, assignment: Assignment) -> None:
-        self.rank, self.ranks = replica.rank(), replica.size()
+        self.replica, self.rank, self.ranks = replica, replica.rank(), replica.size()
         self.assignment, self.group_size = assignment, assignment.group_size
         self.terms, self.now = 1, next(assignment.rounds(1, world.rank))
         self.checksums: Tensor | None = None  # Of what each rank sent here, if wanted.
         self._in_flight: list[tuple[Any, Callable[[], None]]] = []
-        self.within_group: Route | None = None
-        self.to_owners = Route([1] * self.ranks, [1] * self.ranks, replica)
-        group_size, firsts = self.group_size, range(0, world.size, self.ranks)
-        if all(
-            nodes_hold_whole_groups(world.nodes[i : i + self.ranks], group_size) for i in firsts
-        ):
-            groups, peers = self.ranks // group_size, range(self.ranks)
-            group, place = divmod(self.rank, group_size)
-            members = [groups * (peer // group_size == group) for peer in peers]
-            self.within_group = Route(members, members, replica)
-            self.to_owners = Route(
-                receives=[int(peer % group_size == self.rank // groups) for peer in peers],
-                sends=[int(peer // groups == place) for peer in peers],
-                group=replica,
-            )
-        if world.device.type == "cuda" and self.ranks > 1:
-            self._connect(world.device)
+        self.within_group: dist.ProcessGroup | None = None
+        self.to_owners = replica
+        size, firsts = self.group_size, range(0, world.size, self.ranks)
+        if all(nodes_hold_whole_groups(world.nodes[i : i + self.ranks], size) for i in firsts):
+            self.within_group = world.subgroup(size)
+            self.to_owners = world.subgroup(self.ranks // size, stride=size)
+            collectives.connect(self.within_group, world.device)
+        collectives.connect(self.to_owners, world.device)
 
-    def _connect(self, device: torch.device) -> None:
-        """NCCL connects peers on first use: better now than beside a backward pass's gathers."""
-        for route in filter(None, (self.within_group, self.to_owners)):
-            width = min(1 << 20, (1 << 26) // self.ranks)
-            self.transfer(
-                torch.zeros(sum(route.sends), width, device=device), route, lambda _: None
-            )
-        torch.cuda.synchronize(device)
-
-    def transfer(self, rows: Tensor, route: Route, then: Callable[[Tensor], None]) -> None:
-        """Send the rows, and hand on those that arrive, while the backward pass runs on."""
-        received = rows.new_empty(sum(route.receives), rows.shape[1])
+    def transfer(
+        self,
+        rows: Tensor,
+        peers: dist.ProcessGroup,
+        then: Callable[[Tensor], None],
+        into: Tensor | None = None,
+    ) -> None:
+        """Deal the rows out evenly, and hand on those that arrive, while the backward pass runs."""
+        received = torch.empty_like(rows) if into is None else into
         # On a GPU this is FSDP's side stream, so queueing all of the work holds nothing up.
-        work = dist.all_to_all_single(received, rows, *route, async_op=not rows.is_cuda)
+        work = collectives.all_to_all(received, rows, peers, background=True)
         self.follow(work, partial(then, received))
 
     def follow(self, work: Any, then: Callable[[], None] = lambda: None) -> None:
@@ -149,8 +133,10 @@ class OrderedSum:
         exchange.advance()
         if exchange.within_group is None:
             exchange.transfer(rows, exchange.to_owners, partial(self._add_microbatches, total, now))
-        else:
-            exchange.transfer(rows, exchange.within_group, partial(self._add_group, total, now))
+        else:  # FSDP2 has no more use for its input, so what arrives takes that memory.
+            by_place = rows.unflatten(0, (-1, exchange.group_size)).transpose(0, 1).contiguous()
+            add = partial(self._add_group, total, now)
+            exchange.transfer(by_place.view_as(rows), exchange.within_group, add, into=rows)
 
     def on_one_rank(self, gradient: Tensor) -> None:
         """FSDP2 skips the collective on one rank, but still calls its all-reduce hook."""
@@ -184,7 +170,7 @@ class OrderedSum:
                 add_rows(total, sums[None], True, None)
 
     def _add_group(self, total: Tensor, now: Round, rows: Tensor) -> None:
-        """Add this group's microbatches for some of the owners, and send each its sum."""
+        """Add this group's microbatches for one owner in each group, and send each its sum."""
         exchange, size = self._exchange, self._exchange.group_size
         leader, left = exchange.rank // size * size, max(now.end - now.first, 0)
         members = rows.view(size, -1)[: max(left - leader, 0)]
