@@ -34,6 +34,7 @@ class TrainConfig:
     max_grad_norm: float | None = training(None, above=0)
     max_grad_norm_ratio: float | None = training(None, above=0)
     precision: str | None = training(None, *sections.PRECISIONS)
+    float8: sections.Float8Config | None = training(None)  # New.
     softmax_auxiliary_loss: bool = training(False)
     auxiliary_loss_multiplier: float | None = training(1e-4, least=0)
     fused_loss: bool | None = training(None)

@@ -36,7 +36,7 @@ STAGED = {
         *("model.rope_scaling", "model.sliding_rope_theta", "model.sliding_windows"),
         *("model.attention_dropout", "model.residual_dropout", "model.embedding_dropout"),
         *("softmax_auxiliary_loss", "auxiliary_loss_multiplier", "fused_loss", "precision"),
-        *("activation_checkpointing", "context_parallel", *_SHAPES_THE_BATCH),
+        *("float8", "activation_checkpointing", "context_parallel", *_SHAPES_THE_BATCH),
     ),
     "evaluators": ("model.max_sequence_length",),
 }

@@ -40,6 +40,12 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
             "context_parallel needs several ranks, and distributed_strategy is single. "
             "Set that to fsdp, or context_parallel to 1.",
         )
+    if config.float8 and config.precision != "amp_bf16":
+        yield (
+            ["float8", "precision"],
+            f"float8 needs precision: amp_bf16, and precision is {config.precision or 'not set'}. "
+            "Set it to amp_bf16, or float8 to null.",
+        )
     yield from _data_conflicts(config.data, "data")
     for index, evaluator in enumerate(config.evaluators):
         key = f"evaluators.{index}.data"

@@ -73,6 +73,7 @@ def describe_environment(device: torch.device) -> dict[str, Any]:
         "bits": BITS_VERSION,
         "numpy": np.__version__,
         "python": platform.python_version(),
+        "torchao": _installed("torchao"),
     }
     if device.type == "cpu":
         return environment | {"instructions": torch.backends.cpu.get_cpu_capability()}

@@ -13,6 +13,7 @@ from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.float8 import compiler_options, use_float8
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.attention import candidates
 from olmo_resume.model.custom.model import CustomModel
@@ -168,19 +169,33 @@ def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
             activation_checkpointing=config.activation_checkpointing,
         )
     blocks = list(model.transformer.blocks)
-    if config.compile is not None:
-        _compile(blocks, config.compile, repeatable=plan.determinism != "off")
+    _prepare_layers(config, world, plan, model, blocks)
     return ShardedModel(model, _units(config, model, blocks), world, plan.layout, regular=True)
 
 
 def shard_custom(config: TrainConfig, world: World, plan: Plan, model: CustomModel) -> ShardedModel:
-    if config.compile is not None:
-        _compile(model.layers, config.compile, repeatable=plan.determinism != "off")
+    _prepare_layers(config, world, plan, model.module, model.layers)
     units = separable(_units(config, model.module, model.layers), model.module)
     return ShardedModel(model.module, units, world, plan.layout)
 
 
-def _compile(blocks: list[nn.Module], settings: CompileConfig, repeatable: bool) -> None:
+def _prepare_layers(
+    config: TrainConfig, world: World, plan: Plan, model: nn.Module, layers: list[nn.Module]
+) -> None:
+    if config.float8 is not None:
+        use_float8(config.float8, model, layers, world.device)
+    if config.compile is not None:
+        needed = compiler_options(config.float8, world.device)
+        _compile(layers, config.compile, repeatable=plan.determinism != "off", needed=needed)
+
+
+def _compile(
+    blocks: list[nn.Module],
+    settings: CompileConfig,
+    repeatable: bool,
+    needed: dict[str, Any] | None = None,
+) -> None:
+    """`needed` are options of Inductor's that the blocks need under any settings."""
     if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
         known = ", ".join(torch.compiler.list_backends())
         raise ConfigError(f"compile.backend {settings.backend!r} is unknown. Choose from {known}.")
@@ -188,10 +203,11 @@ def _compile(blocks: list[nn.Module], settings: CompileConfig, repeatable: bool)
     # would make the kernels, and so the bits, depend on what this process has run before.
     torch._dynamo.config.recompile_limit = _MOST_SHAPES_COMPILED  # type: ignore[assignment]
     options: dict[str, Any] = dataclasses.asdict(settings) | {"dynamic": bool(settings.dynamic)}
-    if repeatable and settings.backend == "inductor":
+    ours = (needed or {}) | (NOTHING_TIMED if repeatable else {})
+    if ours and settings.backend == "inductor":
         # As options, which reach the thread that compiles the backward pass. Globals may not.
         of_mode = torch._inductor.list_mode_options(settings.mode or "default")
-        options |= {"mode": None, "options": of_mode | NOTHING_TIMED}
+        options |= {"mode": None, "options": of_mode | ours}
     for block in blocks:
         block.compile(**options)
 

@@ -22,6 +22,7 @@ from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
+from olmo_resume.engine.float8 import choose_linears
 from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
 from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import build_model, make_plan, shard_custom
@@ -134,6 +135,13 @@ class TransformerEngine(Engine[Optimizer]):
             name: partial(attention.check, name, *arguments) for name in world.broadcast(faster)
         }
         self.kernels = UsableKernels(check_fused(world), [*passing(world, checks), plainest])
+
+    def check_float8(self, later: TrainConfig) -> None:
+        """Refuse a later stage whose `float8` does not fit this model."""
+        if later.float8:
+            module: Any = self.model.module
+            layers = self.custom.layers if self.custom else list(module.transformer.blocks)
+            choose_linears(later.float8, module, layers, self.world.device)
 
     def use_kernels(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Use those that this environment records, or else the fastest. Return the new record."""

@@ -91,6 +91,7 @@ def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str
         stages=[],
         callbacks=[],
         sinks=[],
+        float8=None,
         **{key: copy.deepcopy(getattr(given or saved, key)) for key in _FROM_THE_FILE},
         optimizer=OptimizerConfig(learning_rate=saved.optimizer.learning_rate),  # Little state.
     )

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint.store import CheckpointStore
-from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.config import TrainConfig, config_to_dict, stage_configs
 from olmo_resume.config.changes import compare
 from olmo_resume.config.validate import notices
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.float8 import check_recipes
 from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
@@ -51,6 +52,7 @@ from olmo_resume.trainer.step import Stepper
 log = logging.getLogger(__name__)
 
 _VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn", "triton")
+_VERSIONS += ("torchao",)
 # Each node may keep these in its own place, or label them in its own way. Any other setting that
 # differed would have the ranks enter different collectives.
 _PER_NODE = (
@@ -92,6 +94,8 @@ def build_trainer(
     if config.compile is not None or world.device.type == "cuda":
         publishes = world.node == 0 or config.checkpoint.node_local
         caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
+    with world.together():
+        check_recipes(stage_configs(declared), world.device)
     engine = _build_engine(config, world, environment)
     custom = UserCallbacks(parts, engine, recorder)
     custom.show_model()
@@ -122,6 +126,7 @@ def build_trainer(
     for later in stages.each_changing("engine"):
         try:
             make_plan(later, world)
+            engine.check_float8(later)
         except ConfigError as error:  # Now, and not at its stage.
             raise ConfigError(f"One of the config's stages cannot run here. {error}") from None
     stages.rebuilds = {

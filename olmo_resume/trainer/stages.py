@@ -123,7 +123,8 @@ class Stages:
         old, target = self.in_force, self._configs[number]
         for key in self._keys:
             holder, source, (name, *inner) = self.config, target, key.split(".")
-            if inner:  # Sections stay the same objects, since parts hold those too.
+            # Sections stay the same objects, since parts hold those too. One may come or go whole.
+            if inner and getattr(holder, name) and getattr(source, name):
                 holder, source, name = getattr(holder, name), getattr(source, name), inner[0]
             name = name.partition("[")[0]
             setattr(holder, name, copy.deepcopy(getattr(source, name)))

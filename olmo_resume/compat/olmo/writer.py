@@ -42,6 +42,7 @@ _OURS = (
     "loss_denominator",
     "loss_groups",
     "context_parallel",
+    "float8",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
 _NEWER_SCHEDULES = ("wsd", "olmo_core")

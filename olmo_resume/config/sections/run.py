@@ -56,6 +56,14 @@ class CompileConfig:
 
 
 @dataclass
+class Float8Config:
+    """New: the matrix products of the blocks' linear layers run in fp8."""
+
+    recipe: str = training("tensorwise", "tensorwise", "rowwise")
+    exclude: list[str] = training([])  # Patterns for the names of modules that stay in bf16.
+
+
+@dataclass
 class FSDPConfig:
     use_orig_params: bool = obsolete("FSDP2 always keeps the original parameters", True)
     sharding_strategy: str = training(

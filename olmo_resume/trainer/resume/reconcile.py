@@ -27,6 +27,7 @@ _KERNELS = (
     "runtime",
     "flash_attn",
     "triton",
+    "torchao",
     "attention",
     "kernels",
     "bits",
@@ -243,12 +244,20 @@ def _refuse_other_optimizer(
         )
 
 
+def _has_float8(config: dict[str, Any]) -> bool:
+    """Whether the stored config has fp8 on, or has a stage to come that sets it."""
+    staged = (key for stage in config.get("stages", ()) for key in stage["set"])
+    return bool(config.get("float8")) or any(key.startswith("float8") for key in staged)
+
+
 def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[str]:
     if not then:
         return [f"the checkpoint is in the {source.format} format, from other software"]
     if now["determinism"] == "off":
         return ["determinism is off"]
     then = {"triton": now.get("triton")} | then  # It is not always recorded.
+    if not _has_float8(source.description.config):
+        then["torchao"] = now.get("torchao")
     keys = _KERNELS if now["determinism"] == "portable" else (*_KERNELS, "ranks", "nodes", "nccl")
     return list(source.drift) + [
         f"{key} was {then.get(key)} and is now {now.get(key)}"
