@@ -39,9 +39,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         *("--text-field", "--text-column"),
         metavar="KEY",
-        help="the JSON key or the column of the text (text); makes a CSV file a table",
+        help="the JSON key or the column of the text (text)",
     )
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave out such files")
+    add(
+        "--allow-missing-shards",
+        action="store_true",
+        help="go on though some of the files numbered as train-00003-of-00008 are not there",
+    )
     add(
         "--split",
         choices=("file", "paragraph", "line"),

@@ -32,6 +32,7 @@ class Record(msgspec.Struct):
     eos_id: int
     dtype: str
     parts: dict[str, int]  # Tokens, by file name.
+    hashes: dict[str, str] = {}  # Of each part's values, by file name.
 
 
 def read_record(folder: remote.Location) -> Record | None:

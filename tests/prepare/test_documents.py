@@ -72,9 +72,8 @@ def test_brotli_csv_and_a_pipe_are_read(run, tmp_path):
     assert ids_of(run("a.jsonl.br", brotli)) == byte_ids(TEXTS)
     for mark in ",;\t":
         table = f'ID{mark}Text\r\n1{mark}"a{mark}""b""\nc"\r\n \r\n\r\n2{mark}é\r\n'
-        prepared = run("a.csv", table.encode("utf-8-sig"), text_field="text")
+        prepared = run("a.csv", table.encode("utf-8-sig"))
         assert ids_of(prepared) == byte_ids([f'a{mark}"b"\nc', "é"])
-    assert ids_of(run("a.csv", b"a,b\nc", split="line")) == byte_ids(["a,b", "c"])
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_bytes, args=[as_table("parquet", TEXTS)]).start()
     assert ids_of(prepare([pipe], "bytes", tmp_path / "piped")) == byte_ids(TEXTS)
@@ -137,7 +136,7 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
 def test_bad_input_is_named_and_leaves_nothing(run, tmp_path, monkeypatch, name, content, message):
     monkeypatch.setattr(documents, "LINE_LIMIT", 60_000)
     with pytest.raises(DataError, match=message) as error:
-        run(name, content, text_field="text")
+        run(name, content)
     assert name in str(error.value)
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
@@ -227,11 +226,24 @@ def test_a_dataset_of_csv_files_gives_its_column(tmp_path):
     assert ids_of(prepare([tmp_path / "set"], "bytes", tmp_path / "out")) == byte_ids(["a"])
 
 
-def test_what_the_first_release_read_as_text_is_still_read(tmp_path, caplog):
+@pytest.mark.parametrize("split", ["file", "line"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", '\ncontext,Body\n1,"a, b"'),
+        ("a.tsv", "id\tbody\n1\ta, b"),
+        ("a", '{"body": "a, b"}'),
+    ],
+)
+def test_records_are_never_read_as_plain_text(run, name, content, split):
+    with pytest.raises(DataError, match="--text-field"):
+        run(name, content.encode(), split=split)
+    assert ids_of(run(name, content.encode(), split=split, text_field="body")) == byte_ids(["a, b"])
+
+
+def test_text_that_only_resembles_another_kind_of_file_is_read(tmp_path, caplog):
     texts = {
-        "a.csv": "id,text\n1,a",
-        "b.tsv": "1\t2",
-        "c": '{"body": "c"}',
+        "b.txt": '{"body": "c"}',
         "c.md": "c",
         "citation-12.txt": "d",
         "notice_2020.txt": "e",
@@ -246,19 +258,53 @@ def test_what_the_first_release_read_as_text_is_still_read(tmp_path, caplog):
     fill(tmp_path / "set", files)
     prepared = prepare([tmp_path / "set"], "bytes", tmp_path / "out")
     assert ids_of(prepared) == byte_ids([*texts.values(), *TEXTS])
-    assert "3 file(s), such as" in caplog.text and "y.jsonl', hold no text" in caplog.text
+    assert "y.jsonl', hold no text" in caplog.text
 
 
 def test_a_pointer_in_a_folder_stops_it_before_any_work_unless_it_is_excluded(tmp_path, caplog):
-    folder, pointer = tmp_path / "set", "train-1-of-3.parquet"
-    fill(folder, {"README.md": b"# Set", "train-0-of-3.jsonl": JSONL.encode(), pointer: POINTER})
+    folder, pointer = tmp_path / "set", "train-1-of-2.parquet"
+    fill(folder, {"README.md": b"# Set", "train-0-of-2.jsonl": JSONL.encode(), pointer: POINTER})
     with pytest.MonkeyPatch.context() as patch, pytest.raises(DataError, match=f"{pointer} is a"):
         patch.delattr(task.Task, "_groups")
         prepare([folder], "bytes", tmp_path / "out")
     assert list(tmp_path.iterdir()) == [folder]
     prepared = prepare([folder], "bytes", tmp_path / "out", exclude=["*.parquet", "*.csv"])
     assert ids_of(prepared) == byte_ids(TEXTS)
-    assert "Only 2 of the 3 files" in caplog.text and "'*.csv' matches no file" in caplog.text
+    assert "'*.csv' matches no file" in caplog.text
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_dataset_that_lacks_a_shard_is_refused_unless_that_is_meant(tmp_path, capsys, first):
+    folder, line = tmp_path / "set", as_jsonl(["a"]).encode()
+    names = [f"train-{n:05d}-of-00008.jsonl" for n in range(first, first + 8) if n != 3]
+    lacking = folder / "train-00003-of-00008.jsonl"
+    others = ["README.md", f"{lacking.name}.md5", "test-00000-of-00002.jsonl"]
+    fill(folder, dict.fromkeys([*names, *others], line))
+    for inputs in ([folder], [folder / name for name in names]):
+        with pytest.raises(DataError, match=f"Only 7 of the 8 .* {lacking.stem} is missing"):
+            prepare(inputs, "bytes", tmp_path / "out")
+    lacking.touch()
+    command = ["prepare", str(folder), "--tokenizer=bytes", f"--output={tmp_path / 'out'}"]
+    assert main(command) == 2 and "--allow-missing-shards" in capsys.readouterr().err
+    assert main([*command, "--allow-missing-shards"]) == 0
+    assert prepare([folder / names[0]], "bytes", tmp_path / "one").documents == 1
+    assert prepare([folder], "bytes", tmp_path / "less", exclude=[lacking.name]).documents == 7
+    fill(tmp_path / "rest", {lacking.name: line})
+    lacking.unlink()
+    assert prepare([folder, tmp_path / "rest"], "bytes", tmp_path / "all").documents == 8
+
+
+def test_a_file_that_a_folder_gives_again_is_read_once(tmp_path):
+    fill(folder := tmp_path / "set", {"a.txt": b"a", "b.txt": b"b"})
+    (folder / "c.txt").symlink_to("a.txt")
+    prepared = prepare([folder, folder / "b.txt"], "bytes", tmp_path / "out")
+    assert ids_of(prepared) == byte_ids("ab")
+
+
+def test_a_validation_share_that_holds_nothing_out_is_refused(run):
+    with pytest.raises(DataError, match="Raise --validation"):
+        run("a.jsonl", JSONL.encode(), validation=1e-9)
+    assert run("a.jsonl", as_jsonl("abcdefghijkl").encode(), validation=0.5).validation_documents
 
 
 def test_a_file_that_grows_while_it_is_read_is_refused(run, tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ def _ending(suffixes: str) -> re.Pattern[str]:
 
 JSON_NAME, CSV_NAME = _ending("jsonl?|ndjson|jsonlines"), _ending("csv|tsv")
 TABLE_NAME, TEXT_NAME = _ending("parquet|parq|pq|arrows?|feather"), _ending("txt|text|raw")
+_PROSE_NAME = _ending("txt|text|md")
 _ARRAY_NAME, _WITH_A_MARK = _ending("npy|bin|idx|ds"), ("utf-8-sig", "utf-16", "utf-32")
 _NOT_TEXT = (
     (rb"version https://git-lfs.github.com/spec/v1\r?\noid ", "a Git LFS pointer", "git lfs pull"),
@@ -46,7 +47,6 @@ class ReadOptions:
     text_field: str = "text"
     split: str = "file"  # What one document of a text file is: a key of SEPARATORS.
     encoding: str | None = None  # For files with no byte-order mark.
-    csv_as_table: bool = False  # Otherwise it is plain text, as in the first release.
 
 
 @dataclass
@@ -59,7 +59,6 @@ class FileRead:
     empty: int = 0  # Records with no text, which are left out.
     held_out: int = 0
     quoting_eos: int = 0
-    looks_like_records: bool = False  # Though it was read as plain text.
 
 
 def read_fragments(
@@ -111,11 +110,9 @@ def _read(
     if _is_json(path, start, field):
         tally.format = "JSON Lines"
         return _records(_json_documents(text, path, field), tally)
-    as_lines = reading.split != "file" and field.lower() not in start.partition("\n")[0].lower()
-    if reading.csv_as_table and CSV_NAME.search(path.name) and not as_lines:
+    if CSV_NAME.search(path.name):
         tally.format = "CSV"
         return _records(_csv_documents(text, path, field), tally)
-    tally.looks_like_records = bool(CSV_NAME.search(path.name)) or start.startswith('{"')
     return _text_documents(text, path, SEPARATORS[reading.split])
 
 
@@ -143,8 +140,14 @@ def _records(texts: Iterable[str | None], tally: FileRead) -> Iterator[Fragment]
 def _is_json(path: Path, head: str, field: str) -> bool:
     if JSON_NAME.search(path.name):
         return True
-    first_line = head.lstrip().partition("\n")[0]
-    return first_line.startswith('{"') and bool(re.search(f'"{re.escape(field)}" *:', first_line))
+    first_line, line_end, _ = head.lstrip().partition("\n")
+    if not first_line.startswith('{"'):
+        return False
+    if re.search(f'"{re.escape(field)}" *:', first_line):
+        return True
+    # Records whose text has another key. One may be longer than the head.
+    is_object = first_line.rstrip().endswith("}") or not line_end
+    return is_object and not _PROSE_NAME.search(path.name)
 
 
 def _undecoded_at(text: str) -> int | None:
@@ -217,17 +220,22 @@ def _text_of(record: object, field: str, where: str) -> str:
 
 def _csv_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
     csv.field_size_limit(LINE_LIMIT)
-    header = text.readline(BLOCK)
-    _check_decoded(header, path, 1)
+    header, header_line = text.readline(BLOCK), 1
+    while header.isspace():
+        header, header_line = text.readline(BLOCK), header_line + 1
+    if not header:
+        return
+    _check_decoded(header, path, header_line)
     marks = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
-    if field not in header:
-        header, field = header.lower(), field.lower()
     columns = {m: [name.strip() for name in next(csv.reader([header], delimiter=m))] for m in marks}
+    if not any(field in names for names in columns.values()):
+        columns = {mark: [name.lower() for name in names] for mark, names in columns.items()}
+        field = field.lower()
     mark = next((mark for mark in marks if columns[mark].count(field) == 1), None)
     if mark is None:
         raise DataError(
             f'{path} has no one column "{field}" in its first line, {header.strip()[:100]!a}. Name '
-            "the right one with --text-field, or read it as plain text with --split line."
+            "the right one with --text-field. If the file has no header, add one."
         )
     names, rows = columns[mark], csv.reader(text, delimiter=mark, strict=True)
     try:
@@ -236,12 +244,12 @@ def _csv_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
                 continue
             if len(row) != len(names):
                 raise csv.Error(f"it has {len(row)} fields, and the first line {len(names)}")
-            _check_decoded(document := row[names.index(field)], path, rows.line_num + 1)
+            _check_decoded(document := row[names.index(field)], path, header_line + rows.line_num)
             yield document
     except csv.Error as error:
         raise DataError(
-            f"{path}, line {rows.line_num + 1} is not valid CSV: {error}. Put texts in quotes, or "
-            "copy the file again if it is truncated."
+            f"{path}, line {header_line + rows.line_num} is not valid CSV: {error}. Put texts in "
+            "quotes, or copy the file again if it is truncated."
         ) from None
 
 

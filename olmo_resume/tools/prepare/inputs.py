@@ -2,10 +2,11 @@
 
 import fnmatch
 import logging
+import os
 import re
 import stat
 import uuid
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from olmo_resume.data.record import FOLDER, PARTS
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tools.prepare.documents import CSV_NAME, JSON_NAME, TABLE_NAME, TEXT_NAME
+from olmo_resume.tools.prepare.shards import refuse_missing_shards
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,6 @@ _BOOKKEEPING = re.compile(
 _SCRIPT_OR_IMAGE = re.compile(r"\.(py|sh|ipynb|ya?ml|png|jpe?g|gif|svg|pdf)$", re.IGNORECASE)
 _TRAIN = re.compile(r"(^|[-_. /])train(ing)?[-_. /\d]", re.IGNORECASE)
 _HELD_OUT = re.compile(r"(^|[-_. /])(test(ing)?|val(id(ation)?)?|dev|eval)[-_. /\d]", re.IGNORECASE)
-_SHARD = re.compile(r"(.*?)\d+-of-(\d+)")
 
 
 class LeftOut(NamedTuple):
@@ -65,19 +66,28 @@ def stages_of(output: Path) -> tuple[Path, Path]:
 
 
 def list_files(
-    inputs: Sequence[Path], output: Path, exclude: Sequence[str]
+    inputs: Sequence[Path], output: Path, exclude: Sequence[str], *, allow_missing_shards: bool
 ) -> tuple[list[Path], list[LeftOut]]:
     files: list[Path] = []
     left_out: list[LeftOut] = []
-    unused = set(exclude)
+    passed_over: list[Path] = []  # Not read, and not missing either.
+    unused, read = set(exclude), set(map(os.path.realpath, inputs))
     for given in inputs:
         if not given.exists():
             raise DataError(f"{given} does not exist. {_ADVICE}")
-        found = _in_folder(given, output) if given.is_dir() else {given: None}
+        is_folder = given.is_dir()
+        found = _in_folder(given, output) if is_folder else {given: None}
         for path, reason in found.items():
             names = str(path), path.name, path.relative_to(given).as_posix()
             if matching := [pattern for pattern in exclude if fnmatch.filter(names, pattern)]:
                 reason, unused = f"--exclude {matching[0]}", unused - set(matching)
+                passed_over.append(path)
+            elif is_folder and not reason:
+                target = os.path.realpath(path)
+                if target in read:
+                    reason = "it is among the inputs already"
+                    passed_over.append(path)
+                read.add(target)
             if reason:
                 left_out.append(LeftOut(str(path), reason))
             else:
@@ -91,11 +101,17 @@ def list_files(
     for reason, count in Counter(each.reason for each in left_out).items():  # Before hours of work.
         more = f" and {count - 1:,} more" if count > 1 else ""
         log.info("Leaving out %a%s: %s.", examples[reason], more, reason)
-    _warn_of_gaps_and_repeats(files, left_out)
+    if repeated := [path for path, count in Counter(map(Path.resolve, files)).items() if count > 1]:
+        log.warning(
+            "%d file(s), such as %a, are named more than once, and read as often.",
+            *(len(repeated), str(repeated[0])),
+        )
+    if not allow_missing_shards and files != list(inputs[:1]):  # One file is plainly a choice.
+        refuse_missing_shards(files, passed_over)
     return files, left_out
 
 
-def is_from_the_hub(folder: Path) -> bool:
+def _is_from_the_hub(folder: Path) -> bool:
     """A dataset's card begins with its metadata, and a download leaves its cache."""
     if any((folder / name).exists() for name in (".cache/huggingface", "dataset_infos.json")):
         return True
@@ -112,7 +128,7 @@ def _in_folder(folder: Path, output: Path) -> dict[Path, str | None]:
         "README.md" in names.values(),
     )
     is_dataset = any(map(TABLE_NAME.search, names.values())) or (
-        is_from_the_hub(folder) and (has_records or any(map(CSV_NAME.search, names.values())))
+        _is_from_the_hub(folder) and (has_records or any(map(CSV_NAME.search, names.values())))
     )
     has_splits = (is_dataset or has_card) and any(map(_TRAIN.search, names.values()))
     for path, name in names.items():
@@ -147,22 +163,6 @@ def _walk(folder: Path, output: Path) -> Iterator[tuple[Path, str | None]]:
             yield path, "the hub cache's store, to which snapshots/ links"
         else:
             yield from _walk(path, output)
-
-
-def _warn_of_gaps_and_repeats(files: list[Path], left_out: list[LeftOut]) -> None:
-    if repeated := [path for path, count in Counter(map(Path.resolve, files)).items() if count > 1]:
-        log.warning(
-            "%d file(s), such as %a, are read more than once.", len(repeated), str(repeated[0])
-        )
-    shards = defaultdict(set)
-    for path in (*files, *(Path(each.path) for each in left_out)):
-        if match := _SHARD.match(path.name):
-            shards[f"{path.parent / match[1]}*-of-{match[2]}", int(match[2])].add(path.name)
-    for (pattern, total), names in shards.items():
-        if len(names) < total:
-            log.warning(
-                "Only %d of the %d files %a are among the inputs.", len(names), total, pattern
-            )
 
 
 def share_out(files: Sequence[Path], tasks: int) -> list[list[Share]]:

@@ -11,7 +11,9 @@ import msgspec
 import numpy as np
 import xxhash
 
+from olmo_resume.data.arrays import ArrayFile
 from olmo_resume.storage.files import sync_folder, write_atomically
+from olmo_resume.storage.threads import in_threads
 from olmo_resume.tools.prepare.documents import FileRead
 from olmo_resume.tools.prepare.inputs import Share
 
@@ -29,6 +31,7 @@ class Mark(msgspec.Struct):
     tokens: tuple[int, int] = (0, 0)  # By split.
     unknown: int = 0
     read: list[FileRead] = []  # The files that were finished since the mark before.
+    hashes: dict[str, str] = {}  # Of each part, in the mark that ends the task.
 
 
 class Journal:
@@ -46,6 +49,7 @@ class Journal:
             self.keys.append(hasher.hexdigest())
         self.marks: list[Mark] = []
         self.tokens, self.unknown = [0, 0], 0
+        self._dtype, self._hashes = dtype, dict[str, str]()
         self._unsynced: set[Path] = set()
 
     @property
@@ -69,7 +73,19 @@ class Journal:
 
     def parts(self, split: int) -> dict[Path, int]:
         """The split's files as of the last mark, and their tokens."""
-        tokens, size = self.last.tokens[split], self._part_tokens
+        return self._parts_of(split, self.last.tokens[split])
+
+    def hash_parts(self) -> None:
+        """Read back all that was written, for the last mark to hold the hashes."""
+        if self.is_finished:
+            return
+        parts = self._parts_of(0, self.tokens[0]) | self._parts_of(1, self.tokens[1])
+        arrays = [ArrayFile(str(path), self._dtype, count) for path, count in parts.items()]
+        hashes = in_threads(ArrayFile.hash_whole, arrays, 4)
+        self._hashes = {path.name: each for path, each in zip(parts, hashes, strict=True)}
+
+    def _parts_of(self, split: int, tokens: int) -> dict[Path, int]:
+        size = self._part_tokens
         return {self._part(split, at): min(size, tokens - at) for at in range(0, tokens, size)}
 
     def _part(self, split: int, position: int) -> Path:
@@ -103,8 +119,8 @@ class Journal:
             with self._unsynced.pop().open("rb") as part:
                 os.fsync(part.fileno())
         sync_folder(self.folder)
-        train, validation = self.tokens
-        mark = Mark(self.keys[share], share, pieces, (train, validation), self.unknown, read)
+        tokens = self.tokens[0], self.tokens[1]
+        mark = Mark(self.keys[share], share, pieces, tokens, self.unknown, read, self._hashes)
         with self._path.open("a") as file:
             file.write(_as_line(mark))
             file.flush()

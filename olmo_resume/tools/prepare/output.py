@@ -107,12 +107,17 @@ def publish(
     stage = journals[0].folder.parent
     target = output if output.exists() else stage / "whole"
     folders, records = (target, target / "validation"), {}
+    hashes = {
+        journal.folder / name: each
+        for journal in journals
+        for name, each in journal.last.hashes.items()
+    }
     if not any(journal.parts(1) for journal in journals):
         _remove_held_out(target)
     for split, folder in enumerate(folders):
         parts = {path: n for journal in journals for path, n in journal.parts(split).items()}
         if parts:
-            records[folder] = _fill(folder, parts, record, files)
+            records[folder] = _fill(folder, parts, hashes, record, files)
     for folder, written in reversed(records.items()):
         _write_record(folder, written, "whole")
     if target != output:
@@ -138,11 +143,19 @@ def _remove_held_out(output: Path) -> None:
 
 
 def _fill(
-    folder: Path, parts: Mapping[Path, int], record: Record, files: Mapping[str, bytes]
+    folder: Path,
+    parts: Mapping[Path, int],
+    hashes: Mapping[Path, str],
+    record: Record,
+    files: Mapping[str, bytes],
 ) -> Record:
     """The record says throughout that the folder is not whole, so the trainer refuses it."""
     names = {path: f"part-{number:05d}.npy" for number, path in enumerate(parts)}
-    record = msgspec.structs.replace(record, parts={names[path]: n for path, n in parts.items()})
+    record = msgspec.structs.replace(
+        record,
+        parts={names[path]: tokens for path, tokens in parts.items()},
+        hashes={names[path]: each for path, each in hashes.items() if path in names},
+    )
     old = record_in(folder)
     if (
         old is None

@@ -19,7 +19,7 @@ from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tools.prepare import output as out
 from olmo_resume.tools.prepare.documents import SEPARATORS, FileRead, ReadOptions
-from olmo_resume.tools.prepare.inputs import is_from_the_hub, list_files, share_out
+from olmo_resume.tools.prepare.inputs import list_files, share_out
 from olmo_resume.tools.prepare.journal import Journal
 from olmo_resume.tools.prepare.result import LISTING, Prepared
 from olmo_resume.tools.prepare.task import Task
@@ -39,6 +39,7 @@ def prepare(
     part_tokens: int = 1 << 29,
     overwrite: bool = False,
     exclude: Sequence[str] = (),
+    allow_missing_shards: bool = False,
     validation: float = 0.0,
     special_tokens: bool = False,
     task: tuple[int, int] = (0, 1),
@@ -51,12 +52,9 @@ def prepare(
     job unfinished, so that the same call reports again and is not refused.
     """
     inputs, output = [Path(each).expanduser() for each in inputs], Path(output).expanduser()
-    csv_as_table = text_field is not None or any(map(is_from_the_hub, inputs))
-    reading = ReadOptions(
-        "text" if text_field is None else text_field, split, encoding, csv_as_table
-    )
+    reading = ReadOptions("text" if text_field is None else text_field, split, encoding)
     _check_options(reading, part_tokens, validation, output)
-    files, left_out = list_files(inputs, output, exclude)
+    files, left_out = list_files(inputs, output, exclude, allow_missing_shards=allow_missing_shards)
     encoder = load_tokenizer(tokenizer)
     eos_id, size = _choose_eos(encoder, tokenizer, eos_id), encoder.vocab_size
     dtype = "uint16" if size <= 1 << 16 else "uint32"
@@ -91,21 +89,22 @@ def prepare(
         with out.working_on(mine, output):
             work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens)
             work.tokenize()
+            mine.hash_parts()
             with out.taking_turns(stage):
                 work.finish()
                 if waiting := _unfinished(journals):
                     report(result := replace(_counted(result, [mine]), waiting_for=waiting))
                     return result
                 result = _counted(result, journals)
-                if not result.documents:
+                if not result.documents or (validation and not result.validation_documents):
                     mine.marks = []
-                    raise DataError(_nothing_to_train_on(result, files[0]))
+                    raise DataError(_empty_split(result, files[0]))
                 kept[LISTING] = json.dumps(asdict(result), indent=1, default=str).encode()
                 out.publish(output, journals, record, kept)
     result = _published(output, result)
     if would_add:
         log.warning("The tokenizer would add %a to each text. Only an EOS was added.", would_add)
-    _warn_of_what_was_altered(result, encoder, validation, special_tokens)
+    _warn_of_what_was_altered(result, encoder, special_tokens)
     report(result)
     out.remove_stage(output)
     return result
@@ -176,7 +175,13 @@ def _counted(result: Prepared, journals: Sequence[Journal]) -> Prepared:
     )
 
 
-def _nothing_to_train_on(result: Prepared, first: Path) -> str:
+def _empty_split(result: Prepared, first: Path) -> str:
+    if result.documents:
+        return (
+            f"None of the {result.documents:,} document(s) of {first} and any other input was "
+            "held out. Raise --validation or leave it out, or cut plain text into documents with "
+            "--split."
+        )
     if result.validation_documents:
         return (
             f"All {result.validation_documents:,} document(s) of {first} and any other input were "
@@ -196,17 +201,9 @@ def _published(output: Path, result: Prepared) -> Prepared:
     return replace(result, read=msgspec.convert(listing["read"], list[FileRead]), **found)
 
 
-def _warn_of_what_was_altered(
-    result: Prepared, encoder: Tokenizer, validation: float, special_tokens: bool
-) -> None:
+def _warn_of_what_was_altered(result: Prepared, encoder: Tokenizer, special_tokens: bool) -> None:
     if encoder.turned_off:
         log.warning("The tokenizer's %s was turned off.", " and ".join(encoder.turned_off))
-    if plain := [file.path for file in result.read if file.looks_like_records]:
-        log.warning(
-            "%d file(s), such as %a, look like CSV or JSON, and were read as plain text. To take "
-            "one field instead, name it with --text-field.",
-            *(len(plain), plain[0]),
-        )
     if blank := [file.path for file in result.read if not file.documents]:
         log.warning("%d file(s), such as %a, hold no text.", len(blank), blank[0])
     if empty := sum(file.empty for file in result.read):
@@ -222,5 +219,3 @@ def _warn_of_what_was_altered(
             "--special-tokens.",
             *(f"{quoting:,}", encoder.backend.id_to_token(result.eos_id)),
         )
-    if validation and not result.validation_documents:
-        log.warning("No document was held out. Raise --validation, or cut plain text with --split.")
