@@ -25,6 +25,7 @@ _OTHER_FORMATS = (
     (rb"\x1f\x8b\x08[\0-\x1f]", ".gz", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
     (rb"\x1f\x8b\x08[\0\x08].{4}[\0\2\4][\3\xff]", "", "compressed", f"Unpack it. {_TOKENIZE}"),
     (rb"\x28\xb5\x2f\xfd", (".zst", ".zstd"), "compressed", f"Unpack it. {_TOKENIZE}"),
+    (rb"", (".mds.br", ".mds.snappy"), "a compressed Mosaic MDS shard", _CONVERT),
     (rb"\x04\x22\x4d\x18", ".lz4", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
     (rb"\xfd7zXZ\0|BZh\d1AY&SY", "", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
     (rb"PAR1\x15", "", "Parquet", _TOKENIZE),
@@ -36,6 +37,23 @@ _OTHER_FORMATS = (
     (rb'.{3}\0{5}\{"', "", "a safetensors file", _CONVERT),
     (rb"\x80[\2-\5]", (".pkl", ".pickle", ".pt"), "a pickle", _CONVERT),
     (rb"\x80[\4\5]\x95.{3}\0{5}", "", "a pickle", _CONVERT),
+    (rb"\x80\x02\x8a\nl\xfc\x9cF", "", "a torch.save file", _CONVERT),
+    (rb"", ".mds", "a Mosaic MDS shard", _CONVERT),
+    (rb"", (".tfrecord", ".tfrecords"), "a TFRecord file", _CONVERT),
+    (rb"\x83\xafp\xd1\r\x88J\?", "", "an ArrayRecord or Riegeli file", _CONVERT),
+    (rb"", (".array_record", ".arrayrecord"), "an ArrayRecord file", _CONVERT),
+    (rb".{16}\xde\xc0\xef\xbe\x01\0\0\0", "", "an LMDB database", _CONVERT),
+    (rb"SQLite format 3\0", "", "an SQLite database", _CONVERT),
+    (rb".{8}DUCK.\0{7}", "", "a DuckDB database", _CONVERT),
+    (rb"Obj\x01.{2,6}avro\.", "", "Avro", _CONVERT),
+    (rb"ORC", ".orc", "ORC", _CONVERT),
+    (rb"FEA1", ".feather", "Feather", _CONVERT),
+    (rb"GGUF[\1-\3]\0\0\0", "", "a GGUF model", "Leave it out."),
+    (rb"", ".lance", "a Lance table", _CONVERT),
+    (rb"", ".pbin", "a Modalities file, with a header and an index", _CONVERT),
+    (rb"", (".ds.index", ".ds.loss"), "a datatrove side file", "Name the .ds file beside it."),
+    (rb"TNTIDX\0\0", "", "a fairseq or Megatron index", "Name the .bin file beside it."),
+    (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "", "an archive", "Unpack it."),
     (rb"\x89PNG\r\n\x1a\n", "", "an image", "Leave it out."),
     (rb"", (".jsonl.br", ".json.br", ".txt.br"), "compressed", _TOKENIZE),
     (rb"\xff\xfe([\t-~]\0){16}|\xfe\xff(\0[\t-~]){16}", "", "text", _TOKENIZE),
@@ -98,21 +116,44 @@ def refuse_other_formats(name: str, head: bytes, size: int, raw_dtype: str) -> N
     for signature, endings, kind, advice in _OTHER_FORMATS:
         if name.lower().endswith(endings) and re.match(signature, head, re.DOTALL):
             raise DataError(f"{name} is {kind}, not an array of token ids. {advice}")
-    if _is_indexed(head, size):
-        raise DataError(f"{name} is a LitData or MDS shard, which begins with an index. {_CONVERT}")
+    if kind := _indexed_kind(head, size):
+        raise DataError(f"{name} is {kind} shard, which begins with an index. {_CONVERT}")
+    if _is_tfrecord(head):
+        raise DataError(f"{name} is a TFRecord file, not an array of token ids. {_CONVERT}")
     # Text is its own bytes' ids, so as uint8 it is a token file.
     if np.dtype(raw_dtype).itemsize > 1 and _is_text(name, head):
         raise DataError(f"{name} is text, not an array of token ids. {_TOKENIZE}")
 
 
-def _is_indexed(head: bytes, size: int) -> bool:
-    """A count of items, and then where each begins and where the last ends."""
+def _indexed_kind(head: bytes, size: int) -> str | None:
+    """A count of items, and then where each begins and where the last ends.
+
+    LitData's items follow at once, and those of MDS after a description in JSON.
+    """
     words = np.frombuffer(head, "<u4", len(head) // 4).astype(np.int64)
-    if len(words) < 3 or not words[0] or words[1] != 4 * (words[0] + 2):
-        return False
+    if len(words) < 3 or not words[0] or words[1] < (index_bytes := 4 * (words[0] + 2)):
+        return None
     offsets = words[1 : words[0] + 2]
     ends_right = offsets[-1] == size if len(offsets) > words[0] else offsets[-1] < size
-    return bool(ends_right and (np.diff(offsets) >= 0).all())
+    if not ends_right or (np.diff(offsets) < 0).any():
+        return None
+    if words[1] == index_bytes:
+        return "a LitData"
+    if index_bytes + 2 <= len(head):
+        return "a Mosaic MDS" if head.startswith(b'{"', index_bytes) else None
+    return "a Mosaic MDS" if len(head) == HEAD_BYTES and np.diff(offsets).all() else None
+
+
+def _is_tfrecord(head: bytes) -> bool:
+    """A record's length in eight bytes, and then their CRC-32C, rotated and shifted."""
+    crc = 0xFFFFFFFF
+    for byte in head[:8]:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0x82F63B78 if crc & 1 else 0)
+    crc ^= 0xFFFFFFFF
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
+    return head[8:12] == masked.to_bytes(4, "little")
 
 
 def _is_text(name: str, head: bytes) -> bool:
