@@ -1,4 +1,4 @@
-"""What a config would do, worked out with no network, no tokens read and no weights made."""
+"""What a config would do, worked out with no network and no weights made."""
 
 import math
 from bisect import bisect_left
@@ -15,7 +15,7 @@ from olmo_resume.optim.course import check_course, rate_of, tokens_by
 from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.schedule import Span, last_step, spans
 from olmo_resume.progress import Progress
-from olmo_resume.tools.plan_data import count_files, count_instances, plan_sources
+from olmo_resume.tools.plan_data import count_files, count_instances, path_problems, plan_sources
 
 # Their resolvers look at the cluster's disks and buckets, and no figure here depends on them.
 _PLACES = ("save_folder", "remote_save_folder", "load_path")
@@ -59,6 +59,7 @@ def plan(
     notes += check_course(config, Progress(), instances)
     sources, of_sources = plan_sources(config, instances)
     notes += of_sources
+    notes += [f"Before training: {problem}" for problem in path_problems(config)]
     notes += [f"Before training: {problem}." for problem in unmatched]
     if config.optimizer.custom:
         notes.append("optimizer.custom's state is taken to be AdamW's size. --ranks N counts it.")

@@ -94,3 +94,19 @@ def test_a_config_is_planned_before_its_data_is_made(plan, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     figures = plan(ROOT / "configs/tiny.yaml")
     assert figures["data_paths"] == 0 and "no file matches" in figures["notes"][-1]
+
+
+def test_a_mistyped_local_path_gets_the_trainers_note(plan, tmp_path):
+    (good := tmp_path / "a.npy").write_bytes(bytes(2 * 64 * 50))
+    typo, start = tmp_path / "typo", [ROOT / "configs/tiny.yaml", f"--data.paths=[{good}]"]
+    assert plan(*start)["notes"] == []
+    for override in (
+        f"--data.paths=[s3://bucket/a.npy,{typo}]",
+        f"--data.label_mask_paths=[{typo}]",
+        f"--evaluators=[{{label: held, data: {{paths: [{typo}]}}}}]",
+        f"--stages=[{{at: 5, set: {{data.paths: [{typo}]}}}}]",
+        f"--load_path={typo}",
+    ):
+        (note,) = plan(*start, override)["notes"]
+        assert note.startswith("Before training: ") and f"{typo} does not exist" in note
+    assert "is a folder" in plan(*start, f"--data.paths=[{tmp_path}]")["notes"][0]
