@@ -90,6 +90,7 @@ class Rows:
     attention_bias: np.ndarray | None = None
     instance_mask: np.ndarray | None = None
     doc_lens: np.ndarray | None = None
+    unpadded: np.ndarray | None = None  # False where a short item was filled up.
 
 
 def document_lengths(ids: np.ndarray, eos_id: int) -> np.ndarray:

@@ -103,6 +103,8 @@ class CustomRows:
             return padded
 
         rows = Rows(stack("input_ids", model.pad_token_id, np.int64))
+        unpadded = np.arange(length) < np.array(sizes)[:, None]
+        rows.unpadded = unpadded[:, ::-1] if self._pad_left else unpadded
         for field in arrays.keys() & {"label_mask", "attention_mask"}:
             setattr(rows, field, stack(field, False, bool))
         if "attention_bias" in arrays:

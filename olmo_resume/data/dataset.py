@@ -45,10 +45,15 @@ class Dataset(ABC):
         """The instance's key in `data.datasets` or `data.sources`, if the config uses one."""
         return None
 
-    def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
+    def read(
+        self, indices: Sequence[int] | np.ndarray, pin: bool = False, ignore_padding: bool = False
+    ) -> Batch:
+        """With `ignore_padding`, what fills up a short item is no target, whatever its masks."""
         data, model, numbers = self._data, self._model, np.array(indices, np.int64)
         rows = self._rows(numbers.tolist())
         ids = rows.input_ids
+        if ignore_padding and rows.label_mask is None:  # A mask is filled up with zeros.
+            rows.label_mask = rows.unpadded
         if data.generate_attention_mask and rows.attention_mask is None:
             rows.attention_mask = ids != model.pad_token_id
         if data.generate_doc_lengths and rows.doc_lens is None:

@@ -12,11 +12,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from olmo_resume.config import DataConfig, EvaluatorConfig, TrainConfig
+from olmo_resume.config.sections import CustomDatasetConfig, InstanceFilterConfig
 from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.trainer.evaluation import downstream
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate
 from tests.conftest import ROOT
-from tests.data.helpers import model, tokens, write
+from tests.data.helpers import PAD, model, tokens, write
 from tests.ranks import on_ranks
 
 
@@ -44,10 +45,10 @@ def evaluated(world, config, between=None):
     return metrics
 
 
-def mean_loss(ids, mask=1):
+def mean_loss(ids, mask=slice(None)):
     ids = torch.tensor(ids.astype(np.int64)).view(-1, 8)
     logits = table(1000)[ids[:, :-1]].double().transpose(1, 2)
-    return (F.cross_entropy(logits, ids[:, 1:], reduction="none") * mask).mean().item()
+    return F.cross_entropy(logits, ids[:, 1:], reduction="none")[:, mask].mean().item()
 
 
 def test_each_instance_counts_once_with_the_same_bits_on_any_rank_count(tmp_path):
@@ -73,6 +74,33 @@ def test_each_instance_counts_once_with_the_same_bits_on_any_rank_count(tmp_path
         expected[f"eval/{label}/CrossEntropyLoss"] = loss
         expected[f"eval/{label}/Perplexity"] = math.exp(loss)
     assert results[0] == pytest.approx(expected, rel=1e-6)
+
+
+def listed(items):
+    return items
+
+
+def test_a_score_is_the_mean_over_targets_whatever_takes_the_others_out(tmp_path):
+    ids = tokens(24, 1).reshape(3, 8)
+    short = [ids[0, :3].tolist(), ids[1].tolist()]
+    padded = write(tmp_path / "padded", [short[0] + [PAD] * 5, short[1]], "uint16")
+    repeating = write(tmp_path / "repeating", [ids[2], [4] * 8], "uint16")
+    only_repeating = write(tmp_path / "only", [4] * 8, "uint16")
+    rule = InstanceFilterConfig(repetition_max_count=8)
+    custom = CustomDatasetConfig(name=f"{__name__}.listed", args={"items": short})
+    settings = {
+        "padded": DataConfig([padded], generate_attention_mask=True),
+        "short": DataConfig(custom_dataset=custom),
+        "filtered": DataConfig([repeating], instance_filter=rule),
+        "nothing": DataConfig([only_repeating], instance_filter=rule),
+    }
+    config = TrainConfig(model=model(), device_eval_batch_size=1)
+    config.evaluators = [EvaluatorConfig(label, data=data) for label, data in settings.items()]
+    (scores,) = on_ranks(1, evaluated, config)
+    losses = {label: scores[f"eval/{label}/CrossEntropyLoss"] for label in settings}
+    uneven = (2 * mean_loss(ids[0], slice(2)) + 7 * mean_loss(ids[1])) / 9
+    expected = {"padded": uneven, "short": uneven, "filtered": mean_loss(ids[2])}
+    assert losses == pytest.approx(expected | {"nothing": math.nan}, rel=1e-6, nan_ok=True)
 
 
 def cut_by_an_instance(world, config):

@@ -15,7 +15,13 @@ from olmo_resume.tracking.history import read_events
 from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Step
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch
-from olmo_resume.trainer.evaluation.evaluators import Evaluator, Tally, build_evaluators, evaluate
+from olmo_resume.trainer.evaluation.evaluators import (
+    Evaluator,
+    Tally,
+    build_evaluators,
+    evaluate,
+    surveys_of,
+)
 from olmo_resume.trainer.evaluation.swap import swapped_in
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
@@ -76,11 +82,12 @@ class Evaluation(Callback):
 
     @property
     def _key(self) -> str:
-        """A tally holds only under the settings that it was begun with."""
+        """A tally holds only under the settings and the data that it was begun with."""
         settings = config_to_dict(self.config)
         keys = "evaluators", "eval_subset_num_batches", "device_eval_batch_size", "tokenizer"
         batches = [evaluator.batches for evaluator in self.evaluators]
-        return as_hex([settings[key] for key in keys], batches, self.state.steering.branch)
+        data = [survey["fingerprint"] for survey in surveys_of(self.evaluators).values()]
+        return as_hex([settings[key] for key in keys], batches, data, self.state.steering.branch)
 
     def _saved_tallies(self) -> dict[str, Tally]:
         """By the label of the weights. The model's own have none."""

@@ -54,30 +54,35 @@ class LanguageModelEvaluator:
         self.batches = -(-len(order) // self._size)
 
     def read(self, number: int) -> Batch:
-        return self._dataset.read(self._order[number * self._size : (number + 1) * self._size])
+        indices = self._order[number * self._size : (number + 1) * self._size]
+        return self._dataset.read(indices, ignore_padding=True)
 
     def blank(self) -> Batch:
         return self._dataset.blank(self._size)
 
-    def score(self, number: int, batch: Batch, logits: Tensor) -> list[tuple[str, float]]:
+    def score(self, number: int, batch: Batch, logits: Tensor) -> list[tuple[str, float, float]]:
+        """Each instance's label, and its loss and its number of targets, both per position."""
         # A row at a time, so that the batch's logits never exist in fp32.
         sums = [
             F.cross_entropy(row.float(), labels, ignore_index=IGNORED, reduction="none").sum()
             for row, labels in zip(logits, batch.labels, strict=True)
         ]
-        positions = max(logits.shape[1] - 1, 1)  # As in OLMo, masked ones count.
+        targets, positions = (batch.labels != IGNORED).sum(1).tolist(), max(logits.shape[1] - 1, 1)
+        rows = zip(batch.indices.tolist(), torch.stack(sums).tolist(), targets, strict=True)
         return [
-            (self._dataset.label_of(index) or self._label, total / positions)
-            for index, total in zip(batch.indices.tolist(), torch.stack(sums).tolist(), strict=True)
+            (self._dataset.label_of(index) or self._label, total / positions, count / positions)
+            for index, total, count in rows
         ]
 
     def metrics(self, scores: list[Any]) -> dict[str, float]:
-        losses = defaultdict(list)
-        for label, loss in (pair for score in scores for pair in score):
+        """The mean over each label's targets, which is NaN if it has none."""
+        losses, weights = defaultdict(list), defaultdict(list)
+        for label, loss, weight in (instance for score in scores for instance in score):
             losses[label].append(loss)
+            weights[label].append(weight)
         metrics = {}
         for label in sorted(losses):
-            mean = math.fsum(losses[label]) / len(losses[label])
+            mean = math.fsum(losses[label]) / (math.fsum(weights[label]) or math.nan)
             metrics[f"eval/{label}/CrossEntropyLoss"] = mean
             metrics[f"eval/{label}/Perplexity"] = math.inf if mean > 709 else math.exp(mean)
         return metrics
