@@ -1,5 +1,5 @@
-# The architecture and first-stage recipe of OLMo 2 1B, set up for speed on GPUs.
-# It names no data:
+# The architecture and first-stage recipe of OLMo 2 1B, set up for speed on GPUs, in the
+# layout that `plan` finds best for 8 nodes of 80 GB GPUs. It names no data:
 #
 #   olmo-resume plan configs/olmo2-1b-tuned.yaml --ranks 64
 #   sbatch --nodes=8 scripts/slurm/train.sbatch configs/olmo2-1b-tuned.yaml \
@@ -44,7 +44,7 @@ data:
 
 precision: amp_bf16
 global_train_batch_size: 512
-device_train_microbatch_size: 4
+device_train_microbatch_size: 8  # One round on 8 nodes. For more nodes, begin the run with less.
 max_duration: 4e12T
 max_grad_norm: 1.0
 softmax_auxiliary_loss: true

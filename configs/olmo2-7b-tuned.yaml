@@ -1,5 +1,5 @@
-# The architecture and first-stage recipe of OLMo 2 7B, set up for speed on GPUs.
-# It names no data:
+# The architecture and first-stage recipe of OLMo 2 7B, set up for speed on GPUs, in the
+# layout that `plan` finds best for 8 nodes of 80 GB GPUs. It names no data:
 #
 #   olmo-resume plan configs/olmo2-7b-tuned.yaml --ranks 64
 #   sbatch --nodes=8 scripts/slurm/train.sbatch configs/olmo2-7b-tuned.yaml \
@@ -66,7 +66,11 @@ scheduler:
   t_max: 5e12
   warmup_min_lr: 0.0
 
+# One group for each of 8 nodes, so gradients cross the network once a step. Further nodes would
+# be idle: for those, see docs/layouts.md.
+reduce_group_size: 64
 fsdp:
+  sharding_strategy: HYBRID_SHARD  # Each node holds a replica.
   wrapping_strategy: by_block_and_size
   precision: mixed
 

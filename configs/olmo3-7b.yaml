@@ -1,5 +1,6 @@
 # The architecture and pretraining recipe of OLMo 3 7B, set up for speed on GPUs, and then a
-# long-context stage. It names no data:
+# long-context stage. The layout is the one that `plan` finds best for 8 nodes of 80 GB GPUs.
+# It names no data:
 #
 #   olmo-resume plan configs/olmo3-7b.yaml --ranks 64
 #   sbatch --nodes=8 scripts/slurm/train.sbatch configs/olmo3-7b.yaml \
@@ -80,11 +81,15 @@ stages:
       model.rope_scaling: {name: yarn, factor: 8, original_length: 8192}
       data.generate_doc_lengths: true
       global_train_batch_size: 64  # The same tokens a step.
-      context_parallel: 8  # A node shares each sequence, so there is work for up to 512 ranks.
+      context_parallel: 8  # A node shares each sequence.
       optimizer.learning_rate: 3e-5
       scheduler: {name: wsd, t_max: null, t_decay: 5e10, alpha_f: 0.0}
 
+# One group for each of 8 nodes, so gradients cross the network once a step. Further nodes would
+# be idle: for those, see docs/layouts.md.
+reduce_group_size: 64
 fsdp:
+  sharding_strategy: HYBRID_SHARD  # Each node holds a replica.
   wrapping_strategy: by_block_and_size
   precision: mixed
 

@@ -61,8 +61,8 @@ def _layouts(layout: dict[str, Any]) -> Iterator[str]:
         yield from ("", f"No layout fits in {budget} a rank. Add nodes, or set fused_loss.")
         return
     for key, title in (
-        ("fewest_bytes", f"Fits in {budget} a rank, and moves the fewest bytes between nodes"),
-        ("least_recomputation", "Recomputes less, which is faster where the network keeps up"),
+        ("least_recomputation", f"The best that fits in {budget} a rank"),
+        ("fewest_bytes", "Sends less between nodes but recomputes more, for a slow network"),
         ("same_bits", "Keeps the bits of a run that has begun"),
     ):
         if (choice := layout[key]) is None:

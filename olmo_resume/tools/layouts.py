@@ -108,7 +108,7 @@ class Chooser:
         )
 
     def choose(self, capacity_bytes: float) -> dict[str, Any]:
-        """The best of all; of those that recompute the least; and of those that keep the bits."""
+        """The fewest bytes of all; of those that recompute least; of those that keep the bits."""
         budget = capacity_bytes * _SHARE_OF_MEMORY
         costs = {each: self._cost(each) for each in self._candidates()}
         ordered = sorted(costs, key=costs.__getitem__)
