@@ -18,11 +18,11 @@ test-cluster: install
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow and not cluster"
 
-# Exact resume and the sums, on the oldest torch and with no optional package.
+# Exact resume and the sums, on the oldest torch and with no optional package but torchao.
 test-oldest:
 	scripts/oldest_env.sh .venv-oldest
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/test_tuned_path.py \
-		tests/trainer/test_exact_resume.py tests/distributed
+		tests/trainer/test_exact_resume.py tests/distributed tests/*/test_float8.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -54,6 +54,7 @@ REFUSED = {
     "inspect s3://bucket/run": BUCKETS,
     "prepare tiny.yaml --tokenizer owner/tokenizer --output hub": "huggingface-hub",
     f"{TRAIN} --save_folder=refused --tensorboard": "tensorboard",
+    f"{TRAIN} --save_folder=refused --precision=amp_bf16 --float8={{}}": "'torchao>=0.16,<0.19'",
     "prepare a.parquet --tokenizer bytes --output table": "pyarrow",
     "report runs/tiny": "plotly",
 }

@@ -98,25 +98,20 @@ def choose_linears(
     return list(chosen.values())
 
 
-def _check_support(device: torch.device) -> None:
-    if device.type != "cpu":
-        _check_gpu(device)
-    _import_torchao()
-
-
-def _check_gpu(device: torch.device) -> None:
-    properties = torch.cuda.get_device_properties(device)
+def has_fp8(gpu: torch.device) -> bool:
+    properties = torch.cuda.get_device_properties(gpu)
     if torch.version.hip:
-        found = properties.gcnArchName.partition(":")[0]
-        has_fp8 = found in _AMD_WITH_FP8
-    else:
-        found = f"compute capability {properties.major}.{properties.minor}"
-        has_fp8 = (properties.major, properties.minor) >= _FIRST_NVIDIA_WITH_FP8
-    if not has_fp8:
+        return properties.gcnArchName.partition(":")[0] in _AMD_WITH_FP8
+    return (properties.major, properties.minor) >= _FIRST_NVIDIA_WITH_FP8
+
+
+def _check_support(device: torch.device) -> None:
+    if device.type != "cpu" and not has_fp8(device):
         raise ConfigError(
-            f"float8 needs a GPU that computes in fp8, such as an H100, L40S or MI300X, and this "
-            f"one ({found}) does not. {_WITHOUT}"
+            "float8 needs a GPU that computes in fp8, such as an H100, L40S or MI300X, and this "
+            f"one does not. {_WITHOUT}"
         )
+    _import_torchao()
 
 
 def _check_widths(linears: dict[str, nn.Linear]) -> None:

@@ -9,6 +9,7 @@ import torch
 from olmo_resume.checkpoint.snapshot import Snapshot
 from olmo_resume.distributed.shards import shard_of
 from olmo_resume.distributed.world import SHARE_GPUS
+from olmo_resume.engine.float8 import has_fp8
 from olmo_resume.kernels import selection
 from olmo_resume.train import main
 from tests.model.build import DEVICES
@@ -50,6 +51,19 @@ def test_a_compiled_bf16_run_with_dropout_resumes_exactly_on_1_2_and_3_ranks(tmp
     lab.resume("stopped", **placement(device))
     assert_same_run(lab / "straight", lab / "stopped")
     assert lab.events("stopped", "start")[-1]["environment"]["kernels"] == list(selection.ROUNDING)
+
+
+@pytest.mark.gpu
+def test_a_stage_in_fp8_resumes_exactly_on_3_ranks(tmp_path):
+    pytest.importorskip("torchao")
+    if not has_fp8(torch.device("cuda")):
+        pytest.skip("needs a GPU with fp8")
+    stage = {"at": 2, "set": {"float8.recipe": "rowwise"}}
+    lab = bf16_lab(tmp_path, "cuda", stages=[stage])
+    lab.train("straight", **placement("cuda"))
+    lab.train("stopped", "--stop_at=4", **placement("cuda", 3))
+    lab.resume("stopped", **placement("cuda"))
+    assert_same_run(lab / "straight", lab / "stopped")
 
 
 @pytest.mark.gpu

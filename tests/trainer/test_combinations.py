@@ -17,6 +17,7 @@ STEPS = 16
 # Each is merged into the config. Any of them must work beside any other.
 FEATURES = {
     "bf16": {"precision": "amp_bf16"},
+    "fp8": {"precision": "amp_bf16", "float8": {"recipe": "tensorwise"}},
     "the fused loss": {"fused_loss": True},
     "lion": {"optimizer": {"name": "lionw"}},
     "Muon for a group": {
