@@ -21,7 +21,7 @@ from olmo_resume.distributed.determinism import keep_freed_memory
 from olmo_resume.distributed.world import describe_world
 from olmo_resume.engine.kernel_choice import check_fused
 from olmo_resume.kernels import selection
-from olmo_resume.model.attention import candidates
+from olmo_resume.model.attention.choice import candidates
 from olmo_resume.model.init import initialize
 from olmo_resume.model.loss import IGNORED, LossSettings
 from olmo_resume.model.transformer import Transformer

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 
 from olmo_resume import __version__
 from olmo_resume.distributed.torch_versions import check_version, processor_name
@@ -41,6 +42,9 @@ def choose_kernels(deterministic: bool) -> None:
     # No kernel here reads memory that it has not written, and filling it costs a pass.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.benchmark = not deterministic
+    # Compiled recomputation would give each random operator on a GPU a generator of its own,
+    # seeded once in a process. Its masks would follow from what that process had run before.
+    torch._functorch.config.graphsafe_rng_functionalization = False
 
 
 def keep_freed_memory() -> None:

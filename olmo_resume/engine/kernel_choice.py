@@ -6,8 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
+from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.parallel import Plan
 from olmo_resume.kernels import selection
+from olmo_resume.model.attention import choice as attention
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +48,20 @@ def check_fused(world: World) -> list[str]:
     wanted = world.broadcast(wanted)
     checks = {k.name: partial(check, world.device) for k, check in selection.CHECKS.items()}
     return passing(world, {name: checks[name] for name in wanted})
+
+
+def usable_attention(config: TrainConfig, world: World, plan: Plan) -> list[str]:
+    """The plan's attention kernels that pass on every rank, the cheapest first."""
+    *faster, plainest = plan.attention
+    check = partial(
+        attention.check,
+        config=config.model,
+        device=world.device,
+        dtype=plan.autocast or torch.float32,
+        documents=config.data.generate_doc_lengths,
+    )
+    checks = {name: partial(check, name) for name in world.broadcast(faster)}
+    return [*passing(world, checks), plainest]
 
 
 def passing(world: World, checks: Mapping[str, Callable[[], None]]) -> list[str]:

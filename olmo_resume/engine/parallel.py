@@ -1,38 +1,26 @@
 """Turns a config's strategy, precision and kernel settings into a sharded model."""
 
-import dataclasses
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-import torch._inductor
 from torch import nn
 
-from olmo_resume.config import CompileConfig, FSDPConfig, TrainConfig
+from olmo_resume.config import FSDPConfig, TrainConfig
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.compilation import compile_layers
 from olmo_resume.engine.float8 import compiler_options, use_float8
 from olmo_resume.errors import ConfigError
-from olmo_resume.model.attention import candidates
+from olmo_resume.model.attention.choice import candidates
 from olmo_resume.model.custom.model import CustomModel
 from olmo_resume.model.custom.units import separable
 from olmo_resume.model.transformer import Transformer
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 _ONE_IN = {"one_in_two": 2, "one_in_three": 3, "one_in_four": 4, "one_in_five": 5}
-_MOST_SHAPES_COMPILED = 128
 _SMALLEST_UNIT_BY_SIZE = 100_000_000  # Parameters; the threshold of FSDP's size-based policy.
-# Each of the compiler's choices that it would otherwise make by timing.
-NOTHING_TIMED = {"deterministic": True} | dict.fromkeys(
-    (
-        *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "shape_padding"),
-        *("coordinate_descent_tuning", "dynamic_scale_rblock", "benchmark_fusion"),
-        *("benchmark_combo_kernel", "triton.autotune_pointwise", "triton.multi_kernel"),
-    ),
-    False,
-)
 
 
 @dataclass(frozen=True)
@@ -186,30 +174,7 @@ def _prepare_layers(
         use_float8(config.float8, model, layers, world.device)
     if config.compile is not None:
         needed = compiler_options(config.float8, world.device)
-        _compile(layers, config.compile, repeatable=plan.determinism != "off", needed=needed)
-
-
-def _compile(
-    blocks: list[nn.Module],
-    settings: CompileConfig,
-    repeatable: bool,
-    needed: dict[str, Any] | None = None,
-) -> None:
-    """`needed` are options of Inductor's that the blocks need under any settings."""
-    if settings.backend not in torch.compiler.list_backends(exclude_tags=()):
-        known = ", ".join(torch.compiler.list_backends())
-        raise ConfigError(f"compile.backend {settings.backend!r} is unknown. Choose from {known}.")
-    # Past the limit blocks would silently run uncompiled, and shapes left to be found dynamic
-    # would make the kernels, and so the bits, depend on what this process has run before.
-    torch._dynamo.config.recompile_limit = _MOST_SHAPES_COMPILED  # type: ignore[assignment]
-    options: dict[str, Any] = dataclasses.asdict(settings) | {"dynamic": bool(settings.dynamic)}
-    ours = (needed or {}) | (NOTHING_TIMED if repeatable else {})
-    if ours and settings.backend == "inductor":
-        # As options, which reach the thread that compiles the backward pass. Globals may not.
-        of_mode = torch._inductor.list_mode_options(settings.mode or "default")
-        options |= {"mode": None, "options": of_mode | ours}
-    for block in blocks:
-        block.compile(**options)
+        compile_layers(layers, config.compile, repeatable=plan.determinism != "off", needed=needed)
 
 
 def _units(config: TrainConfig, model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:

@@ -23,7 +23,7 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.float8 import choose_linears
-from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, passing
+from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, usable_attention
 from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import build_model, make_plan, shard_custom
 from olmo_resume.engine.roles import roles_of
@@ -31,7 +31,6 @@ from olmo_resume.engine.state_digests import Digests
 from olmo_resume.engine.trial import inexact_parts
 from olmo_resume.errors import ConfigError
 from olmo_resume.kernels import selection
-from olmo_resume.model import attention
 from olmo_resume.model.custom import splitting
 from olmo_resume.model.custom.losses import collecting
 from olmo_resume.model.custom.model import CustomModel
@@ -116,6 +115,8 @@ class TransformerEngine(Engine[Optimizer]):
         trainable = self.trainable.state_dict()
         self.optimizer.parameters = {}
         del self.model, self.trainable, self.custom
+        if self.config.compile:
+            torch.compiler.reset()  # A resume would begin with no graphs too.
         gc.unfreeze()  # The loop has put the model out of the collector's sight.
         gc.collect()
         with randomness.undisturbed(self.world.device):
@@ -129,12 +130,8 @@ class TransformerEngine(Engine[Optimizer]):
             self.custom.forget_initial_values()
 
     def check_kernels(self) -> None:
-        world, (*faster, plainest) = self.world, self.plan.attention
-        arguments = self.config.model, world.device, self.plan.autocast or torch.float32
-        checks = {
-            name: partial(attention.check, name, *arguments) for name in world.broadcast(faster)
-        }
-        self.kernels = UsableKernels(check_fused(world), [*passing(world, checks), plainest])
+        fused = check_fused(self.world)
+        self.kernels = UsableKernels(fused, usable_attention(self.config, self.world, self.plan))
 
     def check_float8(self, later: TrainConfig) -> None:
         """Refuse a later stage whose `float8` does not fit this model."""
@@ -198,10 +195,30 @@ class TransformerEngine(Engine[Optimizer]):
 
     def probe(self, batch: Batch, start: Progress) -> list[float]:
         """Each instance's mean loss, were this the first microbatch at `start`."""
-        # Compiling a forward-only graph would take longer than a preemption allows.
+        # A forward-only graph would have to be compiled first.
         with self._eager(), self.observing(), self.dropout_of(start, 0):
             sums = self.forward(batch, self.loss_settings(1.0)).ce.tolist()
         return [total / self.config.model.max_sequence_length for total in sums]
+
+    def probe_passes(self, batch: Batch, start: Progress) -> list[float]:
+        """The losses and gradient norms that this would give as the only microbatch at `start`.
+
+        It runs the graphs that a step runs, so nothing more is compiled, and whatever the compiler
+        keeps from call to call shows. Ranks that the microbatch does not need run it too.
+        """
+        pieces, world = self.config.context_parallel, self.world
+        with self.leaving_no_trace():
+            for term in self.model.rounds(pieces):
+                share = 0.0 if term is None else 1.0
+                settings = self.loss_settings(share / batch.labels.numel())
+                with self.dropout_of(start, world.rank % pieces):
+                    objective, reported, _ = self._objective(batch, settings, share)
+                    objective.backward()
+        norms = self.gradient_norms()
+        self.model.drop_gradients(norms)
+        losses, first = world.gather(reported[0].tolist()), world.rank - world.rank % pieces
+        own_group = [loss for piece in losses[first : first + pieces] for loss in piece]
+        return [*own_group, *norms.values()]
 
     def _eager(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from olmo_resume.config import ModelConfig
 from olmo_resume.model.activations import ACTIVATIONS
-from olmo_resume.model.attention import attend
+from olmo_resume.model.attention.kernels import attend
 from olmo_resume.model.masks import Visibility
 from olmo_resume.model.norms import Norm
 from olmo_resume.model.rotary import Rotation

@@ -1,6 +1,7 @@
 """Which keys each query sees: causality, windows, ALiBi, padding and document boundaries."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,6 +13,9 @@ from olmo_resume.model.pieces import Piece
 
 _BAND_MULTIPLE = 64  # Of the queries in a band. GPU kernels want aligned masks.
 
+# How a kernel takes documents. Under the last two it takes a window as a number.
+MaskForm = Literal["bias", "boundaries", "lengths"]
+
 
 class Visibility:
     """One microbatch's mask, built once for all blocks of one window. By default, only causal."""
@@ -22,10 +26,12 @@ class Visibility:
         boundaries: Tensor | None = None,
         window: int | None = None,
         bands: Sequence[Tensor] = (),
+        lengths: Tensor | None = None,
     ) -> None:
         self.bias = bias  # Added to the scores of [batch, head, query, key]. Includes causality.
         self.boundaries = boundaries  # Where documents start in the flattened batch, and its end.
-        self.window = window  # For flash-attn: how many keys a query sees, its own included.
+        self.lengths = lengths  # Or their lengths, on the host, padded to one for each token.
+        self.window = window  # With either of those: how many keys a query sees, its own included.
         # For other kernels: the bias of each run of queries, over just the keys near enough.
         self.bands = bands
         self.piece: Piece | None = None  # Of the sequence, where this rank holds only that.
@@ -39,7 +45,8 @@ class Visibility:
             return piece.of(bias) if bias.shape[1] > 1 else bias
 
         bias = None if self.bias is None else own(self.bias)
-        part = Visibility(bias, self.boundaries, self.window, [own(band) for band in self.bands])
+        bands = [own(band) for band in self.bands]
+        part = Visibility(bias, self.boundaries, self.window, bands, self.lengths)
         part.piece = piece
         return part
 
@@ -53,20 +60,25 @@ def build_visibility(
     attention_bias: Tensor | None = None,
     doc_lens: Tensor | np.ndarray | None = None,
     window: int | None = None,
-    takes_boundaries: bool,
+    form: MaskForm,
 ) -> Visibility:
-    """Combine the masks, as a window and document boundaries alone if the kernel takes those."""
-    device, length = input_ids.device, input_ids.shape[1]
+    """Combine the masks, as a window and documents alone if the kernel takes those."""
+    device, (rows, length) = input_ids.device, input_ids.shape[:2]
     window = window if window and window < length else None
     dense = config.alibi or attention_mask is not None or attention_bias is not None
-    lengths = None if doc_lens is None else _whole_rows(torch.as_tensor(doc_lens), length)
-    if takes_boundaries and not dense:
+    lengths = None if doc_lens is None else _whole_rows(doc_lens, length)
+    if form == "lengths" and not dense:
+        padded = np.zeros(rows * length, np.int32)
+        own = np.full(rows, length) if lengths is None else lengths[lengths > 0]
+        padded[: len(own)] = own
+        return Visibility(lengths=torch.from_numpy(padded), window=window)
+    if form == "boundaries" and not dense:
         boundaries = None if lengths is None else _boundaries(lengths, device)
         return Visibility(boundaries=boundaries, window=window)
     documents = None
     if lengths is not None:
-        documents = torch.arange(lengths.numel()).repeat_interleave(lengths.flatten())
-        documents = _send(documents, device).view(-1, 1, length)
+        numbers = np.arange(lengths.size).repeat(lengths.flatten())
+        documents = send_to(numbers, device).view(-1, 1, length)
     positions = torch.arange(length, device=device)
 
     def bias_of(queries: slice, keys: slice) -> Tensor:
@@ -116,26 +128,28 @@ def build_visibility(
     return Visibility(bands=bands)
 
 
-def _whole_rows(doc_lens: Tensor, length: int) -> Tensor:
+def _whole_rows(doc_lens: Tensor | np.ndarray, length: int) -> np.ndarray:
     """Make any padding after a row's last document a document of its own."""
-    doc_lens = doc_lens.cpu().long()
-    rest = length - doc_lens.sum(dim=1, keepdim=True)
-    doc_lens = torch.cat((doc_lens, rest), dim=1)
-    if (doc_lens < 0).any():
+    given = doc_lens.cpu().numpy() if isinstance(doc_lens, Tensor) else doc_lens
+    given = given.astype(np.int64)
+    lengths = np.column_stack([given, length - given.sum(axis=1)])
+    if (lengths < 0).any():
         raise DataError(
             f"A row of doc_lens is negative or adds up to more than its {length} tokens. "
             "Check the dataset that made it."
         )
-    return doc_lens
+    return lengths
 
 
-def _boundaries(doc_lens: Tensor, device: torch.device) -> Tensor:
-    ends = doc_lens[doc_lens > 0].cumsum(0)
-    boundaries = _send(torch.cat((ends.new_zeros(1), ends)).int(), device)
+def _boundaries(lengths: np.ndarray, device: torch.device) -> Tensor:
+    ends = lengths[lengths > 0].cumsum()
+    boundaries = send_to(np.concatenate([[0], ends]).astype(np.int32), device)
     # The number of documents varies, and must not make a compiled block compile again.
     torch._dynamo.maybe_mark_dynamic(boundaries, 0)
     return boundaries
 
 
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
+def send_to(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from olmo_resume.config import ModelConfig
 from olmo_resume.errors import ConfigError, DataError
-from olmo_resume.model.attention import FLASH_ATTN, KERNELS
+from olmo_resume.model.attention.kernels import KERNELS, mask_form
 from olmo_resume.model.block import RECOMPUTES_BLOCK, Block
 from olmo_resume.model.loss import Losses, LossSettings, compute_dtype, project
 from olmo_resume.model.masks import build_visibility
@@ -110,7 +110,7 @@ class Transformer(nn.Module):
                     attention_bias=attention_bias,
                     doc_lens=doc_lens,
                     window=window,
-                    takes_boundaries=self.kernel in FLASH_ATTN,
+                    form=mask_form(self.kernel),
                 ).for_piece(piece),
             )
             for window in dict.fromkeys(windows)

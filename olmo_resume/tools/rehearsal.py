@@ -34,9 +34,11 @@ from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
 from olmo_resume.kernels import selection
+from olmo_resume.model.attention.varlen import backward_workspace_bytes
 from olmo_resume.model.custom.model import CustomModel
 
 MOST_RANKS = 65_536
+_PROCESSORS = 132  # An H100's. Attention's backward pass needs more memory on more of them.
 _KINDS = ("weights", "sums", "heads")
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
@@ -52,8 +54,9 @@ def rehearse(
     """
     if not 1 <= ranks <= MOST_RANKS or ranks_per_node < 1:
         raise UserError(f"Cannot rehearse {ranks:,} ranks. Give from 1 to {MOST_RANKS:,}.")
-    # A GPU's attention keeps no scores for its dropout, as the CPU's would.
-    config = replace(config, compile=None, model=replace(config.model, attention_dropout=0.0))
+    # As on a GPU, attention is to keep no scores for its dropout, and no mask for documents.
+    model = replace(config.model, attention_dropout=0.0, flash_attention=not config.model.alibi)
+    config = replace(config, compile=None, model=model)
     size, batch_size = config.device_train_microbatch_size, config.global_train_batch_size
     size = min(size, batch_size) if isinstance(size, int) else 1
     terms = -(-batch_size // size) * config.context_parallel
@@ -77,8 +80,8 @@ def rehearse(
     state = {"microbatch_size": size, "rounds": rounds, "weight_bytes": weights}
     if not stepped:  # An optimizer that makes its state at its first step has none yet.
         return state if engine.optimizer.parts else state | {"optimizer_bytes": moments}
-    model, sent = engine.model, ledger.sent
-    trained = sum(model.parameters[name].numel for name, yes in model.trainable.items() if yes)
+    sharded, sent = engine.model, ledger.sent
+    trained = sum(sharded.parameters[name].numel for name, yes in sharded.trainable.items() if yes)
     gradient_bytes = trained * engine.plan.layout.reduce_dtype.itemsize
     return state | {
         "optimizer_bytes": moments,
@@ -129,8 +132,13 @@ class _OneOfEachKind(Assignment):
 
 def _step(engine: TransformerEngine, size: int, terms: int, ledger: "_Ledger") -> None:
     config, model = engine.config, engine.model
-    masked = config.data.generate_attention_mask
-    batch = Batch.blank(size, config.model.max_sequence_length, attention_mask=masked)
+    with unset_fake_temporarily():  # The documents' lengths are read on the host.
+        batch = Batch.blank(
+            size,
+            config.model.max_sequence_length,
+            attention_mask=config.data.generate_attention_mask,
+            doc_lens=config.data.generate_doc_lengths,
+        )
     if engine.model.passes:
         engine.model.passes.calls.ranks = 1  # No other rank will say which units it calls.
     model.assignment = sampled = _OneOfEachKind(**vars(model.assignment))
@@ -196,6 +204,9 @@ class _Ledger(TorchDispatchMode):
         for tensor in tree_leaves(result):
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self._hold(tensor.untyped_storage())
+        if operator.name() == "olmo_resume::attention_backward":
+            inside = backward_workspace_bytes(args[0], _PROCESSORS)
+            self.peak_bytes = max(self.peak_bytes, self._live_bytes + inside)
         # FSDP frees and regathers weights by resizing their storage, which no operator sees.
         if "split_with_sizes_copy" in operator.__name__:
             self._resized.update(tensor.untyped_storage() for tensor in kwargs["out"])

@@ -210,7 +210,7 @@ def _rebuild_engine(
 ) -> None:
     beat("building the model")
     engine.rebuild()
-    environment |= engine.use_kernels(environment)
+    environment |= engine.use_kernels({})  # The last stage's may not suit this one.
     custom.show_model()
 
 

@@ -6,10 +6,8 @@ unless the memory that smaller ones took says that it will fit.
 
 import functools
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -18,6 +16,7 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import peak_bytes
 from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.trainer.room import Room, total_bytes
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ def search(most: int, budget_bytes: float, peak_of: Callable[[int], int]) -> int
 
 
 def largest_microbatch(
-    engine: TransformerEngine, dataset: Dataset, beat: Callable[[str], None]
+    engine: TransformerEngine, dataset: Dataset, room: Room, beat: Callable[[str], None]
 ) -> int:
     """Trials use blank batches and keyed randomness, and update nothing."""
     world = engine.world
@@ -47,7 +46,7 @@ def largest_microbatch(
         beat("choosing the microbatch size")
         with engine.leaving_no_trace():
             engine.try_batch(dataset.blank(size))
-        return max(world.gather(peak_bytes(world.device)))
+        return max(world.gather(peak_bytes(world.device))) + room.growth_bytes(size)
 
     peak_of(1)  # Libraries take their own memory on first use.
     budget = _SHARE_OF_MEMORY * min(world.gather(_capacity_bytes(world)))
@@ -64,11 +63,4 @@ def _capacity_bytes(world: World) -> float:
     """The most that this rank could hold."""
     if world.device.type == "cuda":
         return torch.cuda.mem_get_info(world.device)[0] + torch.cuda.memory_reserved(world.device)
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    membership = Path("/proc/self/cgroup")  # Slurm and containers set their limits here.
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        group = Path("/sys/fs/cgroup", line.rpartition(":")[2].lstrip("/"))
-        for file in (level / "memory.max" for level in (group, *group.parents)):
-            if file.exists() and (text := file.read_text().strip()).isdigit():
-                limits.append(int(text))
-    return min(limits) / world.nodes.count(world.node)
+    return total_bytes(world)

@@ -61,6 +61,12 @@ class Stages:
         pairs = [*zip(self.declared.stages, self._configs[1:], strict=True)][self.number :]
         return [c for stage, c in pairs if any(part in parts_using(key) for key in stage.set)]
 
+    @property
+    def to_come(self) -> list[tuple[str, TrainConfig]]:
+        """Each later stage's name, for a message, and its config."""
+        stages = [*enumerate(self.declared.stages)][self.number :]
+        return [(f"stages[{n}], at {stage.at},", self._configs[n + 1]) for n, stage in stages]
+
     def is_due(self, progress: Progress) -> bool:
         """Whether another stage begins before the next step."""
         return bool(self.config.stages) and has_reached(progress, self.config.stages[0].at)

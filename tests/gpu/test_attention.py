@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from olmo_resume.model.attention import candidates, check
+from olmo_resume.model.attention.choice import candidates, check
 from tests.model.build import (
     DEVICES,
     DROPOUT,
@@ -42,15 +42,17 @@ def case(device, mask, **options):
     return config, tiny_batch(config, device), masks[mask]
 
 
-def chosen_kernel(config, device):
-    (kernel, *_), line = candidates(config, torch.device(device), torch.bfloat16, True)
-    if line is not None:
+def chosen_kernel(config, device, masks):
+    documents = "doc_lens" in masks
+    (kernel, *_), line = candidates(config, torch.device(device), torch.bfloat16, True, documents)
+    if line is not None and device == "cuda":
         pytest.skip(line)
     return kernel
 
 
 KERNELS = [
     pytest.param("cpu", False, id="cpu-sdpa"),
+    pytest.param("cpu", True, id="cpu-varlen"),
     pytest.param("cuda", False, id="gpu-sdpa", marks=pytest.mark.gpu),
     pytest.param("cuda", True, id="gpu-flash-attn", marks=pytest.mark.gpu),
 ]
@@ -60,7 +62,7 @@ KERNELS = [
 @pytest.mark.parametrize(("device", "flash"), KERNELS)
 def test_the_chosen_kernel_agrees_with_the_plain_formula(device, flash, mask):
     config, batch, masks = case(device, mask, flash_attention=flash)
-    model = tiny_model(config, device, attention=chosen_kernel(config, device))
+    model = tiny_model(config, device, attention=chosen_kernel(config, device, masks))
     plain = tiny_model(config, device, attention="sdpa-math")
     exact, rounded = (train_once(plain, *batch, dtype=x, **masks) for x in (None, torch.bfloat16))
     # The kernel may be off by a few times what bf16 itself costs the plain formula.
@@ -73,7 +75,7 @@ def test_the_chosen_kernel_agrees_with_the_plain_formula(device, flash, mask):
 @pytest.mark.parametrize(("device", "flash"), KERNELS)
 def test_the_chosen_kernel_repeats_its_bits_with_dropout_and_when_recomputed(device, flash, mask):
     config, batch, masks = case(device, mask, flash_attention=flash, **DROPOUT)
-    kernel, results = chosen_kernel(config, device), []
+    kernel, results = chosen_kernel(config, device, masks), []
     for strategy in (None, None, "whole_layer", "fine_grained"):
         model = tiny_model(config, device, attention=kernel, activation_checkpointing=strategy)
         results.append(train_once(model, *batch, dtype=torch.bfloat16, **masks))
@@ -84,15 +86,17 @@ def test_the_chosen_kernel_repeats_its_bits_with_dropout_and_when_recomputed(dev
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_candidate_passes_its_check_at_start(device, dtype):
     config, device = case(device, "windows", flash_attention=True)[0], torch.device(device)
-    for kernel in candidates(config, device, dtype, True).kernels:
-        check(kernel, config, device, dtype)
+    for kernel in candidates(config, device, dtype, True, documents=True).kernels:
+        check(kernel, config, device, dtype, documents=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mask", MASKS)
 def test_neither_pass_waits_for_the_device(mask):
     config, batch, masks = case("cuda", mask, flash_attention=True)
-    (kernel, *_), _ = candidates(config, torch.device("cuda"), torch.bfloat16, True)
+    (kernel, *_), _ = candidates(
+        config, torch.device("cuda"), torch.bfloat16, True, "doc_lens" in masks
+    )
     model = tiny_model(config, "cuda", attention=kernel)
     expected = train_once(model, *batch, dtype=torch.bfloat16, **masks)
     torch.cuda.set_sync_debug_mode("error")

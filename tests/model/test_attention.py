@@ -11,8 +11,10 @@ import torch.nn.functional as F
 
 from olmo_resume.errors import DataError
 from olmo_resume.kernels.kernel import Mismatch
-from olmo_resume.model import attention
-from olmo_resume.model.attention import candidates, heads_in_first_call
+from olmo_resume.model.attention import choice
+from olmo_resume.model.attention.balance import heads_in_first_call
+from olmo_resume.model.attention.choice import candidates
+from olmo_resume.model.attention.kernels import FLASH_ATTN
 from tests.model.build import (
     DOC_LENS,
     OLMO2,
@@ -98,8 +100,14 @@ def test_the_cpu_gets_a_pinned_backend_and_one_line_in_place_of_flash_attn():
         ("A100", "2 3", {}, "flash-attn-split", None),
         ("A100", "2", {"dtype": torch.float32}, "sdpa-flash-split", "amp_bf16"),
         ("MI300X", "2 3", {}, "sdpa-flash", "clears gigabytes"),
-        ("MI300X", "2", {"documents": True}, "flash-attn", None),
-        ("MI300X", "triton", {"documents": True}, "sdpa-flash", "Triton"),
+        ("MI300X", "2", {"documents": True}, "torch-varlen", "clears gigabytes"),
+        ("MI300X", "triton", {"documents": True}, "torch-varlen", "Triton"),
+        ("MI300X", "", {"sliding_windows": [4, -1]}, "torch-varlen", "cannot be imported"),
+        ("A100", "2", {"documents": True}, "torch-varlen", None),
+        ("A100", "2", {"sliding_windows": [4, -1]}, "flash-attn-split", None),
+        ("H100", "2 3", {"documents": True}, "flash-attn-3", None),
+        ("H100", "", {"documents": True}, "torch-varlen", "cannot be imported"),
+        ("H100", "", {"sliding_windows": [16]}, "sdpa-flash-split", "cannot be imported"),
         ("MI300X", "triton", {"deterministic": False}, "flash-attn-nondeterministic", None),
     ],
 )
@@ -117,7 +125,7 @@ def test_a_gpu_gets_the_cheapest_kernel_that_keeps_the_promise(
     capability = {"A100": (8, 0), "H100": (9, 0), "MI300X": (9, 4)}[gpu]
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.version, "hip", "7.2" if gpu == "MI300X" else None)
-    monkeypatch.setattr(attention, "_torch_backends", lambda *_: ["sdpa-flash"])
+    monkeypatch.setattr(choice, "_torch_backends", lambda *_: ["sdpa-flash"])
     call = {"dtype": torch.bfloat16, "deterministic": True, "documents": False}
     call["compiler_recomputes"] = False
     config = tiny_config(
@@ -138,15 +146,15 @@ def test_heads_are_cut_only_where_that_fills_the_processors():
 def test_the_check_at_start_finds_a_wrong_kernel_and_one_that_does_not_repeat(monkeypatch):
     library, config = FlashAttnOnCpu(), tiny_config(n_kv_heads=2)
     monkeypatch.setitem(sys.modules, "flash_attn", library)
-    attention.check("flash-attn", config, CPU, torch.bfloat16)
+    choice.check("flash-attn", config, CPU, torch.bfloat16)
     right = library.flash_attn_func
     library.flash_attn_func = lambda *x, **o: right(*x, **o) + 1e-4 * torch.rand(())
-    attention.check("flash-attn-nondeterministic", config, CPU, torch.float32)
+    choice.check("flash-attn-nondeterministic", config, CPU, torch.float32)
     with pytest.raises(Mismatch, match="other bits"):
-        attention.check("flash-attn", config, CPU, torch.float32)
+        choice.check("flash-attn", config, CPU, torch.float32)
     library.flash_attn_func = lambda *x, **_: right(*x)
     with pytest.raises(Mismatch, match="off by"):
-        attention.check("flash-attn", config, CPU, torch.float32)
+        choice.check("flash-attn", config, CPU, torch.float32)
 
 
 class FlashAttnOnCpu:
@@ -185,7 +193,7 @@ class FlashAttn3OnCpu(FlashAttnOnCpu):
         return super().flash_attn_func(q, k, v, **options)
 
 
-@pytest.mark.parametrize("kernel", attention.FLASH_ATTN)
+@pytest.mark.parametrize("kernel", FLASH_ATTN)
 @pytest.mark.parametrize("masks", [{}, {"doc_lens": DOC_LENS}])
 def test_flash_attn_is_given_its_layout_and_the_deterministic_flag(monkeypatch, kernel, masks):
     library = FlashAttn3OnCpu() if "3" in kernel else FlashAttnOnCpu()

@@ -12,7 +12,7 @@ from olmo_resume.config.changes import compare
 from olmo_resume.config.sections import RopeScalingConfig
 from olmo_resume.errors import ConfigError
 from olmo_resume.kernels.kernel import Mismatch
-from olmo_resume.model import attention
+from olmo_resume.model.attention import choice, kernels
 from olmo_resume.model.masks import build_visibility
 from olmo_resume.model.sizes import flops_per_token, parameter_shapes
 from tests.model.build import OLMO2, assert_near, tiny_batch, tiny_config, tiny_model, train_once
@@ -36,28 +36,27 @@ def flash_attn(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: device)
 
 
-@pytest.mark.parametrize("kernel", sorted(set(attention.KERNELS) - {"sdpa-efficient"}))
+@pytest.mark.parametrize("kernel", sorted(set(kernels.KERNELS) - {"sdpa-efficient"}))
 @pytest.mark.parametrize("window", [1, 4, 65, 66, 130, LENGTH])
 @pytest.mark.parametrize("doc_lens", [None, DOC_LENS[:1]])
 def test_a_query_sees_exactly_its_window(kernel, window, doc_lens):
     values = torch.eye(LENGTH)[None, :, None]  # With equal scores, the result shows each key seen.
-    flash = kernel in attention.FLASH_ATTN
     visibility = build_visibility(
         tiny_config(),
         values,
         values.dtype,
         doc_lens=doc_lens,
         window=window,
-        takes_boundaries=flash,
+        form=kernels.mask_form(kernel),
     )
-    seen = attention.attend(kernel, 0 * values, 0 * values, values, visibility, 0.0)[0, :, 0] > 0
+    seen = kernels.attend(kernel, 0 * values, 0 * values, values, visibility, 0.0)[0, :, 0] > 0
     starts = [0] if doc_lens is None else [0, 5, 6, 206]
     for query, keys in enumerate(seen.tolist()):
         first = max(query - window + 1, *(start for start in starts if start <= query))
         assert keys == [first <= key <= query for key in range(LENGTH)]
 
 
-@pytest.mark.parametrize("kernel", ["sdpa-flash", "flash-attn-split"])
+@pytest.mark.parametrize("kernel", ["sdpa-flash", "flash-attn-split", "torch-varlen"])
 @pytest.mark.parametrize(
     ("options", "masks"),
     [
@@ -84,19 +83,19 @@ def test_kernels_agree_where_a_window_holds_only_padding():
 
 def test_a_long_sequence_needs_no_mask_of_its_length_squared():
     ids = torch.zeros(1, 8192)
-    visibility = build_visibility(tiny_config(), ids, ids.dtype, window=128, takes_boundaries=False)
+    visibility = build_visibility(tiny_config(), ids, ids.dtype, window=128, form="bias")
     assert sum(band.numel() for band in set(visibility.bands)) <= 3 * 64 * 192
 
 
 def test_the_check_at_start_finds_a_window_that_is_one_too_wide():
     config, library = tiny_config(sliding_windows=[4096]), sys.modules["flash_attn"]
-    attention.check("flash-attn", config, CPU, torch.float32)
+    choice.check("flash-attn", config, CPU, torch.float32)
     right = library.flash_attn_func
     library.flash_attn_func = lambda *x, window_size=(-2, 0), **options: right(
         *x, window_size=(window_size[0] + 1, 0), **options
     )
     with pytest.raises(Mismatch, match="off by"):
-        attention.check("flash-attn", config, CPU, torch.float32)
+        choice.check("flash-attn", config, CPU, torch.float32)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

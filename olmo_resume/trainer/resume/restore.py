@@ -18,6 +18,7 @@ from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
 from olmo_resume.trainer.resume.reconcile import Continuation, reconcile
+from olmo_resume.trainer.room import Room
 from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 
@@ -111,10 +112,13 @@ class Restorer:
         return loaded
 
     def choose_microbatch_size(self) -> None:
-        """Settle `auto`, unless the checkpoint has."""
-        if not self.state.steering.microbatch_size:
-            size = largest_microbatch(self.engine, self.data.dataset, self.beat)
-            self.state.steering.microbatch_size = size
+        """Settle `auto`, unless the checkpoint has, and refuse a stage that cannot fit."""
+        steering = self.state.steering
+        room = Room(self.engine, self.environment["attention"], self.stages.to_come)
+        room.check(auto_size=steering.microbatch_size or 1)
+        if not steering.microbatch_size:
+            dataset = self.data.dataset
+            steering.microbatch_size = largest_microbatch(self.engine, dataset, room, self.beat)
 
     def try_model(self) -> None:
         size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)

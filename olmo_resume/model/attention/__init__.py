@@ -1,0 +1,1 @@
+"""Causal attention: its kernels, and the choice among them."""
