@@ -13,6 +13,7 @@ from typing import Any
 from olmo_resume.checkpoint.branches import Branch, Tree, run_tag
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
+from olmo_resume.config.secrets import without_secrets
 from olmo_resume.data.identity import Survey, fingerprint
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.storage.files import is_url
@@ -26,7 +27,11 @@ def checkpoint(source: Source) -> None:
     if not saved.environment:
         return
     environment = {"bits": 1, "kernels": []} | saved.environment  # 0.1.0 recorded neither.
-    source.description = replace(saved, environment=environment)
+    # 0.2.0 stored the secrets in arguments, which an export or an event would pass on.
+    if callbacks := environment.get("training_callbacks"):
+        environment["training_callbacks"] = without_secrets({"callbacks": callbacks})["callbacks"]
+    config = without_secrets(saved.config)
+    source.description = replace(saved, config=config, environment=environment)
     # Only the hybrid sharding of a run that 0.1.0 began has ever turned `portable` into `fixed`.
     if (saved.config.get("determinism"), environment.get("determinism")) == ("portable", "fixed"):
         source.drift += ("its hybrid sums had no fixed order, and now have one",)

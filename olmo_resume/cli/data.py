@@ -8,6 +8,7 @@ from contextlib import closing
 from typing import Any
 
 from olmo_resume.cli.common import as_json, local_path
+from olmo_resume.config.consent import FLAG
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.tracking.text import printable
 
@@ -30,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", type=local_path, metavar="RUN", help="the run's save_folder")
     add("--step", required=True, type=_step_range, metavar="N[:M]", help="steps N to M, inclusive")
     add("--text", action="store_true", help="decode each instance with the run's tokenizer")
+    add(FLAG, action="store_true", help="read the environment variables that its paths name")
     add(
         "--json",
         action="store_true",
@@ -40,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.data import RunData
 
-    with closing(RunData(args.run, args.overrides)) as data:
+    with closing(RunData(args.run, args.overrides, import_code=args.import_code)) as data:
         locates = args.text or args.json
         for step, indices in data.steps(*args.step):
             record: dict[str, Any] = {"step": step, "indices": indices}

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--all", action="store_true", help="score each checkpoint of the run, oldest first")
     add("--config", metavar="YAML", type=local_path, help="take the evaluators from this config")
-    add(FLAG, action="store_true", help="import and run the code that its settings name")
+    add(FLAG, action="store_true", help="run the code, and read the variables, that it names")
     add("--ema", action="store_const", const="", help="take the moving average of the weights")
     add("--ema-label", dest="ema", metavar="LABEL", help="take this one of several averages")
     add(

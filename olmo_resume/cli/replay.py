@@ -16,9 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("run", metavar="RUN", type=local_path, help="a save_folder; it is only read")
     add("--step", type=positive, required=True, help="the step to run again")
     add("--nproc", type=positive, help="ranks to use (default: one for each GPU)")
-    add(
-        FLAG, action="store_true", help="import and run the model, optimizer and callbacks it names"
-    )
+    add(FLAG, action="store_true", help="run the code, and read the variables, that it names")
     add("--json", action="store_true", help="print the result as JSON")
 
 

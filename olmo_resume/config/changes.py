@@ -7,6 +7,7 @@ from olmo_resume.config.dump import plain
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.fields import section_of, settings_of
 from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.secrets import reconciled
 from olmo_resume.errors import ConfigError
 
 Values = Mapping[str, Any]
@@ -27,7 +28,7 @@ def compare(old: Values, new: Values) -> list[Change]:
 
     A key that either side lacks is no change, so `old` may state only a few.
     """
-    found = []
+    found, old = [], reconciled(dict(old), dict(new))
     if "seed" in old and "model" in old:  # A whole config, perhaps from before some options came.
         usual = plain(TrainConfig())
         sections = [k for k in usual if isinstance(usual[k], dict) and isinstance(old.get(k), dict)]

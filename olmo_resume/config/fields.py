@@ -67,8 +67,8 @@ def settings_of(section: Any) -> dict[str, Setting]:
     """The settings of a config class, by their names in YAML."""
     found = {}
     for each in dataclasses.fields(section):
-        rules = each.metadata["rules"]
-        found[rules.key or each.name] = Setting(each.name, each.type, rules, each)
+        if rules := each.metadata.get("rules"):
+            found[rules.key or each.name] = Setting(each.name, each.type, rules, each)
     return found
 
 

@@ -7,6 +7,7 @@ import sys
 import traceback
 from typing import Any, Protocol, TypeVar
 
+from olmo_resume.config.consent import is_built_in
 from olmo_resume.config.sections import CustomConfig
 from olmo_resume.errors import ConfigError
 
@@ -22,8 +23,9 @@ def import_name(dotted: str, setting: str, default_module: str = "") -> Any:
     owner, _, name = dotted.rpartition(".")
     if not (owner := owner or default_module):
         raise ConfigError(f"{setting} needs a module: write MODULE.{name}.")
-    # `python -m` searches the working directory and `python scripts/train.py` does not.
-    if os.getcwd() not in sys.path:
+    # `python -m` searches the working directory and `python scripts/train.py` does not. That
+    # may be a stranger's run folder, so a name that needs no consent leaves the path as it is.
+    if not is_built_in(dotted) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return getattr(importlib.import_module(owner), name)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from olmo_resume.config.dump import escape, plain
@@ -36,8 +37,8 @@ def load_config(
     add_defaults(tree := read_tree(path), TrainConfig)
     apply_overrides(tree, overrides)
     add_defaults(tree, TrainConfig)  # For the sections that overrides made.
-    resolve(tree, unneeded, unmatched_globs)
-    return _build(tree)
+    read = resolve(tree, unneeded, unmatched_globs)
+    return replace(_build(tree), from_environment=read)
 
 
 def config_from_dict(mapping: Mapping[str, Any], source: str = "config") -> TrainConfig:
@@ -52,8 +53,8 @@ def with_overrides(config: TrainConfig, overrides: Sequence[str]) -> TrainConfig
     tree = from_plain(escape(plain(config)), "config", SizeLimit())
     apply_overrides(tree, overrides)
     add_defaults(tree, TrainConfig)
-    resolve(tree, (), None)
-    return _build(tree)
+    read = resolve(tree, (), None)
+    return replace(_build(tree), from_environment=config.from_environment | read)
 
 
 def stage_configs(config: TrainConfig) -> list[TrainConfig]:

@@ -4,7 +4,7 @@
 # ruff: noqa: RUF009
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from olmo_resume.config import sections
 from olmo_resume.config.fields import data_order, obsolete, one_shot, operational, training
@@ -114,6 +114,9 @@ class TrainConfig:
     python_profiling: bool = operational(False)
     torch_profiling: bool = operational(False)
     module_outputs_save_steps: list[int] | None = operational(None, least=0)
+
+    # No setting: the variables that any `args` read, so that their values are never stored.
+    from_environment: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def data_seed(self) -> int:

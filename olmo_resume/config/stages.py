@@ -84,7 +84,7 @@ def read_stages(
         settings, at = plain(staged), _point(entry.value["at"], f"{name}.at", stages)
         stages.append(StageConfig(at, {key: value_at(settings, key) for key in changes} | unused))
     for number, each in enumerate([config, *configs]):
-        each.stages = stages[number:]
+        each.stages, each.from_environment = stages[number:], config.from_environment
     return configs
 
 

@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from olmo_resume.config.dump import plain
 from olmo_resume.config.fields import Setting, settings_of
 from olmo_resume.config.meaning import meaningless
 from olmo_resume.config.optimizers import optimizer_conflicts, optimizer_notices
 from olmo_resume.config.reading.tree import quoted
 from olmo_resume.config.schema import TrainConfig
+from olmo_resume.config.secrets import missing_secrets
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
 from olmo_resume.errors import ConfigError, require
 from olmo_resume.storage.files import is_url
@@ -234,6 +236,7 @@ def obstacles(config: TrainConfig) -> Iterator[str]:
             "`olmo-resume prepare` makes them from text."
         )
     yield from meaningless(stage_configs(config))
+    yield from missing_secrets(plain(config))
     if config.precision is None:
         yield f"precision is not set. Pass --precision with one of {', '.join(PRECISIONS)}."
     if is_url(config.save_folder):

@@ -21,7 +21,7 @@ _LOGIN = re.compile(
     re.IGNORECASE,
 )
 _SECRET_NAME = re.compile(r"(^|_)(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # Hiding a value such as "1" would only garble the text.
+SHORTEST_SECRET = 8  # Hiding a value such as "1" would only garble the text.
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:
@@ -43,7 +43,7 @@ def environment_secrets() -> dict[str, str]:
     return {
         secret: name
         for name, secret in found
-        if len(secret) >= _SHORTEST_SECRET and _SECRET_NAME.search(name)
+        if len(secret) >= SHORTEST_SECRET and _SECRET_NAME.search(name)
     }
 
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint import upgrade
-from olmo_resume.config import TrainConfig, load_config
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.consent import read_run_config, with_variables
+from olmo_resume.config.loader import with_overrides
 from olmo_resume.data.arrays import ArrayFile, open_array
 from olmo_resume.data.corpus import Corpus, list_entries, open_parts
 from olmo_resume.data.identity import Survey, sample_hash, survey_parts
@@ -44,8 +46,10 @@ def _readings(location: str, dtype: str) -> dict[tuple[int, str], ArrayFile]:
 class RunData:
     """Reads a run folder, and changes nothing in it. `overrides` apply to its config.yaml."""
 
-    def __init__(self, folder: Path, overrides: Sequence[str] = ()) -> None:
-        self._folder, self._overrides = folder, overrides
+    def __init__(
+        self, folder: Path, overrides: Sequence[str] = (), *, import_code: bool = False
+    ) -> None:
+        self._folder, self._overrides, self._import_code = folder, overrides, import_code
         self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
         self._found: dict[tuple[str, int, str], ArrayFile] = {}
         self._readings = cache(_readings)
@@ -185,7 +189,11 @@ class RunData:
 
     @cached_property
     def _config(self) -> TrainConfig:
-        return load_config(self._folder / "config.yaml", self._overrides)
+        config = with_overrides(read_run_config(self._folder), self._overrides)
+        needed = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
+        return with_variables(
+            config, self._folder, needed=(*needed, "tokenizer"), consent=self._import_code
+        )
 
     @cached_property
     def _configured(self) -> dict[str, Any]:

@@ -17,9 +17,15 @@ from olmo_resume.compat.detect import foreign_checkpoints
 from olmo_resume.compat.ema import WithEMA, averages_in
 from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.compat.olmo.writer import config_of
-from olmo_resume.config import OptimizerConfig, TrainConfig, load_config
-from olmo_resume.config.consent import datasets_of_evaluators, require_consent, typed_in
+from olmo_resume.config import OptimizerConfig, TrainConfig, config_to_dict, load_config
+from olmo_resume.config.consent import (
+    datasets_of_evaluators,
+    require_consent,
+    typed_in,
+    with_variables,
+)
 from olmo_resume.config.loader import with_overrides
+from olmo_resume.config.secrets import reconciled
 from olmo_resume.config.sections import FSDPConfig
 from olmo_resume.data.checks import against_training
 from olmo_resume.distributed.world import World, join_world
@@ -38,6 +44,7 @@ _FROM_THE_FILE = (
     *("evaluators", "eval_subset_num_batches", "device_eval_batch_size"),
     *("tokenizer", "precision", "fsdp", "seed"),
 )
+_NEEDED = ("model", "evaluators", "tokenizer")
 
 
 def checkpoints_of(run: str) -> list[str]:
@@ -72,6 +79,9 @@ def evaluate_checkpoints(
                     config = _settings(source, given or config_of(newest), overrides)
                     if not import_code:
                         _check_code_is_given(source, config, given, overrides)
+                    config = with_variables(
+                        config, redact(source.location), needed=_NEEDED, consent=import_code
+                    )
                 if scorer is None or scorer.engine.config != config:
                     scorer = None
                     gc.collect()  # Two models may not fit.
@@ -95,6 +105,8 @@ def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str
         **{key: copy.deepcopy(getattr(given or saved, key)) for key in _FROM_THE_FILE},
         optimizer=OptimizerConfig(learning_rate=saved.optimizer.learning_rate),  # Little state.
     )
+    if given and _is_same_model(given, saved):  # The file has the secrets that were not stored.
+        config.model = replace(config.model, custom=given.model.custom)
     if config.fsdp is not None:  # The replicas of a hybrid layout may not fit these ranks.
         config.fsdp.sharding_strategy = "FULL_SHARD"
     ranks = int(os.environ.get("WORLD_SIZE", "1"))  # They need not be those that trained it.
@@ -114,6 +126,11 @@ def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str
             "an override such as --evaluators='[{label: held, data: {paths: [held.npy]}}]'."
         )
     return config
+
+
+def _is_same_model(given: TrainConfig, saved: TrainConfig) -> bool:
+    ours, theirs = (config_to_dict(each)["model"]["custom"] for each in (given, saved))
+    return reconciled(theirs, ours) == ours
 
 
 def _check_code_is_given(

@@ -1,7 +1,6 @@
 """Runs a past step again, in a scratch folder, and compares it with the run's log."""
 
 import json
-import logging
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,15 +14,18 @@ from olmo_resume.analysis.timeline import Timeline, put
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.config import TrainConfig, config_from_dict, config_to_yaml, load_config
+from olmo_resume.config import TrainConfig, config_from_dict
 from olmo_resume.config.consent import (
     code_of,
     datasets_of_evaluators,
     is_built_in,
+    read_run_config,
     require_consent,
     typed_in,
+    with_variables,
 )
 from olmo_resume.config.dump import plain
+from olmo_resume.config.loader import with_overrides
 from olmo_resume.config.stages import value_at
 from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
@@ -40,15 +42,16 @@ from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.resume.data_change import FILE_SETTINGS
 from olmo_resume.trainer.spikes.decisions import read_decisions
 
-log = logging.getLogger(__name__)
-
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
     *("remote_save_folder", "wandb", "save_interval", "save_interval_ephemeral", "time_limit"),
     *("save_interval_unsharded", "save_every", "stop_after", "early_stopping_factor"),
-    *("module_outputs_save_steps", "epoch", "fast_forward_batches"),
+    "module_outputs_save_steps",
 )
+_NEEDED = ("model", "optimizer", "data", "stages", "callbacks", "evaluators", "tokenizer")
 _ONE_SHOTS_IDLE = {
+    "epoch": None,
+    "fast_forward_batches": None,
     "restore_dataloader": True,
     "reset_trainer_state": False,
     "reset_optimizer_state": False,
@@ -64,7 +67,8 @@ def replay(
 ) -> dict[str, Any]:
     """Under torchrun this process is one of the ranks. Otherwise it starts them.
 
-    Without `import_code`, a run that needs a user's code is refused, and other callbacks left out.
+    Without `import_code`, a run that needs a user's code or a variable is refused, and other
+    callbacks are left out.
     """
     timeline = Timeline(folder)
     if next(history.read_rows(folder, step, step), None) is None:
@@ -79,22 +83,18 @@ def replay(
     start = max(earlier)
     with tempfile.TemporaryDirectory(prefix="olmo-resume-replay-") as scratch:
         config = _config_of(timeline, earlier[start], start, step, overrides, scratch)
-        left_out = []
-        if not import_code:
-            given = typed_in(overrides)
-            environment = read_manifest(str(earlier[start])).description.environment
-            needed = [each["name"] for each in environment.get(TRAINING_CALLBACKS, [])]
-            require_consent(config, folder, given, needed)
-            names = [each.name for each in config.callbacks]
-            left_out = [name for name in names if name not in given and not is_built_in(name)]
-            config.callbacks = [each for each in config.callbacks if each.name not in left_out]
+        given, names = typed_in(overrides), [each.name for each in config.callbacks]
+        unasked = [name for name in names if name not in given and not is_built_in(name)]
+        left_out = [] if import_code else unasked
+        config.callbacks = [each for each in config.callbacks if each.name not in left_out]
         if all(is_built_in(each.name) for each in config.callbacks):  # Others may act on scores.
             config.evaluators = []
         if not import_code:
-            require_consent(config, folder, given, datasets_of_evaluators(config))
-            # Release 0.1.0's replay imported these unasked, and its commands must keep working.
-            if unasked := [name for name in code_of(config.data) if name not in given]:
-                log.warning("Importing %s, which %s names.", " and ".join(unasked), folder)
+            environment = read_manifest(str(earlier[start])).description.environment
+            needed = [each["name"] for each in environment.get(TRAINING_CALLBACKS, [])]
+            needed += [*code_of(config.data), *datasets_of_evaluators(config)]
+            require_consent(config, folder, given, needed)
+        config = with_variables(config, folder, needed=_NEEDED, consent=import_code)
         arguments = config, folder, earlier[start], Path(scratch, "result.json")
         if "RANK" in os.environ:
             _replay_as_rank(*arguments)
@@ -121,8 +121,7 @@ def _config_of(
 ) -> TrainConfig:
     """The settings that the step ran under: today's, with later changes undone."""
     folder = timeline.folder
-    settings = plain(load_config(folder / "config.yaml"))
-    settings |= dict.fromkeys(_SWITCHED_OFF) | _ONE_SHOTS_IDLE
+    settings = plain(read_run_config(folder)) | _ONE_SHOTS_IDLE
     for launch in reversed(timeline.current):
         if launch.changes and start < launch.step < step:
             raise UserError(
@@ -150,15 +149,14 @@ def _config_of(
             key,
             [value_at(read_manifest(str(saved)).description.config, key), *at_start][-1],
         )
+    settings |= dict.fromkeys(_SWITCHED_OFF)  # Last, since an undone change may have set one.
     settings |= {"save_folder": scratch, "stop_at": step, "sinks": [], "dry_run": False}
     settings |= {"python_profiling": False, "torch_profiling": False, "tensorboard": False}
     settings["checkpoint"] |= {"node_local": False, "replicas": 1}
     strategy = value_at(settings, "fsdp.sharding_strategy") or ""
     if "HYBRID" in strategy and _ranks_bound_to(timeline, step) is None:
         put(settings, "fsdp.sharding_strategy", "FULL_SHARD")  # The same bits, and it fits here.
-    path = Path(scratch, "replayed.yaml")
-    path.write_text(config_to_yaml(config_from_dict(settings)))
-    return load_config(path, overrides)
+    return with_overrides(config_from_dict(settings), overrides)
 
 
 def _ranks_for(timeline: Timeline, step: int, config: TrainConfig) -> int:

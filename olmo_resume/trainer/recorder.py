@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from olmo_resume.config import TrainConfig
+from olmo_resume.config.dump import secrets_of
 from olmo_resume.config.imports import instantiate
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
@@ -16,7 +17,7 @@ from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.tracking.console import Console
 from olmo_resume.tracking.runlog import RunLog
 from olmo_resume.tracking.sink import Row, Sink
-from olmo_resume.tracking.text import scrub
+from olmo_resume.tracking.text import scrub, withhold
 from olmo_resume.tracking.wandb_sink import WandbSink
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class Recorder:
 
     def __init__(self, config: TrainConfig, world: World) -> None:
         self._config, self._rank = config, world.rank
+        withhold(secrets_of(config).texts())
         # On private disks every node keeps the logs, since any of them may lead the next job.
         self.keeps_folder = world.leads_node if config.checkpoint.node_local else world.rank == 0
         self.log: RunLog | None = None

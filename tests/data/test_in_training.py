@@ -15,9 +15,7 @@ def from_files(paths):
     return ids.reshape(-1, LENGTH)
 
 
-def test_a_run_is_the_same_wherever_its_data_lies_and_whether_it_evaluates(
-    tmp_path, capsys, caplog
-):
+def test_a_run_is_the_same_wherever_its_data_lies_and_whether_it_evaluates(tmp_path, capsys):
     lab = Lab(tmp_path, max_duration=12, eval_interval=3, device_eval_batch_size=2)
     held_out = write_tokens(lab / "held-out.npy", 5, seed=9)
     evaluators = f"--evaluators=[{{label: held-out, data: {{paths: [{held_out}]}}}}]"
@@ -37,8 +35,7 @@ def test_a_run_is_the_same_wherever_its_data_lies_and_whether_it_evaluates(
 
     custom = f"{{name: {__name__}.from_files, args: {{paths: {lab.paths}}}}}"
     lab.train("custom", "--data.paths=null", f"--data.custom_dataset={custom}", ranks=1)
-    assert main(["replay", str(lab / "custom"), "--step=1"]) == 0  # As in release 0.1.0.
-    assert f"Importing {__name__}.from_files" in caplog.text
+    assert main(["replay", str(lab / "custom"), "--step=1", "--import-code"]) == 0
 
     def column(name, key):
         return [row[key] for row in lab.rows(name) if key in row]

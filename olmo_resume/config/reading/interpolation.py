@@ -7,15 +7,18 @@ the memory. So it sees each interpolated value as a call to our resolver, which 
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Collection
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from olmo_resume.config.dump import escape
 from olmo_resume.config.reading.resolvers import quote_arguments, resolvers
 from olmo_resume.config.reading.tree import Node, SizeLimit, from_plain, join, quoted
+from olmo_resume.config.secrets import HIDDEN
 from olmo_resume.errors import OlmoResumeError, StorageError, machine_fault
 from olmo_resume.storage.files import redact
 
@@ -26,8 +29,14 @@ MAX_CHAIN = 16  # Values that each name the next.
 _CALL = "${olmo_resume.value:%d}"
 
 
-def resolve(tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | None) -> None:
-    """Replace each interpolation by its value. `load_config` explains the arguments."""
+def resolve(
+    tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | None
+) -> dict[str, str]:
+    """Replace each interpolation by its value, and return the variables that any `args` read.
+
+    `load_config` explains the arguments.
+    """
+    read: dict[str, str] = {}
     pending: list[tuple[tuple, Node]] = []
     chain: list[int] = []
     failures: list[OlmoResumeError] = []  # OmegaConf wraps what a resolver raises.
@@ -77,13 +86,23 @@ def resolve(tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | 
             raise
         return OmegaConf.create(escape(value)) if is_container else value
 
-    for name, function in {**resolvers(unmatched_globs), "olmo_resume.value": use}.items():
+    def variable(name: Any, *default: Any) -> Any:
+        if chain and "args" in pending[chain[-1]][0]:
+            if name in os.environ:
+                read[name] = os.environ[name]
+            elif default and HIDDEN.fullmatch(str(default[0])):  # For `missing_secrets` to find.
+                return f"${{oc.env:{name},{default[0]}}}"
+        return oc.env(name, *default)
+
+    own = {"olmo_resume.value": use, "oc.env": variable}
+    for name, function in (resolvers(unmatched_globs) | own).items():
         OmegaConf.register_resolver(name, function, replace=True)
     values = with_calls(tree, ())
     root = OmegaConf.create(values if pending else {})
     for index, (keys, _) in enumerate(pending):
         if keys[0] not in unneeded:
             evaluate(index)
+    return read
 
 
 def _too_large(text: str, chain_length: int) -> str | None:

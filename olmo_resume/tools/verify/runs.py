@@ -17,7 +17,7 @@ import torch
 
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.config import TrainConfig, load_config, stage_configs
-from olmo_resume.config.dump import escape, plain
+from olmo_resume.config.dump import escape, secrets_of
 from olmo_resume.config.sections import CustomConfig
 from olmo_resume.config.validate import check_trainable
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
@@ -97,7 +97,7 @@ def _scratch_folder(parent: Path | None, keep: bool) -> Iterator[Path]:
     try:
         yield folder
     finally:
-        (folder / "config.yaml").unlink(missing_ok=True)  # Its URLs may hold credentials.
+        (folder / "config.yaml").unlink(missing_ok=True)  # It may hold secrets.
         if keep:
             log.info("The runs are kept in %s", folder)
         else:
@@ -216,7 +216,8 @@ class _Verification:
 
     def _write_config(self) -> None:
         # Resolved, since other settings may be built from the user's save_folder.
-        text = json.dumps(escape(plain(self.config)), ensure_ascii=False, indent=1)
+        values = secrets_of(self.config).as_references(escape)
+        text = json.dumps(values, ensure_ascii=False, indent=1)
         (self.folder / "config.yaml").write_text(text, encoding="utf-8")
 
     def _plan(self, start: int, last: int) -> Iterator[tuple[str, str, list[_Stage]]]:
