@@ -1,7 +1,6 @@
 """Find the first step at which two runs differ, and why."""
 
 import re
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,8 @@ import numpy as np
 
 from olmo_resume.analysis import noise
 from olmo_resume.analysis.timeline import SettingChange, Timeline
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.config import config_from_dict, config_to_dict, read_yaml
 from olmo_resume.config.changes import LAYOUT, compare
 from olmo_resume.data.mixture.changes import changes_between
@@ -30,24 +31,32 @@ _ACTS_THROUGH = {
     ),
 }
 _ALSO_ACTS_DIRECTLY = ("seed", "scheduler.grad_clip")
+# A row that has lost one of these shows too little of its step.
+_NEEDED = ("data/digest", "state/digest", "train/CrossEntropyLoss")
 # The parts of the environment that change no bit, or only along with the number of ranks.
 _HARMLESS = {"python", "numpy", "driver", "nccl", "nodes", "ranks"}
 
 
 def diff_runs(a: Path, b: Path) -> dict[str, Any]:
-    """Compare the steps that both runs hold. The result is JSON: see docs/run-folder.md."""
+    """Compare the steps that both runs trained. The result is JSON: see docs/run-folder.md."""
     runs = Timeline(a), Timeline(b)
     keys = _compared_keys(runs)
+    trained = [_trained_steps(run) for run in runs]  # First, since a live run goes on.
     rows = [read_columns(run.folder, [*keys, *noise.KEYS]) for run in runs]
     steps, *places = np.intersect1d(
         rows[0]["step"], rows[1]["step"], assume_unique=True, return_indices=True
     )
-    differs, compared = np.zeros(len(steps), bool), np.zeros(len(steps), bool)
+    differs, compared, partial = np.zeros((3, len(steps)), bool)
     for key in keys:
         x, y = rows[0][key][places[0]], rows[1][key][places[1]]
         both = present(x) & present(y)
         compared |= both
         differs |= both & (x.view(np.int64) != y.view(np.int64))
+        if key in _NEEDED:
+            partial |= present(x) != present(y)
+    compared &= ~partial
+    common = max(first for first, _ in trained), min(last for _, last in trained)
+    unseen = history.without([common], _spans(steps[compared]))
     rows = [{key: table[key] for key in ("step", *noise.KEYS)} for table in rows]
 
     first, mismatch = _first_mismatch(runs, steps[differs])
@@ -60,11 +69,11 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
             {
                 "folder": str(run.folder),
                 **_extent(own["step"]),
-                "missing": _gaps(own["step"]),
+                "missing": history.without([span], _spans(own["step"])),
                 "not_compared": _spans(np.setdiff1d(own["step"], steps[compared])),
                 "resumes": noise.across_resumes(run, own, other),
             }
-            for run, own, other in zip(runs, rows, reversed(rows), strict=True)
+            for run, span, own, other in zip(runs, trained, rows, reversed(rows), strict=True)
         ],
     }
     # The steps before a difference are equal, and would only pull the ratios towards 1.
@@ -73,6 +82,11 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
     result |= {"variance": noise.variances(*tails), "variance_steps": _extent(steps[later])}
     if first is not None and mismatch is not None:
         result |= _explain(runs, first, mismatch, tails)
+    elif unseen and not runs[0].folder.samefile(runs[1].folder):
+        detail = (
+            f"Both runs trained {history.in_words(unseen)}, but their logs do not both show it."
+        )
+        result |= {"identical": False, "cause": "missing rows", "detail": detail}
     elif result["identical"] and (step := _finished_early(result["runs"])):
         result |= {"identical": False, "first_difference": step + 1, "cause": "length"}
     elif result["identical"]:
@@ -81,6 +95,21 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
             if run["not_compared"]:
                 result["detail"] += f" Only {name} holds {history.in_words(run['not_compared'])}."
     return scrub(result)
+
+
+def _trained_steps(run: Timeline) -> history.Span:
+    """The steps that the folder's log should hold, by all that the folder says."""
+    began = min((at.lowest_step for at in run.current), default=0)
+    stops = run.current[-1].named("stop") if run.current else []
+    status = history.read_status(run.folder) or {}
+    endings = [(status.get("state"), status.get("step")), *((at.state, at.step) for at in stops)]
+    reached = [
+        # A job that fails or is killed may not have written its last row.
+        *(step for state, step in endings if state in ("finished", "stopped", "preempted")),
+        *(entry.step for entry in Catalog([layout.list_run(str(run.folder))]).current),
+        (history.last_row(run.folder) or {}).get("step"),
+    ]
+    return began + 1, max((step for step in reached if type(step) is int), default=0)
 
 
 def _finished_early(runs: list[dict[str, Any]]) -> int | None:
@@ -118,10 +147,6 @@ def _extent(steps: np.ndarray) -> dict[str, int | None]:
 def _spans(steps: np.ndarray) -> list[history.Span]:
     runs = np.split(steps, np.flatnonzero(np.diff(steps) > 1) + 1)
     return [(int(run[0]), int(run[-1])) for run in runs if len(run)]
-
-
-def _gaps(steps: np.ndarray) -> list[history.Span]:
-    return [(a[1] + 1, b[0] - 1) for a, b in pairwise(_spans(steps))]
 
 
 def _explain(

@@ -1,6 +1,5 @@
 """Reads our own checkpoints, on any number of ranks."""
 
-import logging
 import os
 from collections import defaultdict
 from collections.abc import Mapping
@@ -26,8 +25,6 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError
 from olmo_resume.storage.files import is_url, redact
-
-log = logging.getLogger(__name__)
 
 
 class Read(NamedTuple):
@@ -148,24 +145,18 @@ def check_step(entry: Entry, manifest: Manifest) -> None:
 def open_checkpoint(location: str | os.PathLike[str]) -> Source:
     """Open a checkpoint, a `latest` link or a run folder's newest checkpoint, in one process.
 
-    In a run folder, one whose manifest or file sizes are wrong is passed over, with a note.
-    Other damage is raised by the read that meets it.
+    Damage to its manifest or its files' sizes is raised here, and any other by the read that
+    meets it. No earlier checkpoint stands in: it would hold other weights.
     """
-    listing, notes = layout.find(str(location)), list[str]()
-    entries = listing.current[-1:] if listing.named else listing.current
-    for entry in reversed(entries):
-        try:
-            manifest = read_manifest(entry.location)
-            check_step(entry, manifest)
-            check_whole(entry.location, manifest)
-        except DamagedCheckpointError as error:
-            if entry is entries[0]:
-                advice = "Copy the checkpoint again, or name an earlier one."
-                raise DamagedCheckpointError(" ".join([*notes, str(error), advice])) from None
-            notes.append(f"Passed over step {entry.step}: {error}")
-            log.warning("%s", notes[-1])
-        else:
-            source = NativeSource(entry.location, manifest)
-            source.notes = tuple(notes)
-            return source
-    raise layout.nothing_at(str(location))
+    if not (entries := layout.find(str(location)).current):
+        raise layout.nothing_at(str(location))
+    try:
+        manifest = read_manifest(entries[-1].location)
+        check_step(entries[-1], manifest)
+        check_whole(entries[-1].location, manifest)
+    except DamagedCheckpointError as error:
+        example = f", such as {redact(entries[-2].location)}" if entries[1:] else ""
+        raise DamagedCheckpointError(
+            f"{error} Copy the checkpoint again, or name an earlier one{example}."
+        ) from None
+    return NativeSource(entries[-1].location, manifest)

@@ -76,6 +76,8 @@ def restore_first_good(
                 manifest = _read_manifest(world, checkpoint, problems)
                 source = _open(world, checkpoint, manifest, scratch)
             source.head = checkpoint.head
+            if checkpoint.step < checkpoints[0].step:
+                source.passed_over = checkpoints[0].step
             with world.together():
                 value = load(source)
         except DamagedCheckpointError as error:

@@ -46,6 +46,7 @@ class Source(ABC):
     description: Description
     specs: Mapping[str, TensorSpec]
     head: Head | None = None  # Its entry in a catalog, if it was found through one.
+    passed_over: int | None = None  # The step of a later checkpoint that was damaged.
     notes: tuple[str, ...] = ()  # What the user should know, such as what could not be checked.
     drift: tuple[str, ...] = ()  # Why later steps differ from those of the code that saved it.
     obstacles: tuple[str, ...] = ()  # Why its place in the data means nothing to this trainer.

@@ -28,7 +28,8 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.shards import Shard, share_out
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, StorageError
-from olmo_resume.storage.files import is_url, redact
+from olmo_resume.storage.files import is_url
+from olmo_resume.storage.retry import RefusedError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -49,6 +50,8 @@ class CheckpointStore:
         self._config, self._world = config, world
         # Raises if save_folder is no longer the one that this job locked.
         self.check_folder: Callable[[], None] = lambda: None
+        # Gets the step of each save as soon as it is durable, in whichever thread wrote it.
+        self.after_commit: Callable[[int], None] = lambda _step: None
         self.folder, url = Path(blobs.plain(config.save_folder)), config.remote_save_folder
         self.remote = Remote(blobs.plain(url)) if url else None
         self.branch = MAIN  # The one that saves are on,
@@ -60,7 +63,7 @@ class CheckpointStore:
         self._uploaded: Listing | StorageError | None = None  # The remote's, or why it has none.
         self._saver: Saver | None = None
         self._run_id: str | None = None
-        self._following = self._resumed_here = self._warned_of_remote = False
+        self._following = self._resumed_here = False
 
     @property
     def error(self) -> OlmoResumeError | None:
@@ -72,6 +75,8 @@ class CheckpointStore:
         return [self._notices.popleft() for _ in range(len(self._notices))]
 
     def _notify(self, event: str, step: int, **fields: Any) -> None:
+        if event == "save":
+            self.after_commit(step)
         self._notices.append(Notice(event, step, fields))
 
     def now_ns(self) -> int:
@@ -110,17 +115,12 @@ class CheckpointStore:
         listings = self._list(self._pooled, lambda: layout.list_run(str(self.folder)))
         if self.remote and remote_too and self._uploaded is None:
             self._uploaded = self._list_remote(self.remote)
+        if isinstance(self._uploaded, RefusedError) and not any(x and x.entries for x in listings):
+            raise self._uploaded  # Only a run under way goes on without its credentials.
         if isinstance(self._uploaded, StorageError):
             catalog = Catalog(listings, pooled=self._pooled, outage=str(self._uploaded))
         else:
             catalog = Catalog(listings, self._uploaded, pooled=self._pooled)
-        if self.remote and catalog.remote_is_foreign and not self._warned_of_remote:
-            self._warned_of_remote = True
-            self._warn(
-                "%s holds another run's checkpoints, which are ignored. "
-                "Give this run a remote_save_folder of its own.",
-                redact(self.remote.url),
-            )
         times = [c.head.saved_ns for c in catalog.checkpoints if c.head]
         self._clock_ns = max([self._clock_ns, *times, *(b.time_ns for b in catalog.tree.branches)])
         return catalog
@@ -317,6 +317,7 @@ class CheckpointStore:
         path, saver = self.folder / f"step{head.step}{UNSHARDED}", self._start_saver()
         with self._world.together():
             if write(path, head):
+                self.after_commit(head.step)
                 saver.add_unsharded(head)
         return path
 
@@ -325,15 +326,17 @@ class CheckpointStore:
         if self._saver:
             self._saver.wait()
 
-    def linger(self, seconds: float) -> None:
-        """Give a save in progress this long to end. Local, for when the other ranks may be gone."""
-        if self._saver:
-            self._saver.linger(seconds)
+    def linger(self, seconds: float) -> OlmoResumeError | None:
+        """Give a save in progress this long to end, and return its failure.
+
+        Local, for when the other ranks may be gone.
+        """
+        return self._saver.linger(seconds) if self._saver else None
 
     def close(self, seconds: float | None = None) -> None:
         """Wait for the last commit, and for uploads up to checkpoint.upload_timeout.
 
-        With `seconds`, uploads get no longer than that, and what is unsent is only a warning.
+        With `seconds`, uploads get no longer than that. Whatever is unsent is an error.
         """
         try:
             self.wait()

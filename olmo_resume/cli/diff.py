@@ -7,7 +7,7 @@ from typing import Any
 from olmo_resume.cli.common import local_path, show_result
 from olmo_resume.tracking.history import in_words
 
-HELP = "find the first step at which two runs differ, and why; exits 1 if they do"
+HELP = "find the first step at which two runs differ, and why; exits 1 unless they are identical"
 EXAMPLE = "olmo-resume diff runs/straight runs/resumed"
 
 _NAMES = {"train/CrossEntropyLoss": "CE", "train/ZLoss": "Z-loss"}
@@ -37,7 +37,12 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
             yield f"   The rows of {in_words(run['missing'])} are missing, and cannot be compared."
     yield ""
     compared = result["compared"]
-    if not compared["steps"]:
+    if result["cause"] == "missing rows":
+        yield f"Not shown to be identical. {result['detail']}"
+        if compared["steps"]:
+            yield f"  The rows that both hold agree ({_steps(compared)})."
+        yield "  Restore metrics.jsonl from a copy, or compare another node's folder."
+    elif not compared["steps"]:
         yield "Nothing to compare: the runs have no step in common."
     elif result["identical"]:
         yield f"Identical, bit for bit, in the steps that both hold ({_steps(compared)})."

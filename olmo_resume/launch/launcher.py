@@ -33,6 +33,14 @@ def tell_launcher(state: str, step: int, reason: str | None, **fields: Any) -> N
             write_atomically(Path(path), json.dumps(status | {"time": time.time()} | fields))
 
 
+def note_checkpoint(step: int) -> None:
+    """Leave word for the job's later attempts, at once: this one may end without warning."""
+    folder = os.environ.get("OLMO_RESUME_JOB_FOLDER")
+    if folder and step > 0 and os.environ.get("LOCAL_RANK", "0") == "0":
+        with suppress(OSError):  # The status tells the script too, and so does the next save.
+            Path(folder, "saved").touch()
+
+
 def say_after_torchrun(text: str) -> None:
     """Once its ranks have ended, a signalled torchrun prints a traceback that reads like a crash.
     Leave a process behind to have the last word."""

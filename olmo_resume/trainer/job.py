@@ -14,8 +14,8 @@ import torch
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.determinism import choose_kernels, keep_freed_memory
 from olmo_resume.distributed.world import World, join_world
-from olmo_resume.errors import ConfigError, OlmoResumeError, machine_fault
-from olmo_resume.launch.launcher import is_restartable, say_after_torchrun
+from olmo_resume.errors import ConfigError, OlmoResumeError, StorageError, machine_fault
+from olmo_resume.launch.launcher import is_restartable, note_checkpoint, say_after_torchrun
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
 from olmo_resume.trainer.build import build_trainer
@@ -118,12 +118,19 @@ class _Job:
         farewell = self._how_to_go_on() if signalled and self._recorder.is_open else None
         if farewell:  # Now, as torchrun may not wait for the uploads.
             say_after_torchrun(farewell)
-        # A job that is to be requeued must end before Slurm ends it.
-        self._loop.checkpointer.close(spare_seconds if preempted else None)
+        # To an elastic job's other nodes, 0 would mean that the work is done.
+        exit_code = os.EX_TEMPFAIL if preempted and signalled and is_restartable() else 0
+        try:  # A job that is to be requeued must end before Slurm ends it.
+            self._loop.checkpointer.close(spare_seconds if preempted else None)
+        except StorageError as error:
+            if not preempted:
+                raise
+            log.error("%s", error)
+            exit_code = exit_code or error.exit_code
+            self._recorder.status("preempted", self._step, str(error), exit_code=exit_code)
         if farewell:
             log.info("%s", farewell)
-        # To an elastic job's other nodes, 0 would mean that the work is done.
-        return os.EX_TEMPFAIL if preempted and signalled and is_restartable() else 0
+        return exit_code
 
     def _how_to_go_on(self) -> str:
         flag = "" if self._config.try_load_latest_save else " with --try_load_latest_save"
@@ -140,7 +147,7 @@ class _Job:
         start, loop = build_trainer(
             config, world, self._recorder, self._watcher, self._watchdog.beat, cleanup
         )
-        self._loop = loop
+        self._loop, loop.checkpointer.store.after_commit = loop, note_checkpoint
         goes_on = start.resume_or_begin()
         if goes_on and config.force_save_unsharded:
             loop.checkpointer.save_unsharded()

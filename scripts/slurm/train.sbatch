@@ -89,10 +89,25 @@ statuses() {
         grep -Eo '[a-z0-9]+$'
 }
 
-end_job() {
+# Leaves word for later attempts that the run has a checkpoint, as the trainer itself does.
+# A crash reports its step too, but may have come before any save.
+note_saves() {
+    if [[ $(statuses saved_step) == *[1-9]* ]] ||
+        [[ $(statuses state) == *preempted* && $(statuses step) == *[1-9]* ]]; then
+        touch "$OLMO_RESUME_JOB_FOLDER/saved"
+    fi
+}
+
+# For a job that may yet be requeued, by Slurm or by hand. It must still know that it has saved.
+end_attempt() {
     say "$2"
-    rm -rf -- "$OLMO_RESUME_JOB_FOLDER"
+    [[ -e $OLMO_RESUME_JOB_FOLDER/saved ]] || rm -rf -- "$OLMO_RESUME_JOB_FOLDER"
     exit "$1"
+}
+
+end_job() {
+    (($1)) || rm -rf -- "$OLMO_RESUME_JOB_FOLDER"
+    end_attempt "$@"
 }
 
 main() {
@@ -102,13 +117,15 @@ main() {
     [[ -n ${TRAIN_SCRIPT:-} ]] && entry=("$TRAIN_SCRIPT")
 
     # What must outlive a requeue: the furthest step, the attempts that did not pass it, and
-    # whether one has saved. A crash reports its step too, but may have come before any save.
+    # whether the run has saved.
     export OLMO_RESUME_JOB_FOLDER=$PWD/.olmo-resume-job-$SLURM_JOB_ID
-    local record=$OLMO_RESUME_JOB_FOLDER/attempts furthest=0 failures=0 saved=0
+    local record=$OLMO_RESUME_JOB_FOLDER/attempts furthest=0 failures=0
+    ((${SLURM_RESTART_COUNT:-0})) || rm -rf -- "$OLMO_RESUME_JOB_FOLDER" # Slurm reuses job ids.
     mkdir -p "$OLMO_RESUME_JOB_FOLDER" || end_job 2 "submit the job from a folder you can write to"
+    note_saves # The last attempt's script may have been killed.
     rm -f "$OLMO_RESUME_JOB_FOLDER"/status.*.json
-    [[ ${SLURM_RESTART_COUNT:-0} -gt 0 && -s $record ]] && read -r furthest failures saved <"$record"
-    ((saved)) && export OLMO_RESUME_EXPECT_CHECKPOINT=1
+    [[ -s $record ]] && read -r furthest failures <"$record"
+    [[ -e $OLMO_RESUME_JOB_FOLDER/saved ]] && export OLMO_RESUME_EXPECT_CHECKPOINT=1
 
     local end # Slurm sets this variable itself only from 23.02 on.
     end=$(SLURM_TIME_FORMAT=%s retry scontrol show job "$(this_job)" | field EndTime)
@@ -117,6 +134,7 @@ main() {
     say "attempt $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST"
     launch "${entry[@]}" "$config" "$@" --try_load_latest_save=true
     local code=$? state step verdict job
+    note_saves
     state=$(statuses state | sort -u | paste -sd+)
     step=$(statuses step | sort -n | tail -n 1)
     verdict=$({ statuses exit_code; echo "$code"; } | grep -Ex '2|3' | head -n 1)
@@ -125,14 +143,13 @@ main() {
     [[ -z $state && $code -eq 0 ]] && end_job 0 "ended, and wrote no status"
     [[ -n $verdict ]] && end_job "$verdict" "not requeued: the error above would only recur"
 
-    [[ $state == *preempted* && ${step:-0} -gt 0 || $(statuses saved_step) == *[1-9]* ]] && saved=1
     job=$(retry scontrol show job "$(this_job)")
     local job_state preempted=false
     job_state=$(field JobState <<<"$job")
     [[ $(field PreemptTime <<<"$job") =~ [0-9] ]] && preempted=true
     if [[ ${job_state:-RUNNING} != RUNNING && $(field Reason <<<"$job") != TimeLimit ]]; then
         # Cancelled, or already on its way back to the queue.
-        end_job "$code" "Slurm has ended this attempt, at step ${step:-0}"
+        end_attempt "$code" "Slurm has ended this attempt, at step ${step:-0}"
     fi
 
     if ((${step:-0} > furthest)); then
@@ -142,7 +159,7 @@ main() {
     fi
     ((failures >= max_failures)) &&
         end_job 1 "giving up: $failures attempts in a row got no further than step $furthest"
-    echo "$furthest $failures $saved" >"$record"
+    echo "$furthest $failures" >"$record"
 
     [[ $state == preempted ]] || state="failed (exit code $code)"
     say "$state at step ${step:-0}; requeueing"

@@ -71,9 +71,7 @@ def test_a_save_into_a_replaced_folder_is_refused_for_good(world, tmp_path):
     assert names(tmp_path / "run") == ["latest", "step7"]
 
 
-def test_a_hurried_close_only_warns_and_the_next_start_uploads(
-    world, tmp_path, monkeypatch, caplog
-):
+def test_a_hurried_close_fails_and_the_next_start_uploads(world, tmp_path, monkeypatch):
     url, release = tmp_path / "remote", threading.Event()
 
     def hang(*_):
@@ -84,9 +82,9 @@ def test_a_hurried_close_only_warns_and_the_next_start_uploads(
         patch.setattr(remote, "upload", hang)
         store = make_store(world, tmp_path / "a", remote=url)
         save(store, world, 1)
-        store.close(0.1)
+        with pytest.raises(StorageError, match=r"Step 1 did not reach .* within 0\.1 s"):
+            store.close(0.1)
         release.set()
-    assert "Step 1 did not reach" in caplog.text and "within 0.1 s" in caplog.text
     store = make_store(world, tmp_path / "a", remote=url)
     store.restore_newest(loader(world))
     store.close()

@@ -8,7 +8,6 @@ import pytest
 
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.background import uploads
-from olmo_resume.checkpoint.background.archive import Archive
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.tools.gather import gather
@@ -261,22 +260,38 @@ def test_neither_damage_nor_a_second_run_is_published(world, tmp_path, caplog):
     assert uploaded_steps(url) == [2]
 
 
-def test_a_save_that_is_passed_over_is_named(world, tmp_path, caplog):
+def test_a_save_that_is_damaged_before_its_upload_fails_the_job(world, tmp_path):
+    folder, url, release = tmp_path / "a", tmp_path / "remote", threading.Event()
+    store = make_store(world, folder, remote=url)
+    store.remote.send_logs = lambda _: release.wait(60)
+    for step in (1, 2, 3):
+        save(store, world, step)
+    for step in (1, 3):
+        flip(folder / f"step{step}" / SHARD)
+    release.set()
+    with pytest.raises(StorageError, match=r"is damaged, and is not uploaded.*Remove it.* 1 more"):
+        store.close()
+    shutil.rmtree(folder / "step3")
+    store = make_store(world, folder, remote=url)
+    assert store.restore_newest(loader(world)) == 2
+    store.close()  # Step 1 is past mending, and no later job fails for it.
+    assert uploaded_steps(url) == [2]
+
+
+def test_a_save_on_a_branch_that_another_job_has_left_fails_the_job(world, tmp_path):
     fill(world, tmp_path / "a", [1], remote=(url := tmp_path / "remote"))
-    fill(world, tmp_path / "a", [2])
-    head = layout.scan(str(tmp_path / "a"))[-1].head
+    unaware = make_store(world, tmp_path / "a", remote=url)
+    unaware._uploaded = StorageError("It is down.")
+    unaware.restore_newest(loader(world))
     store = make_store(world, tmp_path / "b", remote=url)
     store.restore_newest(loader(world))
     go_back(store, 1, "old")
     save(store, world, 2, tag=1)
     store.close()
-    assert not Archive(str(url)).needs(head)
-    assert f"Step 2 is not uploaded: in {url} the run has left its branch." in caplog.text
-
-    (url / "step2-unsharded").mkdir()
-    (url / "step2-unsharded/config.yaml").write_text("of classic OLMo")
-    assert Archive(str(url)).add_unsharded(head, tmp_path / "step2-unsharded") is None
-    assert "step2-unsharded is another run's, and is kept." in caplog.text
+    save(unaware, world, 2)
+    with pytest.raises(StorageError, match=r"Step 2 is not uploaded.* onto another branch"):
+        unaware.close()
+    assert resume(world, tmp_path / "a", remote=url) == 1002
 
 
 def test_a_fault_of_the_remote_folder_is_not_taken_for_a_damaged_save(world, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from olmo_resume.launch.launcher import note_checkpoint
 from olmo_resume.launch.stopping import StopWatcher
 
 
@@ -23,6 +24,10 @@ if __name__ == "__main__":
     action, step = sys.argv[1].split(",")[attempt].split("@")
     watcher.configure(SimpleNamespace(time_limit=None), Path.cwd(), 0)
     write_status("running")
+    expects = os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT", "0")
+    print(f"attempt {attempt} expects a checkpoint: {expects}")
+    if action == "wait":
+        note_checkpoint(int(step))
     Path(f"attempt{attempt}.rank{os.environ['RANK']}").write_text(json.dumps(sys.argv[2:]))
     if action == "crash":
         os.kill(os.getpid(), 9)

@@ -86,13 +86,15 @@ def test_a_job_that_runs_into_its_limit_unwarned_is_requeued(submit):
     assert job.end() == ("COMPLETED", 0, 1) and "DUE TO TIME LIMIT" in job.log(), job.log()
 
 
-def test_a_job_whose_node_fails_goes_on_with_another(submit, cluster):
+@pytest.mark.parametrize("failing", [0, 1], ids=["the script's", "another"])
+def test_a_job_whose_node_fails_goes_on_and_knows_that_it_saved(submit, cluster, failing):
     job = submit("wait@3,finished@9", options=["--nodes=2"])
     wait_for_attempt(job, 0)
-    node = cluster.run("scontrol", "show", "hostnames", job["NodeList"]).split()[1]
+    node = cluster.run("scontrol", "show", "hostnames", job["NodeList"]).split()[failing]
     cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")
     try:
         assert job.end() == ("COMPLETED", 0, 1), job.log()
+        assert "attempt 1 expects a checkpoint: 1" in job.log()
     finally:
         cluster.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
 

@@ -85,6 +85,41 @@ def test_runs_with_no_step_in_common_are_not_identical(a, b, capsys):
     assert diff_runs(a.folder, b.folder)["runs"][1]["resumes"][0]["steps_before"] == 30
 
 
+@pytest.mark.parametrize(
+    ("kept", "missing"),
+    [
+        ([1, 30], [[2, 29]]),
+        ([30], [[1, 29]]),
+        ([1, 2], [[3, 30]]),
+        ([*range(1, 15), *range(16, 31)], [[15, 15]]),
+    ],
+)
+@pytest.mark.parametrize("state", ["finished", "stopped", "preempted"])
+def test_runs_are_not_identical_where_one_has_lost_rows(a, b, capsys, kept, missing, state):
+    b.train(30).status(state, 30, "It ended.")
+    whole = (log := b.folder / "metrics.jsonl").read_text()
+    log.write_text("".join(whole.splitlines(keepends=True)[step - 1] for step in kept))
+    code, text = command(capsys, a.folder, b.folder)
+    assert code == 1 and "Identical" not in text and "Restore metrics.jsonl" in text
+    result = diff_runs(b.folder, a.folder)
+    assert (result["cause"], result["runs"][0]["missing"]) == ("missing rows", missing)
+    assert command(capsys, b.folder, b.folder)[0] == 0
+    log.write_text(whole)
+    assert command(capsys, a.folder, b.folder)[0] == 0
+
+
+def test_a_row_that_has_lost_its_digest_shows_nothing(a, b):
+    b.append({key: value for key, value in row(13).items() if key != "state/digest"}, [13])
+    assert "Both runs trained step 13, but" in diff_runs(a.folder, b.folder)["detail"]
+
+
+def test_a_run_that_began_in_another_folder_has_lost_no_rows(a, b):
+    b.rewind(-1, "x")
+    b.resume(20, run_id="another").train(30).status("failed", 31, "It crashed before its row.")
+    result = diff_runs(a.train(40).folder, b.folder)
+    assert result["identical"] and result["runs"][1]["missing"] == []
+
+
 def test_a_folder_that_is_no_run_is_a_users_mistake(a, tmp_path, capsys):
     code, text = command(capsys, a.folder, tmp_path)
     assert code == 2 and f"{tmp_path} has no metrics.jsonl" in text

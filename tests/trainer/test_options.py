@@ -208,9 +208,13 @@ def test_an_unsharded_upload_replaces_only_this_runs_own(lab, tmp_path):
     shutil.copytree(lab / "theirs/step2-unsharded", theirs)
     before = contents(theirs)
     flags = f"--remote_save_folder={tmp_path}", "--save_interval_unsharded=2", "--save_overwrite"
-    assert "is another run's" in lab.train("uploading", *flags, "--stop_at=4", ranks=1)
+    output = lab.train("uploading", *flags, "--stop_at=4", ranks=1, exit_code=1)
+    assert "is another run's, and is kept. Move it away" in output
     assert contents(theirs) == before
     assert contents(tmp_path / "step4-unsharded").keys()
+    shutil.rmtree(theirs)
+    lab.resume("uploading", *flags, "--stop_at=4", ranks=1)
+    assert contents(theirs) == contents(lab / "uploading/step2-unsharded")
 
 
 def test_a_dry_run_loads_and_trains_nothing(lab):

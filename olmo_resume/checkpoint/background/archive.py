@@ -49,6 +49,10 @@ def _is_whole(location: str) -> bool:
         return False
 
 
+class DeclinedError(StorageError):
+    """This save cannot go there, however often that is tried. Others may."""
+
+
 class Archive:
     def __init__(self, url: str) -> None:
         self.url = url
@@ -59,7 +63,7 @@ class Archive:
         self._confirmed: set[Head] = set()
 
     def needs(self, head: Head) -> bool:
-        """Not if that state is there already, nor if the user has left its branch elsewhere."""
+        """Not if that state is there already."""
         heads = [entry.head for entry in self._listing.entries if entry.head]
         tree = Tree(self._listing.branches, [head, *heads])
         kind, branch = attrgetter("run_id", "step", "unsharded"), tree.branch_of(head)
@@ -67,12 +71,12 @@ class Archive:
         worth = (not head.ephemeral, head.saved_ns)
         if any((not h.ephemeral, h.saved_ns) >= worth and self._confirm(h) for h in twins):
             return False
-        if not (wanted := tree.is_current(head) or head in tree.rivals(head.run_id)):
-            log.warning(
-                "Step %d is not uploaded: in %s the run has left its branch.",
-                *(head.step, redact(self.url)),
+        if not (tree.is_current(head) or head in tree.rivals(head.run_id)):
+            raise DeclinedError(
+                f"In {redact(self.url)}, another job has taken the run onto another branch. The "
+                "next start follows that one, unless --load_path names a checkpoint of this one."
             )
-        return wanted
+        return True
 
     def _confirm(self, head: Head) -> bool:
         """Whether that save is whole here. If it is not, it counts as damaged from now on."""
@@ -146,14 +150,16 @@ class Archive:
         self._listing.entries.append(Entry(head.step, location, head))
         self._confirmed.add(head)
 
-    def add_unsharded(self, head: Head, folder: Path) -> str | None:
+    def add_unsharded(self, head: Head, folder: Path) -> str:
         """Upload an unsharded save, unless another run or classic OLMo has its name."""
         location = blobs.join(self.url, folder.name)
         if remote.exists(blobs.join(location, layout.UNSHARDED_LAST), listable=True):
             there = layout.read_unsharded_head(location)
             if there is None or there.run_id != head.run_id:
-                log.warning("%s is another run's, and is kept.", redact(location))
-                return None
+                raise DeclinedError(
+                    f"{redact(location)} is another run's, and is kept. Move it away, or give "
+                    "this run a remote_save_folder of its own, and start again to upload."
+                )
         self.make_room(head, folder.parent)
         _delete(location)
         *files, last = _files(str(folder))

@@ -53,6 +53,7 @@ class Saver:
         self._uploader: Uploader | None = None
         self._last_commit: tuple[Head, int | None] | None = None
         self._last_unsharded: Head | None = None
+        self._made: set[str] = set()  # The ids of this job's saves.
         self.error: OlmoResumeError | None = None
 
         timeout = config.hang_timeout
@@ -100,6 +101,7 @@ class Saver:
 
     def add_unsharded(self, head: Head) -> None:
         """Take charge of a save that rank 0 has written: link it, upload it, and prune others."""
+        self._made.add(head.save_id)
         if self.uploader:
             self.uploader.add([head])
         self._last_unsharded = head
@@ -164,6 +166,7 @@ class Saver:
             seconds=time.monotonic() - started,
             stall_seconds=stall_seconds,
         )
+        self._made.add(head.save_id)
         if self.uploader:
             self.uploader.add([head], protect_from=protect_from)
         self._last_commit = head, protect_from
@@ -185,9 +188,15 @@ class Saver:
             except OlmoResumeError as error:
                 log.warning("Old checkpoints stay until the next save. %s", error)
 
-    def linger(self, seconds: float) -> None:
+    def linger(self, seconds: float) -> OlmoResumeError | None:
         if self._writer:
             self._writer.join(seconds)
+            if self._writer.is_alive():
+                return StorageError(
+                    f"The last save to {self._folder} did not end within {seconds:g} s. "
+                    "Earlier checkpoints are whole."
+                )
+        return self.error
 
     def wait(self) -> None:
         if self._writer:
@@ -215,14 +224,14 @@ class Saver:
                 steps = ", ".join(map(str, sorted({head.step for head in uploader.unsent()})))
                 what = f"Step {steps}" if steps else "The record of the new branch"
                 limit = " (checkpoint.upload_timeout)" if seconds is None else ""
-                message = (
+                raise StorageError(
                     f"{what} did not reach {redact(self._remote.url)} within {timeout:g} s"
                     f"{limit}. {uploader.last_error or 'It is slow or down.'} "
                     f"The checkpoints are safe in {self._folder}: the next start uploads them."
                 )
-                if seconds is None:
-                    raise StorageError(message)
-                log.warning("%s", message)
+            if uploader and (failures := uploader.failures(self._made)):
+                more = f" {len(failures) - 1} more failed to upload." if failures[1:] else ""
+                raise StorageError(failures[0] + more)
 
     def stop(self) -> None:
         """Also run at exit, where a thread that is still inside torch would abort the process."""

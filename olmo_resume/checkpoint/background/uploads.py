@@ -14,7 +14,7 @@ from typing import Any
 
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint import folder as folders
-from olmo_resume.checkpoint.background.archive import COPYING, Archive
+from olmo_resume.checkpoint.background.archive import COPYING, Archive, DeclinedError
 from olmo_resume.checkpoint.background.channel import Channel
 from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.manifest import (
@@ -41,6 +41,15 @@ def _set_bits(mask: int) -> Iterator[int]:
     while mask:
         yield (top := mask.bit_length() - 1)
         mask ^= 1 << top
+
+
+def _not_uploaded(head: Head, error: OlmoResumeError) -> str:
+    if isinstance(error, DeclinedError):
+        return f"Step {head.step} is not uploaded. {error}"
+    return (
+        f"Step {head.step} is damaged, and is not uploaded. {error} Remove it from save_folder: "
+        "the next start goes on from the newest good checkpoint."
+    )
 
 
 @dataclass
@@ -72,6 +81,8 @@ class Uploader:
         self._branches_sent = True
         self._archive: Archive | None = None
         self._sent: set[tuple[str, str, int]] = set()  # So that a retry sends only what is left.
+        self._given_up: dict[Head, OlmoResumeError] = {}
+        self._newest_step = 0
         self.last_error: str | None = None
         self.thread = threading.Thread(
             target=self._lead if nodes.is_root else self._serve, name="uploads", daemon=True
@@ -85,7 +96,7 @@ class Uploader:
         with self._changed:
             self._branches_sent &= self._branches.issuperset(branches)
             self._branches.update(branches)
-            self._waiting = []
+            self._waiting, self._given_up, self._newest_step = [], {}, 0
             self.add(heads, protect_from)
 
     def add(self, heads: Collection[Head], protect_from: int | None = None) -> None:
@@ -93,10 +104,17 @@ class Uploader:
         with self._changed:
             queued = sorted([*self._waiting, *heads], key=lambda head: head.saved_ns)
             by_step = {(head.step, not head.unsharded): head for head in queued}
+            for head in heads:  # A new save of that step makes up for one that failed.
+                self._given_up = {
+                    old: error
+                    for old, error in self._given_up.items()
+                    if (old.step, old.unsharded) != (head.step, head.unsharded)
+                }
             newest = max((head.step for head in queued if not head.unsharded), default=0)
             self._waiting = [
                 h for _, h in sorted(by_step.items()) if h.step == newest or not h.ephemeral
             ]
+            self._newest_step = max([self._newest_step, *(head.step for head in heads)])
             self._protect_from = {h: self._protect_from.get(h, protect_from) for h in self._waiting}
             self._changed.notify_all()
 
@@ -104,6 +122,39 @@ class Uploader:
         """The saves that must stay on the local disk."""
         with self._changed:
             return list({*self._waiting, *([self._active] if self._active else [])})
+
+    def failures(self, made_here: Collection[str]) -> list[str]:
+        """Why saves will never arrive. `made_here` are the ids of this job's own.
+
+        An earlier job's checkpoint that is damaged, and that a later one has overtaken, does not
+        count: nothing could mend it, and every later job would fail for it.
+        """
+        with self._changed:
+            return [
+                _not_uploaded(head, error)
+                for head, error in self._given_up.items()
+                if head.step == self._newest_step
+                or (
+                    not head.ephemeral
+                    and (isinstance(error, DeclinedError) or head.save_id in made_here)
+                )
+            ]
+
+    def _give_up(self, head: Head, error: OlmoResumeError) -> None:
+        with self._changed:
+            if head not in self._waiting:  # It was set aside on purpose.
+                return
+            self._given_up[head] = error
+        log.warning("%s", _not_uploaded(head, error))
+        if isinstance(error, DamagedCheckpointError):
+            self._notify("damage", head.step, detail=str(error), action="not uploaded")
+
+    def _wants(self, archive: Archive, head: Head) -> bool:
+        try:
+            return archive.needs(head)
+        except DeclinedError as error:
+            self._give_up(head, error)
+            return False
 
     def wait(self, timeout_seconds: float, *, branches_only: bool = False) -> bool:
         def done() -> bool:
@@ -152,7 +203,7 @@ class Uploader:
             branches, heads = set(self._branches), list(self._waiting)
         if archive.add_branches(branches, heads):
             self._target.send_logs(0)  # A rollback's decision goes with its branch.
-        unwanted = [head for head in heads if not archive.needs(head)]
+        unwanted = [head for head in heads if not self._wants(archive, head)]
         with self._changed:
             self._branches_sent = branches == self._branches
             self._waiting = [head for head in self._waiting if head not in unwanted]
@@ -168,13 +219,12 @@ class Uploader:
             self._target.send_logs(head.step)
             try:
                 send = self._upload_unsharded if head.unsharded else self._upload
-                if location := send(archive, head):
-                    seconds = time.monotonic() - started
-                    self._notify("upload", head.step, location=redact(location), seconds=seconds)
-            except DamagedCheckpointError as error:
-                if head in self._waiting:  # Else it was set aside on purpose.
-                    log.warning("Step %d is damaged, and is not uploaded. %s", head.step, error)
-                    self._notify("damage", head.step, detail=str(error), action="not uploaded")
+                location = redact(send(archive, head))
+            except (DamagedCheckpointError, DeclinedError) as error:
+                self._give_up(head, error)
+            else:
+                seconds = time.monotonic() - started
+                self._notify("upload", head.step, location=location, seconds=seconds)
             with self._changed:
                 self._waiting = [other for other in self._waiting if other != head]
             try:
@@ -187,9 +237,10 @@ class Uploader:
                 self._active = None
                 self._changed.notify_all()
 
-    def _upload_unsharded(self, archive: Archive, head: Head) -> str | None:
-        folder = self._find(head)
-        return archive.add_unsharded(head, Path(folder)) if folder else None
+    def _upload_unsharded(self, archive: Archive, head: Head) -> str:
+        if (folder := self._find(head)) is None:
+            raise DamagedCheckpointError(f"It is no longer in {self._folder}.")
+        return archive.add_unsharded(head, Path(folder))
 
     def _find(self, head: Head) -> str | None:
         entries = layout.list_run(str(self._folder)).entries

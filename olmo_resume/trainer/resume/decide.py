@@ -107,6 +107,19 @@ def decide(
     catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
 ) -> Plan:
     """`origin` is None if there is nothing to load."""
+    plan = _plan(catalog, config, situation, origin)
+    takes_it_over = any(record.run == EVERY_RUN for record in plan.new)
+    if catalog.remote_is_foreign and not takes_it_over and plan.reason != _CHANGES_NOTHING:
+        raise UserError(
+            f"{redact(config.remote_save_folder or '')} holds another run's checkpoints, so none "
+            "of this run's could be uploaded. Pass another --remote_save_folder, or null for none."
+        )
+    return plan
+
+
+def _plan(
+    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+) -> Plan:
     if origin is None or origin.place == "outside" or origin.restarts_count:
         return _begin(catalog, config, situation, origin)
     tree, head = catalog.tree, origin.head if origin.place == "inside" else None

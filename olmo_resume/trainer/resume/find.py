@@ -16,7 +16,7 @@ from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import CheckpointError
-from olmo_resume.launch.launcher import is_restartable
+from olmo_resume.launch.launcher import is_restartable, note_checkpoint
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.tracking import history
 from olmo_resume.trainer.resume.decide import Choice, Situation
@@ -37,6 +37,7 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
         remote.used = any(folder.on_each_disk(lambda path: _has_used(path, remote.url)))
         remote.used |= has_saved  # New nodes have no events to tell by.
     catalog, statuses = store.catalog(), folder.statuses()
+    note_checkpoint(max((checkpoint.step for checkpoint in catalog.current), default=0))
     # torchrun starts a job again by itself after a failure, or when a node joins.
     restartable = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" or is_restartable()
     unfinished = [s for s in statuses if s.get("state") in ("running", "preempted", "failed")]
