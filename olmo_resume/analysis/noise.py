@@ -108,7 +108,7 @@ def across_resumes(
         results.append(
             {
                 "step": step,
-                "exact": launch.resume.exact,
+                "exact": launch.exact,
                 "verified": launch.verified,
                 "steps_before": len(before["step"]),
                 "steps_after": len(after["step"]),
@@ -120,7 +120,7 @@ def across_resumes(
 
 
 def _changed(launch: Launch) -> bool:
-    return bool(launch.changes) or (launch.resume is not None and not launch.resume.exact)
+    return bool(launch.changes) or bool(launch.resume and launch.resume.reasons)
 
 
 def _restore_findings(

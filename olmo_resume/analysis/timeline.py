@@ -18,6 +18,8 @@ class SettingChange(Struct):
     kind: str = "training"
 
     def __str__(self) -> str:
+        if self.kind == "accepted":
+            return f"{self.key}: {self.new}"
         old, new = (
             text if len(text) <= 200 else f"{text[:200]}..."
             for text in map(str, (self.old, self.new))
@@ -25,7 +27,8 @@ class SettingChange(Struct):
         return f"{self.key}: {old} -> {new}"
 
     def undo(self, settings: dict[str, Any]) -> None:
-        put(settings, self.key, self.old)
+        if self.kind != "accepted":  # That is a failed self-check, and no setting.
+            put(settings, self.key, self.old)
 
 
 def put(settings: dict[str, Any], key: str, value: Any) -> None:
@@ -61,7 +64,7 @@ class Event(Struct):
     environment: dict[str, Any] = field(default_factory=dict)
     data: Any = None
     save_id: str | None = None
-    exact: bool = True
+    exact: bool | None = None  # None while it is not shown.
     reasons: list[str] = field(default_factory=list)
     changes: list[SettingChange] = field(default_factory=list)
     result: str | None = None
@@ -105,6 +108,9 @@ class Launch:
         self.stages = [event for event in events if event.staged is not None]
         results = {check.result for check in self.named("check")}
         self.verified = results == {"verified"}
+        shown = any(event.exact for event in events)
+        failed = "mismatch" in results or bool(self.resume and self.resume.reasons)
+        self.exact = False if failed else shown or None  # None if it was never shown.
 
     def named(self, name: str) -> list[Event]:
         return [event for event in self.events if event.event == name]

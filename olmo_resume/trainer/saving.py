@@ -133,7 +133,7 @@ class Checkpointer:
             checksum = engine.world.on_rank_zero(partial(order.checksum, epoch))
             parts["order"] = {"epoch": epoch, "checksum": checksum}
         parts |= self.stages.saved_parts()
-        parts["digests"] = engine.digests.get()
+        parts["digests"], parts["code"] = engine.digests.get(), state.code
         if probe and (found := self.take_probe()):
             parts["probe"] = found
         if state.owes_evaluation:

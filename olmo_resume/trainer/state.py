@@ -29,6 +29,7 @@ class TrainState:
     callbacks: dict[str, CallbackState] = field(default_factory=dict)  # The user's.
     owes_evaluation: bool = False  # A stop cut this step's evaluation short,
     partial_evaluation: str | None = None  # and this is how far it had come.
+    code: dict[str, dict[str, str]] = field(default_factory=dict)  # As `describe_code` gives it.
 
     @property
     def parts(self) -> dict[str, Stateful]:
@@ -41,6 +42,11 @@ class TrainState:
         """Take the rest from a checkpoint whose parts are loaded."""
         self.progress = saved.progress or Progress()
         self.partial_evaluation = saved.parts.get("partial_evaluation")
+
+    def begin_branch(self, settings_digest: str) -> None:
+        """The steps from here on are not those that the run would have taken."""
+        self.steering.floor, self.steering.branch = self.progress.step, settings_digest
+        self.detector.episode = None
 
     def reset(self) -> None:
         """Count from step 0 again, as a new stage of training does."""

@@ -16,7 +16,7 @@ from olmo_resume.analysis.noise import CE, Z_LOSS
 from olmo_resume.analysis.report import curves, lost_time
 from olmo_resume.analysis.report.mixture import describe_mixture
 from olmo_resume.analysis.report.spikes import describe_rollback, describe_spikes
-from olmo_resume.analysis.timeline import Event, Timeline
+from olmo_resume.analysis.timeline import Event, Launch, Timeline
 from olmo_resume.analysis.variance import rolling_variance
 from olmo_resume.errors import UserError, from_os_error
 from olmo_resume.storage.files import write_atomically
@@ -110,18 +110,20 @@ def _summary(
             {"step": event.step, "time": event.time, "event": event.event, "text": text}
             for launch in timeline.launches
             for event in launch.events
-            if (text := _describe_event(event))
+            if (text := _describe_event(event, launch))
         ],
     }
 
 
-def _describe_event(event: Event) -> str | None:
+def _describe_event(event: Event, launch: Launch) -> str | None:
     match event.event:
         case "start":
             device = event.environment.get("device")
             return f"{event.ranks} rank(s)" + (f" on {device}" if device else "")
+        case "resume" if launch.exact is False:
+            return f"Not exact: {'; '.join(event.reasons) or 'its own check failed'}"
         case "resume":
-            return "Exact" if event.exact else f"Not exact: {'; '.join(event.reasons)}"
+            return "Exact" if launch.exact else "Not shown to be the same run"
         case "change":
             return "; ".join(str(at) for at in event.changes if at.kind != "operational")
         case "stage" if event.changes:

@@ -97,7 +97,7 @@ class CheckpointConfig:
     background: bool = operational(True, key="async")
     node_local: bool = operational(False)
     replicas: int = operational(1, least=1)
-    on_mismatch: str = operational("warn", "warn", "stop")
+    on_mismatch: str = operational("stop", "stop", "branch", "warn")  # The last two are one.
     upload_timeout: float = operational(600.0, least=0)  # Seconds that exit waits for uploads.
 
 

@@ -40,12 +40,7 @@ def mixture(outlooks: dict[str, Outlook], warn: Callable[..., None]) -> None:
 
 
 def resume(
-    source: Source,
-    continuation: Continuation,
-    reason: str,
-    timetable: Timetable,
-    ranks: int,
-    warn: Callable[..., None],
+    source: Source, reason: str, timetable: Timetable, ranks: int, warn: Callable[..., None]
 ) -> None:
     log.info("Resuming from %s, at %s.", source.location, _place(timetable))
     log.info("%s", reason)
@@ -53,6 +48,9 @@ def resume(
         warn("%s", note)
     if (before := source.description.environment.get("ranks")) not in (None, ranks):
         log.info("It was saved on %d ranks, and goes on with %d.", before, ranks)
+
+
+def changes(source: Source, continuation: Continuation) -> None:
     if continuation.changes:
         rows = [("setting", "old", "new")]
         rows += [(c.key, json.dumps(c.old), json.dumps(c.new)) for c in continuation.changes]
@@ -80,7 +78,3 @@ def resume(
             "The state and the data order are exact. Later steps agree only to rounding: %s.",
             "; ".join(continuation.drift),
         )
-    if inexact := source.description.environment.get("inexact"):
-        log.info("It was saved from a model that %s, so it may not go on exactly.", inexact)
-    elif not continuation.reasons:
-        log.info("This is an exact continuation.")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,18 +13,20 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, config_to_yaml
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.distributed.determinism import describe_environment
+from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.optim.course import moves_the_schedule
 from olmo_resume.storage.files import is_url
 from olmo_resume.tracking import history
 from olmo_resume.trainer.data_edits import look_ahead
 from olmo_resume.trainer.resume import announce, find, logs, one_shots, rollback_target
+from olmo_resume.trainer.resume.code import describe_code
 from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.schedule_checks import check_schedule, spare_the_trunk
-from olmo_resume.trainer.resume.selfcheck import SelfCheck, rows_to_expect
+from olmo_resume.trainer.resume.selfcheck import Difference, SelfCheck, as_change, rows_to_expect
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.decisions import (
     DECISIONS,
@@ -43,9 +45,11 @@ class Resumed:
     source: Source
     continuation: Continuation
     rollbacks_ahead: list[Rollback]
+    origin: Origin
     plan: Plan
     digests: dict[str, str]  # Of the state as it was loaded.
     reschedules: bool  # The checkpoint's steps go on under another schedule.
+    difference: Difference | None = None  # What the self-check found, if that is accepted.
 
 
 @dataclass
@@ -63,6 +67,9 @@ class Start:
     def resume_or_begin(self) -> bool:
         """Make the run ready to step. False means that it had already ended, and is untouched."""
         config, folder, state = self.config, self.folder, self.state
+        state.code = self.world.on_rank_zero(
+            partial(describe_code, self.timetable.config, state.callbacks.values())
+        )
         catalog, situation = find.survey(folder)
         choice = choose(catalog, config, situation)
         if (remote := folder.store.remote) and not config.dry_run:
@@ -81,12 +88,16 @@ class Start:
         outlook = look_ahead(self.timetable)
         self.restorer.choose_microbatch_size()
         self.restorer.try_model()
-        state.run_id, folder.store.branch = plan.run_id, plan.branch
         if resumed is None:
             announce.fresh_start(self.timetable, plan.reason)
         else:
-            told = resumed.continuation, plan.reason, self.timetable, self.world.size
-            announce.resume(resumed.source, *told, folder.recorder.warn)
+            source, warn = resumed.source, folder.recorder.warn
+            announce.resume(source, plan.reason, self.timetable, self.world.size, warn)
+            resumed = self._check(catalog, situation, resumed)
+            plan = resumed.plan
+            announce.changes(source, resumed.continuation)
+            self.self_check.begin(unchanged=not resumed.continuation.reasons)
+        state.run_id, folder.store.branch = plan.run_id, plan.branch
         announce.mixture(outlook, folder.recorder.warn)
         if not config.dry_run:
             self._apply(plan, catalog, situation.time_ns, resumed)
@@ -125,7 +136,63 @@ class Start:
         digests = {} if plan.writes == "never" else self.restorer.restore(source, continuation)
         self.state.owes_evaluation = not restarts and "owes_evaluation" in saved.parts
         reschedules = not restarts and moves_the_schedule(self.timetable.config, keys)
-        return Resumed(source, continuation, ahead, plan, digests, reschedules)
+        return Resumed(source, continuation, ahead, origin, plan, digests, reschedules)
+
+    def _check(self, catalog: Catalog, situation: Situation, resumed: Resumed) -> Resumed:
+        """Refuse a resume that is not the run it continues, or make a branch of it."""
+        check, continuation, source = self.self_check, resumed.continuation, resumed.source
+        unchanged = not continuation.reasons
+        goes_on = not (resumed.origin.restarts_count or continuation.inherited)
+        difference = check.examine(
+            source.description.parts, resumed.digests, unchanged=unchanged, goes_on=goes_on
+        )
+        if difference is None:
+            if unchanged:
+                earlier_rows = partial(self._earlier_rows, resumed.plan, catalog, source)
+                check.expected_rows = self.world.on_rank_zero(earlier_rows)
+            return resumed
+        branched = self._branch(catalog, situation, resumed, difference)
+        # Such a plan trains no step, or goes on where an earlier job accepted the same difference.
+        settled = branched.plan.continues and not branched.plan.new
+        if not (check.accepts or (settled and difference.cause not in resumed.digests)):
+            error = check.refuse(difference)
+            self._record_refusal(catalog, situation.time_ns, resumed)
+            raise error
+        check.accept(difference)
+        self.state.begin_branch(branched.continuation.settings_digest)
+        self.state.steering.acted = continuation.acting
+        return branched
+
+    def _branch(
+        self, catalog: Catalog, situation: Situation, resumed: Resumed, difference: Difference
+    ) -> Resumed:
+        """The same start, with the difference taken as a changed setting would be."""
+        origin, made = resumed.origin, self.state.steering.rollbacks
+        digest = as_hex(resumed.continuation.settings_digest, origin.step, difference.found)
+        ahead: list[Rollback] = []
+        if origin.place != "outside" and not origin.restarts_count:
+            ahead = rollbacks_ahead(self.folder, catalog, made, digest, origin.step)
+        origin = replace(origin, recipe=recipe_of(digest, made + ahead), changed=True)
+        return replace(
+            resumed,
+            continuation=replace(
+                resumed.continuation, settings_digest=digest, accepted=difference.cause
+            ),
+            rollbacks_ahead=ahead,
+            origin=origin,
+            plan=decide(catalog, self.config, situation, origin),
+            difference=difference,
+        )
+
+    def _record_refusal(self, catalog: Catalog, time_ns: int, resumed: Resumed) -> None:
+        """Only the events and the status are written, so the next start meets the same check."""
+        plan, step = resumed.plan, self.state.progress.step
+        is_ours = (plan.continues and not plan.new) or not catalog.current
+        if is_ours and plan.writes == "now" and not self.config.dry_run:
+            self.folder.open(plan.run_id, job=find.job_digest(self.config))
+            self._record_start(plan, time_ns, step, self.restorer.stages.fields)
+            self._record_resume(resumed, step, None)
+            self.folder.recorder.release()
 
     def _has_ended(self, catalog: Catalog, source: Source, rollbacks: list[Rollback]) -> bool:
         """Whether every disk says that the run ended here, and nothing more is asked of it."""
@@ -151,16 +218,12 @@ class Start:
         in_folder = progress.step in held
         stage = self.restorer.stages.fields
         take_over = partial(self._take_over, plan, catalog, time_ns, progress.step, stage, resumed)
-        if resumed and not resumed.continuation.reasons:
-            earlier_rows = partial(self._earlier_rows, plan, catalog, resumed.source)
-            self.self_check.expected_rows = self.world.on_rank_zero(earlier_rows)
         if plan.writes == "now":
             take_over(emptied=emptied)
         else:
             folder.pending = take_over
         if resumed:
-            saved, exact = resumed.source.description, not resumed.continuation.reasons
-            self.self_check.check_load(saved.parts, resumed.digests, exact)
+            saved = resumed.source.description
             if ahead := resumed.rollbacks_ahead:  # After the self-check, whose probe predates them.
                 self.state.steering.rollbacks = [*self.state.steering.rollbacks, *ahead]
                 log.info(
@@ -195,7 +258,7 @@ class Start:
         emptied: bool = False,
     ) -> None:
         """From here on the folders are written to. What is not on the branch is set aside."""
-        folder, world, recorder = self.folder, self.world, self.folder.recorder
+        folder, recorder = self.folder, self.folder.recorder
         kept = step if plan.continues else -1
         name = aside_name(time_ns, kept)
         aside = folder.path / history.ABANDONED / name
@@ -213,8 +276,18 @@ class Start:
             log.info("What came later is set aside in %s.", aside)
         if plan.continues:
             folder.fetch_rows(plan.run_id, step, from_remote=not catalog.outage)
-        folder.write("config.yaml", config_to_yaml(self.config))
-        recorder.event(
+        # A start from this file must not inherit what was accepted for this job.
+        strict = replace(self.config.checkpoint, on_mismatch="stop")
+        folder.write("config.yaml", config_to_yaml(replace(self.config, checkpoint=strict)))
+        self._record_start(plan, time_ns, step, stage)
+        if resumed:
+            self._record_resume(resumed, step, name if abandoned else None)
+            self._record_changes(resumed, step)
+        recorder.release()
+
+    def _record_start(self, plan: Plan, time_ns: int, step: int, stage: dict[str, Any]) -> None:
+        world = self.world
+        self.folder.recorder.event(
             "start",
             step,
             ranks=world.size,
@@ -228,9 +301,6 @@ class Start:
             reason=plan.reason,
             **stage,
         )
-        if resumed:
-            self._record(resumed, step, name if abandoned else None)
-        recorder.release()
 
     def _node(self) -> dict[str, object]:
         world = self.world
@@ -253,22 +323,26 @@ class Start:
         last = logs.Label(run_tag(plan.run_id), branch).shared_steps(theirs, tree)
         return {at: row for at, row in rows_to_expect(self.folder.path, step).items() if at <= last}
 
-    def _record(self, resumed: Resumed, step: int, abandoned: str | None) -> None:
+    def _record_resume(self, resumed: Resumed, step: int, abandoned: str | None) -> None:
         source, continuation = resumed.source, resumed.continuation
         self.folder.recorder.event(
             "resume",
             step,
             checkpoint=source.location,
             save_id=source.head and source.head.save_id,
-            exact=not continuation.reasons,
+            exact=self.self_check.exact,
             reasons=continuation.reasons,
             abandoned=abandoned,
             operational_changes=continuation.operational,
         )
+
+    def _record_changes(self, resumed: Resumed, step: int) -> None:
+        continuation = resumed.continuation
         if continuation.branches:
             changes = [
                 change._asdict() for change in (*continuation.changes, *continuation.data.settings)
             ]
             for key, value in continuation.acting.items():
                 changes.append({"key": key, "old": None, "new": value, "kind": "one_shot"})
+            changes += [as_change(resumed.difference)] if resumed.difference else []
             self.folder.recorder.event("change", step, changes=changes)

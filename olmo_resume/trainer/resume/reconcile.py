@@ -60,16 +60,18 @@ class Continuation:
     loads_optimizer: bool
     inherited: dict[str, str] | None  # Each old weight's saved name, in a model that adds to them.
     settings_digest: str  # Of every change of settings so far, this one included.
+    accepted: str | None = None  # What the self-check found to differ, if the run goes on with it.
 
     @property
     def branches(self) -> bool:
-        return bool(self.changes or self.acting or self.data.alters_training)
+        return bool(self.changes or self.acting or self.data.alters_training or self.accepted)
 
     @property
     def reasons(self) -> list[str]:
         """Why this is not an exact continuation; empty if it is."""
         changed = [f"{change.key} changed" for change in self.changes]
         changed += ["the data changed"] if self.data.alters_training else []
+        changed += [f"the self-check failed ({self.accepted})"] if self.accepted else []
         return [*changed, *(f"{key} acts" for key in self.acting), *self.drift]
 
 
@@ -255,6 +257,10 @@ def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[st
         return [f"the checkpoint is in the {source.format} format, from other software"]
     if now["determinism"] == "off":
         return ["determinism is off"]
+    if inexact := then.get("inexact"):
+        return [f"the checkpoint is of a run that cannot repeat its bits ({inexact})"]
+    if " + " in now["device"]:
+        return [f"the ranks have different devices ({now['device']})"]
     then = {"triton": now.get("triton")} | then  # It is not always recorded.
     if not _has_float8(source.description.config):
         then["torchao"] = now.get("torchao")
