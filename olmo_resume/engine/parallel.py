@@ -11,6 +11,7 @@ from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.compilation import compile_layers
+from olmo_resume.engine.ends import gather_for_forward_only, plain_ends
 from olmo_resume.engine.float8 import compiler_options, use_float8
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.attention.choice import candidates
@@ -158,13 +159,22 @@ def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
         )
     blocks = list(model.transformer.blocks)
     _prepare_layers(config, world, plan, model, blocks)
-    return ShardedModel(model, _units(config, model, blocks), world, plan.layout, regular=True)
+    return _shard(model, _units(config, model, blocks), world, plan, regular=True)
 
 
 def shard_custom(config: TrainConfig, world: World, plan: Plan, model: CustomModel) -> ShardedModel:
     _prepare_layers(config, world, plan, model.module, model.layers)
     units = separable(_units(config, model.module, model.layers), model.module)
-    return ShardedModel(model.module, units, world, plan.layout)
+    return _shard(model.module, units, world, plan, regular=False)
+
+
+def _shard(
+    model: nn.Module, units: list[nn.Module], world: World, plan: Plan, *, regular: bool
+) -> ShardedModel:
+    ends = plain_ends(model, units)
+    sharded = ShardedModel(model, units, world, plan.layout, regular=regular)
+    gather_for_forward_only(ends)
+    return sharded
 
 
 def _prepare_layers(

@@ -102,16 +102,16 @@ class _FakeWorld(World):
 
 
 @contextmanager
-def fake_rank(nodes: tuple[int, ...], device: torch.device) -> Iterator[World]:
-    """Inside, this process is rank 0 of a job, with fused kernels and tensors of no values."""
+def fake_rank(nodes: tuple[int, ...], device: torch.device, rank: int = 0) -> Iterator[World]:
+    """Inside, this process is one rank of a job, with fused kernels and tensors of no values."""
     store = FakeStore()
     allow_fake_collectives()
-    dist.init_process_group("fake", store=store, rank=0, world_size=len(nodes))
+    dist.init_process_group("fake", store=store, rank=rank, world_size=len(nodes))
     selection.use(selection.NAMES)
     try:
         group: Any = dist.group.WORLD
         with FakeTensorMode(allow_non_fake_inputs=True):
-            yield _FakeWorld(0, len(nodes), device, nodes, tuple(map(str, nodes)), group, store)
+            yield _FakeWorld(rank, len(nodes), device, nodes, tuple(map(str, nodes)), group, store)
     finally:
         selection.use(())
         dist.destroy_process_group()
