@@ -25,6 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "needs to resume; hf: a model and tokenizer for transformers",
     )
     add("--tokenizer", help="for hf: a tokenizer.json, a hub name or `bytes` (default: the run's)")
+    add(
+        "--force",
+        action="store_true",
+        help="for hf: go on with a --tokenizer that the model was not trained with, or without "
+        "the published model that the run began from",
+    )
     add("--ema", action="store_const", const="", help="take the moving average of the weights")
     add("--ema-label", dest="ema", metavar="LABEL", help="take this one of several averages")
     add(
@@ -44,6 +50,7 @@ def run(args: argparse.Namespace) -> int:
         tokenizer=args.tokenizer,
         dtype=args.dtype,
         ema=args.ema,
+        force=args.force,
     )
     progress = source.description.progress
     what = f"step {progress.step:,}" if progress else "the weights"

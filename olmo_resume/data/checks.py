@@ -4,13 +4,10 @@ Each function raises for what cannot be meant, and yields warnings of the rest.
 """
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 
-from olmo_resume.config import DataConfig, ModelConfig, TrainConfig
-from olmo_resume.config.sections import TokenizerConfig
+from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.identity import Survey
-from olmo_resume.data.record import refuse_other_tokenizer
-from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.errors import DataError
 
 
 def against_settings(
@@ -52,7 +49,6 @@ def against_settings(
 
 
 def against_training(held_out: Survey, training: Survey, label: str) -> Iterator[str]:
-    refuse_other_tokenizer(training.get("tokenizer"), held_out.get("tokenizer"))
     trained = {(file["count"], file["sample"]): file for file in training.get("files", [])}
     pairs = [(f, trained.get((f["count"], f["sample"]))) for f in held_out.get("files", [])]
     if shared := [(file["path"], twin["path"]) for file, twin in pairs if twin]:
@@ -64,35 +60,7 @@ def against_training(held_out: Survey, training: Survey, label: str) -> Iterator
         )
 
 
-def against_configured_tokenizer(survey: Survey, config: TrainConfig) -> Iterator[str]:
-    """Only downstream tasks need that one, and only for them is it fetched."""
-    recorded, name = survey.get("tokenizer"), config.tokenizer.identifier
-    if not recorded or not find_spec("tokenizers"):
-        return
-    from olmo_resume.data.tokenizer import load_tokenizer, on_disk
-
-    scores_with_it = any(own.type != "lm" for own in config.evaluators)
-    if not scores_with_it and (name in (recorded["identifier"], TokenizerConfig.identifier)):
-        return
-    if not (scores_with_it or name == "bytes" or on_disk(name)):
-        return
-    if load_tokenizer(name).fingerprint != recorded["fingerprint"]:
-        problem = (
-            f"tokenizer.identifier is {name}, but {recorded['file']} was prepared with another "
-            f"tokenizer, {recorded['identifier']}. Name that one, or its copy {recorded['copy']}."
-        )
-        if scores_with_it:
-            raise ConfigError(f"The downstream scores would mean nothing: {problem}")
-        yield problem
-
-
 def against_checkpoint(survey: Survey, saved: Survey, location: str) -> Iterator[str]:
-    now, then = survey.get("tokenizer"), saved.get("tokenizer")
-    if now and then and now["fingerprint"] != then["fingerprint"]:
-        yield (
-            f"{location} was trained with the tokenizer {then['identifier']}, and {now['file']} "
-            f"was prepared with another, {now['identifier']}. The ids mean other things to it."
-        )
     before = {file["path"]: file for file in saved.get("files", [])}
     changed = [
         new["path"]

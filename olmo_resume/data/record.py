@@ -4,6 +4,7 @@ It lies in a hidden folder, so that `FOLDER/*` names token files alone.
 """
 
 import fnmatch
+import itertools
 import logging
 import os
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any, Literal
 import msgspec
 
 from olmo_resume.data.arrays import ArrayFile
+from olmo_resume.data.vocabulary import KnownTokenizer, Vocabulary
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
@@ -33,6 +35,7 @@ class Record(msgspec.Struct):
     dtype: str
     parts: dict[str, int]  # Tokens, by file name.
     hashes: dict[str, str] = {}  # Of each part's values, by file name.
+    vocabulary: Vocabulary | None = None
 
 
 def read_record(folder: remote.Location) -> Record | None:
@@ -50,35 +53,44 @@ def read_record(folder: remote.Location) -> Record | None:
 
 
 def recorded_tokenizer(arrays: Sequence[ArrayFile]) -> dict[str, Any] | None:
-    """The tokenizer of those files that `prepare` made. Files that disagree are refused."""
+    """The tokenizer of those files that `prepare` made. Files that disagree are refused.
+
+    Where some have tokens appended, it is the one with most.
+    """
     places = [(array, *_folder_and_name(array.location)) for array in arrays]
     places = [place for place in places if fnmatch.fnmatch(place[2], PARTS)]
     folders = list(dict.fromkeys(folder for _, folder, _ in places))
-    records, first = dict(zip(folders, in_threads(_probe, folders), strict=True)), None
+    records = dict(zip(folders, in_threads(_probe, folders), strict=True))
+    found: dict[str, KnownTokenizer] = {}  # By fingerprint.
+    eos_ids = set()
     for array, folder, name in places:
-        if (record := records[folder]) is None or not _describes(record, array, folder, name):
-            continue
-        found: dict[str, Any] = {
-            "identifier": record.tokenizer,
-            "fingerprint": record.fingerprint,
-            "vocab_size": record.vocab_size,
-            "copy": redact(remote.join(folder, FOLDER)),
-            "file": array.name,
-            "eos_ids": [],
-        }
-        refuse_other_tokenizer(first := first or found, found)
-        first["eos_ids"] = sorted({*first["eos_ids"], record.eos_id})
-    return first
+        if (record := records[folder]) and _describes(record, array, folder, name):
+            eos_ids.add(record.eos_id)
+            if record.fingerprint not in found:
+                found[record.fingerprint] = _tokenizer_in(record, folder, array)
+    if not found:
+        return None
+    for one, other in itertools.combinations(found.values(), 2):
+        if fault := one.disagreement(other):
+            changed = "another version of " if one.identifier == other.identifier else ""
+            raise DataError(
+                f"{one.file} was prepared with the tokenizer {one.identifier}, and {other.file} "
+                f"with {changed}{other.identifier}: {fault}. Run `olmo-resume prepare` again, with "
+                "one tokenizer for both."
+            )
+    widest = max(found.values(), key=lambda each: each.vocab_size)
+    return msgspec.structs.replace(widest, eos_ids=sorted(eos_ids)).plain()
 
 
-def refuse_other_tokenizer(one: dict[str, Any] | None, other: dict[str, Any] | None) -> None:
-    if one and other and one["fingerprint"] != other["fingerprint"]:
-        changed = "another version of " if one["identifier"] == other["identifier"] else ""
-        raise DataError(
-            f"{one['file']} was prepared with the tokenizer {one['identifier']}, and "
-            f"{other['file']} with {changed}{other['identifier']}, so their ids mean different "
-            "things. Run `olmo-resume prepare` again, with one tokenizer for both."
-        )
+def _tokenizer_in(record: Record, folder: str, array: ArrayFile) -> KnownTokenizer:
+    return KnownTokenizer(
+        identifier=record.tokenizer,
+        fingerprint=record.fingerprint,
+        vocab_size=record.vocab_size,
+        vocabulary=record.vocabulary,
+        copy=redact(remote.join(folder, FOLDER)),
+        file=array.name,
+    )
 
 
 def _folder_and_name(location: str) -> tuple[str, str]:

@@ -1,24 +1,26 @@
-"""Tokenizers, for preparing text and showing it again. Training never loads one."""
+"""Tokenizers, for preparing text, showing it again, and telling what ids mean."""
 
+import atexit
 import fnmatch
 import importlib.util
 import json
-import logging
 import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 import xxhash
 
-from olmo_resume.errors import ConfigError, StorageError, machine_fault, require
+from olmo_resume.data import tokenizer_settings
+from olmo_resume.data.vocabulary import Vocabulary
+from olmo_resume.errors import ConfigError, machine_fault, require
+from olmo_resume.storage import hub, remote
 from olmo_resume.storage.files import redact
-from olmo_resume.storage.hub import hub_file, hub_names
-
-log = logging.getLogger(__name__)
+from olmo_resume.storage.retry import RefusedError
 
 # The files that classic OLMo packages, and the same tokenizers on the Hugging Face hub.
 PACKAGED = {
@@ -32,11 +34,15 @@ _LARGEST_FILE_BYTES = 512 << 20
 _EOS_NAMES = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _PAD_NAMES = ("<|padding|>", "<|pad|>", "<pad>", "[PAD]")
 _HINTS = {"eos": "eo[dst]|end|stop|sep|/", "pad": "pad"}
-# What a tokenizer's folder may hold beside it. A later file of settings overrides an earlier one.
-_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
+# What a tokenizer's folder may hold beside it.
+_SETTINGS = (
+    tokenizer_settings.CONFIG,
+    tokenizer_settings.ROLES_FILE,
+    tokenizer_settings.ADDED_FILE,
+)
 _TEMPLATES = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 _OF_THE_MODEL = ("config.json", "generation_config.json")
-FILES = ("tokenizer.json", *_SETTINGS, *_TEMPLATES[:2], *_OF_THE_MODEL)  # Those with fixed names.
+_BESIDE = (*_SETTINGS, *_TEMPLATES[:2], *_OF_THE_MODEL)  # Those with fixed names.
 # Records hold hashes of its ids: changing it would make every tokenizer look like another.
 _PROBE = "It's 12345.6 o'clock,  HE said:\n\n\tcafe\u0301 \ufb01n \u65e5\u672c (x_y) "
 
@@ -45,11 +51,14 @@ class Tokenizer:
     """Gives one text one list of ids, whatever its file asks for.
 
     It adds no special token, does not cut, pad or sample, and takes a quoted special token for
-    text. `eos_id` is None where none is known.
+    text. `eos_id` is None where none is known. The settings in `folder` are put into `backend`.
     """
+
+    on_hub: str | None = None  # `name@commit`, if it came from there.
 
     def __init__(self, backend: tokenizers.Tokenizer, folder: Path | None = None) -> None:
         self.backend, self.folder = backend, folder
+        self.settings = tokenizer_settings.apply_settings(backend, folder) if folder else {}
         self.turned_off = [name for name in ("truncation", "padding") if getattr(backend, name)]
         backend.no_truncation()
         backend.no_padding()
@@ -63,16 +72,11 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self.added = {token.content: number for number, token in added.items()}
         self.special = {token.content: number for number, token in added.items() if token.special}
-        self.settings: dict[str, Any] = {}
-        for name in _SETTINGS:
-            self.settings |= {k: v for k, v in self._json(name).items() if v is not None}
         self.eos_id, self.pad_id = self._role("eos", _EOS_NAMES), self._role("pad", _PAD_NAMES)
 
     def declared(self, role: str) -> int | None:
         """The id that the folder's settings give a role, such as "bos"."""
-        token = self.settings.get(f"{role}_token")
-        name = token.get("content") if isinstance(token, dict) else token
-        return self._vocabulary.get(name) if isinstance(name, str) else None
+        return self._vocabulary.get(self.settings.get(f"{role}_token", ""))
 
     def _role(self, role: str, names: Sequence[str]) -> int | None:
         if (declared := self.declared(role)) is not None:
@@ -91,19 +95,6 @@ class Tokenizer:
         if isinstance(model := self.backend.model, tokenizers.models.Unigram):
             return json.loads(model.__getstate__())["unk_id"]
         return self._vocabulary.get(model.unk_token)
-
-    def sibling(self, name: str) -> bytes | None:
-        """A file of the tokenizer's folder or hub repository, such as generation_config.json."""
-        path = self.folder and self.folder / name
-        return path.read_bytes() if path and path.is_file() else None
-
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.sibling(name) or "{}"))
-        except (ValueError, TypeError):
-            raise ConfigError(
-                f"{self.folder}/{name} is not a JSON object. Copy it again, or remove it."
-            ) from None
 
     def side_files(self, *, of_the_model: bool = False) -> dict[str, bytes]:
         """The settings and chat templates that lie beside tokenizer.json, by relative name."""
@@ -125,7 +116,40 @@ class Tokenizer:
             sample = self.encode_batch([_PROBE, " ".join(words), "".join(words)])
         except ConfigError:  # A closed vocabulary, with no unknown token.
             sample = []
-        return xxhash.xxh3_64_hexdigest(json.dumps([tokens, ids, sample]).encode())
+        return _hash([tokens, ids, sample])
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        words = self.backend.get_vocab(with_added_tokens=False).values()
+        return self.vocabulary_of(max(words, default=-1) + 1)
+
+    def vocabulary_of(self, words: int) -> Vocabulary:
+        """With the ids from `words` on counted as added tokens."""
+        by_id = {number: token for token, number in sorted(self._vocabulary.items())}
+        tokens = [by_id.get(number) for number in range(self.vocab_size)]
+        bare = tokenizers.Tokenizer(self.backend.model)
+        for step in ("normalizer", "pre_tokenizer"):
+            if getattr(self.backend, step) is not None:
+                setattr(bare, step, getattr(self.backend, step))
+        some = [token for token in tokens[: words : words // 500 + 1] if token]
+        try:
+            sample = _encode(bare, [_PROBE, " ".join(some), "".join(some)])
+        except ConfigError:  # A closed vocabulary, with no unknown token.
+            sample = []
+        return Vocabulary(words, _hash(tokens[:words]), _hash(sample), tokens[words:])
+
+    def cut_to(self, size: int) -> "Tokenizer":
+        """This tokenizer as it was before the ids from `size` on were appended."""
+        content = json.loads(self.backend.to_str())
+        content["added_tokens"] = [each for each in content["added_tokens"] if each["id"] < size]
+        model, gone = content["model"], {t for t, n in self._vocabulary.items() if n >= size}
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {token: n for token, n in model["vocab"].items() if n < size}
+        elif (model["unk_id"] or 0) < size:
+            model["vocab"] = model["vocab"][:size]
+        if "merges" in model:
+            model["merges"] = [m for m in model["merges"] if gone.isdisjoint({*m, "".join(m)})]
+        return Tokenizer(tokenizers.Tokenizer.from_str(json.dumps(content)))
 
     def encode_batch(self, texts: Sequence[str], special_tokens: bool = False) -> list[list[int]]:
         """With `special_tokens`, a text that quotes one gets its id."""
@@ -164,6 +188,10 @@ class Tokenizer:
         return self.backend.decode([int(each) for each in ids], skip_special_tokens=False)
 
 
+def _hash(content: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
+
 def _encode(backend: tokenizers.Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     try:
         encodings = backend.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -192,11 +220,16 @@ class ByteTokenizer(Tokenizer):
         return [list(text.encode()) for text in texts]
 
 
-def load_tokenizer(identifier: str) -> Tokenizer:
-    """Load `bytes`, a tokenizer.json or its folder, one that OLMo packages, or a hub name."""
+def load_tokenizer(identifier: str, *, settings: bool = True) -> Tokenizer:
+    """Load `bytes`, a tokenizer.json or its folder, one that OLMo packages, or a hub name.
+
+    Without `settings`, the files beside tokenizer.json are not read.
+    """
     if identifier == "bytes":
         return ByteTokenizer()
-    path = on_disk(identifier) or _from_hub(identifier)
+    path, on_hub = on_disk(identifier), None
+    if path is None:
+        path, on_hub = _from_hub(identifier)
     if (size := path.stat().st_size) > _LARGEST_FILE_BYTES:
         raise ConfigError(
             f"{path} holds {size:,} bytes, too many for a tokenizer. Give a tokenizer.json."
@@ -207,7 +240,34 @@ def load_tokenizer(identifier: str) -> Tokenizer:
         raise machine_fault(error) or ConfigError(
             f"Cannot load the tokenizer {path}: {error}. Give a Hugging Face tokenizer.json."
         ) from None
-    return Tokenizer(backend, path.parent if path.name == "tokenizer.json" else None)
+    found = Tokenizer(backend, path.parent if settings and path.name == "tokenizer.json" else None)
+    found.on_hub = on_hub
+    return found
+
+
+def open_tokenizer(identifier: str, *, settings: bool = True) -> Tokenizer:
+    """As `load_tokenizer`, but also from the URL of a model's folder."""
+    if (path := remote.local_path(identifier)) is not None or identifier.startswith(hub.SCHEME):
+        return load_tokenizer(path or identifier, settings=settings)
+    if not remote.exists(remote.join(identifier, "tokenizer.json")):
+        raise ConfigError(f"There is no tokenizer.json in {redact(identifier)}.")
+    folder = Path(tempfile.mkdtemp(prefix="tokenizer-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name in ("tokenizer.json", *_BESIDE, *_listed_templates(identifier)):
+        if remote.exists(file := remote.join(identifier, name)):
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(remote.read_range(file, 0, remote.size(file)))
+    return load_tokenizer(str(folder), settings=settings)
+
+
+def _listed_templates(url: str) -> list[str]:
+    """The further chat templates in a bucket. A web server lists no folder."""
+    inner, pattern = _TEMPLATES[2].split("/")
+    if not url.lower().startswith("http"):
+        with suppress(RefusedError):  # A public bucket need not allow listing.
+            names = remote.list_names(remote.join(url, inner))
+            return [f"{inner}/{name}" for name in fnmatch.filter(names, pattern)]
+    return []
 
 
 def on_disk(identifier: str) -> Path | None:
@@ -220,8 +280,10 @@ def on_disk(identifier: str) -> Path | None:
     return next((candidate for candidate in candidates if candidate.is_file()), None)
 
 
-def _from_hub(identifier: str) -> Path:
-    name, _, revision = PACKAGED.get(identifier, identifier).removeprefix("hf://").partition("@")
+def _from_hub(identifier: str) -> tuple[Path, str]:
+    """The file in the cache, with the others of its commit beside it, and `name@commit`."""
+    location = PACKAGED.get(identifier, identifier).removeprefix(hub.SCHEME)
+    name = location.partition("@")[0]
     advice = "Give a tokenizer.json, a Hugging Face name or `bytes`."
     is_path = name.endswith(".json") or name.startswith((".", "/", "~")) or "://" in name
     if is_path or (Path(name).is_dir() and "/" in name):
@@ -229,22 +291,18 @@ def _from_hub(identifier: str) -> Path:
     feature = f"The tokenizer {identifier} is not a file, and fetching it from Hugging Face"
     require(feature, "huggingface-hub", "huggingface_hub")
     try:
-        path = hub_file(name, "tokenizer.json", revision or None)
+        snapshot = hub.Snapshot.of(location, "tokenizer.json")
+        path = snapshot.file("tokenizer.json")
     except FileNotFoundError as error:
         raise ConfigError(
             f"The tokenizer {identifier} is not a file, and the Hugging Face hub did not give "
             f"{name} ({error}). {advice}"
         ) from None
     with suppress(FileNotFoundError):  # It may name the EOS, so an outage is an error.
-        hub_file(name, _SETTINGS[1], revision or None)
-    try:
-        for file in (_SETTINGS[0], _TEMPLATES[0], *_OF_THE_MODEL):
-            with suppress(FileNotFoundError):
-                hub_file(name, file, revision or None)
-        if path.with_name(_TEMPLATES[0]).exists():
-            for file in fnmatch.filter(hub_names(name, revision or None), _TEMPLATES[2]):
-                with suppress(FileNotFoundError):
-                    hub_file(name, file, revision or None)
-    except StorageError as error:
-        log.warning("Going on without the rest of the tokenizer's files. %s", error)
-    return path
+        snapshot.file(tokenizer_settings.CONFIG)
+    for file in _BESIDE[1:]:
+        snapshot.optional(file)
+    if path.with_name(_TEMPLATES[0]).exists():
+        for file in fnmatch.filter(snapshot.names(), _TEMPLATES[2]):
+            snapshot.optional(file)
+    return path, str(snapshot)

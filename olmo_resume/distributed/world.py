@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from olmo_resume.distributed.once import Once
 from olmo_resume.errors import OlmoResumeError, StorageError, UserError, too_few_files
+from olmo_resume.storage import hub
 
 T = TypeVar("T")
 
@@ -206,7 +208,9 @@ def join_world(timeout_seconds: float = 1800.0, *, watched: bool = False) -> Ite
     # gloo's threads free a collective's tensors just after it ends. One that asks for the
     # interpreter lock while Python is shutting down aborts the process.
     atexit.register(time.sleep, _SECONDS_FOR_THREADS_TO_SETTLE)
-    yield describe_world(device, dist.PrefixStore("trainer", store), timeout)
+    world = describe_world(device, dist.PrefixStore("trainer", store), timeout)
+    with hub.one_commit_each(Once(world.store, world.node)):
+        yield world
     # Not after an error: tearing down waits for ranks that may never come.
     dist.destroy_process_group()
 

@@ -15,6 +15,7 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import foreign_checkpoints
 from olmo_resume.compat.ema import WithEMA, averages_in
+from olmo_resume.compat.huggingface.hub import is_hub_name
 from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.config import OptimizerConfig, TrainConfig, config_to_dict, load_config
@@ -31,11 +32,13 @@ from olmo_resume.data.checks import against_training
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.storage import hub
 from olmo_resume.storage.files import redact
 from olmo_resume.tools.export import open_any
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, surveys_of
 from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.resume.reconcile import refuse_other_model
+from olmo_resume.trainer.tokenizers import TokenizerCheck
 
 log = logging.getLogger(__name__)
 
@@ -64,24 +67,33 @@ def evaluate_checkpoints(
 ) -> Iterator[tuple[Source, dict[str, float]]]:
     """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
     given = load_config(config_path, unneeded=("save_folder", "load_path")) if config_path else None
-    newest = open_any(locations[-1])
-    last = _settings(newest, given, overrides)
+    # Ranks fetch a hub model between them, so they must meet before any can read its settings.
+    meets_first = is_hub_name(locations[-1]) and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    newest = None if meets_first else open_any(locations[-1])
+    last = _settings(newest, given, overrides) if newest else TrainConfig()
     prepare_process(last)
     scorer, failure = None, None
     with join_world(last.hang_timeout) as world:
         try:
+            if newest is None:
+                with world.together():
+                    newest = open_any(locations[-1])
+                    prepare_process(_settings(newest, given, overrides))
+            usual = config_of(newest)
+            usual.tokenizer.on_mismatch = "refuse"  # What a run accepted says nothing of a score.
             for location in locations:
                 with world.together():
                     source = open_any(location)
                     if ema is not None and location != locations[-1] and not averages_in(source):
                         continue  # The average began later.
                     source = source if ema is None else WithEMA(source, ema)
-                    config = _settings(source, given or config_of(newest), overrides)
+                    config = _settings(source, given or usual, overrides)
                     if not import_code:
                         _check_code_is_given(source, config, given, overrides)
                     config = with_variables(
                         config, redact(source.location), needed=_NEEDED, consent=import_code
                     )
+                hub.pin(source.description.environment.get("hub", {}))
                 if scorer is None or scorer.engine.config != config:
                     scorer = None
                     gc.collect()  # Two models may not fit.
@@ -156,14 +168,21 @@ class _Scorer:
             log.info("%s: %s", source.location, note)
         refuse_other_model(engine, source, [], "Leave out the overrides of the model's shape.")
         with engine.world.together():
-            for number, survey in surveys_of(self.evaluators).items():
-                label = engine.config.evaluators[number].label
-                for line in against_training(survey, source.description.data, label):
-                    if engine.world.rank == 0:
-                        log.warning("%s", line)
+            for line in self._doubts(source) if engine.world.rank == 0 else ():
+                log.warning("%s", line)
         torch.set_num_threads(engine.config.threads or environment.get("threads", 1))
         engine.use_kernels(environment)
         with engine.world.together():
             source.load(engine.weights)
         with engine.evaluating():
             return evaluate(self.evaluators, engine.forward, engine.world) or {}
+
+    def _doubts(self, source: Source) -> Iterator[str]:
+        """Raises if the scores would mean nothing."""
+        config = self.engine.config
+        ids = TokenizerCheck.of_checkpoint(config, source)
+        yield from ids.score_tasks(config)
+        for number, survey in surveys_of(self.evaluators).items():
+            yield from ids.score_on(survey)
+            label = config.evaluators[number].label
+            yield from against_training(survey, source.description.data, label)

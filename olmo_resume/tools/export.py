@@ -1,7 +1,6 @@
 """Write any checkpoint as bare weights, for classic OLMo, or for Hugging Face."""
 
 import logging
-import os
 from pathlib import Path
 
 from olmo_resume.checkpoint import layout
@@ -18,9 +17,10 @@ from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.olmo import writer as olmo_writer
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
-from olmo_resume.compat.tokenizer_files import choose_tokenizer
+from olmo_resume.compat.tokenizer_choice import choose_tokenizer
 from olmo_resume.config import config_to_yaml
 from olmo_resume.errors import CheckpointError, UserError
+from olmo_resume.storage import hub
 from olmo_resume.storage.drafts import new_folder, refuse_if_taken
 from olmo_resume.storage.files import is_url, redact
 
@@ -40,6 +40,7 @@ def open_any(location: str) -> Source:
     return source
 
 
+@hub.one_commit_each()
 def export(
     checkpoint: str,
     out: str | Path,
@@ -48,17 +49,21 @@ def export(
     tokenizer: str | None = None,
     dtype: str | None = None,
     ema: str | None = None,
+    force: bool = False,
 ) -> Source:
     """Write the folder `out`, and return what was read."""
     if is_url(out):
         raise UserError(f"Cannot export to {redact(str(out))}. Name a local folder, and upload it.")
     if tokenizer and format != "hf":
         raise UserError("--tokenizer is for --format hf. Leave it out.")
+    if force and format != "hf":
+        raise UserError("--force is for --format hf. Leave it out.")
     if dtype and format == "olmo":
         raise UserError("--format olmo keeps the state exactly as it is. Leave out --dtype.")
     out = Path(out).expanduser()
     refuse_if_taken(out)
     source = open_any(checkpoint) if ema is None else WithEMA(open_any(checkpoint), ema)
+    hub.pin(source.description.environment.get("hub", {}))
     for note in source.notes:
         log.info("%s: %s", redact(source.location), note)
     if format == "safetensors":
@@ -66,15 +71,15 @@ def export(
     elif format == "olmo":
         _write_for_olmo(source, out)
     elif (config := olmo_writer.config_of(source)).model.custom:
-        write_custom_hf(source, config, tokenizer, out, dtype)
+        write_custom_hf(source, config, tokenizer, out, dtype, force=force)
     else:
         model = config.model
         hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
-        if source.format == hf_reader.FORMAT and not os.path.isdir(source.location):
+        if source.format == hf_reader.FORMAT and is_url(checkpoint):  # With its credentials.
             tokenizer = tokenizer or checkpoint
         readable = tokenizer or not lacks_tokenizer_json(source)
-        chosen = choose_tokenizer(source, tokenizer) if readable else None
-        write_hf(source, model, chosen, out, dtype)
+        chosen = choose_tokenizer(source, model, tokenizer, force=force) if readable else None
+        write_hf(source, model, chosen, out, dtype, force=force)
     return source
 
 

@@ -25,6 +25,7 @@ from olmo_resume.config.validate import obstacles
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact, write_atomically
+from olmo_resume.storage.hub import one_commit_each
 from olmo_resume.tracking.text import printable
 
 Imported = tuple[dict[str, Any], list[str]]  # Settings, and notes on them for the user.
@@ -35,6 +36,7 @@ _ALWAYS_SHOWN = (
 _USUAL_SCALING = plain(RopeScalingConfig())
 
 
+@one_commit_each()
 def write_config(
     checkpoint: str,
     output: Path,
@@ -76,6 +78,7 @@ def _settings(checkpoint: str, weights_only: bool, ignored: Collection[str]) -> 
     elif ignored:
         raise UserError("--ignore is for the settings of an OLMo-core checkpoint. Leave it out.")
     else:
+        location = hub.at_its_commit(location)
         values, notes = origin.starting_config(source, redact(location))
     if redact(location) != location:
         notes.append("The URL's credentials are left out. Pass the whole of it as --load_path.")

@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +29,11 @@ from olmo_resume.trainer.callbacks.next_epoch import NextEpoch
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.saved import build_custom, describe_custom
 from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
-from olmo_resume.trainer.checks import check_meaning
+from olmo_resume.trainer.checks import MeaningCheck
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.evaluation.callback import Evaluation
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators
+from olmo_resume.trainer.hub_commits import pin_recorded_commits
 from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
@@ -75,6 +75,7 @@ def build_trainer(
     environment, stages = describe_environment(world.device), Stages(declared, recorder.warn)
     config = stages.config
     _check_ranks_agree(config, world, recorder, environment)
+    pin_recorded_commits(declared, world)
     for line in notices(config):
         log.info("%s", line)
     parts = build_custom(config, world)
@@ -158,7 +159,7 @@ def build_trainer(
     )
     start = Start(
         *(declared, world, state, timetable, folder, restorer, checkpointer, check),
-        partial(check_meaning, stages, data, evaluators, recorder.warn),
+        MeaningCheck(stages, data, evaluators, engine, environment, recorder.warn),
     )
     return start, loop
 

@@ -1,34 +1,75 @@
 """Says at the start what would make the run, or its scores, mean less than they seem to."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, stage_configs
 from olmo_resume.config.meaning import doubtful
 from olmo_resume.data import checks
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.model.custom.huggingface import published_at
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.evaluation.evaluators import Evaluator, build_evaluators, surveys_of
+from olmo_resume.trainer.hub_commits import describe_origin
 from olmo_resume.trainer.stages import Stages
+from olmo_resume.trainer.tokenizers import TokenizerCheck
 
 
-def check_meaning(
-    stages: Stages, data: TrainingData, evaluators: list[Evaluator], warn: Callable[..., None]
-) -> None:
-    """Check this stage, and later ones with other data or evaluators. Collective."""
-    world, found = data.world, doubtful(stage_configs(stages.declared))
+@dataclass
+class MeaningCheck:
+    stages: Stages
+    data: TrainingData
+    evaluators: list[Evaluator]
+    engine: TransformerEngine
+    environment: dict[str, Any]
+    warn: Callable[..., None]
 
-    def check(config: TrainConfig, scorers: list[Evaluator]) -> None:
-        training = data.survey_of(config)
+    def __call__(self, source: Source | None) -> None:
+        """Check this stage, and later ones with other data or evaluators. Collective.
+
+        `source` is where the weights were loaded from. Checkpoints then record what was found.
+        """
+        stages, data, world = self.stages, self.data, self.data.world
+        found, ids = doubtful(stage_configs(stages.declared)), TokenizerCheck(stages.config)
+
+        def check(config: TrainConfig, scorers: list[Evaluator]) -> None:
+            training = data.survey_of(config)
+            with world.together():
+                if world.rank == 0:
+                    found.extend(
+                        checks.against_settings(training, config.data, config.model, "data")
+                    )
+                    found.extend([*ids.train_on(training), *ids.score_tasks(config)])
+                    for number, survey in surveys_of(scorers).items():
+                        own, key = config.evaluators[number], f"evaluators.{number}.data"
+                        found.extend(ids.score_on(survey))
+                        found.extend(checks.against_settings(survey, own.data, config.model, key))
+                        found.extend(checks.against_training(survey, training, own.label))
+
         with world.together():
             if world.rank == 0:
-                found.extend(checks.against_settings(training, config.data, config.model, "data"))
-                found.extend(checks.against_configured_tokenizer(training, config))
-                for number, survey in surveys_of(scorers).items():
-                    own, key = config.evaluators[number], f"evaluators.{number}.data"
-                    found.extend(checks.against_settings(survey, own.data, config.model, key))
-                    found.extend(checks.against_training(survey, training, own.label))
+                ids = self._meet_the_data(source, found)
+        data.tokenizer = world.broadcast(ids.known)
+        check(stages.config, self.evaluators)
+        for later in (*stages.each_changing("data"), *stages.each_changing("evaluators")):
+            check(later, build_evaluators(later, world))
+        self.environment |= world.on_rank_zero(lambda: describe_origin(source))
+        for line in dict.fromkeys(found):
+            self.warn("%s", line)
 
-    check(stages.config, evaluators)
-    for later in (*stages.each_changing("evaluators"), *stages.each_changing("data")):
-        check(later, build_evaluators(later, world))
-    for line in dict.fromkeys(found):
-        warn("%s", line)
+    def _meet_the_data(self, source: Source | None, found: list[str]) -> TokenizerCheck:
+        """Compare the weights with this stage's files, and add the warnings to `found`."""
+        config, survey = self.stages.config, self.data.survey
+        if source is None:
+            published = next(iter(published_at(self.engine.model.module)), None)
+            ids, only_data = TokenizerCheck.of_new_model(config, published), published is None
+        elif only_data := source.description.data.get("fingerprint") == survey["fingerprint"]:
+            ids = TokenizerCheck.of_same_data(config, source)
+        else:
+            ids = TokenizerCheck.of_checkpoint(config, source)
+        if "tokenizer" not in survey and not only_data:
+            found.extend(ids.against_name())
+        found.extend([*ids.train_on(survey, only_data=only_data), *ids.note_on_name(survey)])
+        return ids

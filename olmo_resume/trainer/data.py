@@ -20,6 +20,7 @@ from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
+from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
 
@@ -35,6 +36,8 @@ class TrainingData:
         self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
         # The edits that are not in the log yet: the data before each, and what changed.
         self.edits: list[tuple[Survey, list[str]]] = []
+        # What the weights take ids for: by their origin, and by all the data that they have met.
+        self.tokenizer: KnownTokenizer | None = None
         self._surveys: dict[object, Survey] = {}
         self._unparsed: frozenset[str] = frozenset()
         spare = Path(os.environ.get("TMPDIR") or "/tmp", world.broadcast(f"order-{uuid.uuid4()}"))
@@ -54,6 +57,16 @@ class TrainingData:
             self.dataset = open_dataset(config.data, config.model, self.survey)
         self.instances = instances_in_use(self.survey)  # In an epoch.
         self.table = FileTable(self.survey) if "sources" in self.survey else None
+        if own := KnownTokenizer.recorded_in(self.survey):
+            may_differ = config.tokenizer.on_mismatch == "continue"
+            self.tokenizer = (
+                self.tokenizer.followed_by(own) if self.tokenizer and not may_differ else own
+            )
+
+    @property
+    def described(self) -> Survey:
+        """For a checkpoint: the survey, with the tokenizer of the weights."""
+        return self.survey | ({"tokenizer": self.tokenizer.plain()} if self.tokenizer else {})
 
     def read_headers_as_in(self, saved: Description | None) -> bool:
         """Read each file as this checkpoint did. Say if that changes anything. Collective."""

@@ -5,7 +5,6 @@ from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.edits import edited
 from olmo_resume.data.mixture.forecast import Outlook, Phase, forecast
 from olmo_resume.data.mixture.listing import numbering
-from olmo_resume.data.record import refuse_other_tokenizer
 from olmo_resume.optim.schedule import spans
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.state import Timetable, TrainState
@@ -19,8 +18,6 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
     config, new, before = data.config, data.survey, state.mixture.current
     size = config.global_train_batch_size
     with data.world.together():
-        if old["fingerprint"] != new["fingerprint"]:
-            refuse_other_tokenizer(old.get("tokenizer"), new.get("tokenizer"))
         after = edited(
             before,
             state.progress,
@@ -57,8 +54,5 @@ def look_ahead(timetable: Timetable) -> dict[str, Outlook]:
         Phase(data.survey_of(each), start, steps or 0, each.global_train_batch_size)
         for each, start, steps, _ in spans(config, timetable.next_start, data.instances)
     ]
-    with data.world.together():
-        for phase in phases:
-            refuse_other_tokenizer(data.survey.get("tokenizer"), phase[0].get("tokenizer"))
     now = timetable.state.mixture.current, data.survey
     return forecast(*now, phases, config.data_seed, timetable.skipped_ranges)

@@ -140,5 +140,5 @@ class Checkpointer:
             parts |= {"owes_evaluation": True, "partial_evaluation": state.partial_evaluation}
         config, environment = config_to_dict(self.config), dict(self.environment)
         return Description(
-            state.progress, state.run_id, config, self.data.survey, environment, parts
+            state.progress, state.run_id, config, self.data.described, environment, parts
         )

@@ -15,11 +15,10 @@ from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface.reader import FORMAT, model_of, read_settings
 from olmo_resume.compat.huggingface.settings import Json, token_ids
 from olmo_resume.compat.stored import Span, reading
-from olmo_resume.compat.tokenizer_files import open_tokenizer
 from olmo_resume.config import ModelConfig
 from olmo_resume.config.changes import compare
 from olmo_resume.config.dump import plain
-from olmo_resume.data.tokenizer import on_disk
+from olmo_resume.data.tokenizer import on_disk, open_tokenizer
 from olmo_resume.errors import OlmoResumeError, UserError
 from olmo_resume.model.sizes import parameter_count
 from olmo_resume.storage import remote
@@ -41,10 +40,14 @@ def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
     try:
         tokenizer = open_tokenizer(location)
         tokens = tokenizer.vocab_size
-        if tokenizer.eos_id is not None:  # As `prepare` ends a document.
+        rows = range(model.embedding_rows)  # A tokenizer's settings may name further tokens.
+        if (
+            tokenizer.eos_id is not None and tokenizer.eos_id in rows
+        ):  # As `prepare` ends a document.
             model.eos_token_id = tokenizer.eos_id
         if "pad_token_id" not in stated:
-            model.pad_token_id = tokenizer.pad_id or model.eos_token_id
+            pad_id = tokenizer.pad_id
+            model.pad_token_id = pad_id if pad_id and pad_id in rows else model.eos_token_id
     except UserError as error:
         notes.append(f"{error} Check data.memmap_dtype and model.eos_token_id.")
     notes.append(
@@ -75,6 +78,11 @@ class Origin:
     family: str
     config: Json
     generation: Json
+
+    @classmethod
+    def read(cls, folder: str, family: str) -> "Origin":
+        config, generation = _json(folder, "config.json"), _json(folder, "generation_config.json")
+        return cls(folder, family, config, generation)
 
     def special_ids(self, ours: Json) -> Json:
         """Its own. A pad id that it lacked would freeze that embedding in `transformers`."""
@@ -121,32 +129,40 @@ def lacks_tokenizer_json(source: Source) -> bool:
     return Path(start, "config.json").is_file() and not on_disk(start)
 
 
-def find_origin(source: Source, model: ModelConfig, beside: Path | None) -> Origin | None:
+def find_origin(
+    source: Source, model: ModelConfig, beside: Path | None, *, force: bool = False
+) -> Origin | None:
     """The first folder that holds a model of this very shape. `beside` is the tokenizer's."""
     start, named = _start_and_tokenizer(source)
-    if not start and source.description.progress:
+    recorded = source.description.environment.get("published_model")
+    if not (start or recorded) and source.description.progress:
         return None  # Trained from scratch, whichever model its tokenizer came with.
-    imported = start if start == named else None  # No other is worth going to the network for.
+    # No other is worth going to the network for.
+    imported = recorded or (start if start == named else None)
     local = (str(x) for x in (start, named, beside) if x and Path(x).is_dir())
-    for place in filter(None, (imported, *local)):
+    is_gone = bool(imported)
+    for place in dict.fromkeys(filter(None, (imported, *local))):
         with suppress(OlmoResumeError):  # A tokenizer may have come with any model, or with none.
             folder = hub.fetch(place, weights=False) if hub.is_hub_name(place) else place
             family, stated, _ = read_settings(remote.join(folder, "config.json"))
+            is_gone = is_gone and place != imported
             if family == "hf_olmo":
                 return None
             changes = compare({"model": stated}, {"model": plain(model)})
             if all(change.kind != "structural" for change in changes):
-                break
-    else:
-        if imported:
-            log.warning(
-                "The run began from %s, which cannot be read now. The export lacks that model's "
-                "generation settings and stop ids, unless --tokenizer names a copy of its folder.",
-                redact(imported),
+                return Origin.read(folder, family)
+    if imported and is_gone:
+        problem = (
+            f"The run began from {redact(imported)}, which cannot be read now, so the export "
+            "would lack that model's generation settings, stop ids and BOS."
+        )
+        if not force:
+            raise UserError(
+                f"{problem} Name a copy of its folder with --tokenizer, or pass --force to go "
+                "without them."
             )
-        return None
-    files = (_json(folder, name) for name in ("config.json", "generation_config.json"))
-    return Origin(folder, family, *files)
+        log.warning("%s", problem)
+    return None
 
 
 def _json(folder: str, name: str) -> Json:

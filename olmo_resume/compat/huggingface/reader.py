@@ -19,10 +19,10 @@ from olmo_resume.config.fields import settings_of
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.hub import WEIGHT_FILES
 from olmo_resume.storage.threads import in_threads
 
 FORMAT = "hf"
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TABLE, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 

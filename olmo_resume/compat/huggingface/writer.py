@@ -7,7 +7,7 @@ from typing import Any
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import mapping as hf_mapping
-from olmo_resume.compat.huggingface.origin import find_origin
+from olmo_resume.compat.huggingface.origin import Origin, find_origin
 from olmo_resume.compat.huggingface.reader import FORMAT
 from olmo_resume.compat.huggingface.settings import to_hf_config
 from olmo_resume.compat.huggingface.versions import rope_warnings
@@ -18,6 +18,7 @@ from olmo_resume.compat.tokenizer_files import copy_older_tokenizer, write_token
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config import ModelConfig
 from olmo_resume.data.tokenizer import Tokenizer
+from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.storage.drafts import new_folder
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,13 @@ def write_hf(
     tokenizer: Tokenizer | None,
     out: Path,
     dtype: str | None = None,
+    *,
+    force: bool = False,
 ) -> None:
-    """With no tokenizer, the files of the published model's are copied as they are."""
-    origin = find_origin(source, model, tokenizer.folder if tokenizer else None)
-    progress = source.description.progress
+    """With `force`, the published model that the run began from may be gone."""
+    origin = find_origin(source, model, tokenizer.folder if tokenizer else None, force=force)
     family = hf_mapping.family_of(model, origin.family if origin else None)
-    trained = source.format != FORMAT and (progress is None or progress.step > 0)
-    if origin and not (dtype or trained or source.format == FORMAT):
+    if origin and not (dtype or _has_trained(source) or source.format == FORMAT):
         dtype = origin.dtype_that_holds(source.read(f"model/{n}") for n in weight_names(source))
     tensors = _tensors(source, model, family, dtype)
     model = origin.as_published(model) if origin else model
@@ -45,35 +46,59 @@ def write_hf(
     for warning in rope_warnings(model, config):
         log.warning("%s", warning)
     if model.residual_dropout or model.embedding_dropout:
-        log.warning("transformers has no residual or embedding dropout. That alters no inference.")
+        log.info("transformers has no residual or embedding dropout. That alters no inference.")
     with new_folder(out) as draft:
+        ids = write_for_text(draft, source, model, tokenizer, origin)
         if tokenizer:
-            _warn_of_tokenizer(tokenizer, family, keeps_additions=bool(origin and trained))
-            as_prepared = source.format != FORMAT and origin is None
-            generation = ids = write_tokenizer(draft, tokenizer, model, trained=as_prepared)
-        else:
-            generation = ids = {"eos_token_id": model.eos_token_id}
-            if not (origin and copy_older_tokenizer(Path(origin.folder), draft)):
-                log.warning("The model came with no tokenizer. To add one, pass --tokenizer.")
-        if origin:
-            generation = origin.generation_config(ids, trained=trained)
-            ids = origin.special_ids(ids)
+            _warn_of_qwen(tokenizer, family)
         write_weights(draft, tensors)
-        _write_json(draft / "generation_config.json", generation)
         _write_json(draft / "config.json", config | ids)
 
 
-def _warn_of_tokenizer(tokenizer: Tokenizer, family: str, *, keeps_additions: bool) -> None:
+def _has_trained(source: Source) -> bool:
+    progress = source.description.progress
+    return source.format != FORMAT and (progress is None or progress.step > 0)
+
+
+def write_for_text(
+    folder: Path,
+    source: Source,
+    model: ModelConfig,
+    tokenizer: Tokenizer | None,
+    origin: Origin | None,
+) -> dict[str, Any]:
+    """Write the tokenizer and generation_config.json, and return the ids for config.json.
+
+    With no tokenizer, the files of the published model's are copied as they are.
+    """
+    ids: dict[str, Any] = {"eos_token_id": model.eos_token_id}
+    if tokenizer:
+        recorded = KnownTokenizer.recorded_in(source.description.data or {})
+        ids = write_tokenizer(
+            folder,
+            tokenizer,
+            model,
+            as_prepared=source.format != FORMAT and origin is None,
+            document_ends=recorded.eos_ids if recorded else (),
+        )
+        if origin and _has_trained(source) and (added := tokenizer.backend.encode("").tokens):
+            log.warning(
+                "The tokenizer still adds %s to each text, as the published model expects, "
+                "although `prepare` does not.",
+                " and ".join(added),
+            )
+    elif not (origin and copy_older_tokenizer(Path(origin.folder), folder)):
+        log.warning("The model came with no tokenizer. To add one, pass --tokenizer.")
+    generation = origin.generation_config(ids, trained=_has_trained(source)) if origin else ids
+    _write_json(folder / "generation_config.json", generation)
+    return origin.special_ids(ids) if origin else ids
+
+
+def _warn_of_qwen(tokenizer: Tokenizer, family: str) -> None:
     if family == "qwen2" and "Qwen2" not in str(tokenizer.settings.get("tokenizer_class")):
         log.warning(
             "AutoTokenizer of transformers 5 splits text as Qwen does for any qwen2 model. If this "
             "tokenizer is not Qwen's, load it with PreTrainedTokenizerFast.from_pretrained."
-        )
-    if keeps_additions and (added := tokenizer.backend.encode("").tokens):
-        log.warning(
-            "The tokenizer still adds %s to each text, as the published model expects, although "
-            "`prepare` does not.",
-            " and ".join(added),
         )
 
 

@@ -174,6 +174,9 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
         if key not in newer_options(config.model):
             del values["model"][key]
+    del values["tokenizer"]["on_mismatch"]
+    # With it, OLMo applies Z-loss whether or not that is switched on.
+    values["fused_loss"] = config.fused_loss and config.softmax_auxiliary_loss
     del values["scheduler"]["t_decay"], values["scheduler"]["decay"]
     del values["scheduler"]["olmo_core"], values["optimizer"]["step_increment_bugfix"]
     for key in ("skip_step", "custom", "groups", *MUON_SETTINGS):
@@ -201,8 +204,6 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
     if config.softmax_auxiliary_loss and config.auxiliary_loss_multiplier != UPSTREAM_Z_MULTIPLIER:
         stated = config.auxiliary_loss_multiplier
         limits.append(f"OLMo will use a Z-loss multiplier of 1e-4, not {stated}.")
-    if config.fused_loss and not config.softmax_auxiliary_loss:
-        limits.append("With fused_loss, OLMo will apply Z-loss although it is switched off.")
     steering = description.parts.get("steering", {})
     rollbacks = steering.get("rollbacks", [])
     skipped = config.data.skip_ranges + [(r["first_batch"], r["last_batch"]) for r in rollbacks]
@@ -237,8 +238,6 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         limits.append(f"OLMo will train on the header of {headed[0]}, and so in another order.")
     if config.data.chunk_size > 1:
         limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
-    if config.stages:
-        limits.append("OLMo has no stages, so it will keep the settings of this one.")
     if config.model.rope and config.model.rope_theta % 1:
         limits.append("OLMo takes a whole number for model.rope_theta, so it has been rounded.")
     return limits

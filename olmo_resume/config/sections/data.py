@@ -101,3 +101,4 @@ class EvaluatorConfig:
 class TokenizerConfig:
     identifier: str = operational("gpt2", path=True)
     truncate_direction: str = obsolete("training truncates no text", "right", "right", "left")
+    on_mismatch: str = operational("refuse", "refuse", "continue")  # New.

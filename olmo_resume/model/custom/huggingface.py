@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,9 +14,11 @@ from torch import nn
 from olmo_resume.config import TrainConfig
 from olmo_resume.errors import ConfigError, StorageError, require
 from olmo_resume.model.custom import origins
+from olmo_resume.storage import hub
 
 log = logging.getLogger(__name__)
 
+_PUBLISHED_AT = "_published_at"
 _OF_ANY_MODEL = {"attn_implementation", "experts_implementation", "bos_token_id", "pad_token_id"}
 
 
@@ -36,9 +39,11 @@ def from_transformers(
 
     with _refusing(name or model_type):
         if pretrained:
+            folder, place = model_folder(str(name), weights=True)
             model = AutoModelForCausalLM.from_pretrained(
-                os.path.expanduser(str(name)), config=theirs, dtype="auto", trust_remote_code=False
+                folder, config=theirs, dtype="auto", trust_remote_code=False
             )
+            setattr(model.get_input_embeddings(), _PUBLISHED_AT, place)
         else:
             model = AutoModelForCausalLM.from_config(
                 theirs, dtype=torch.float32, trust_remote_code=False
@@ -47,6 +52,38 @@ def from_transformers(
         log.info("%s starts from random weights. For its own, set pretrained: true.", name)
     origins.mark(model)
     return model.train()
+
+
+def published_at(model: nn.Module) -> list[str]:
+    """Where the pretrained embeddings in a model came from, however it has been wrapped since."""
+    return [
+        getattr(each, _PUBLISHED_AT) for each in model.modules() if hasattr(each, _PUBLISHED_AT)
+    ]
+
+
+def model_folder(name: str, *, weights: bool = False) -> tuple[str, str]:
+    """A local folder with the model's files, and a lasting name for them."""
+    if os.path.exists(path := os.path.expanduser(name)):
+        return path, os.path.abspath(path)
+    if not re.fullmatch(r"(hf://)?\w[\w.-]*(/\w[\w.-]*)?(@.+)?", name):
+        raise ConfigError(f"model.custom.args.name: there is no folder {name}. Check the path.")
+    try:
+        snapshot = hub.Snapshot.of(name, "config.json")
+        folder = snapshot.file("config.json").parent
+    except FileNotFoundError as answer:
+        if "Offline" in str(answer):
+            raise StorageError(
+                f"Cannot fetch {name} from the hub, since HF_HUB_OFFLINE is set. Unset it, or give "
+                "a local folder as model.custom.args.name."
+            ) from None
+        raise ConfigError(
+            f"model.custom.args.name: {name} is no folder, and the Hugging Face Hub gives no such "
+            f"model ({answer}). Check the name and HF_TOKEN."
+        ) from None
+    snapshot.optional("generation_config.json")
+    if weights:
+        snapshot.weights()
+    return str(folder), f"{hub.SCHEME}{snapshot}"
 
 
 def transformers_config(
@@ -70,7 +107,7 @@ def transformers_config(
             values = {"vocab_size": ours.embedding_rows, "eos_token_id": ours.eos_token_id}
             settings = values | dict.fromkeys(("bos_token_id", "pad_token_id")) | settings
         else:
-            base = AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+            base = AutoConfig.from_pretrained(model_folder(name)[0], trust_remote_code=False)
     known = {*base.to_dict(), *base.attribute_map, *inspect.signature(type(base)).parameters}
     if unknown := sorted(settings.keys() - known - _OF_ANY_MODEL):  # It would ignore them.
         raise ConfigError(
@@ -85,19 +122,12 @@ def transformers_config(
 
 @contextmanager
 def _refusing(model: str | None) -> Iterator[None]:
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, StrictDataclassError
+    from huggingface_hub.errors import StrictDataclassError
 
     try:
         yield
     except (OSError, ValueError, StrictDataclassError) as error:
         cause = " ".join(str(error).split())[:300]
-        below = error.__cause__
-        status = below.response.status_code if isinstance(below, HfHubHTTPError) else 0
-        if isinstance(below, LocalEntryNotFoundError) or status == 429 or status >= 500:
-            raise StorageError(
-                f"Cannot fetch {model} from the hub. Try again, or give a local folder as "
-                "model.custom.args.name."
-            ) from None
         raise ConfigError(
             f"model.custom.args: transformers cannot build {model} ({cause}). "
             "Check the name and the settings."

@@ -72,8 +72,9 @@ def prepare(
     ]
     job = xxhash.xxh3_128_hexdigest("".join(journal.keys[-1] for journal in journals).encode())
     place = os.path.abspath(os.path.expanduser(tokenizer))
-    name = place if tokenizer != "bytes" and on_disk(place) else tokenizer
+    name = place if tokenizer != "bytes" and on_disk(place) else encoder.on_hub or tokenizer
     record = Record(job, "whole", name, encoder.fingerprint, size, eos_id, dtype, {})
+    record.vocabulary = encoder.vocabulary
     kept = {"tokenizer.json": saved} | encoder.side_files(of_the_model=True)
     would_add = encoder.backend.encode("").tokens
     encoder.backend.post_processor = None  # It would only work on offsets, and that takes time.

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
-from olmo_resume.data.tokenizer import load_tokenizer
+from olmo_resume.data.tokenizer import open_tokenizer
 from olmo_resume.errors import ConfigError, machine_fault
 
 _CONTEXT_TOKENS = 2048  # OLMo's, whatever the model could take.
-_load_tokenizer = lru_cache(1)(load_tokenizer)
+_load_tokenizer = lru_cache(1)(open_tokenizer)
 
 
 def check_tasks(labels: Sequence[str]) -> None:
@@ -50,7 +50,7 @@ class _TaskTokenizer:
     def __init__(self, config: TrainConfig) -> None:
         identifier, model = config.tokenizer.identifier, config.model
         self._tokenizer = _load_tokenizer(identifier)
-        if self._tokenizer.vocab_size != model.vocab_size:
+        if self._tokenizer.vocab_size > model.vocab_size:
             raise ConfigError(
                 f"The tokenizer {identifier} has {self._tokenizer.vocab_size:,} tokens, but "
                 f"model.vocab_size is {model.vocab_size:,}. Downstream evaluators need the "

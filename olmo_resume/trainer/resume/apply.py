@@ -62,7 +62,7 @@ class Start:
     restorer: Restorer
     checkpointer: Checkpointer
     self_check: SelfCheck
-    check_meaning: Callable[[], None]
+    check_meaning: Callable[[Source | None], None]
 
     def resume_or_begin(self) -> bool:
         """Make the run ready to step. False means that it had already ended, and is untouched."""
@@ -82,7 +82,7 @@ class Start:
             return False
         if resumed is None:
             self.restorer.begin_afresh()
-        self.check_meaning()
+        self.check_meaning(resumed.source if resumed else None)
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
         outlook = look_ahead(self.timetable)
