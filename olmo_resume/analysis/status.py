@@ -16,6 +16,7 @@ from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.optim.course import tokens_by
 from olmo_resume.optim.schedule import spans
 from olmo_resume.progress import Progress
+from olmo_resume.storage import links
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.tracking import history
 
@@ -117,7 +118,9 @@ def _age(checkpoint: str, now: float) -> float | None:
 def _is_locked(folder: Path) -> bool | None:
     """None where that cannot be told. A starting job waits longer than this holds the lock."""
     try:
-        with (folder / ".lock").open("rb") as file:
+        if links.has_foreign_lock(folder):
+            return False
+        with (folder / links.LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BlockingIOError, FileNotFoundError) as error:
         return isinstance(error, BlockingIOError)

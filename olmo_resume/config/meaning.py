@@ -12,7 +12,7 @@ _ENDING_AT_THE_FLOOR = ("cosine_with_warmup", "linear_with_warmup", "cosine_line
 
 def meaningless(stages: Sequence[TrainConfig]) -> list[str]:
     """Reasons to refuse a run with these settings, stage by stage: nobody can want them."""
-    checks = _never_learns, _clashing_scores
+    checks = _never_learns, _clashing_scores, _unread_masks
     return list(dict.fromkeys(p for stage in stages for check in checks for p in check(stage)))
 
 
@@ -63,6 +63,17 @@ def _clashing_scores(config: TrainConfig) -> Iterator[str]:
                     f"evaluators.{other} and evaluators.{index} both have the label {quoted(label)}"
                     ", so one score would replace the other. Give each its own label."
                 )
+
+
+def _unread_masks(config: TrainConfig) -> Iterator[str]:
+    evaluators = {f"evaluators.{at}.data": each.data for at, each in enumerate(config.evaluators)}
+    for key, data in {"data": config.data, **evaluators}.items():
+        if data.custom_dataset and data.label_mask_paths:
+            yield (
+                f"{key}.label_mask_paths is not read for a custom_dataset, so masked tokens would "
+                "count. Set it to null, and name the items' own mask, if they have one, in "
+                f"{key}.custom_dataset.collate_config.label_mask_field."
+            )
 
 
 def _of_the_update(config: TrainConfig) -> Iterator[str]:
@@ -134,5 +145,3 @@ def _of_the_data(data: DataConfig, model: ModelConfig, key: str) -> Iterator[str
             f"{key}.generate_attention_mask masks nothing: model.pad_token_id "
             f"({model.pad_token_id}) lies beyond model.vocab_size."
         )
-    if data.custom_dataset and data.label_mask_paths:
-        yield f"{key}.label_mask_paths has no effect on {key}.custom_dataset."

@@ -78,17 +78,21 @@ def check_features(scratch: Path) -> None:
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
+    mount = _mount_of(folder)
+    if mount and (program := _BUCKET_MOUNTS.search(mount.kind)):
+        log.warning(
+            "%s is a bucket that %s shows as a disk. It may rename a folder file by file, so a "
+            "kill can damage the save in progress. %s",
+            *(mount.point, program[0], _INSTEAD),
+        )
+
+
+def has_local_locks(folder: Path) -> bool:
+    """Whether a lock there keeps out only this node's processes."""
+    mount = _mount_of(folder)
+    return bool(mount and (_LOCAL_LOCKS & {*mount.options} or _BUCKET_MOUNTS.search(mount.kind)))
+
+
+def _mount_of(folder: Path) -> _Mount | None:
     mounts = sorted(_mounts_above(folder, MOUNTED), key=lambda mount: len(mount.point.parts))
-    for mount in mounts[-1:]:
-        if options := _LOCAL_LOCKS.intersection(mount.options):
-            log.warning(
-                "%s is mounted with %s, so its lock keeps out only this node's trainers. "
-                "Start only one job on %s.",
-                *(mount.point, min(options), folder),
-            )
-        if program := _BUCKET_MOUNTS.search(mount.kind):
-            log.warning(
-                "%s is a bucket that %s shows as a disk. It has no shared locks and may rename a "
-                "folder file by file, so a kill can damage the save in progress. %s",
-                *(mount.point, program[0], _INSTEAD),
-            )
+    return mounts[-1] if mounts else None

@@ -115,9 +115,14 @@ def locking(path: Path, wait_seconds: float = 0.0) -> Iterator[Lock]:
         deadline = time.monotonic() + wait_seconds
         while (lock := _try_lock(descriptor)) is Lock.BUSY and time.monotonic() < deadline:
             time.sleep(0.02)
-        yield lock
+        # The lock of a file that was replaced meanwhile keeps nobody out.
+        yield Lock.BUSY if lock is Lock.HELD and _is_replaced(path, descriptor) else lock
     finally:
         os.close(descriptor)
+
+
+def _is_replaced(path: Path, descriptor: int) -> bool:
+    return path.exists() and not os.path.samestat(os.fstat(descriptor), path.stat())
 
 
 def _try_lock(descriptor: int) -> Lock:

@@ -22,15 +22,17 @@ from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import TransientError, drop_queries, timeout_seconds
 
 _SETTINGS = ("AWS_", "S3_", "R2_", "WEKA_", "GOOGLE_", "STORAGE_", "AZURE_", "OLMO_")
+# obstore's variables for each kind of login, in the order in which it prefers them.
 _AZURE_LOGINS = {
-    "AZURE_STORAGE_TOKEN": "bearer_token",
-    "AZURE_STORAGE_ACCOUNT_KEY": "access_key",
-    "AZURE_STORAGE_ACCESS_KEY": "access_key",
-    "AZURE_FEDERATED_TOKEN_FILE": "workload_identity",
-    "AZURE_CLIENT_SECRET": "client_secret",
-    "AZURE_STORAGE_SAS_KEY": "sas_token",
-    "AZURE_STORAGE_SAS_TOKEN": "sas_token",
+    "bearer_token": ("AZURE_STORAGE_TOKEN",),
+    "access_key": tuple(f"AZURE_STORAGE_{kind}_KEY" for kind in ("ACCOUNT", "ACCESS", "MASTER")),
+    "workload_identity": ("AZURE_FEDERATED_TOKEN_FILE",),
+    "client_secret": ("AZURE_STORAGE_CLIENT_SECRET", "AZURE_CLIENT_SECRET"),
+    "sas_token": ("AZURE_STORAGE_SAS_KEY", "AZURE_STORAGE_SAS_TOKEN"),
+    "azure_cli": ("AZURE_USE_AZURE_CLI",),
+    "managed_identity": ("AZURE_OBJECT_ID", "AZURE_MSI_RESOURCE_ID"),
 }
+_FABRIC = ("TOKEN_SERVICE_URL", "WORKLOAD_HOST", "SESSION_TOKEN", "CLUSTER_IDENTIFIER")
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 _opening = threading.Lock()
 _regions: dict[str, str] = {}  # Of the buckets that are not where the profile says.
@@ -256,16 +258,29 @@ def _google(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
     return _below(store, bucket_url, above, login), bool(credentials)
 
 
+def _is_set(variable: str) -> bool:
+    return os.getenv(variable, "").lower() not in ("", "0", "false", "off", "no", "n")
+
+
+def _azure_login() -> str | None:
+    """The machine's managed identity is used only on request, as by `az login --identity`."""
+    if _is_set("AZURE_SKIP_SIGNATURE"):
+        return None
+    if (asked := os.getenv("AZURE_CREDENTIAL_TYPE")) not in (None, "", "auto"):
+        return asked
+    if all(_is_set(f"AZURE_FABRIC_{name}") for name in _FABRIC):
+        return "auto"  # Fabric's login has no name, and is the first that obstore looks for.
+    return next((kind for kind, names in _AZURE_LOGINS.items() if any(map(_is_set, names))), None)
+
+
 def _azure(scheme: str, container: str, **options: Any) -> tuple[Any, bool]:
-    if not (os.getenv("AZURE_STORAGE_ACCOUNT_NAME") or os.getenv("AZURE_STORAGE_USE_EMULATOR")):
+    emulated = _is_set("AZURE_STORAGE_USE_EMULATOR")
+    if not (os.getenv("AZURE_STORAGE_ACCOUNT_NAME") or emulated):
         raise UserError(f"Cannot reach {scheme}://{container}. Set AZURE_STORAGE_ACCOUNT_NAME.")
     _trust(options["client_options"], None)
-    # The machine's managed identity is used only on request, as by `az login --identity`.
-    asked = os.getenv("AZURE_CREDENTIAL_TYPE", "auto")
-    found = (kind for variable, kind in _AZURE_LOGINS.items() if os.getenv(variable))
-    if login := next(found, None) if asked in ("", "auto") else asked:
+    if login := _azure_login():
         return AzureStore(container, credential_type=login, **options), True
-    if not os.getenv("AZURE_STORAGE_USE_EMULATOR"):  # Which has a key that everyone knows.
+    if not emulated:  # The emulator has a key that everyone knows.
         options["skip_signature"] = True
     options["credential_provider"] = lambda: {"sas_token": "", "expires_at": None}
     return AzureStore(container, **options), False

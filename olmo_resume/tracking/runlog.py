@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from olmo_resume.errors import StorageError
 from olmo_resume.storage.files import sync_folder, write_atomically
+from olmo_resume.storage.links import is_shared, unshare
 from olmo_resume.tracking import jsonl
 from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, STATUS
 from olmo_resume.tracking.sink import Row, Sink
@@ -64,9 +65,10 @@ class RunLog(Sink):
             try:
                 write_atomically(path, content)
             except OSError:  # On a full disk the old file's block is all the room there is.
-                with suppress(OSError), path.open("r+b") as file:
-                    file.write(content)
-                    file.truncate()
+                if not is_shared(path):
+                    with suppress(OSError), path.open("r+b") as file:
+                        file.write(content)
+                        file.truncate()
                 raise
 
     def sync(self) -> None:
@@ -103,6 +105,7 @@ class RunLog(Sink):
     def _set_aside(self, rest: BinaryIO, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{target.name}.tmp")
+        draft.unlink(missing_ok=True)
         with draft.open("wb") as copy:
             shutil.copyfileobj(rest, copy)
             copy.flush()
@@ -118,9 +121,12 @@ class RunLog(Sink):
             sync_folder(self.folder / parent)
 
     def _open(self, name: str) -> BinaryIO:
+        if name in self._files and os.fstat(self._files[name].fileno()).st_nlink > 1:
+            self._files.pop(name).close()  # The folder was copied by links, while this job ran.
         if name not in self._files:
             path = self.folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
+            unshare(path)
             with path.open("a+b") as file:
                 jsonl.repair_last_line(file)
             self._files[name] = path.open("a+b")

@@ -9,6 +9,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from olmo_resume.storage.files import write_atomically
+from olmo_resume.storage.links import unshare
 from olmo_resume.tracking import history
 from olmo_resume.tracking.sink import Row, Sink
 
@@ -78,6 +79,7 @@ class TensorBoardSink(Sink):
 
     def _mark(self) -> None:
         if self._last:
+            unshare(self._marks)
             with self._marks.open("a") as file:
                 file.write(f"{self._last['step']} {self._last.get('state/digest')}\n")
 

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.storage.links import unshare
 from olmo_resume.tracking import jsonl
 from olmo_resume.tracking.sink import Sink
 from olmo_resume.tracking.text import scrub
@@ -109,6 +110,7 @@ class WandbSink(Sink):
 
     def _start(self) -> None:
         self._client_log.parent.mkdir(parents=True, exist_ok=True)
+        unshare(self._client_log)
         search_path = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
         with self._client_log.open("ab") as client_log:
             worker = self._worker = subprocess.Popen(

@@ -22,7 +22,6 @@ from olmo_resume.tracking.text import scrub
 
 AXIS = "global_step"  # W&B drops a row whose own `step` goes back, as it does after a rollback.
 CANCEL_TAGS = {"cancel", "canceled", "cancelled"}
-DEFAULT_ENTITY = "ai2-llm"  # OLMo's.
 LONGEST_TAG = 64
 RECONNECT_SECONDS = 600.0
 MARK_SECONDS = 60.0  # Well above the interval at which the client flushes its file.
@@ -84,15 +83,6 @@ class Client:
             self.reconnect_at = None
         except Exception as error:
             _stop_service()  # Or the attempt would go on in the background.
-            refused = re.search(r"\b40[34]\b|permission|not found", str(error), re.IGNORECASE)
-            if refused and self.job["entity"] == DEFAULT_ENTITY:
-                self.tell(
-                    f"W&B refuses the default entity, {DEFAULT_ENTITY}, so your own is used. "
-                    "Set wandb.entity to choose another.",
-                    logging.WARNING,
-                )
-                self.job["entity"] = None
-                return self.connect()
             try:
                 self.open(offline=True)
             except Exception as refusal:

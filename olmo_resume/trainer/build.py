@@ -38,7 +38,12 @@ from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.resume.apply import Start
-from olmo_resume.trainer.resume.folder import RunFolder, TakeOverAtFirstStep, locked
+from olmo_resume.trainer.resume.folder import (
+    RunFolder,
+    TakeOverAtFirstStep,
+    locked,
+    separate_from_copies,
+)
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.selfcheck import SelfCheck
 from olmo_resume.trainer.saving import Checkpointer
@@ -78,6 +83,9 @@ def build_trainer(
     pin_recorded_commits(declared, world)
     for line in notices(config):
         log.info("%s", line)
+    with world.together():
+        if recorder.keeps_folder:
+            separate_from_copies(Path(config.save_folder))
     parts = build_custom(config, world)
     environment |= describe_custom(config, parts.values())
     with world.together():

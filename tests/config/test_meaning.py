@@ -40,6 +40,13 @@ def test_what_nobody_can_want_is_refused(overrides, key):
         check_trainable(tiny(*overrides))
 
 
+def test_masks_that_a_custom_dataset_would_not_read_are_refused():
+    custom = "--data.paths=null", "--data.custom_dataset.name=a.B", "--data.label_mask_paths=[m]"
+    with pytest.raises(ConfigError, match=r"label_mask_paths .* Set it to null"):
+        check_trainable(tiny(*custom))
+    check_trainable(tiny(*custom, "--data.label_mask_paths=null"))
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

@@ -37,7 +37,7 @@ class Store(Handler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         server.requests.append(self.path)
         server.logins.append(self.headers["Authorization"] or "")
-        if url.path == "/token":
+        if url.path.endswith("/token"):
             self.reply(200, json.dumps({"access_token": "granted", "expires_in": 3600}).encode())
         elif refusal := server.refuses(server.logins[-1]):
             self.reply(*refusal)
@@ -292,6 +292,33 @@ def test_without_keys_a_bucket_is_used_anonymously_and_no_metadata_server_is_ask
     remote.upload(__file__, f"{scheme}://bucket/b")
     remote.delete(f"{scheme}://bucket/b")
     assert all(path.startswith("/bucket") for path in store.requests)
+
+
+@pytest.mark.parametrize(
+    ("variables", "login"),
+    [
+        ({"STORAGE_MASTER_KEY": "aHVudGVyMg=="}, "SharedKey me:"),
+        (
+            {"STORAGE_CLIENT_SECRET": "hunter2", "CLIENT_ID": "c", "TENANT_ID": "t"},
+            "Bearer granted",
+        ),
+        ({"USE_AZURE_CLI": "true"}, "Bearer from-az"),
+        ({"USE_AZURE_CLI": "false", "STORAGE_USE_EMULATOR": "false"}, None),
+        ({"STORAGE_MASTER_KEY": "aHVudGVyMg==", "SKIP_SIGNATURE": "true"}, None),
+    ],
+)
+def test_azures_variables_log_in_as_obstore_documents(
+    store, monkeypatch, tmp_path, variables, login
+):
+    answer = {"accessToken": "from-az", "expiresOn": "2099-01-01 00:00:00.0", "tokenType": "Bearer"}
+    (tmp_path / "az").write_text(f"#!/bin/sh\necho '{json.dumps(answer)}'\n")
+    (tmp_path / "az").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_KEY")
+    for name, value in variables.items():
+        monkeypatch.setenv(f"AZURE_{name}", value)
+    assert remote.size("az://bucket/a") == 200
+    assert store.logins[-1].startswith(login) if login else store.logins == [""]
 
 
 def test_half_an_azure_login_is_refused(store, monkeypatch):

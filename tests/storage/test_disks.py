@@ -1,6 +1,7 @@
 """Disks that lack a feature, fail or are not mounted, and the exit code that each calls for."""
 
 import errno
+import itertools
 import os
 import resource
 import stat
@@ -55,20 +56,35 @@ def test_a_disk_that_cannot_rename_is_refused_at_start(tmp_path, monkeypatch, ca
         lock(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("mount", "words"),
-    [
-        ("fs:/a {} lustre rw,localflock", "mounted with localflock"),
-        ("fs:/a {} nfs rw,nolock,local_lock=all", "only this node's trainers"),
-        ("b {} fuse.gcsfuse rw", "bucket that gcsfuse"),
-        ("fs:/a {} lustre rw,flock", None),
-    ],
-)
-def test_what_only_the_mount_shows_is_named_at_start(tmp_path, monkeypatch, caplog, mount, words):
-    (table := tmp_path / "mounts").write_text(f"fs:/ / nfs nolock\n{mount.format(tmp_path)} 0 0\n")
+def mounted(tmp_path, monkeypatch, mount):
+    (table := tmp_path / "mounts").write_text(f"fs:/ / nfs nolock\nfs:/a {tmp_path} {mount} 0 0\n")
     monkeypatch.setattr(disks, "MOUNTED", table)
+
+
+@pytest.mark.parametrize("mount", ["fuse.gcsfuse rw", "lustre rw,flock"])
+def test_a_bucket_that_is_mounted_as_a_disk_is_named(tmp_path, monkeypatch, caplog, mount):
+    mounted(tmp_path, monkeypatch, mount)
     lock(tmp_path / "run")
-    assert words in caplog.text if words else not caplog.text
+    assert "bucket that gcsfuse" in caplog.text if "gcsfuse" in mount else not caplog.text
+
+
+@pytest.mark.parametrize("mount", ["lustre rw,localflock", "nfs nolock", "fuse.gcsfuse rw"])
+def test_two_trainers_never_share_a_disk_whose_locks_are_local(tmp_path, monkeypatch, mount):
+    mounted(tmp_path, monkeypatch, mount)
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)  # As if each ran on a node of its own.
+    monkeypatch.setattr(run_folder, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    with run_folder.locked(tmp_path) as check_first:
+        (tmp_path / "status.json").write_text('{"state": "running", "step": 0}')
+        with monkeypatch.context() as patch, pytest.raises(UserError, match="Another trainer is"):
+            steps = itertools.count()
+            patch.setattr(run_folder.history, "last_row", lambda _: {"step": next(steps)})
+            lock(tmp_path)
+        check_first()
+        monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT_FOR_LOCK", 1.0)
+        with run_folder.locked(tmp_path) as check_second:  # The first has gone quiet.
+            check_second()
+            with pytest.raises(UserError, match="another trainer has started"):
+                check_first()
 
 
 def uses_of(place, tmp_path):

@@ -241,10 +241,10 @@ def test_rows_arrive_though_sigterm_reaches_every_process(tmp_path, request, mod
     assert wandb_files.read(tmp_path, "exit")[-1].exit_code == 0
 
 
-def test_a_refused_default_entity_and_a_long_tag_cost_only_a_warning(tmp_path, online, caplog):
+def test_the_entity_is_the_users_own_and_a_long_tag_is_left_out(tmp_path, online, caplog):
     config = config_from_dict({"wandb": {"project": "p", "tags": ["short", "x" * 70]}})
     sink = WandbSink(config, "abc123", tmp_path, 0)
     train(tmp_path, sink, range(1, 4))
     sink.close()
     assert (steps_of(online.rows), online.tags) == ([1, 2, 3], ["short"])
-    assert "your own is used" in caplog.text and "x" * 70 in caplog.text
+    assert b"ai2-llm" not in b"".join(online.bodies) and "x" * 70 in caplog.text

@@ -51,9 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             body = gzip.decompress(body)
         self.server.bodies.append(body)
         request, status, answer = json.loads(body), 503, {}
-        if (request.get("variables") or {}).get("entity") == "ai2-llm":
-            status, answer = 403, {"errors": [{"message": "permission denied"}]}
-        elif not self.server.down:
+        if not self.server.down:
             status, answer = 200, self.server.answer(self.path, request)
         reply = json.dumps(answer).encode()
         self.send_response(status)

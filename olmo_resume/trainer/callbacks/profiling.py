@@ -53,14 +53,20 @@ class Profiler(Callback):
         self._profilers.close()
 
 
+def _new(path: Path) -> Path:
+    """An earlier file of that name may be linked to one in a copy of the run."""
+    path.unlink(missing_ok=True)
+    return path
+
+
 @contextmanager
 def _torch_profile(folder: Path, step: int) -> Iterator[None]:
     with torch.profiler.profile() as profile:
         yield
     folder.mkdir(exist_ok=True)
-    profile.export_chrome_trace(str(folder / f"step{step}.chrome_trace.json.gz"))
+    profile.export_chrome_trace(str(_new(folder / f"step{step}.chrome_trace.json.gz")))
     order = "self_device_time_total" if torch.cuda.is_available() else "self_cpu_time_total"
-    (folder / f"step{step}.torch.txt").write_text(profile.key_averages().table(order, 50))
+    _new(folder / f"step{step}.torch.txt").write_text(profile.key_averages().table(order, 50))
     log.info("Wrote torch's profile to %s.", folder)
 
 
@@ -69,7 +75,7 @@ def _python_profile(folder: Path, step: int) -> Iterator[None]:
     with cProfile.Profile() as profile:
         yield
     folder.mkdir(exist_ok=True)
-    with (folder / f"step{step}.python.txt").open("w") as file:
+    with _new(folder / f"step{step}.python.txt").open("w") as file:
         pstats.Stats(profile, stream=file).sort_stats("cumulative").print_stats(100)
     log.info("Wrote Python's profile to %s.", folder)
 
@@ -85,7 +91,7 @@ def _traced(model: torch.nn.Module, folder: Path) -> Iterator[None]:
         seen.add(name)
         for kind, value in (("input", inputs[0] if inputs else None), ("output", output)):
             if isinstance(value, torch.Tensor):
-                torch.save(value.detach().to("cpu", copy=True), folder / f"{name}_{kind}.pt")
+                torch.save(value.detach().to("cpu", copy=True), _new(folder / f"{name}_{kind}.pt"))
 
     folder.mkdir(parents=True, exist_ok=True)
     compiled = tuple(f"{n}." for n, m in model.named_modules() if m._compiled_call_impl is not None)

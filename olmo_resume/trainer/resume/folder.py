@@ -3,10 +3,11 @@
 import errno
 import logging
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +17,8 @@ from olmo_resume.checkpoint.branches import Branch, run_tag
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.world import World
-from olmo_resume.errors import StorageError, UserError, from_os_error
-from olmo_resume.storage import activity, disks
+from olmo_resume.errors import OlmoResumeError, StorageError, UserError, from_os_error
+from olmo_resume.storage import activity, disks, links
 from olmo_resume.storage.files import Lock, locking, write_atomically
 from olmo_resume.tracking import history
 from olmo_resume.trainer.callbacks.base import Callback, Step
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _SECONDS_TO_WAIT_FOR_LOCK, _SECONDS_BETWEEN_LOOKS = 60.0, 2.0
+# The folders whose files are only ever added, replaced or removed.
+_NEVER_CHANGED = (".", layout.LATEST, layout.BRANCHES, layout.ABANDONED, layout.DAMAGED)
 
 
 @contextmanager
@@ -40,13 +43,14 @@ def locked(folder: Path) -> Iterator[Callable[[], None]]:
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if stack.enter_context(_lock(folder)) is Lock.UNSUPPORTED:
-                log.warning("%s has no locks: start only one trainer on it.", folder)
-            held = stack.enter_context((folder / ".lock").open("rb"))
+            if not stack.enter_context(_lock(folder)):
+                # A trainer that is still running finds its lock replaced, and stops.
+                with suppress(OSError):  # `check_features` names a disk that cannot do this.
+                    links.renew_lock(folder)
+                    stack.enter_context(locking(folder / links.LOCK))
+            held = stack.enter_context((folder / links.LOCK).open("rb"))
         except OSError as error:
-            message = f"Cannot write to save_folder {folder}: {error.strerror}."
-            advice = "Check that disk, or pass another --save_folder."
-            raise from_os_error(error, f"{message} {advice}") from None
+            raise _unwritable(folder, error) from None
         disks.check_features(folder / f"{layout.REMOVING}{uuid.uuid4().hex[:8]}")
         if empty := layout.emptied_steps(folder):
             log.warning(
@@ -56,15 +60,41 @@ def locked(folder: Path) -> Iterator[Callable[[], None]]:
         yield lambda: _check_held(folder, held.fileno())
 
 
+def separate_from_copies(folder: Path) -> None:
+    """Call this before the lock is taken, and before any user's code opens a file there."""
+
+    def is_ours(name: str) -> bool:
+        return name.startswith(_NEVER_CHANGED) or re.match(r"step\d", name) is not None
+
+    disks.require_reachable(folder)
+    try:
+        if folder.is_dir():
+            links.separate(folder, is_ours)
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def _unwritable(folder: Path, error: OSError) -> OlmoResumeError:
+    message = f"Cannot write to save_folder {folder}: {error.strerror}."
+    return from_os_error(error, f"{message} Check that disk, or pass another --save_folder.")
+
+
 @contextmanager
-def _lock(folder: Path) -> Iterator[Lock]:
-    """A live trainer shows itself by its rows. A dead node's lock goes when the server says."""
-    path, began, row = folder / ".lock", time.monotonic(), None
+def _lock(folder: Path) -> Iterator[bool]:
+    """Yields whether the lock keeps out every node's trainers.
+
+    A live trainer shows itself by its rows. A dead node's lock goes when the server says.
+    """
+    path, began, row = folder / links.LOCK, time.monotonic(), None
     while True:
         with locking(path, _SECONDS_BETWEEN_LOOKS) as lock:
-            if lock is not Lock.BUSY:
-                yield lock
+            is_sure = lock is Lock.HELD and not disks.has_local_locks(folder)
+            watched = time.monotonic() - began >= _SECONDS_TO_WAIT_FOR_LOCK / 2
+            if lock is not Lock.BUSY and (is_sure or watched or not _says_running(folder)):
+                yield is_sure
                 return
+        if lock is not Lock.BUSY:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
         activity.note()  # This wait has its own limit.
         before, row = row, history.last_row(folder) or {}
         if before is None:
@@ -82,18 +112,22 @@ def _lock(folder: Path) -> Iterator[Lock]:
             )
 
 
+def _says_running(folder: Path) -> bool:
+    return (history.read_status(folder) or {}).get("state") == "running"
+
+
 def _check_held(folder: Path, descriptor: int) -> None:
     try:
-        if os.path.samestat(os.fstat(descriptor), os.stat(folder / ".lock")):
+        if os.path.samestat(os.fstat(descriptor), os.stat(folder / links.LOCK)):
             return
     except OSError as error:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE):
             raise
     disks.require_reachable(folder)  # Its disk may be away for a while.
     raise UserError(
-        f"save_folder {folder} was deleted, moved or replaced while this job ran, so the job "
-        "stops and writes nothing there. If it was moved, resume with its new place as "
-        "--save_folder."
+        f"save_folder {folder} was deleted, moved or replaced while this job ran, or another "
+        "trainer has started there. So the job stops and writes nothing there. If it was moved, "
+        "resume with its new place as --save_folder."
     )
 
 
@@ -125,6 +159,7 @@ class RunFolder:
         self.recorder.open(run_id, **status_fields)
         if self.recorder.log:
             self.recorder.log.check_folder = self.store.check_folder
+            links.sign_lock(self.path)
 
     def write(self, name: str, content: str) -> None:
         self.on_each_disk(lambda path: self._write(path / name, content))

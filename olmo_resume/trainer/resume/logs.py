@@ -89,7 +89,7 @@ def rewind(log: RunLog, label: Label, tree: Tree, step: int, name: str) -> None:
     if aside.exists() and old:
         _write_label(aside, old)
     if aside.exists() and (log.folder / "config.yaml").exists():
-        shutil.copyfile(log.folder / "config.yaml", aside / "config.yaml")
+        write_atomically(aside / "config.yaml", (log.folder / "config.yaml").read_bytes())
     if old != label:
         _write_label(log.folder, label)
 
