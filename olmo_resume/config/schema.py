@@ -105,7 +105,7 @@ class TrainConfig:
     hf_datasets_cache_dir: str | None = obsolete("the tasks come with their data", None)
 
     # Watching.
-    callbacks: list[sections.CustomConfig] = operational([])  # New.
+    callbacks: list[sections.CallbackConfig] = operational([])  # New.
     sinks: list[sections.CustomConfig] = operational([])  # New.
     console_log_interval: int = operational(1, least=1)
     wandb: sections.WandbConfig | None = operational(None)

@@ -239,6 +239,11 @@ def obstacles(config: TrainConfig) -> Iterator[str]:
     yield from missing_secrets(plain(config))
     if config.precision is None:
         yield f"precision is not set. Pass --precision with one of {', '.join(PRECISIONS)}."
+    if config.determinism != "off" and config.compile and "autotune" in (config.compile.mode or ""):
+        yield (
+            f"compile.mode {config.compile.mode} picks kernels by timing them, so each job would "
+            "have its own bits. Pass --compile.mode=default, or accept that with --determinism=off."
+        )
     if is_url(config.save_folder):
         yield (
             f"save_folder is the URL {quoted(config.save_folder)}. Pass a local folder as "

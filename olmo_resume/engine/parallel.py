@@ -73,12 +73,6 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
             reduce_dtype = compute_dtype
     if ordered and replicas == 1 and 1 < len(set(world.nodes)) < world.size:
         notes += _note_on_traffic(config, world)
-    if determinism != "off" and config.compile and "autotune" in (config.compile.mode or ""):
-        determinism = "off"
-        notes.append(
-            f"compile.mode {config.compile.mode} picks kernels by timing them, so a resume keeps "
-            "the state and data exact but not later bits. The default mode keeps those too."
-        )
 
     attention, line = candidates(
         config.model,

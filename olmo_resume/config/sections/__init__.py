@@ -21,6 +21,7 @@ from olmo_resume.config.sections.optimizer import (
 )
 from olmo_resume.config.sections.run import (
     PRECISIONS,
+    CallbackConfig,
     CheckpointConfig,
     CompileConfig,
     CustomConfig,
@@ -38,6 +39,7 @@ __all__ = [
     "MUON_SETTINGS",
     "PRECISIONS",
     "TOKEN_DTYPES",
+    "CallbackConfig",
     "CheckpointConfig",
     "CollateConfig",
     "CompileConfig",

@@ -28,6 +28,12 @@ class CustomConfig:
 
 
 @dataclass
+class CallbackConfig(CustomConfig):
+    # The saved callback whose state it takes, or "nothing", where the names do not tell.
+    state_from: str | None = operational(None)
+
+
+@dataclass
 class WandbConfig:
     project: str | None = operational(None)
     group: str | None = operational(None)
@@ -98,6 +104,7 @@ class CheckpointConfig:
     node_local: bool = operational(False)
     replicas: int = operational(1, least=1)
     on_mismatch: str = operational("stop", "stop", "branch", "warn")  # The last two are one.
+    left_out_callbacks: str = operational("keep", "keep", "drop")  # What is done with their state.
     upload_timeout: float = operational(600.0, least=0)  # Seconds that exit waits for uploads.
 
 

@@ -18,7 +18,7 @@ import torch
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.config import TrainConfig, load_config, stage_configs
 from olmo_resume.config.dump import escape, secrets_of
-from olmo_resume.config.sections import CustomConfig
+from olmo_resume.config.sections import CallbackConfig
 from olmo_resume.config.validate import check_trainable
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError
 from olmo_resume.storage.files import is_url
@@ -121,8 +121,8 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         wandb=None,
         sinks=[],
         callbacks=[
-            CustomConfig(interrupter, {"terminate_at": None, "hold_at": None}),
-            *([CustomConfig(inspector, {"path": None, "modules": forked})] if forked else []),
+            CallbackConfig(interrupter, {"terminate_at": None, "hold_at": None}),
+            *([CallbackConfig(inspector, {"path": None, "modules": forked})] if forked else []),
             *config.callbacks,
         ],
         dry_run=False,
