@@ -32,8 +32,24 @@ log = logging.getLogger(__name__)
 
 # Checkpoints hold hashes of these windows: changing them would make all data look changed.
 WINDOWS, WINDOW_VALUES = 4, 8192
-_CHUNK_VALUES = 1 << 18
+_CHUNK_VALUES = 1 << 21  # Few, since after each a thread must wait for the interpreter's lock.
 _MIRROR_TRIES = 32
+
+
+@dataclass
+class _Allowance:
+    left_bytes: int
+
+    def allows(self, size_bytes: int) -> bool:
+        if size_bytes > self.left_bytes:
+            return False
+        self.left_bytes -= size_bytes
+        return True
+
+
+# Each rank hashes a file that is touched during a job. Beyond this, a new job is quicker: its
+# nodes share that work out, and train meanwhile.
+_rehashing = _Allowance(16 << 30)
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,8 @@ class ArrayFile:
     stamp: dict[str, Any] = field(default_factory=dict, compare=False)  # Tells of a replacement.
     whole: str | None = field(default=None, compare=False)  # The hash of all values, if known.
     sample: str | None = field(default=None, compare=False)  # That of its windows, if known.
+    # Whether a web server's file may take a new ETag for good, if its samples stay.
+    trusts_samples: bool = field(default=False, compare=False)
     # Further versions, under which a web server's mirrors have given the same content.
     _mirrored: set[str] = field(default_factory=set, compare=False, init=False, repr=False)
     # The file as OLMo reads it, if that takes the header for tokens.
@@ -71,9 +89,20 @@ class ArrayFile:
     def itemsize(self) -> int:
         return np.dtype(self.dtype).itemsize
 
+    @property
+    def size_bytes(self) -> int:
+        return self.offset_bytes + self.count * self.itemsize
+
+    def is_served_as(self, version: str) -> bool:
+        """Whether some mirror of a web server still gives the file this ETag."""
+        for _ in range(_MIRROR_TRIES if self.location.lower().startswith("http") else 0):
+            with suppress(OtherVersionError):
+                return bool(remote.read_range(self.location, 0, 1, version))
+        return False
+
     def is_here(self) -> bool:
         """Whether this machine sees the very file that another measured. It opens nothing."""
-        size = self.offset_bytes + self.count * self.itemsize
+        size = self.size_bytes
         try:
             if path := remote.local_path(self.location):
                 status = os.stat(path)
@@ -121,9 +150,21 @@ class ArrayFile:
             except OtherVersionError as other:
                 if not self._is_mirror(other.version, other.size):
                     raise
+                if not self._may_go_by_samples():
+                    raise StorageError(
+                        f"{self.name} was replaced since the job started: it has a new ETag, and "
+                        "only its samples are known to be the same. Put the file back and resume, "
+                        "or vouch for it with --data.on_change=continue."
+                    ) from None
                 self._mirrored.add(other.version)
-                _warn_of_mirrors(urlsplit(self.name).netloc)
+                _tell_of_mirrors(urlsplit(self.name).netloc)
         raise TransientError("each answer has another ETag")
+
+    def _may_go_by_samples(self) -> bool:
+        """Mirrors give several ETags side by side. A file that was replaced has only the new."""
+        if self.trusts_samples or self.sample is None or self.count <= WINDOWS * WINDOW_VALUES:
+            return True
+        return self.is_served_as(self.stamp["version"])
 
     def _span(self, start: int, count: int) -> tuple[int, int]:
         return self.offset_bytes + start * self.itemsize, count * self.itemsize
@@ -137,7 +178,7 @@ class ArrayFile:
                     return remote.read_range(self.location, start, length, version)
             raise TransientError("each answer has another ETag")
 
-        expected = self.offset_bytes + self.count * self.itemsize
+        expected = self.size_bytes
         if not self.location.lower().startswith("http") or size not in (expected, None):
             return False
         if _hash(read(0, min(expected, HEAD_BYTES))) != self.stamp["head"]:
@@ -155,7 +196,7 @@ class ArrayFile:
                 self._check_unchanged(os.stat(path))
 
     def _check_unchanged(self, status: os.stat_result) -> None:
-        expected, then = self.offset_bytes + self.count * self.itemsize, self.stamp
+        expected, then = self.size_bytes, self.stamp
         if status.st_size != expected:
             raise StorageError(
                 f"{self.name} holds {status.st_size:,} bytes, but held {expected:,} when the job "
@@ -165,7 +206,7 @@ class ArrayFile:
         if "modified_ns" not in then or now.items() <= then.items():
             return
         # `touch` and `chmod` move these times too, and are no reason to end a job.
-        if self.whole:
+        if self.whole and _rehashing.allows(expected):
             same = self.hash_whole() == self.whole
         else:
             same = all(now[key] == then[key] for key in ("modified_ns", "inode"))
@@ -173,16 +214,18 @@ class ArrayFile:
         if not same:
             raise StorageError(
                 f"{self.name} was replaced or modified since the job started, and none of the new "
-                "content was trained on. Put the file back, and resume."
+                "content was trained on. Put the file back, and resume. If only its date is new, "
+                "just resume."
             )
         then.update(now)
 
-    def hash_whole(self) -> str:
+    def hash_whole(self, after_chunk: Callable[[], None] = lambda: None) -> str:
         """A hash of the values, which a copy with a header or a wider type shares."""
         hasher = xxhash.xxh3_64()
         for start in range(0, self.count, _CHUNK_VALUES):
             values = self._read(start, min(_CHUNK_VALUES, self.count - start))
             hasher.update(values.astype("<u4", copy=False).data)
+            after_chunk()
         return hasher.hexdigest()
 
 
@@ -202,10 +245,10 @@ def hash_values(values: np.ndarray) -> str:
 
 
 @cache
-def _warn_of_mirrors(host: str) -> None:
+def _tell_of_mirrors(host: str) -> None:
     log.warning(
         f"{host} gives several ETags or dates for one token file. Its size and sampled content "
-        "agree, so these are taken for mirrors. An edit elsewhere in the file would go unseen."
+        "agree, so these are taken for mirrors."
     )
 
 

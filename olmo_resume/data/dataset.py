@@ -3,6 +3,8 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from olmo_resume.data.arrays import ArrayFile
 from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, list_entries
 from olmo_resume.data.custom import CustomRows
+from olmo_resume.data.hashes.claims import files_in
 from olmo_resume.data.identity import Survey, survey_files
 from olmo_resume.data.mixture.listing import numbering
 from olmo_resume.data.repetition import is_repetitive
@@ -44,6 +47,14 @@ class Dataset(ABC):
     def label_of(self, index: int) -> str | None:
         """The instance's key in `data.datasets` or `data.sources`, if the config uses one."""
         return None
+
+    @property
+    def arrays(self) -> dict[str, ArrayFile]:
+        """Its token files and masks, by their paths in the survey."""
+        return {}
+
+    def use_hashes(self, survey: Survey) -> None:  # noqa: B027
+        """Take the hashes that the survey has gained, so that a `touch` need not end the job."""
 
     def read(
         self, indices: Sequence[int] | np.ndarray, pin: bool = False, ignore_padding: bool = False
@@ -108,6 +119,22 @@ class FileDataset(Dataset):
     def label_of(self, index: int) -> str | None:
         return self._corpus.find(index)[0].label
 
+    @property
+    def arrays(self) -> dict[str, ArrayFile]:
+        return {array.name: array for part in self._corpus.parts for array in part.arrays}
+
+    def use_hashes(self, survey: Survey) -> None:
+        hashes = {file["path"]: file["whole"] for file in files_in(survey)}
+
+        def hashed(array: ArrayFile) -> ArrayFile:
+            whole = hashes[array.name]
+            return replace(array, whole=whole) if whole and not array.whole else array
+
+        self._corpus.parts = [
+            replace(part, tokens=hashed(part.tokens), mask=part.mask and hashed(part.mask))
+            for part in self._corpus.parts
+        ]
+
 
 class CustomDataset(Dataset):
     """Instances from the user's own class."""
@@ -168,10 +195,14 @@ def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Datase
     if data.custom_dataset is not None:
         return CustomDataset(data, model)
 
+    def opened(location: str, found: dict[str, Any]) -> ArrayFile:
+        array = ArrayFile.surveyed(location, found)
+        return replace(array, trusts_samples=True) if data.on_change == "continue" else array
+
     parts = [
         Part(
-            ArrayFile.surveyed(entry.path, found),
-            ArrayFile.surveyed(entry.mask_path, found["mask"]) if entry.mask_path else None,
+            opened(entry.path, found),
+            opened(entry.mask_path, found["mask"]) if entry.mask_path else None,
             entry.label,
         )
         for entry, found in zip(list_entries(data), survey["files"], strict=True)

@@ -1,0 +1,143 @@
+"""What each copy of a file must hold, by a checkpoint's word, and what is known of that."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xxhash
+
+from olmo_resume.data.mixture.listing import Survey, keys_after, keys_of
+from olmo_resume.storage.remote import local_path
+
+File = dict[str, Any]  # A survey's entry for tokens, or for a mask.
+
+
+class Claim(NamedTuple):
+    """The hash that a copy must have."""
+
+    path: str
+    whole: str
+    since: int | None  # The step after which the run has read it. None: `prepare` says so.
+
+
+@dataclass
+class Findings:
+    """How a checkpoint's files compare with those that have the same samples now."""
+
+    claims: dict[str, Claim] = field(default_factory=dict)  # By copy.
+    earlier_hashes: dict[str, str] = field(default_factory=dict)  # Of files that have changed,
+    new_hashes: dict[str, str] = field(default_factory=dict)  # and of what they have become.
+    to_hash: list[File] = field(default_factory=list)  # Their hashes will decide.
+    unproven: list[File] = field(default_factory=list)  # Other copies, with no hash to go by.
+    earlier_etags: dict[str, str] = field(default_factory=dict)  # Of those at the same URL.
+    misread: list[Claim] = field(default_factory=list)  # Trained on, and then found to differ.
+
+    @property
+    def objections(self) -> list[str]:
+        if not self.misread:
+            return []
+        claim = min(self.misread, key=lambda claim: claim.since or 0)
+        return [
+            f"its steps after step {claim.since or 0} read a copy of {claim.path} that proved to "
+            "be changed (to go back, name a checkpoint up to that step as --load_path, with "
+            "--try_load_latest_save=false)"
+        ]
+
+    @property
+    def doubts(self) -> list[str]:
+        found = [f"it was trained on a changed copy of {claim.path}" for claim in self.misread[:1]]
+        if self.unproven:
+            found.append(
+                f"{len(self.unproven):,} data file(s), such as {self.unproven[0]['path']}, may "
+                "have been written or moved since the checkpoint, and only samples can be compared"
+            )
+        return found
+
+
+def files_in(survey: Survey) -> Iterator[File]:
+    for file in survey.get("files", []):
+        yield from (file, file["mask"]) if "mask" in file else (file,)
+
+
+def is_local(file: File) -> bool:
+    return local_path(file["path"]) is not None
+
+
+def copy_of(file: File) -> str:
+    """A name that changes whenever the content may have. Empty if nothing would tell."""
+    stamp = file.get("stamp") or {}
+    if not (stamp.get("version") or "changed_ns" in stamp):
+        return ""
+    facts = [stamp, *(file[key] for key in ("dtype", "count", "offset_bytes", "sample"))]
+    return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
+
+
+def is_settled(survey: Survey) -> bool:
+    """Whether each file was read whole, and is as `prepare` left it."""
+    return "unconfirmed" not in survey and all(
+        file.get("whole") and file.get("prepared") in (None, file["whole"])
+        for file in files_in(survey)
+    )
+
+
+def unconfirmed_in(saved: Survey) -> dict[str, Claim]:
+    """The copies that a checkpoint's job was reading, and had not hashed yet."""
+    return {copy: Claim(**claim) for copy, claim in saved.get("unconfirmed", {}).items()}
+
+
+def confirmed_in(saved: Survey) -> dict[str, str]:
+    """The hash of each copy that was read whole."""
+    hashes = {copy_of(file): file["whole"] for file in files_in(saved) if file.get("whole")}
+    unconfirmed = saved.get("unconfirmed", {})
+    return {copy: whole for copy, whole in hashes.items() if copy and copy not in unconfirmed}
+
+
+def with_hashes(survey: Survey, hashes: Mapping[str, str]) -> Survey:
+    """The survey, with the hash of each of these copies filled in."""
+
+    def filled(file: File) -> File:
+        mask = {"mask": filled(file["mask"])} if "mask" in file else {}
+        return file | mask | {"whole": hashes.get(copy_of(file), file.get("whole"))}
+
+    return survey | {"files": list(map(filled, survey["files"]))}
+
+
+def compare_copies(saved: Survey, now: Survey, step: int, known: Mapping[str, str]) -> Findings:
+    """`saved` is the data of the checkpoint of `step`, and `known` the hashes of copies."""
+    found, unconfirmed = Findings(), unconfirmed_in(saved)
+    found.misread = [
+        claim
+        for copy, claim in unconfirmed.items()
+        if known.get(copy, claim.whole) != claim.whole and step > (claim.since or 0)
+    ]
+    for before, file in _pairs(saved, now):
+        old, new = copy_of(before), copy_of(file)
+        expected, actual = before.get("whole"), file["whole"] or known.get(new)
+        if not expected or (old in unconfirmed and found.misread):
+            expected = known.get(old, expected)  # What the run has in fact read.
+        if expected and new:
+            since = unconfirmed[new].since if new in unconfirmed else step
+            found.claims[new] = Claim(file["path"], actual or expected, since)
+        if expected and actual:
+            if expected != actual:
+                found.earlier_hashes |= {old: expected} if old else {}
+                found.new_hashes |= {new: actual} if new else {}
+        elif expected and is_local(file) and found.claims[new].since is not None:
+            found.to_hash.append(file)
+        elif not new or new != old:
+            found.unproven.append(file)
+            if old and new and not is_local(file) and before["path"] == file["path"]:
+                found.earlier_etags[file["path"]] = before["stamp"]["version"]
+    return found
+
+
+def _pairs(saved: Survey, now: Survey) -> Iterator[tuple[File, File]]:
+    """Each file and mask, and what it was before, if its length and its samples have stayed."""
+    earlier = dict(zip(keys := keys_of(saved), saved["files"], strict=True))
+    for key, file in zip(keys_after(saved, keys, now), now["files"], strict=True):
+        if before := earlier.get(key):
+            yield before, file
+            old, new = before.get("mask"), file.get("mask")
+            if old and new and (old["count"], old["sample"]) == (new["count"], new["sample"]):
+                yield old, new
