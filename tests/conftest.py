@@ -60,6 +60,17 @@ class SkipMissingPackages:
         return report
 
 
+def pytest_addoption(parser, pluginmanager):
+    if not pluginmanager.hasplugin("timeout"):  # As on a GPU machine that can install nothing.
+        parser.addini("timeout", "Has no effect without pytest-timeout")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items if config.pluginmanager.hasplugin("timeout") else ():
+        if item.get_closest_marker("slow") or item.get_closest_marker("cluster"):
+            item.add_marker(pytest.mark.timeout(4 * float(config.getini("timeout"))))
+
+
 def pytest_configure(config):
     if not os.environ.get("REQUIRE_ALL_TESTS"):
         config.pluginmanager.register(SkipMissingPackages())  # So that it sees conftests fail too.

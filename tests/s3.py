@@ -90,7 +90,7 @@ def _free_ports(count):
 
 def _stop(process, folder):
     process.kill()
-    process.wait()
+    process.wait(60)
     shutil.rmtree(folder, ignore_errors=True)
 
 

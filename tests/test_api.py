@@ -139,13 +139,14 @@ def with_several_optimizers(folder, last_step):
                 each.step()
             average.add(result.loss)
         run.save()
-        print(run.digest())
+        (folder / f"digest{run.rank}").write_text(run.digest())
 
 
 def test_several_optimizers_and_a_part_with_tensors_resume_exactly_and_as_plain_torch(tmp_path):
-    straight = output_of(tmp_path, 1, with_several_optimizers, tmp_path / "a", 7)
-    output_of(tmp_path, 3, with_several_optimizers, tmp_path / "b", 3)
-    assert output_of(tmp_path, 2, with_several_optimizers, tmp_path / "b", 7) == 2 * straight
+    for name, ranks, last_step in (("a", 1, 7), ("b", 3, 3), ("b", 2, 7)):
+        output_of(tmp_path, ranks, with_several_optimizers, tmp_path / name, last_step)
+    digests = [(tmp_path / name).read_text() for name in ("a/digest0", "b/digest0", "b/digest1")]
+    assert len(set(digests)) == 1
     assert saved_bytes(tmp_path / "a") == saved_bytes(tmp_path / "b")
 
     first, last, model = (

@@ -36,6 +36,12 @@ def test_they_run(tmp_path, pages):
                 block = f"{block.strip()} || [ $? = 1 ]"  # This run has no resume to find.
             command = ["bash", "-e", "-c", block]
             done = subprocess.run(
-                command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False
+                command,
+                cwd=tmp_path,
+                env=environment,
+                capture_output=True,
+                text=True,
+                check=False,
+                timeout=1800,
             )
             assert done.returncode == 0, f"{block}\n{done.stdout}\n{done.stderr}"

@@ -96,7 +96,9 @@ def lab(tmp_path_factory):
 )
 def test_commands_that_only_read_do_not_import_torch(lab, arguments):
     command = [sys.executable, "-X", "importtime", "-m", "olmo_resume", *arguments.split()]
-    done = subprocess.run(command, cwd=lab.folder, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        command, cwd=lab.folder, capture_output=True, text=True, check=False, timeout=600
+    )
     lines = done.stderr.splitlines()
     assert done.returncode == 0, [line for line in lines if not line.startswith("import time:")]
     modules = {line.rpartition("|")[2].strip() for line in lines}

@@ -73,7 +73,7 @@ def python(tmp_path_factory):
 
     def run(*arguments, cwd=folder):
         command = [folder / "venv/bin/python", *arguments]
-        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=1800)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 

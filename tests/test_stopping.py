@@ -16,6 +16,7 @@ import pytest
 from olmo_resume.errors import UserError
 from olmo_resume.launch.local import free_port
 from olmo_resume.launch.stopping import SIGNALS, StopWatcher
+from tests.deadlines import until
 from tests.runs import Lab, assert_same_run, exact_rows, main, write_tokens
 
 
@@ -86,7 +87,7 @@ def test_the_checks_of_an_evaluation_do_not_pass_for_short_steps(watch, monkeypa
     watcher.request()
     watch.now += 100
     watcher.note_step()
-    while watcher.request() is None:
+    while watcher.request() is None and watch.now < 9000:
         watch.now += 1
     assert watch.now == 1150  # One more step would end at the margin.
 
@@ -309,9 +310,10 @@ def test_after_ctrl_c_under_torchrun_the_last_line_says_how_to_go_on(tmp_path):
     command += ["-m", "olmo_resume.train", lab.config, f"--save_folder={lab / 'run'}"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, **pipes) as torchrun:
-        while torchrun.poll() is None and not lab.rows("run"):
-            time.sleep(0.05)
-        torchrun.send_signal(signal.SIGINT)
+        try:
+            until(lambda: torchrun.poll() is not None or lab.rows("run"), seconds=300)
+        finally:
+            torchrun.send_signal(signal.SIGINT)
         last_line = torchrun.communicate(timeout=120)[0].splitlines()[-1]
     assert last_line.startswith(f"Step {ending(lab, 'run')[1]} is saved in {lab / 'run'}. ")
     assert last_line.endswith("the same command with --try_load_latest_save.")

@@ -10,6 +10,7 @@ import pytest
 from olmo_resume.launch.local import free_port
 from olmo_resume.tracking import history
 from tests.conftest import ROOT
+from tests.deadlines import until
 from tests.runs import assert_same_run
 
 pytestmark = pytest.mark.slow
@@ -48,14 +49,16 @@ def test_a_killed_run_goes_on_bit_for_bit_on_other_ranks_with_a_warm_or_damaged_
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     prepare = ["prepare", *(ROOT / "docs").glob("*.md"), "--tokenizer=bytes", "--output=tokens"]
-    subprocess.run([sys.executable, "-m", "olmo_resume", *prepare], cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "olmo_resume", *prepare], cwd=tmp_path, check=True, timeout=600
+    )
     straight, killed = torchrun(tmp_path, "straight", 1), torchrun(tmp_path, "moved", 1)
     run = tmp_path / "moved"
-    for _ in killed.stdout:
-        if (run / "step5/manifest.json").exists():
-            break
-    killed.send_signal(signal.SIGKILL)  # Its ranks die with it.
-    killed.communicate()
+    try:
+        until(lambda: killed.poll() or (run / "step5/manifest.json").exists(), seconds=900)
+    finally:
+        killed.send_signal(signal.SIGKILL)  # Its ranks die with it.
+        print(killed.communicate(timeout=120)[0])
     finished(straight)
     assert 5 <= history.last_row(run)["step"] < 40
 

@@ -82,7 +82,7 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
     result |= {"variance": noise.variances(*tails), "variance_steps": _extent(steps[later])}
     if first is not None and mismatch is not None:
         result |= _explain(runs, first, mismatch, tails)
-    elif unseen and not runs[0].folder.samefile(runs[1].folder):
+    elif result["identical"] and unseen and not runs[0].folder.samefile(runs[1].folder):
         detail = (
             f"Both runs trained {history.in_words(unseen)}, but their logs do not both show it."
         )
@@ -99,7 +99,8 @@ def diff_runs(a: Path, b: Path) -> dict[str, Any]:
 
 def _trained_steps(run: Timeline) -> history.Span:
     """The steps that the folder's log should hold, by all that the folder says."""
-    began = min((at.lowest_step for at in run.current), default=0)
+    run_id = run.current[-1].start.run_id if run.current else None
+    began = min((at.lowest_step for at in run.current if at.start.run_id == run_id), default=0)
     stops = run.current[-1].named("stop") if run.current else []
     status = history.read_status(run.folder) or {}
     endings = [(status.get("state"), status.get("step")), *((at.state, at.step) for at in stops)]

@@ -63,6 +63,7 @@ class Event(Struct):
     microbatch_size: int | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     data: Any = None
+    run_id: str | None = None
     save_id: str | None = None
     exact: bool | None = None  # None while it is not shown.
     reasons: list[str] = field(default_factory=list)

@@ -39,7 +39,7 @@ if __name__ == "__main__":
         write_tokens(folder / "tokens.npy", 40)
         (folder / "config.yaml").write_text(yaml.safe_dump(merged(SETTINGS, CHANGES)))
         for overrides in (["--stop_at=3"], ["--save_folder=straight"]):
-            if any(LocalJob(2, train, *overrides, log=log, folder=folder).wait()):
+            if any(LocalJob(2, train, *overrides, log=log, folder=folder).wait(600)):
                 sys.exit(log.read_text())
         (folder / "straight/metrics.jsonl").rename(folder / "uninterrupted.jsonl")
         shutil.rmtree(FIXTURE, ignore_errors=True)

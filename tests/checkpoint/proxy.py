@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+from tests.deadlines import until
 from tests.s3 import BUCKET
 
 FAULTS = {
@@ -98,8 +99,7 @@ class _Server(ThreadingHTTPServer):
     def settle(self):
         """Wait until every client has hung up, and all that it sent has been passed on."""
         time.sleep(0.1)  # For a connection that is not yet accepted.
-        while self.clients:
-            time.sleep(0.01)
+        until(lambda: not self.clients, lambda: "A client never hung up.", seconds=300)
 
 
 @contextmanager

@@ -113,5 +113,5 @@ def test_a_remote_that_never_recovers_costs_no_training(lab, s3):  # noqa: F811
 @pytest.mark.parametrize("options", [["--kills=6"], ["--kills=4", "--bucket"]], ids=" ".join)
 def test_a_short_soak(options, s3):  # noqa: F811
     script = [sys.executable, str(ROOT / "scripts/soak.py"), *options]
-    done = subprocess.run(script, capture_output=True, text=True)
+    done = subprocess.run(script, capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0 and "bit for bit" in done.stdout, done.stdout + done.stderr

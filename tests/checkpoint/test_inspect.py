@@ -33,7 +33,7 @@ def test_check_finds_what_a_glance_cannot_and_needs_no_torch(world, tmp_path):
         "import sys; sys.modules['torch'] = None; import olmo_resume.cli.main as m; exit(m.main())"
     )
     command = [sys.executable, "-c", script, "inspect", "--check", str(tmp_path)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stderr) == (1, "")
     assert "step1/shard-00000.safetensors fails its checksum" in done.stdout
 

@@ -238,7 +238,7 @@ def _fill_the_disk(world, folder):
 
     os.write = half_then_full if world.rank == 1 else write
     save(store, world, 2, wait=False)
-    store._saver._writer.join()
+    store._saver._writer.join(120)
     seen_without_waiting = str(store.error)
     with pytest.raises(StorageError) as raised:
         store.wait()
@@ -261,7 +261,7 @@ def _one_rank_never_saves(world, folder):
     store.follow("run", "main")
     if world.rank == 0:
         save(store, world, 1, wait=False)
-        store._saver._writer.join()
+        store._saver._writer.join(120)
     return str(store.error)
 
 

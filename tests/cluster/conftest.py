@@ -90,13 +90,16 @@ def _cluster():
     path = os.environ["PATH"] + ":/usr/sbin:/sbin"
     if missing := [tool for tool in tools if not shutil.which(tool, path=path)]:
         unavailable(f"needs {', '.join(missing)}: apt-get install slurm-wlm munge iproute2 procps")
-    if os.geteuid() or subprocess.run(["unshare", "--net", "--mount", "true"]).returncode:
+    if (
+        os.geteuid()
+        or subprocess.run(["unshare", "--net", "--mount", "true"], timeout=600).returncode
+    ):
         unavailable("needs root, with the right to create namespaces")
     # Not under tmp_path: Slurm keeps sockets here, and their paths must be short.
     with tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True) as folder:
-        subprocess.run(["bash", SCRIPT, "start", folder], check=True)
+        subprocess.run(["bash", SCRIPT, "start", folder], check=True, timeout=600)
         yield Cluster(Path(folder))
-        subprocess.run(["bash", SCRIPT, "stop", folder], check=True)
+        subprocess.run(["bash", SCRIPT, "stop", folder], check=True, timeout=600)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 from olmo_resume.launch.launcher import note_checkpoint
 from olmo_resume.launch.stopping import StopWatcher
+from tests.deadlines import until
 
 
 def write_status(state, **fields):
@@ -25,7 +26,7 @@ if __name__ == "__main__":
     watcher.configure(SimpleNamespace(time_limit=None), Path.cwd(), 0)
     write_status("running")
     expects = os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT", "0")
-    print(f"attempt {attempt} expects a checkpoint: {expects}")
+    os.write(1, f"attempt {attempt} expects a checkpoint: {expects}\n".encode())
     if action == "wait":
         note_checkpoint(int(step))
     Path(f"attempt{attempt}.rank{os.environ['RANK']}").write_text(json.dumps(sys.argv[2:]))
@@ -35,10 +36,9 @@ if __name__ == "__main__":
         write_status("failed", exit_code=2)
         sys.exit(2)
     elif action == "wait":
-        while (request := watcher.request()) is None:
-            time.sleep(0.1)
+        request = until(watcher.request, seconds=600, pause_seconds=0.1)
         time.sleep(3)  # The save, during which more signals may come.
         write_status(request.state)
-        print("saved:", request.reason)
+        os.write(1, f"saved: {request.reason}\n".encode())  # One write: ranks share the log.
     else:
         write_status(action)

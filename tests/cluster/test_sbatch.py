@@ -115,7 +115,8 @@ def test_an_apptainer_image_wraps_the_launcher(submit, tmp_path):
 def test_the_task_that_has_the_arrays_id_requeues_only_itself(submit, cluster, tmp_path):
     (plan := tmp_path / "python").write_text(
         '#!/bin/sh\n[ "$SLURM_JOB_ID" = "$SLURM_ARRAY_JOB_ID" ] && [ -z "$SLURM_RESTART_COUNT" ] '
-        "&& { until [ -e first ]; do sleep 0.1; done; sleep 2; exit 1; }\ntouch first\n"
+        "&& { for _ in $(seq 6000); do [ -e first ] || sleep 0.1; done; sleep 2; exit 1; }\n"
+        "touch first\n"
     )
     plan.chmod(0o755)
     job = submit("unused", options=["--array=0-1"], PYTHON=plan)

@@ -20,7 +20,7 @@ def tool(name):
 
 
 def succeed(*words, **options):
-    done = subprocess.run(words, capture_output=True, text=True, **options)
+    done = subprocess.run(words, capture_output=True, text=True, **options, timeout=1800)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 
@@ -71,6 +71,7 @@ def test_the_install_steps_work_and_keep_the_bases_torch(tmp_path):
         env=environment,
         capture_output=True,
         text=True,
+        timeout=1800,
     )
     assert clash.returncode and "ResolutionImpossible" in clash.stderr
     assert record.stat().st_mtime_ns == installed

@@ -220,14 +220,14 @@ for folder in map(pathlib.Path, sys.argv[1:]):
 def test_transformers_4_gives_our_logits_too(tmp_path):
     packages = "transformers==4.57.6", "huggingface-hub==0.36.2", "tokenizers==0.22.2"
     install = "install", "--quiet", "--no-deps", "--no-compile", f"--target={tmp_path / 'old'}"
-    subprocess.run([sys.executable, "-m", "pip", *install, *packages], check=True)
+    subprocess.run([sys.executable, "-m", "pip", *install, *packages], check=True, timeout=600)
     warned_of = "olmo3, two bases", "olmo3, all sliding and scaled"
     names = [name for name in MODELS if name not in warned_of]
     for name in names:
         folder = exported(source := InMemory(MODELS[name]), tmp_path / name)
         torch.save((TOKENS, our_logits(source.config.model, source)), folder / "logits.pt")
     command = [sys.executable, "-c", _LOGITS_OF_VERSION_4, *(tmp_path / name for name in names)]
-    subprocess.run(command, cwd=tmp_path / "old", check=True)
+    subprocess.run(command, cwd=tmp_path / "old", check=True, timeout=600)
 
 
 def test_an_export_warns_of_a_transformers_that_scales_sliding_layers(

@@ -64,14 +64,14 @@ def test_an_error_is_one_safe_line_and_an_exit_code(monkeypatch, capsys, error, 
 
 def test_the_module_runs_and_a_closed_pipe_is_quiet():
     command = [sys.executable, "-m", "olmo_resume"]
-    assert __version__ in subprocess.check_output([*command, "--version"], text=True)
+    assert __version__ in subprocess.check_output([*command, "--version"], text=True, timeout=600)
     with subprocess.Popen(
         [*command, "plan", ROOT / "configs/olmo2-1b.yaml"],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     ) as process:
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 141)
+        assert (process.wait(300), process.stderr.read()) == (141, b"")
 
 
 def test_init_writes_a_config_and_the_text_it_trains_on(tmp_path, monkeypatch, capsys):
@@ -92,7 +92,7 @@ def test_init_writes_a_config_and_the_text_it_trains_on(tmp_path, monkeypatch, c
 def test_the_starter_learns(tmp_path):
     config = write_starter(tmp_path)
     command = [sys.executable, "-m", "olmo_resume.train", config.name, "--stop_at=20"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=600)
     losses = [row["train/CrossEntropyLoss"] for row in read_rows(tmp_path / "runs/tiny")]
     assert len(losses) == 20 and max(losses[-5:]) < 0.65 * losses[0]
 

@@ -71,7 +71,7 @@ def test_text_is_escaped_and_needs_no_torch(run):
     script = "import sys; sys.modules['torch'] = None"
     script += "; from olmo_resume.cli.main import main; sys.exit(main(sys.argv[1:]))"
     command = [sys.executable, "-c", script, "data", run, "--step", "4", "--text"]
-    shown = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout
     assert "step 4: 0 9 1" in shown and f"instance 9: {run}/a.npy, from token 72" in shown
     assert "| text 009" in shown and "| \\x1b[31mred" in shown
 

@@ -137,5 +137,5 @@ def test_downstream_tasks_with_the_real_package(tmp_path):
         ["pytest", "-p", "no:cacheprovider", "tests/data/real_downstream.py"],
     ):
         command = [tmp_path / "bin/python", "-m", *arguments]
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stdout + done.stderr

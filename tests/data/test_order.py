@@ -194,5 +194,5 @@ def test_the_next_epoch_is_shuffled_ahead_if_the_run_will_need_it(
     next_epoch.NextEpoch(timetable).after_step(None)
     for thread in threading.enumerate():
         if thread.name == "order":
-            thread.join()
+            thread.join(60)
     assert (tmp_path / "global_indices-epoch1-seed1-of100.npy").exists() == prepared

@@ -16,7 +16,9 @@ TWO_STAGES = "--fsdp.sharding_strategy=FULL_SHARD", "--reduce_group_size=8"
 
 def counted(ranks, *overrides):
     command = [sys.executable, "-m", "benchmarks.counts", CONFIG, f"--ranks={ranks}", "--json"]
-    done = subprocess.run([*command, *overrides], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [*command, *overrides], cwd=ROOT, capture_output=True, text=True, timeout=1800
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), parameter_count(load_config(CONFIG, overrides).model)
 

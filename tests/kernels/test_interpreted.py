@@ -25,7 +25,9 @@ def test_the_kernels_agree_with_their_twins():
         "tests/kernels/cases.py",
     ]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=1800
+    )
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
 

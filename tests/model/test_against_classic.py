@@ -56,7 +56,7 @@ def test_losses_and_gradients_equal_classic_olmos_for_200_mixes_of_options(tmp_p
         ours.append((train_once(model, ids, labels, **masks), flops_per_token(config)))
     exchange = tmp_path / "cases.pt"
     torch.save(cases, exchange)
-    subprocess.run([python, "-c", CLASSIC_STEP, exchange], check=True, cwd=tmp_path)
+    subprocess.run([python, "-c", CLASSIC_STEP, exchange], check=True, cwd=tmp_path, timeout=1800)
     for (found, flops), (expected, their_flops) in zip(ours, torch.load(exchange), strict=True):
         assert_near(found, expected, 1e-4)
         assert flops == their_flops

@@ -73,7 +73,7 @@ BAD_BATCHES = (22, 23, 24, 35, 36, 37)  # One rollback before the stop, and one 
 def unpack(folder):
     """Write the release's package and examples into `folder`. Raises without git's history."""
     archive = ["git", "-C", str(ROOT), "archive", COMMIT, "olmo_resume", "examples"]
-    content = subprocess.run(archive, capture_output=True, check=True).stdout
+    content = subprocess.run(archive, capture_output=True, check=True, timeout=1800).stdout
     with tarfile.open(fileobj=io.BytesIO(content)) as files:
         files.extractall(folder, filter="data")
     return folder
@@ -87,6 +87,7 @@ def python(source, folder, *arguments):
         env=os.environ | {"PYTHONPATH": str(source)},
         capture_output=True,
         text=True,
+        timeout=1800,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

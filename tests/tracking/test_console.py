@@ -1,6 +1,7 @@
 import os
 import pty
 import re
+import select
 import subprocess
 import sys
 from contextlib import suppress
@@ -32,7 +33,12 @@ ENVIRONMENT = os.environ | {"WANDB_API_KEY": "sesame-from-env", "TERM": "xterm",
 def batch_log(rank, **environment):
     command = [sys.executable, "-c", SCRIPT, str(rank)]
     return subprocess.run(
-        command, env=ENVIRONMENT | environment, capture_output=True, text=True, check=True
+        command,
+        env=ENVIRONMENT | environment,
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=600,
     )
 
 
@@ -59,10 +65,10 @@ def test_a_terminal_gets_a_bar_with_messages_above_it():
     os.close(terminal)
     output = b""
     with suppress(OSError):  # How Linux says that the other end has closed.
-        while chunk := os.read(screen, 4096):
+        while select.select([screen], [], [], 300)[0] and (chunk := os.read(screen, 4096)):
             output += chunk
     os.close(screen)
-    assert process.wait() == 0
+    assert process.wait(60) == 0
     text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", output.decode())
     assert re.search(r"step 25/25 ━+ loss 0.2000  12,345 tokens/s  0:00:00 left\s*$", text)
     assert "s3://bucket/[bold]café\\x1b]0;title" in text and "\x1b" not in text

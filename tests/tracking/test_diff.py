@@ -224,4 +224,4 @@ def test_diff_and_report_import_no_torch(a, b, tmp_path):
         "assert main(['diff', 'a', 'b']) == main(['report', 'a']) == 0\n"
         "assert 'torch' not in sys.modules"
     )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=600)

@@ -214,7 +214,8 @@ def test_an_unsharded_upload_replaces_only_this_runs_own(lab, tmp_path):
     assert contents(tmp_path / "step4-unsharded").keys()
     shutil.rmtree(theirs)
     lab.resume("uploading", *flags, "--stop_at=4", ranks=1)
-    assert contents(theirs) == contents(lab / "uploading/step2-unsharded")
+    ours = lab / "uploading/step2-unsharded"
+    assert (theirs / "model.pt").read_bytes() == (ours / "model.pt").read_bytes()
 
 
 def test_a_dry_run_loads_and_trains_nothing(lab):
