@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +28,7 @@ from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.world import join_world, local_device
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.kernel_choice import check_fused
+from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.stateful import Stateful, save_parts
 from olmo_resume.engine.user_part import UserPart
 from olmo_resume.errors import CheckpointError, TrainingError, UserError
@@ -35,6 +36,7 @@ from olmo_resume.kernels import selection
 from olmo_resume.launch.process import borrowed_process
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.model.custom.build import build_transformer
+from olmo_resume.model.custom.counts import add_count
 from olmo_resume.model.custom.huggingface import from_transformers
 from olmo_resume.model.custom.losses import add_loss
 from olmo_resume.optim.adopted import AdoptedOptimizers
@@ -43,6 +45,7 @@ from olmo_resume.tracking.sink import Sink
 from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Microbatch, Step, Update
 from olmo_resume.trainer.callbacks.ema import EMA
 from olmo_resume.trainer.callbacks.log_spaced import LogSpacedSaves
+from olmo_resume.trainer.promises import describe_devices
 from olmo_resume.trainer.resume.folder import locked
 
 __all__ = [
@@ -56,6 +59,7 @@ __all__ = [
     "Step",
     "StepResult",
     "Update",
+    "add_count",
     "add_loss",
     "build_transformer",
     "from_transformers",
@@ -65,6 +69,7 @@ __all__ = [
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_LAST_SAVE = 300.0
+_HOW_TO_WAIVE = 'give ExactRun determinism="off"'
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class StepResult:
     grad_norm: float  # Before clipping.
     indices: list[int]  # The instances of the global batch.
     stop_requested: bool  # A signal came, on any rank: finish the step, save and leave.
+    counts: Mapping[str, Tensor]  # What the batch's forward passes gave to `add_count`.
 
 
 class _Parts(dict[str, Stateful]):
@@ -99,6 +105,8 @@ class ExactRun:
         microbatch_size: Instances in one forward pass.
         seed: Of the initial weights, the data order and dropout.
         keep: How many checkpoints to keep; -1 for all.
+        determinism: `portable` refuses code whose state no checkpoint can hold, such as batch
+            norm's. `off` accepts it, and allows the fastest kernels.
     """
 
     def __init__(
@@ -110,12 +118,16 @@ class ExactRun:
         microbatch_size: int,
         seed: int = 0,
         keep: int = -1,
+        determinism: str = "portable",
     ) -> None:
         if not 1 <= microbatch_size <= batch_size <= instances or seed < 0:
             raise UserError(
                 "ExactRun needs 1 <= microbatch_size <= batch_size <= instances and a seed of 0 "
                 f"or more, and got {microbatch_size}, {batch_size}, {instances} and {seed}."
             )
+        if determinism not in ("portable", "off"):
+            raise UserError(f"ExactRun's determinism is 'portable' or 'off', not {determinism!r}.")
+        self._determinism = determinism
         self._folder = Path(save_folder).expanduser()
         self._config = TrainConfig(save_folder=str(self._folder), save_num_checkpoints_to_keep=keep)
         self._data = {"instances": instances, "seed": seed}
@@ -127,9 +139,14 @@ class ExactRun:
         with ExitStack() as stack:
             stack.enter_context(borrowed_process(local_device()))
             self._watcher = StopWatcher()
-            choose_kernels(deterministic=True)
+            choose_kernels(deterministic=self._determinism != "off")
             torch.set_num_threads(1)  # torchrun's own choice depends on the number of ranks.
             world = self._world = stack.enter_context(join_world())
+            self._promise = Promise(self._determinism, world.rank, _HOW_TO_WAIVE)
+            self._environment = describe_environment(world.device) | {"ranks": world.size}
+            self._environment |= describe_devices(
+                world, self._environment, self._determinism, _HOW_TO_WAIVE
+            )
             selection.use(check_fused(world))  # Those that it calls all equal their twins.
             self._store = CheckpointStore(self._config, world)
             with world.together():
@@ -172,7 +189,7 @@ class ExactRun:
                 "For lower precision, use torch.autocast in the loss function."
             )
         sharded = ShardedModel(model, units, self._world, Layout())
-        self._sharded = Engine(sharded, self._data["seed"])
+        self._sharded = Engine(sharded, self._data["seed"], self._promise)
         self._sharded.seed_generators(0)
 
     def restore(
@@ -189,17 +206,23 @@ class ExactRun:
         self._check_arguments()
         engine = self._engine
         self._user = UserPart(self._parts, "user", "What was passed to ExactRun.restore")
-        self._user.attach(self._world, engine.mesh)
+        self._user.attach(self._world, engine.mesh, self._promise)
         self._run_id = self._store.run_id() or self._world.broadcast(uuid.uuid4().hex)
         owners = Owners.of(engine.mesh)
         engine.optimizer = AdoptedOptimizers(self._optimizers, engine.model, owners, engine.seed)
+        with self._world.together():
+            self._try_optimizers()
         restored = bool(self._store.restore_newest(self._load))
-        for warning in engine.optimizer.take_over(lambda: self.step):
-            if self.rank == 0:
-                log.warning("%s", warning)
-        with self._world.together():  # A part that cannot be saved is found now.
-            self._user.check()
+        engine.optimizer.take_over(lambda: self.step)
+        self._user.state_dict()  # A part that cannot be saved is found now.
         return restored
+
+    def _try_optimizers(self) -> None:
+        for label, found in self._engine.optimizer.try_out():
+            if found.inexact:
+                self._promise.report(*found.inexact)
+            for key in found.unread if self.rank == 0 else ():
+                log.warning("%s does not read group[%r], so no scheduler can set it.", label, key)
 
     def _check_arguments(self) -> None:
         for each in self._optimizers:
@@ -232,13 +255,17 @@ class ExactRun:
         microbatches = torch.tensor(indices).split(self._microbatch_size)
 
         def loss(index: int | None) -> tuple[Tensor, Tensor]:
-            total = loss_of(microbatches[index or 0])
+            key = "loss", self._data["seed"], start.epoch, start.position, index or 0
+            with randomness.python_and_numpy_keyed(*key):
+                total = loss_of(microbatches[index or 0])
             return total * (0.0 if index is None else 1 / size), total.detach()
 
         def vote() -> list[int]:
             self._watcher.note_step()
             return [self._watcher.request() is not None]
 
+        if hasattr(engine, "optimizer"):
+            self._user.check_early()
         engine.model.reshard()  # In case the caller has evaluated since.
         sums = engine.backward(start, loss, (1, len(microbatches)), 1, vote)
         mean, norm = sum(sums.losses[0].tolist()) / size, sums.total_norm
@@ -247,14 +274,16 @@ class ExactRun:
         if max_grad_norm is not None:
             engine.scale_gradients(clip_factor(norm, max_grad_norm))
         self._progress = start.after_step(size, 0)
-        return StepResult(mean, norm, indices, any(sums.counts))
+        return StepResult(mean, norm, indices, any(sums.counts), sums.named_counts)
 
     def save(self) -> None:
         """Copy the state, and write it in the background. Call it after the optimizer's step."""
         engine = self._restored_engine
-        environment = describe_environment(self.device) | {"ranks": self._world.size}
         saved = save_parts({"user": self._user, "trainable": engine.trainable})
-        description = Description(self._progress, self._run_id, {}, self._data, environment, saved)
+        saved["schedulers"] = engine.optimizer.schedulers(self._parts)
+        description = Description(
+            self._progress, self._run_id, {}, self._data, self._environment, saved
+        )
         engine.save(self._store, description, ephemeral=False)
 
     def digest(self) -> str:
@@ -273,8 +302,14 @@ class ExactRun:
             raise UserError("Call ExactRun.restore before save, so that it knows the optimizer.")
         return self._engine
 
+    def _has_the_same_schedulers(self, saved: Mapping[str, Any]) -> bool:
+        now = self._engine.optimizer.schedulers(self._parts)
+        return all(now.get(name, key) == key for name, key in saved.get("schedulers", {}).items())
+
     def _load(self, source: Source) -> bool:
         engine = self._engine
+        upgrade.group_members(source, list(engine.optimizer.settings().values()))
+        engine.optimizer = engine.optimizer.in_saved_order(source.description.parts)
         upgrade.exact_run(
             source,
             by_owners=engine.optimizer.by_owners,
@@ -289,14 +324,22 @@ class ExactRun:
             "model": theirs == ours,
             **dict.fromkeys(engine.optimizer.differences(saved.parts), False),
             "set of parts": saved.parts.get("user", {}).keys() - {SPECS} == self._parts.keys(),
+            "optimizer for a scheduler": self._has_the_same_schedulers(saved.parts),
         }
         if wrong := [what for what, same in checks.items() if not same]:
             raise CheckpointError(
                 f"{source.location} was saved with another {wrong[0]}. "
                 "Put that back, or choose another save_folder."
             )
-        self._progress = saved.progress or Progress()
+        self._progress, fresh = saved.progress or Progress(), self._user.outline()
+        regrouped = {
+            name: engine.optimizer.regrouped(saved.parts, name, part, fresh[name])
+            for name, part in self._parts.items()
+        }
+        parts = saved.parts | {"user": saved.parts["user"] | regrouped}
+        source.description = replace(saved, parts=parts)
         generators = engine.load(source, {"trainable": engine.trainable, "user": self._user})
+        self._user.check_loaded()
         engine.seed_generators(self.step, generators)
         if source.drift and self.rank == 0:
             log.warning(

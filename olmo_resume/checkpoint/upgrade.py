@@ -4,10 +4,13 @@ No other module knows of an earlier release. Nothing here changes a stored file.
 """
 
 import json
+import operator
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from olmo_resume.checkpoint.branches import Branch, Tree, run_tag
@@ -16,6 +19,7 @@ from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.config.secrets import without_secrets
 from olmo_resume.data.identity import Survey, fingerprint
 from olmo_resume.data.mixture.listing import sizes_of
+from olmo_resume.optim.regrouping import places
 from olmo_resume.storage.files import is_url
 
 # Checkpoints
@@ -31,10 +35,86 @@ def checkpoint(source: Source) -> None:
     if callbacks := environment.get("training_callbacks"):
         environment["training_callbacks"] = without_secrets({"callbacks": callbacks})["callbacks"]
     config = without_secrets(saved.config)
-    source.description = replace(saved, config=config, environment=environment)
+    parts = saved.parts
+    if (callbacks := config.get("callbacks")) and "callbacks" not in parts:
+        config["callbacks"] = [{"state_from": None} | each for each in callbacks]
+        parts = parts | {"callbacks": _roster(callbacks)}
+    source.description = replace(saved, config=config, environment=environment, parts=parts)
     # Only the hybrid sharding of a run that 0.1.0 began has ever turned `portable` into `fixed`.
     if (saved.config.get("determinism"), environment.get("determinism")) == ("portable", "fixed"):
         source.drift += ("its hybrid sums had no fixed order, and now have one",)
+
+
+def _roster(callbacks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """0.2.0 saved no list of its callbacks, but named their parts by the config's order."""
+    roster, seen = {}, Counter[str]()
+    for each in callbacks:
+        seen[name := each["name"]] += 1
+        suffix = f" #{seen[name]}" if seen[name] > 1 else ""
+        roster[f"callback {name}{suffix}"] = {"name": name, "args": each.get("args")}
+    return roster
+
+
+def group_members(source: Source, optimizers: Sequence[Mapping[str, Any]]) -> None:
+    """An `ExactRun`'s groups were saved without their members, up to 0.2.0. Tell these by what
+    was saved, and else by the order. `optimizers` are the program's, from `settings_of`."""
+    parts = dict(source.description.parts)
+    names = ["stock_optimizer", *(f"stock_optimizer #{n}" for n in range(2, len(optimizers) + 1))]
+    if not all(name in parts for name in names):  # Another number of them, which is refused.
+        return
+    now, saved = json.loads(json.dumps(optimizers)), []
+    for name in names:
+        stateful = parts[name].get("state") or parts.get(name.replace("stock_", "owned_"), {})
+        saved.append(parts[name] | {"stateful": {each for each in stateful if stateful[each]}})
+    if "members" in saved[0]:
+        return
+
+    def has_its_state(new: Any, old: Any) -> bool:
+        return not old["stateful"].isdisjoint(chain(*new["members"]))
+
+    def has_its_settings(new: Any, old: Any, *ignored: str) -> bool:
+        groups = [sorted(_lasting(g, ignored) for g in each["groups"]) for each in (new, old)]
+        return new["kind"] == old["kind"] and groups[0] == groups[1]
+
+    order = places(
+        now,
+        saved,
+        has_its_state,
+        has_its_settings,
+        lambda new, old: has_its_settings(new, old, "lr"),
+        lambda new, old: new["kind"] == old["kind"],
+    )
+    for new, place in zip(now, order, strict=True):
+        groups = _saved_order(new["groups"], saved[place]["groups"])
+        parts[names[place]] = parts[names[place]] | {"members": [new["members"][n] for n in groups]}
+    source.description = replace(source.description, parts=parts)
+
+
+def _lasting(group: Mapping[str, Any], ignored: Collection[str] = ()) -> str:
+    """A group's settings as text, with its rate as it was before a scheduler changed it."""
+    settings = dict(group) | {"param_names": sorted(group.get("param_names", ()))}
+    settings["lr"] = settings.pop("initial_lr", group.get("lr"))
+    return json.dumps({k: v for k, v in settings.items() if k not in ignored}, sort_keys=True)
+
+
+def _saved_order(now: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Which of today's groups each saved one is. Only signs that fit every group count."""
+    if len(now) != len(saved):
+        return list(range(len(now)))
+    keys = {key for group in (*now, *saved) for key in group} - {"lr", "initial_lr"}
+    alike = {key for key in keys if all(each.get(key) == saved[0].get(key) for each in saved)}
+
+    def with_shares(groups: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+        """A loop that sets the rates itself keeps their proportions, as a rule."""
+        rates = [group.get("initial_lr", group.get("lr")) or 0 for group in groups]
+        shares = [f"{rate / (max(rates) or 1):.6g}" for rate in rates]
+        return [{**group, "initial_lr": share} for group, share in zip(groups, shares, strict=True)]
+
+    for ignored in (alike, alike | {"lr"}, keys - {"param_names"} | {"lr"}, keys):
+        old, new = ([_lasting(g, ignored) for g in with_shares(each)] for each in (saved, now))
+        if sorted(old) == sorted(new) and len(set(old)) > 1:
+            return places(old, new, operator.eq)
+    return list(range(len(now)))
 
 
 def exact_run(

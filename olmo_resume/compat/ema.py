@@ -14,10 +14,15 @@ _OF_THE_RAW_WEIGHTS = ("optimizer", "owned_optimizer", "digests", "probe")
 
 def averages_in(source: Source) -> dict[str, dict[str, str]]:
     """By label, the name of the tensor that holds each parameter's average."""
+    parts = source.description.parts
+    # The state of a callback that the run has left out is kept, but is of an earlier step.
+    current = [
+        parts.get(n, {}) for n, e in parts.get("callbacks", {}).items() if "left_out_after" not in e
+    ]
     return {
         part["ema"]: {f"model/{name}": leaf["$tensor"] for name, leaf in part["average"].items()}
-        for name, part in source.description.parts.items()
-        if name.startswith("callback ") and part.keys() >= {"ema", "average"} and part["average"]
+        for part in current
+        if part.keys() >= {"ema", "average"} and part["average"]
     }
 
 
@@ -42,7 +47,7 @@ class WithEMA(Source):
         parts = {
             name: part
             for name, part in saved.parts.items()
-            if name not in _OF_THE_RAW_WEIGHTS and not name.startswith("callback ")
+            if name not in _OF_THE_RAW_WEIGHTS and not name.startswith("callback")
         }
         self.description = replace(saved, run_id=None, parts=parts)
 

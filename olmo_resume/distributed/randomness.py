@@ -40,17 +40,23 @@ def keyed(device: torch.device, *key: object) -> Iterator[None]:
 
 
 @contextmanager
-def all_keyed(device: torch.device, *key: object) -> Iterator[None]:
-    """As `keyed`, for users' code, which may also draw from Python's and NumPy's generators."""
+def python_and_numpy_keyed(*key: object) -> Iterator[None]:
+    """As `keyed`, for the global generators of Python and NumPy."""
     python, numpy, seed = random.getstate(), np.random.get_state(), key_of(*key)
     random.seed(seed)
     np.random.seed(seed % (1 << 32))
     try:
-        with keyed(device, *key):
-            yield
+        yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
+
+
+@contextmanager
+def all_keyed(device: torch.device, *key: object) -> Iterator[None]:
+    """As `keyed`, for users' code, which may also draw from Python's and NumPy's generators."""
+    with python_and_numpy_keyed(*key), keyed(device, *key):
+        yield
 
 
 def seed_rank(device: torch.device, *key: object) -> None:

@@ -48,6 +48,15 @@ def shard_of(tensor: Tensor, rank: int = 0) -> Shard:
         return Shard(tensor.to_local().detach(), tuple(tensor.shape), first_row, primary, replicas)
 
 
+def equal_share(shape: tuple[int, ...], dtype: torch.dtype, rank: int, ranks: int) -> Shard:
+    """Room on the host for this rank's rows of a tensor that is only to be saved again."""
+    rows = shape[0] if shape else 1
+    each = -(-rows // ranks)
+    first, stop = (min(number * each, rows) for number in (rank, rank + 1))
+    local = torch.empty(stop - first, *shape[1:], dtype=dtype)
+    return Shard(local, shape, first) if shape else Shard(local.squeeze(0), (), primary=rank == 0)
+
+
 def share_out(tensors: Mapping[str, Shard], rank: int, ranks: int) -> dict[str, Shard]:
     """Make each tensor primary in the replica that has the least to save so far."""
     shared = {name: shard for name, shard in tensors.items() if shard.replicas > 1}

@@ -1,9 +1,8 @@
 """The exact step, and the save and restore of its state, for any module, loss and optimizer."""
 
-import logging
 import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -21,14 +20,16 @@ from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.transfer import Fetch, send
+from olmo_resume.engine.buffers import BufferWatch, compare_buffers
+from olmo_resume.engine.counts import Counts, CountTable
+from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.stateful import Stateful, load_parts, save_parts, tensors_in
 from olmo_resume.engine.trainable import Trainable
 from olmo_resume.engine.trial import keeping_buffers
 from olmo_resume.errors import UserError
+from olmo_resume.model.custom.counts import Tally, counting, counting_inside
 from olmo_resume.optim.owned import OwnedOptimizer
 from olmo_resume.progress import Progress
-
-log = logging.getLogger(__name__)
 
 # Runs one microbatch forward. It returns what to differentiate, and the losses to report or None.
 # It is given None when this rank has no microbatch left, and its gradient must then be zero.
@@ -60,6 +61,7 @@ class Sums:
     norms: dict[str, float]  # Of each parameter's gradient.
     total_norm: float
     counts: list[int]
+    named_counts: Counts  # What the forward passes gave to `add_count`.
     peak_bytes: int
     marks: tuple[Sequence[Tensor], ...]  # Traces of this rank's own work, earliest stage first.
 
@@ -69,10 +71,11 @@ class Engine(Generic[OptimizerT]):
 
     optimizer: OptimizerT  # Set by the owner, since an optimizer is built on the sharded model.
 
-    def __init__(self, model: ShardedModel, seed: int) -> None:
+    def __init__(self, model: ShardedModel, seed: int, promise: Promise | None = None) -> None:
         self.model, self.world, self.seed = model, model.world, seed
+        self.promise = promise or Promise(rank=self.world.rank)
         self.trainable = Trainable(model)
-        self._buffers_differed = False
+        self._count_table = CountTable(self.world)
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -81,8 +84,8 @@ class Engine(Generic[OptimizerT]):
 
     @property
     def weights(self) -> dict[str, Shard]:
-        buffers = {name: shard_of(b, self.world.rank) for name, b in self.model.buffers.items()}
-        return {f"model/{name}": s for name, s in (self.model.parameters | buffers).items()}
+        whole = {name: shard_of(b, self.world.rank) for name, b in self.model.buffers.items()}
+        return {f"model/{name}": s for name, s in (self.model.parameters | whole).items()}
 
     @property
     def tensors(self) -> dict[str, Shard]:
@@ -92,6 +95,12 @@ class Engine(Generic[OptimizerT]):
         """The context in which that microbatch, or piece, draws its masks, on whichever rank."""
         key = "dropout", self.seed, start.epoch, start.position, term
         return randomness.keyed(self.world.device, *key)
+
+    def _counting(self, tally: Tally, term: int | None) -> AbstractContextManager[None]:
+        if term is None:
+            return nullcontext()
+        is_first_piece = term % self.model.layout.pieces == 0
+        return counting(tally) if is_first_piece else counting_inside(self.model.module, tally)
 
     def backward(
         self,
@@ -112,10 +121,12 @@ class Engine(Generic[OptimizerT]):
         """
         pieces = self.model.layout.pieces
         losses = torch.zeros(shape, device=self.world.device)
+        tally, watch = Tally(self.world.device), BufferWatch(self.model, self.promise)
         for term in self.model.rounds(-(-shape[1] // width) * pieces):
             index = None if term is None else term // pieces
             with self.dropout_of(start, term or 0):
-                objective, reported = loss(index)
+                with self._counting(tally, term):
+                    objective, reported = loss(index)
                 objective.backward()
             if index is not None and reported is not None:
                 losses[:, index * width : (index + 1) * width] = reported
@@ -134,13 +145,17 @@ class Engine(Generic[OptimizerT]):
         peaks = [0] * self.world.size
         peaks[self.world.rank] = peak_bytes(self.world.device)
         integers = peaks, counts(), self.model.uses(gradients)
-        parts = [squares, loss_bits, send([n for each in integers for n in each], losses.device)]
-        totals = torch.cat(parts)
+        on_device = squares, loss_bits, self._count_table.flatten(tally.sums), watch.changes()
+        totals = torch.cat(
+            [*on_device, send([n for each in integers for n in each], losses.device)]
+        )
         dist.all_reduce(totals)
         fetched = Fetch(torch.cat([totals, exponents])).get()
 
-        sizes = [len(each) for each in (squares, loss_bits, *integers, shards)]
-        sums, bits, all_peaks, all_counts, uses, agreed = fetched.split(sizes)
+        sizes = [len(each) for each in (*on_device, *integers, shards)]
+        sums, bits, tallies, changes, all_peaks, all_counts, uses, agreed = fetched.split(sizes)
+        if changes:
+            watch.report()
         each = [n / loss_scale for n in norms.norms_from(shards, sums.tolist(), agreed.tolist())]
         by_name = dict(zip(gradients, each, strict=True))
         unused = [name for name, used in zip(gradients, uses.tolist(), strict=True) if not used]
@@ -154,6 +169,7 @@ class Engine(Generic[OptimizerT]):
             norms=by_name,
             total_norm=norms.total_norm(each),
             counts=all_counts.tolist(),
+            named_counts=self._count_table.totals(tallies, tally.sums),
             peak_bytes=max(all_peaks.tolist()),
             marks=([loss_bits], self.model.checksums(), [squares]),
         )
@@ -218,30 +234,11 @@ class Engine(Generic[OptimizerT]):
 
     def contents(self, description: Description) -> tuple[Description, dict[str, Shard]]:
         """The description with the optimizer's further parts, and all the tensors to save."""
-        self._compare_buffers()
+        compare_buffers(self.model, self.promise)
         parts = description.parts | save_parts(self.optimizer.parts)
-        return replace(description, parts=parts), self.tensors | tensors_in(parts)
-
-    def _compare_buffers(self) -> None:
-        """Only rank 0's are saved. A pass may begin to change one long after the start's trial."""
-        world, buffers = self.world, self.model.buffers
-        if world.size == 1 or not buffers or self._buffers_differed:
-            return
-        own = {
-            name: int(Digester({name: shard_of(buffer.contiguous())}, world.device).local())
-            for name, buffer in buffers.items()
-        }
-        first = world.broadcast(own)
-        differing = [name for name in own if own[name] != first.get(name)]
-        self._buffers_differed = world.any(bool(differing))
-        if self._buffers_differed:
-            name = next(each[0] for each in world.gather(differing[:1]) if each)
-            if world.rank == 0:
-                log.warning(
-                    "The buffer %s differs between ranks. Only rank 0's is saved, so a resume "
-                    "will not be exact. docs/forking.md says what keeps a fork exact.",
-                    name,
-                )
+        environment = description.environment | self.promise.record
+        described = replace(description, parts=parts, environment=environment)
+        return described, self.tensors | tensors_in(parts)
 
     def save(self, store: CheckpointStore, description: Description, **options: Any) -> None:
         """Copy the tensors and this rank's generators, for the store to write."""

@@ -20,15 +20,17 @@ from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.counts import Counts
 from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.float8 import choose_linears
 from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, usable_attention
 from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import build_model, make_plan, shard_custom
+from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.roles import roles_of
 from olmo_resume.engine.state_digests import Digests
-from olmo_resume.engine.trial import inexact_parts
+from olmo_resume.engine.trial import try_passes
 from olmo_resume.errors import ConfigError
 from olmo_resume.kernels import selection
 from olmo_resume.model.custom import splitting
@@ -58,6 +60,7 @@ class Measurement:
     peak_bytes: int
     marks: tuple[Sequence[Tensor], ...]
     named_losses: dict[str, float] = field(default_factory=dict)  # Those of a `model.custom`.
+    counts: Counts = field(default_factory=Counts)  # What was given to `add_count`.
 
     @property
     def finite(self) -> bool:
@@ -72,6 +75,7 @@ class TransformerEngine(Engine[Optimizer]):
         self, config: TrainConfig, world: World, custom: CustomModel | None = None
     ) -> None:
         """`custom` is the config's `model.custom`, if that is built already."""
+        self.promise = Promise(config.determinism, world.rank)
         self._build(config, world, custom)
         module = self.model.module
         self.optimizer = Optimizer(
@@ -94,9 +98,8 @@ class TransformerEngine(Engine[Optimizer]):
                 custom = CustomModel(config)
         self.custom, self._named = custom, LossTable(world)
         built = config, world, self.plan
-        super().__init__(
-            shard_custom(*built, custom) if custom else build_model(*built), config.seed
-        )
+        model = shard_custom(*built, custom) if custom else build_model(*built)
+        super().__init__(model, config.seed, self.promise)
         self._z_multiplier = 0.0
         if config.softmax_auxiliary_loss:
             multiplier = config.auxiliary_loss_multiplier
@@ -237,21 +240,24 @@ class TransformerEngine(Engine[Optimizer]):
         values = {name: value / pieces for name, value in named.values.items()}
         return found.objective + share / pieces * named.weighted, reported, values
 
-    def try_batch(self, blank: Batch) -> None:
-        """Run it forward and backward, to no effect."""
-        for _ in self.model.rounds(self.config.context_parallel):
+    def try_batch(self, batch: Batch) -> Tensor:
+        """Run it forward and backward, to no effect. Return its losses."""
+        for _term in self.model.rounds(self.config.context_parallel):
             with self.dropout_of(Progress(), 0):
-                self._objective(blank, self.loss_settings(0.0), 0.0)[0].backward()
+                objective, reported, _ = self._objective(batch, self.loss_settings(0.0), 0.0)
+                objective.backward()
+        return reported.detach()
 
-    def try_custom_model(self, blank: Batch) -> list[str]:
-        """Refuse a model that cannot be trained, and say what it does that cannot be exact."""
+    def try_custom_model(self, blank: Batch) -> None:
+        """Refuse a model that cannot be trained, or not as exactly as is promised."""
         if self.custom is None:
-            return []
+            return
         self.custom.forget_initial_values()
         if self.config.cuts_sequences:
             self.check_cut()
         with self._eager(), self.leaving_no_trace():
-            return inexact_parts(self.model, partial(self.try_batch, blank))
+            vocabulary = self.config.model.vocab_size
+            try_passes(self.model, self.try_batch, blank, vocabulary, self.promise)
 
     def check_cut(self) -> None:
         """Refuse a user's model that context parallelism would turn into another."""
@@ -331,6 +337,7 @@ class TransformerEngine(Engine[Optimizer]):
             peak_bytes=sums.peak_bytes,
             marks=sums.marks,
             named_losses=table.means(sums.losses[2:], counted[kinds:]),
+            counts=sums.named_counts,
         )
 
 

@@ -1,16 +1,26 @@
-"""Passes that leave no trace, and the one that tries a user's model before it is trained."""
+"""Passes that leave no trace, and those that try a user's model before it is trained."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from olmo_resume.config.imports import last_frame
+from olmo_resume.data.batch import Batch
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.engine import fingerprints
+from olmo_resume.engine.buffers import BufferWatch
 from olmo_resume.engine.fingerprints import GENERATOR, VALUE
+from olmo_resume.engine.promise import Promise
 from olmo_resume.errors import ConfigError
+
+_ON_GENERATORS = "Draw from torch's default generator, which is keyed by step and microbatch."
+_ON_STATE = (
+    "Keep state in a callback's state_dict, and count with add_count. A module may keep nothing "
+    "from one pass to the next."
+)
 
 
 @contextmanager
@@ -57,21 +67,41 @@ def refusing_ungathered(model: nn.Module) -> Iterator[None]:
         raise refusal(reached[0])
 
 
-def inexact_parts(model: ShardedModel, run_a_pass: Callable[[], None]) -> list[str]:
-    """What the pass changes that would make the bits depend on which rank runs what."""
-
-    def take() -> fingerprints.Fingerprints:
-        return fingerprints.of_model(model.module) | fingerprints.of_shared_generators()
-
-    before = take()
+def try_passes(
+    model: ShardedModel,
+    run_a_pass: Callable[[Batch], Tensor],
+    blank: Batch,
+    vocabulary: int,
+    promise: Promise,
+) -> None:
+    """Report what one pass leaves to the next. `run_a_pass` returns the losses, and draws the
+    same from torch each time. The first pass, on the blank, may fill caches."""
+    watch = BufferWatch(model, promise)
     with refusing_ungathered(model.module):
-        run_a_pass()
-    after, saved = take(), {f"model.{name}" for name in model.buffers}
-    return [
-        *(f"draws from {place}" for place in fingerprints.differing(before, after, GENERATOR)),
-        *(
-            f"changes the buffer {p}"
-            for p in fingerprints.differing(before, after, VALUE)
-            if p in saved
-        ),
-    ]
+        run_a_pass(blank)
+    batch, losses, states = _filled(blank, vocabulary), [], []
+    for _ in range(2):
+        losses.append(run_a_pass(batch).float().view(torch.int32))
+        states.append(fingerprints.of_model(model.module) | fingerprints.of_shared_generators())
+    if model.world.any(bool(watch.changes())):
+        watch.report()
+
+    generators, changed = (
+        fingerprints.differing(states[0], states[1], kind) for kind in (GENERATOR, VALUE)
+    )
+    buffers = {f"model.{name}" for name in model.unsaved_buffers}
+    found = [(f"a pass draws from {place}", _ON_GENERATORS) for place in generators]
+    found += [(f"every pass changes the buffer {p}", _ON_STATE) for p in changed if p in buffers]
+    # Under `off`, the kernels themselves may give other bits.
+    if not (found or promise.is_waived or losses[0].equal(losses[1])):
+        likely = f", and every pass changes {' and '.join(changed[:3])}" if changed else ""
+        found.append((f"one microbatch gave other losses the second time{likely}", _ON_STATE))
+    for cause, advice in next(filter(None, model.world.gather(found)), []):
+        promise.report(cause, advice)
+
+
+def _filled(blank: Batch, vocabulary: int) -> Batch:
+    """With tokens and targets. Special tokens tend to come last, so only low ids are drawn."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(min(vocabulary, 64), blank.input_ids.shape, generator=generator)
+    return replace(blank, input_ids=tokens, labels=tokens.roll(-1, 1))

@@ -3,6 +3,7 @@
 import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -16,8 +17,9 @@ from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import UserError
 from olmo_resume.optim.owned import OwnedOptimizer
-from olmo_resume.optim.stock import StockOptimizer, load_settings, settings_of
-from olmo_resume.optim.trial import LONGEST_SIDE, refuse_closure, try_optimizer
+from olmo_resume.optim.regrouping import in_order, places_by_members
+from olmo_resume.optim.stock import StockOptimizer, group_order, load_settings, settings_of
+from olmo_resume.optim.trial import LONGEST_SIDE, Findings, refuse_closure, try_optimizer
 
 # These round an element alike wherever it lies, so they step on the shards. A subclass may not.
 _ELEMENTWISE = torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD
@@ -36,7 +38,9 @@ class ByOwners:
     ) -> None:
         self._optimizer, self._model, self._label = optimizer, model, type(optimizer).__name__
         refuse_closure(type(optimizer), self._label)
-        names = {id(parameter): name for name, parameter in model.module.named_parameters()}
+        names = self._names = {
+            id(parameter): name for name, parameter in model.module.named_parameters()
+        }
         members = [(p, n) for n, g in enumerate(optimizer.param_groups) for p in g["params"]]
         if any(id(parameter) not in names for parameter, _ in members):
             raise UserError(
@@ -87,18 +91,34 @@ class ByOwners:
                 twin.state[parameter][key] = (
                     copy.deepcopy(value) if cut is None else cut.to(parameter.device).clone()
                 )
+        if hasattr(twin, "eval") and hasattr(twin, "train"):  # A schedule-free one, in a trial.
+            twin.train()
         return twin
 
     def _settings(self, name: str) -> dict[str, Any]:
         group = self._optimizer.param_groups[self._group_of[name]]
         return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
-    def take_over(self, steps_so_far: Callable[[], int]) -> list[str]:
-        """Try it out, and replace its `step`. Return warnings."""
+    def try_out(self, *, on_shards: bool = False) -> Findings:
+        def at_its_peak(name: str) -> dict[str, Any]:
+            """A scheduler may begin at a rate of zero, which would hide everything."""
+            settings = self._settings(name)
+            return settings | ({"lr": settings["initial_lr"]} if "initial_lr" in settings else {})
+
+        return try_optimizer(
+            self._twin,
+            self._shapes,
+            group_of=self._group_of.__getitem__,
+            settings=at_its_peak,
+            device=self._model.world.device,
+            label=self._label,
+            on_shards=on_shards,
+        )
+
+    def take_over(self, steps_so_far: Callable[[], int]) -> None:
+        """Replace its `step`."""
         optimizer, model = self._optimizer, self._model
-        device, groups = model.world.device, [len(g["params"]) for g in optimizer.param_groups]
-        members = self._shapes, self._group_of.__getitem__, self._settings
-        warnings = try_optimizer(self._twin, *members, device, self._label)
+        groups = [len(group["params"]) for group in optimizer.param_groups]
 
         def step(_: Any, closure: Any = None) -> None:
             if closure is not None or groups != [len(g["params"]) for g in optimizer.param_groups]:
@@ -114,17 +134,16 @@ class ByOwners:
         hooked._wrapped_by_lr_sched = True
         optimizer.step = MethodType(hooked, optimizer)  # type: ignore[method-assign]
         optimizer.state.clear()
-        return warnings
 
     @property
     def moments(self) -> dict[str, Shard]:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        return settings_of(self._optimizer)
+        return settings_of(self._optimizer, self._names)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        load_settings(self._optimizer, state)
+        load_settings(self._optimizer, self._names, state)
 
 
 class AdoptedOptimizers:
@@ -139,6 +158,7 @@ class AdoptedOptimizers:
     ) -> None:
         self.each: dict[str, StockOptimizer | ByOwners] = {}
         self.parts: dict[str, Any] = {}
+        self.optimizers, self._model, self._owners, self._seed = optimizers, model, owners, seed
         for number, optimizer in enumerate(optimizers, 1):
             suffix, prefix = (f" #{number}", f"optimizer{number}.") if number > 1 else ("", "")
             name = f"stock_optimizer{suffix}"
@@ -163,15 +183,71 @@ class AdoptedOptimizers:
         """The names of the parts whose optimizers the owner method steps."""
         return [name for name, each in self.each.items() if isinstance(each, ByOwners)]
 
-    def take_over(self, steps_so_far: Callable[[], int]) -> list[str]:
-        whole = (each for each in self.each.values() if isinstance(each, ByOwners))
-        return [warning for each in whole for warning in each.take_over(steps_so_far)]
+    def try_out(self) -> list[tuple[str, Findings]]:
+        """By class, what a trial finds of each that is not torch's own elementwise one."""
+        found = []
+        for optimizer, each in zip(self.optimizers, self.each.values(), strict=True):
+            if isinstance(each, ByOwners):
+                found.append((type(optimizer).__name__, each.try_out()))
+            elif type(optimizer) not in _ELEMENTWISE:
+                twins = ByOwners(optimizer, self._model, self._owners, self._seed, prefix="")
+                found.append((type(optimizer).__name__, twins.try_out(on_shards=True)))
+        return found
+
+    def take_over(self, steps_so_far: Callable[[], int]) -> None:
+        for each in self.each.values():
+            if isinstance(each, ByOwners):
+                each.take_over(steps_so_far)
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """By part, as a checkpoint would hold them."""
+        return {name: each.state_dict() for name, each in self.each.items()}
+
+    def in_saved_order(self, saved: Mapping[str, Any]) -> "AdoptedOptimizers":
+        """These optimizers, each with the part and the tensors' names that it was saved under."""
+        if not self._has_as_many(saved):
+            return self
+        now, then = (
+            [list(chain(*settings[name]["members"])) for name in self.each]
+            for settings in (self.settings(), saved)
+        )
+        order = places_by_members(now, then, "optimizer")
+        if order == sorted(order):
+            return self
+        optimizers = [self.optimizers[order.index(place)] for place in range(len(order))]
+        return AdoptedOptimizers(optimizers, self._model, self._owners, self._seed)
+
+    def regrouped(self, saved: Mapping[str, Any], name: str, part: Any, fresh: Any) -> Any:
+        """The saved outline of one of the user's parts, such as a scheduler, for the groups as
+        they are listed now. `fresh` is its outline as the program has made it."""
+        outline, owner = saved["user"][name], getattr(part, "optimizer", None)
+        sizes = [len(each.param_groups) for each in self.optimizers]
+        for optimizer, (key, now) in zip(self.optimizers, self.settings().items(), strict=True):
+            if owner is not optimizer and isinstance(owner, torch.optim.Optimizer):
+                continue
+            order = group_order(now, saved[key])
+            if order != sorted(order):
+                owned = owner is optimizer or sizes.count(len(order)) == 1
+                outline = in_order(outline, fresh, order, name, owned=owned)
+        return outline
+
+    def schedulers(self, parts: Mapping[str, Any]) -> dict[str, str]:
+        """For each of the user's parts that belongs to an optimizer, that optimizer's part."""
+        return {
+            name: key
+            for name, part in parts.items()
+            for key, optimizer in zip(self.each, self.optimizers, strict=True)
+            if getattr(part, "optimizer", None) is optimizer
+        }
+
+    def _has_as_many(self, saved: Mapping[str, Any]) -> bool:
+        return {name for name in saved if name.startswith("stock_optimizer")} == self.each.keys()
 
     def differences(self, saved: Mapping[str, Any]) -> list[str]:
         """What is not as in the checkpoint with these parts."""
-        if {name for name in saved if name.startswith("stock_optimizer")} != self.each.keys():
+        if not self._has_as_many(saved):
             return ["number of optimizers"]
-        pairs = [(saved[name], each.state_dict()) for name, each in self.each.items()]
+        pairs = [(saved[name], now) for name, now in self.settings().items()]
         if any(then["kind"] != now["kind"] for then, now in pairs):
             return ["optimizer"]
         if any(len(then["groups"]) != len(now["groups"]) for then, now in pairs):

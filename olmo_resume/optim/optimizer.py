@@ -26,6 +26,7 @@ from olmo_resume.optim.custom import CustomFactory
 from olmo_resume.optim.groups import Group, Role, parameter_groups, role_by_name
 from olmo_resume.optim.muon import Muon
 from olmo_resume.optim.owned import OwnedOptimizer
+from olmo_resume.optim.trial import Findings
 
 # The state that is sharded as the weights are.
 MOMENTS = {
@@ -67,13 +68,14 @@ class Optimizer:
         names += [key for name in parameters for key in self._moment_names(name)]
         self._digest_keys = {name: digest_key(name) for name in names}
         self.parts: dict[str, OwnedOptimizer] = {}
+        self.custom: CustomFactory | None = None
         if shapes := self._shapes("custom"):
             assert world is not None
-            self._factory = CustomFactory(config, lambda name: self._group_of[name])
+            self.custom = CustomFactory(config, lambda name: self._group_of[name])
             sizes = {name: parameters[name].numel for name in shapes}
             sizes |= dict.fromkeys(self._frozen & sizes.keys(), 1)
             self.parts[OWNED] = OwnedOptimizer(
-                self._factory, sizes, shapes, self._owners, world, seed
+                self.custom, sizes, shapes, self._owners, world, seed
             )
         self.reset()
 
@@ -115,9 +117,8 @@ class Optimizer:
     def rule_of(self, name: str) -> str:
         return self._group_of[name].rule
 
-    def check(self, device: torch.device) -> list[str]:
-        """Try a custom optimizer out. Return warnings."""
-        return self._factory.check(self._shapes("custom"), device) if self.parts else []
+    def try_custom(self, device: torch.device) -> Findings:
+        return self.custom.check(self._shapes("custom"), device) if self.custom else Findings()
 
     def _moment_names(self, name: str) -> list[str]:
         return [f"{moment}/{name}" for moment in MOMENTS[self.rule_of(name)]]
@@ -260,7 +261,8 @@ class Optimizer:
             group, weight = self._group_of[name], self.parameters[name]
             self._muon.apply(name, weight, direction, rate * group.lr_factor, group.weight_decay)
         if rest := {name: each for name, each in gradients.items() if name not in matrices}:
-            settings = partial(self._factory.settings, rate=rate)
+            assert self.custom is not None
+            settings = partial(self.custom.settings, rate=rate)
             self.parts[OWNED].step(self.parameters, rest, settings, self.updates)
 
     def _digest(self, digests: Tensor, names: list[str]) -> None:

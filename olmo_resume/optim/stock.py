@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from olmo_resume.distributed.shards import Shard, shard_of
+from olmo_resume.optim.regrouping import places_by_members
 
 
 class StockOptimizer:
@@ -16,6 +17,7 @@ class StockOptimizer:
     ) -> None:
         self._optimizer, self._rank, self._prefix = optimizer, rank, prefix
         self._parameters = dict(model.named_parameters())
+        self._names = {id(parameter): name for name, parameter in self._parameters.items()}
 
     @property
     def moments(self) -> dict[str, Shard]:
@@ -33,12 +35,12 @@ class StockOptimizer:
             name: {key: _outline(value) for key, value in entries.items()}
             for name, entries in self._entries().items()
         }
-        return settings_of(optimizer) | {"state": outline}
+        return settings_of(optimizer, self._names) | {"state": outline}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take the saved settings, and make empty tensors to load into. No step is taken."""
         optimizer = self._optimizer
-        load_settings(optimizer, state)
+        load_settings(optimizer, self._names, state)
         optimizer.state.clear()
         for name, parameter in self._parameters.items():
             for key, entry in state["state"][name].items():
@@ -48,8 +50,11 @@ class StockOptimizer:
         return {name: self._optimizer.state.get(p, {}) for name, p in self._parameters.items()}
 
 
-def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Its kind, and the values in its groups that a scheduler might change."""
+def settings_of(optimizer: torch.optim.Optimizer, names: Mapping[int, str]) -> dict[str, Any]:
+    """Its kind, its groups' members, and their values that a scheduler might change.
+
+    `names` has the name of each parameter, by its id.
+    """
 
     def is_plain(value: Any) -> bool:
         if isinstance(value, list | tuple):
@@ -60,12 +65,26 @@ def settings_of(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     for group in optimizer.param_groups:
         values = {k: v.tolist() if isinstance(v, Tensor) else v for k, v in group.items()}
         groups.append({k: v for k, v in values.items() if k != "params" and is_plain(v)})
-    return {"kind": type(optimizer).__name__, "groups": groups}
+    members = [
+        [names[id(parameter)] for parameter in group["params"] if id(parameter) in names]
+        for group in optimizer.param_groups
+    ]
+    return {"kind": type(optimizer).__name__, "groups": groups, "members": members}
 
 
-def load_settings(optimizer: torch.optim.Optimizer, state: Mapping[str, Any]) -> None:
-    for group, settings in zip(optimizer.param_groups, state["groups"], strict=True):
-        for key, value in settings.items():
+def group_order(now: Mapping[str, Any], saved: Mapping[str, Any]) -> list[int]:
+    """The saved place of each group, from two results of `settings_of`."""
+    return places_by_members(now["members"], saved["members"], "parameter group")
+
+
+def load_settings(
+    optimizer: torch.optim.Optimizer, names: Mapping[int, str], state: Mapping[str, Any]
+) -> None:
+    order = group_order(settings_of(optimizer, names), state)
+    for group, place in zip(optimizer.param_groups, order, strict=True):
+        for key, value in state["groups"][place].items():
+            if key == "param_names":  # They go with `params`, whose order may have changed.
+                continue
             if isinstance(now := group.get(key), Tensor):
                 now.copy_(now.new_tensor(value))
             else:

@@ -1,7 +1,10 @@
 """Tries a user's optimizer on small stand-ins, to find what the owner method cannot keep."""
 
+import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.optim.owned import Factory, Solo
 
 LONGEST_SIDE = 128
-_STEPS = 8
+_FEW_STEPS, _STEPS, _MANY_STEPS = 4, 8, 132
 _NEEDS = "Only an optimizer that updates each parameter on its own can be exact on any rank count"
 
 Settings = Callable[[str], Mapping[str, Any]]
@@ -30,6 +33,14 @@ def refuse_closure(kind: Any, label: str) -> None:
         )
 
 
+@dataclass
+class Findings:
+    """What a trial has found of an optimizer that does not couple parameters."""
+
+    inexact: tuple[str, str] | None = None  # Why it cannot resume exactly, and the remedy.
+    unread: list[str] = field(default_factory=list)  # Of its groups' `lr` and `weight_decay`.
+
+
 def try_optimizer(
     factory: Factory,
     shapes: Mapping[str, tuple[int, ...]],
@@ -37,13 +48,18 @@ def try_optimizer(
     settings: Settings,
     device: torch.device,
     label: str,
-) -> list[str]:
-    """Refuse one that couples parameters. Return warnings."""
+    *,
+    on_shards: bool = False,
+) -> Findings:
+    """Refuse one that couples parameters. One that steps `on_shards` must be elementwise too."""
     alike: dict[object, list[str]] = {}
     for name, shape in shapes.items():
         alike.setdefault((group_of(name), len(shape)), []).append(name)
-    chosen = {name: shapes[name] for names in alike.values() for name in names[:2]}
-    small = {name: tuple(min(n, LONGEST_SIDE) for n in shape) for name, shape in chosen.items()}
+    small = {
+        name: tuple(min(n, LONGEST_SIDE) for n in shapes[name])
+        for names in alike.values()
+        for name in names[:2]
+    }
     trial = _Trial(factory, small, settings, device)
     with randomness.all_keyed(device, "trial"):
         with _NoCollectives(label):
@@ -51,55 +67,71 @@ def try_optimizer(
                 for name in small:
                     trial.alone(name, steps=1)
             except Exception as error:
-                if small == chosen or isinstance(error, UserError):
+                if small.items() <= shapes.items() or isinstance(error, UserError):
                     raise
                 # It may know the model's sizes. If not, it fails again.
-                for name, shape in chosen.items():
-                    weight, gradient = (0.02 * torch.randn(shape, device=device) for _ in range(2))
-                    Solo(factory, name, weight).step(weight, gradient, settings(name))
-                return [
-                    f"{label} takes no small stand-ins, so it was tried for one step only. If it "
-                    "couples parameters, each will see only itself. Run `olmo-resume verify`."
-                ]
-        return _findings(trial, list(small), settings, label)
+                by_size = (
+                    sorted(each, key=lambda n: math.prod(shapes[n])) for each in alike.values()
+                )
+                smallest = {name: shapes[name] for names in by_size for name in names[:2]}
+                trial = _Trial(factory, smallest, settings, device)
+                for name in smallest:
+                    trial.alone(name, steps=1)
+        return _findings(trial, settings, label, on_shards)
 
 
-def _findings(trial: "_Trial", names: list[str], settings: Settings, label: str) -> list[str]:
-    first = {name: trial.alone(name) for name in names}
+def _findings(trial: "_Trial", settings: Settings, label: str, on_shards: bool) -> Findings:
+    names = list(trial.shapes)
 
-    def changes(**options: Any) -> bool:
-        return not all(_same(trial.alone(name, **options), first[name]) for name in names)
+    @functools.cache
+    def usual(name: str, steps: int) -> Tensor:
+        return trial.alone(name, steps)
+
+    def changes(steps: int = _FEW_STEPS, **options: Any) -> bool:
+        return not all(_same(trial.alone(n, steps, **options), usual(n, steps)) for n in names)
 
     if changes():
-        return [
-            f"{label} gives other bits each time that it is tried, so this run will not resume "
-            "exactly. It may have a generator of its own: draw from torch's instead."
-        ]
+        advice = "If it has a generator of its own, draw from torch's instead."
+        return Findings((f"{label} gives other bits each time that it is tried", advice))
     # Some estimate a step size, and leave their first guess only under a large rate.
     for rate in (None, 1.0):
-        usual = trial.together(None, rate)
+        together = trial.together(None, rate)
         for name in dict.fromkeys((names[0], names[-1])):
-            if not _same(trial.together(name, rate)[name], usual[name]):
+            if not _same(trial.together(name, rate)[name], together[name]):
                 raise ConfigError(
                     f"{label} couples parameters: its update of {name} changed with the other "
                     f"parameters' gradients. {_NEEDS}. Choose another, or turn off what "
                     "couples them. To clip by the global norm, use max_grad_norm."
                 )
-    warnings = []
-    if changes(reload=True):
-        warnings.append(
-            f"{label} has hidden state: after a save and a load it took another step, so this "
-            "run will not resume exactly. Keep all that it remembers in self.state or "
-            "self.param_groups, and draw from torch's generator and not one of its own."
+    found = Findings()
+    # A counter of its own may act only now and then, as one that renews a basis does.
+    if changes(_MANY_STEPS if trial.has_own_attributes else _FEW_STEPS, reload=True):
+        found.inexact = (
+            f"{label} has hidden state, as it took other steps after a save and a load",
+            "Keep all that it remembers in self.state or self.param_groups, and draw from "
+            "torch's generator and not one of its own.",
         )
-    for key, lost in (("lr", "schedule"), ("weight_decay", "weight decay")):
-        if any(settings(name).get(key) for name in names) and not changes(other={key: 0.75}):
-            warnings.append(f"{label} does not read group[{key!r}], so it follows no {lost}.")
-    return warnings
+    elif on_shards and not all(
+        _same(trial.alone(name, lopsided=True)[:1], usual(name, _FEW_STEPS)[:1]) for name in names
+    ):
+        found.inexact = (
+            f"{label} steps on shards, as it has an eval method, but is not elementwise",
+            "Without that method it is given whole tensors.",
+        )
+    for key in ("lr", "weight_decay"):
+        given, other = any(settings(name).get(key) for name in names), {key: 0.75}
+        if given and not changes(other=other) and not changes(_MANY_STEPS, other=other):
+            found.unread.append(key)
+    return found
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one.contiguous().view(torch.uint8), other.contiguous().view(torch.uint8))
+
+
+def _attributes(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    """Those that are not torch's place for state."""
+    return {k: repr(v) for k, v in vars(optimizer).items() if k not in ("state", "param_groups")}
 
 
 class _Trial:
@@ -111,30 +143,44 @@ class _Trial:
         device: torch.device,
     ) -> None:
         self._factory, self._settings, self._device = factory, settings, device
-        generator = torch.Generator().manual_seed(0)
-        self._noise = {
-            name: 0.02 * torch.randn(_STEPS + 2, *shape, generator=generator).to(device)
-            for name, shape in shapes.items()
-        }
+        self.shapes = shapes
+        self.has_own_attributes = False  # Whether the optimizer's steps have set any.
+
+    def _noise(self, name: str, number: int) -> Tensor:
+        seed = randomness.key_of(name, number)
+        generator = torch.Generator(self._device).manual_seed(seed)
+        return 0.02 * torch.randn(self.shapes[name], generator=generator, device=self._device)
 
     def _weight(self, name: str) -> Tensor:
-        return self._noise[name][-1].clone()
+        return self._noise(name, -1)
 
     def _gradient(self, name: str, step: int) -> Tensor:
         """They share a direction, as real ones do."""
-        return self._noise[name][-2] + 0.3 * self._noise[name][step]
+        return self._noise(name, -2) + 0.3 * self._noise(name, step)
 
     def alone(
-        self, name: str, steps: int = 4, reload: bool = False, other: Mapping[str, float] = {}
+        self,
+        name: str,
+        steps: int = _FEW_STEPS,
+        *,
+        reload: bool = False,
+        other: Mapping[str, float] = {},
+        lopsided: bool = False,
     ) -> Tensor:
+        """The weight after so many steps. `lopsided` scales all but the gradient's first row."""
         weight, solo = self._weight(name), None
         for step in range(steps):
-            if solo is not None and reload and step == 2:
+            if solo is not None and reload and step < _FEW_STEPS:
                 solo = self._reloaded(solo)
+            gradient = self._gradient(name, step)
+            if lopsided:
+                gradient[1:] *= -300.0
             with randomness.all_keyed(self._device, "trial", step):
                 solo = solo or Solo(self._factory, name, weight)
-                settings = {**self._settings(name), **other}
-                weight = solo.step(weight.clone(), self._gradient(name, step), settings)
+                before = _attributes(solo.optimizer) if step == 0 else None
+                weight = solo.step(weight.clone(), gradient, {**self._settings(name), **other})
+            if before is not None and _attributes(solo.optimizer) != before:
+                self.has_own_attributes = True
         assert solo is not None
         solo.packed()
         return weight
@@ -150,7 +196,7 @@ class _Trial:
 
     def together(self, kept: str | None, rate: float | None) -> dict[str, Tensor]:
         """One optimizer for all. The gradients of all but `kept` are scaled, and half reversed."""
-        parameters = {name: nn.Parameter(self._weight(name)) for name in self._noise}
+        parameters = {name: nn.Parameter(self._weight(name)) for name in self.shapes}
         with randomness.all_keyed(self._device, "trial"):
             optimizer = self._factory(parameters)
             for group in optimizer.param_groups if rate else ():

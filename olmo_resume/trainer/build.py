@@ -1,7 +1,6 @@
 """Builds a run's parts, and checks that every node has built the same."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -18,7 +17,6 @@ from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.launch.stopping import StopWatcher
-from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
@@ -27,7 +25,7 @@ from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
 from olmo_resume.trainer.callbacks.next_epoch import NextEpoch
 from olmo_resume.trainer.callbacks.profiling import Profiler
-from olmo_resume.trainer.callbacks.saved import build_custom, describe_custom
+from olmo_resume.trainer.callbacks.saved import SavedCallbacks
 from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
 from olmo_resume.trainer.checks import MeaningCheck
 from olmo_resume.trainer.data import TrainingData
@@ -35,6 +33,7 @@ from olmo_resume.trainer.evaluation.callback import Evaluation
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators
 from olmo_resume.trainer.hub_commits import pin_recorded_commits
 from olmo_resume.trainer.loop import Loop
+from olmo_resume.trainer.promises import check_optimizer, describe_devices
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.resume.apply import Start
@@ -79,15 +78,16 @@ def build_trainer(
     """Wire up the start, which loads the state, and the loop. `beat` feeds the watchdog."""
     environment, stages = describe_environment(world.device), Stages(declared, recorder.warn)
     config = stages.config
-    _check_ranks_agree(config, world, recorder, environment)
+    _check_ranks_agree(config, world, environment)
     pin_recorded_commits(declared, world)
     for line in notices(config):
         log.info("%s", line)
     with world.together():
         if recorder.keeps_folder:
             separate_from_copies(Path(config.save_folder))
-    parts = build_custom(config, world)
-    environment |= describe_custom(config, parts.values())
+    with world.together():
+        parts = SavedCallbacks(config)
+    environment |= parts.describe()
     with world.together():
         recorder.build_sinks()
     beat("sizing the data")
@@ -193,22 +193,8 @@ def _build_engine(
     )
     for line in engine.plan.notes:
         log.info("%s", line)
-    _check_optimizer(engine.optimizer, world)
+    check_optimizer(engine)
     return engine
-
-
-def _check_optimizer(optimizer: Optimizer, world: World) -> None:
-    with world.together():
-        warnings = optimizer.check(world.device)
-    for line in warnings if world.rank == 0 else ():
-        log.warning("%s", line)
-    sizes = Counter[str]()
-    for name, shard in optimizer.parameters.items():
-        sizes[optimizer.rule_of(name)] += shard.numel
-    if len(sizes) > 1 or optimizer.config.name == "muon":
-        log.info(
-            "Optimizers: %s.", ", ".join(f"{k} for {n:,} parameters" for k, n in sizes.items())
-        )
 
 
 def _rebuild_engine(
@@ -223,9 +209,7 @@ def _rebuild_engine(
     custom.show_model()
 
 
-def _check_ranks_agree(
-    config: TrainConfig, world: World, recorder: Recorder, environment: dict[str, Any]
-) -> None:
+def _check_ranks_agree(config: TrainConfig, world: World, environment: dict[str, Any]) -> None:
     settings = config_to_dict(config)
     first_settings, first = world.broadcast((settings, environment))
     here, there = f"Rank {world.rank} on {world.hosts[world.rank]}", f"rank 0 on {world.hosts[0]}"
@@ -244,9 +228,5 @@ def _check_ranks_agree(
                 )
         if bool(settings["load_path"]) != bool(first_settings["load_path"]):
             raise ConfigError(f"{here} and {there} differ in load_path. Give all the same one.")
-    if len(devices := set(world.gather(environment["device"]))) > 1:
-        environment["device"] = " + ".join(sorted(devices))
-        recorder.warn(
-            "The ranks have different devices (%s), so a step's bits depend on which runs what.",
-            environment["device"],
-        )
+    accept = "pass --determinism=fixed, which promises the same bits only on the same ranks"
+    environment |= describe_devices(world, environment, config.determinism, accept)

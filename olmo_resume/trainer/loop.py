@@ -128,6 +128,7 @@ class Loop:
             loss=measured.loss,
             grad_norm=measured.total_norm,
             tokens=now.tokens,
+            counts=measured.counts,
             peak_bytes=measured.peak_bytes,
             indices=data.indices,
             instance_losses=measured.instance_losses,

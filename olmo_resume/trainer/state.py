@@ -9,7 +9,7 @@ from olmo_resume.data.order import locate
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.callbacks.saved import CallbackState
+from olmo_resume.trainer.callbacks.saved import SavedCallbacks
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector
@@ -26,7 +26,7 @@ class TrainState:
     batch_stats: BatchStats = field(default_factory=BatchStats)
     skip_history: SkipHistory = field(default_factory=SkipHistory)
     mixture: MixtureState = field(default_factory=MixtureState)
-    callbacks: dict[str, CallbackState] = field(default_factory=dict)  # The user's.
+    callbacks: SavedCallbacks = field(default_factory=SavedCallbacks)  # The user's.
     owes_evaluation: bool = False  # A stop cut this step's evaluation short,
     partial_evaluation: str | None = None  # and this is how far it had come.
     code: dict[str, dict[str, str]] = field(default_factory=dict)  # As `describe_code` gives it.
@@ -34,9 +34,13 @@ class TrainState:
     @property
     def parts(self) -> dict[str, Stateful]:
         """By their names in a checkpoint."""
+        return self.own_parts | self.callbacks.parts
+
+    @property
+    def own_parts(self) -> dict[str, Stateful]:
         built_in = {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
         newer: dict[str, Stateful] = {"skip_step": self.skip_history, "mixture": self.mixture}
-        return {**built_in, **newer, **self.callbacks}
+        return {**built_in, **newer}
 
     def after_load(self, saved: Description) -> None:
         """Take the rest from a checkpoint whose parts are loaded."""
@@ -59,8 +63,7 @@ class TrainState:
             self.mixture,
         ):
             part.reset()
-        for callback in self.callbacks.values():
-            callback.reset()
+        self.callbacks.reset()
 
 
 @dataclass(frozen=True)

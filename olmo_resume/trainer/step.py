@@ -138,6 +138,7 @@ class Stepper:
             loss=measured.loss,
             grad_norm=measured.total_norm,
             grad_norms=measured.norms,
+            counts=measured.counts,
             learning_rate=rate,
         )
         self.custom.before_update(shown)

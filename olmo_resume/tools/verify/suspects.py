@@ -3,9 +3,9 @@
 import gc
 import json
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,15 +27,22 @@ _ADVICE = {
         "Keep state in a callback's state_dict or the optimizer's state, and none in a module",
     ),
 }
+_IN_PASSES = (
+    "which a forward pass changes. A rank runs only its own microbatches, and also blanks when it "
+    "is idle, evaluations and probes. To count in a forward hook, call add_count and read "
+    "step.counts"
+)
 
 
 class Inspector(Callback):
-    """Notes, before each step, what rank 0's model, callbacks, optimizers and modules hold."""
+    """Notes, before each step, what rank 0's model, callbacks, optimizers and modules hold, and
+    which of those values the step's first forward pass changes."""
 
     changes_training = False
 
     def __init__(self, path: str, modules: list[str]) -> None:
         self._path, self._modules = Path(path), modules
+        self._hooks = ExitStack()
 
     def on_model(self, model: nn.Module) -> None:
         self._model = model
@@ -51,6 +58,22 @@ class Inspector(Callback):
     def before_step(self, number: int) -> None:
         if dist.get_rank():
             return
+        at_the_step, at_the_pass = self._take(), Fingerprints()
+
+        def before(*_: object) -> None:
+            at_the_pass.update(self._take())
+
+        def after(*_: object) -> None:
+            self._hooks.close()
+            changed = fingerprints.differing(at_the_pass, self._take(), VALUE)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps([number, [at_the_step, changed]]) + "\n")
+
+        self._hooks.close()
+        self._hooks.enter_context(self._model.register_forward_pre_hook(before, prepend=True))
+        self._hooks.enter_context(self._model.register_forward_hook(after))
+
+    def _take(self) -> Fingerprints:
         found = fingerprints.of_model(self._model)
         for each in self._objects:
             own = vars(each)
@@ -59,8 +82,12 @@ class Inspector(Callback):
             found |= fingerprints.of_attributes(type(each).__name__, own)
         for name in filter(_is_the_users, self._modules):
             found |= fingerprints.of_attributes(name, vars(sys.modules[name]))
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps([number, found]) + "\n")
+        return found
+
+
+class _Record(NamedTuple):
+    before_the_step: Fingerprints
+    changed_by_a_pass: list[str]
 
 
 def _is_the_users(module: str) -> bool:
@@ -87,23 +114,38 @@ def _explain(straight: Path, other: Path, step: int) -> tuple[str, str] | None:
     """From what the start found, or from how the two runs stood before this step or after it."""
     start = next(event for event in read_events(straight) if event["event"] == "start")
     if found_at_start := start["environment"].get("inexact"):
-        cause, advice = _ADVICE[GENERATOR if found_at_start.startswith("draws") else VALUE]
-        return cause, f"the model's forward pass {found_at_start}. {advice}"
+        cause, advice = _ADVICE[GENERATOR if "draws from" in found_at_start else VALUE]
+        return cause, f"{found_at_start}. {advice}"
     expected, found = _read(straight), _read(other)
+    # By the straight run's last step, its caches are full.
+    in_passes = expected[max(expected)].changed_by_a_pass if expected else []
     for number in (n for n in (step, step + 1) if n in expected and n in found):
+        theirs = found[number].before_the_step
         for kind, (cause, advice) in _ADVICE.items():
-            if places := fingerprints.differing(expected[number], found[number], kind):
-                # What the resumed job has not set at all is more likely a cache.
-                places.sort(key=lambda place: place not in found[number])
-                named = " or ".join(places[:_MOST_NAMED])
-                return cause, f"{named}, which by then differs from the straight run's. {advice}"
-    return None
+            places = fingerprints.differing(expected[number].before_the_step, theirs, kind)
+            if not places:
+                continue
+            owners = {place.rpartition(".")[0] for place in places}
+            related = [place for place in in_passes if place.rpartition(".")[0] in owners]
+            # If all was alike before the step, the resume had brought everything back.
+            if kind == VALUE and (blamed := related or (in_passes if number > step else [])):
+                return _blame_passes(blamed)
+            # What the resumed job has not set at all is more likely a cache.
+            places.sort(key=lambda place: place not in theirs)
+            named = " or ".join(places[:_MOST_NAMED])
+            return cause, f"{named}, which by then differs from the straight run's. {advice}"
+    return _blame_passes(in_passes) if in_passes else None
 
 
-def _read(run: Path) -> dict[int, Fingerprints]:
-    steps: dict[int, Any] = {}
+def _blame_passes(places: list[str]) -> tuple[str, str]:
+    return _ADVICE[VALUE][0], f"{' or '.join(places[:_MOST_NAMED])}, {_IN_PASSES}"
+
+
+def _read(run: Path) -> dict[int, _Record]:
+    steps = {}
     with suppress(FileNotFoundError):
         for line in record_of(run).read_text(encoding="utf-8").splitlines():
             with suppress(ValueError):  # A kill may have cut it short.
-                steps.update([json.loads(line)])
+                number, record = json.loads(line)
+                steps[number] = _Record(*record)
     return steps

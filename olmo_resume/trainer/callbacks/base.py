@@ -47,6 +47,7 @@ class Step(Occasion):
     loss: float  # The cross-entropy, as a mean over the global batch.
     grad_norm: float  # Before clipping.
     tokens: int  # Seen so far, this step's included.
+    counts: Mapping[str, Tensor]  # What the batch's forward passes gave to `add_count`.
     peak_bytes: int
     indices: np.ndarray  # The instances of the global batch.
     instance_losses: np.ndarray
@@ -60,6 +61,7 @@ class Update(Occasion):
     loss: float
     grad_norm: float
     grad_norms: Mapping[str, float]  # Of each parameter that has a gradient.
+    counts: Mapping[str, Tensor]
     learning_rate: float  # A hook may change it.
     skipped: bool = False
 

@@ -21,7 +21,7 @@ from olmo_resume.trainer.callbacks.base import (
     Step,
     Update,
 )
-from olmo_resume.trainer.callbacks.saved import CallbackState
+from olmo_resume.trainer.callbacks.saved import CallbackState, SavedCallbacks
 from olmo_resume.trainer.recorder import Recorder
 
 
@@ -29,7 +29,7 @@ from olmo_resume.trainer.recorder import Recorder
 class UserCallbacks(Callback):
     """One callback that stands for all of the user's. With none, it costs a step nothing."""
 
-    parts: Mapping[str, CallbackState]
+    parts: SavedCallbacks
     engine: TransformerEngine
     recorder: Recorder
     kept_step: int | None = None  # The last whose checkpoint a callback asked to have kept.
@@ -37,10 +37,10 @@ class UserCallbacks(Callback):
     _rolled_back: bool = False
 
     def defines(self, hook: str) -> bool:
-        return any(part.defines(hook) for part in self.parts.values())
+        return any(part.defines(hook) for part in self.parts)
 
     def _call(self, hook: str, key: object, *arguments: Any) -> None:
-        for part in self.parts.values():
+        for part in self.parts:
             if part.defines(hook):
                 with self._running(part, hook, key):
                     getattr(part.callback, hook)(*arguments)
@@ -62,7 +62,7 @@ class UserCallbacks(Callback):
                 self.kept_step = occasion.number
 
     def show_model(self) -> None:
-        for part in self.parts.values():
+        for part in self.parts:
             with self._running(part, "on_model", None), self.engine.world.together():
                 part.show_model(self.engine)
 
@@ -76,6 +76,8 @@ class UserCallbacks(Callback):
         if self._rolled_back:  # As a job that resumed from that checkpoint would have.
             self._rolled_back = False
             self.on_start(number - 1)
+        for part in self.parts:
+            part.check_early()
         self._call("before_step", number, number)
 
     def edit(self, data: StepData) -> StepData:
@@ -109,7 +111,7 @@ class UserCallbacks(Callback):
         self._agree("after_step", step)
         if self._update is not None:
             step.requests, self._update = [*step.requests, *self._update.requests], None
-        parts, engine, recorder = self.parts.values(), self.engine, self.recorder
+        parts, engine, recorder = self.parts, self.engine, self.recorder
         if any(p.defines("after_step") and p.callback.changes_training is not False for p in parts):
             engine.take_digests()  # It may have changed the weights.
             assert recorder.open_row is not None
@@ -117,7 +119,7 @@ class UserCallbacks(Callback):
 
     def weights_to_evaluate(self) -> dict[str, Mapping[str, Tensor]]:
         found: dict[str, Mapping[str, Tensor]] = {}
-        for part in self.parts.values():
+        for part in self.parts:
             for label, weights in part.callback.weights_to_evaluate().items():
                 if label in found or not re.fullmatch(r"[\w.-]+", label):
                     raise UserError(
@@ -141,5 +143,5 @@ class UserCallbacks(Callback):
         self._call("after_row", row["step"], row)
 
     def close(self) -> None:
-        for part in self.parts.values():
+        for part in self.parts:
             part.callback.close()

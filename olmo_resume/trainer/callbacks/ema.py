@@ -31,6 +31,14 @@ class EMA(Callback):
     def on_model(self, model: nn.Module) -> None:
         self._weights: dict[str, Any] = dict(model.named_parameters())
 
+    def on_start(self, number: int) -> None:
+        """The average of a parameter that a fork has added starts from its values."""
+        if self.average:
+            self.average = {
+                name: self.average[name] if name in self.average else each.detach().clone()
+                for name, each in self._weights.items()
+            }
+
     @torch.no_grad()
     def after_step(self, step: Step) -> None:
         if step.number < self.start or (step.number - self.start) % self.every:

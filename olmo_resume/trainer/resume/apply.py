@@ -68,7 +68,7 @@ class Start:
         """Make the run ready to step. False means that it had already ended, and is untouched."""
         config, folder, state = self.config, self.folder, self.state
         state.code = self.world.on_rank_zero(
-            partial(describe_code, self.timetable.config, state.callbacks.values())
+            partial(describe_code, self.timetable.config, state.callbacks)
         )
         catalog, situation = find.survey(folder)
         choice = choose(catalog, config, situation)

@@ -122,19 +122,17 @@ class Restorer:
 
     def try_model(self) -> None:
         size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)
-        if found := self.engine.try_custom_model(self.data.dataset.blank(size)):
-            self.environment["inexact"] = ", and ".join(found[:3])
-            self.warn(
-                "The model's forward pass %s, so a resume or another rank count may not be exact. "
-                "docs/forking.md says what keeps a fork exact.",
-                self.environment["inexact"],
-            )
+        self.engine.try_custom_model(self.data.dataset.blank(size))
+        self.environment |= self.engine.promise.record
 
     def _load(self, source: Source, continuation: Continuation) -> bytes | None:
         engine, saved = self.engine, source.description
-        parts = {"optimizer": engine.optimizer, **self.state.parts}
+        callbacks = self.state.callbacks
+        parts = {"optimizer": engine.optimizer, **self.state.own_parts}
         if not one_shots.restarts_the_count(continuation.acting):
-            parts["trainable"] = engine.trainable
+            for note in callbacks.follow(saved, engine.world, continuation.inherited or {}):
+                self.warn("%s", note)
+            parts |= {"trainable": engine.trainable, **callbacks.parts}
         if not saved.run_id:  # Other software saves at most the optimizer's part.
             parts = {name: part for name, part in parts.items() if name in saved.parts}
         if inherited := continuation.inherited:
@@ -142,6 +140,7 @@ class Restorer:
             self._name_the_new(source, inherited)
         moments = continuation.loads_optimizer
         generators = engine.load(source, parts, weights=not inherited, moments=moments)
+        callbacks.check_loaded()
         self.state.after_load(saved)
         with engine.world.together():
             if not one_shots.restarts_the_count(continuation.acting) and "order" in saved.parts:

@@ -6,10 +6,9 @@ from dataclasses import replace
 
 import torch
 
-from olmo_resume.checkpoint.source import Description, Source, TensorSpec
+from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
-from olmo_resume.distributed.shards import Shard
-from olmo_resume.distributed.world import World
+from olmo_resume.distributed.shards import Shard, equal_share
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, OlmoResumeError
 from olmo_resume.trainer.resume.folder import RunFolder
@@ -59,7 +58,11 @@ def _copy_earlier(
         saved = source.description
         if saved.run_id != run_id or not _leads_here(state.steering, saved):
             raise CheckpointError(f"{source.location} is of another run or branch.")
-        tensors = {name: _own_rows(spec, engine.world) for name, spec in source.specs.items()}
+        rank, ranks = engine.world.rank, engine.world.size
+        tensors = {
+            name: equal_share(spec.shape, getattr(torch, spec.dtype), rank, ranks)
+            for name, spec in source.specs.items()
+        }
         with engine.world.together():
             source.load(tensors)
         return source, tensors, source.rank_state(engine.world.rank) or b""
@@ -79,17 +82,6 @@ def _copy_earlier(
     description = replace(source.description, run_id=state.run_id)
     store.save(description, tensors, rank_state, ephemeral=False, protect_from=reach[-1])
     return True
-
-
-def _own_rows(spec: TensorSpec, world: World) -> Shard:
-    """Room on the host for this rank's equal share of any tensor."""
-    rows = spec.shape[0] if spec.shape else 1
-    each = -(-rows // world.size)
-    first, stop = (min(rank * each, rows) for rank in (world.rank, world.rank + 1))
-    local = torch.empty(stop - first, *spec.shape[1:], dtype=getattr(torch, spec.dtype))
-    if not spec.shape:
-        return Shard(local.squeeze(0), (), primary=world.rank == 0)
-    return Shard(local, spec.shape, first)
 
 
 def _leads_here(now: Steering, saved: Description) -> bool:
