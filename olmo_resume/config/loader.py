@@ -34,7 +34,8 @@ def load_config(
     # OmegaConf takes a tenth of a second to import, which commands that read a run need not pay.
     from olmo_resume.config.reading.interpolation import resolve
 
-    add_defaults(tree := read_tree(path), TrainConfig)
+    _drop_stored_acceptance(tree := read_tree(path))
+    add_defaults(tree, TrainConfig)
     apply_overrides(tree, overrides)
     add_defaults(tree, TrainConfig)  # For the sections that overrides made.
     read = resolve(tree, unneeded, unmatched_globs)
@@ -103,6 +104,15 @@ def _find(tree: Node, key: str) -> Node:
     for name in key.split("."):
         tree = tree.value[int(name) if isinstance(tree.value, list) else name]
     return tree
+
+
+def _drop_stored_acceptance(tree: Node) -> None:
+    """A run's own config.yaml states every default, and `on_mismatch: warn` there is no choice."""
+    is_stored = tree.value.keys() >= {"device_train_grad_accum", "reduce_group_size", "checkpoint"}
+    section = tree.value["checkpoint"].value if is_stored else None
+    given = section.get("on_mismatch") if isinstance(section, dict) else None
+    if section and given is not None and given.value == "warn":
+        del section["on_mismatch"]
 
 
 def _update_old_spellings(tree: Node) -> None:

@@ -1,11 +1,15 @@
 """The rest of a run, stage by stage: whether each stage's schedule fits, and any step's rate."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.schedule import Schedule, Span, last_step, spans
 from olmo_resume.progress import Progress
+
+# A change of the rate is a jump if it is more than both of these shares.
+_JUMP_OF_THE_RATE, _JUMP_OF_THE_PEAK = 0.1, 0.01
 
 
 def moves_the_schedule(config: TrainConfig, keys: Iterable[str]) -> bool:
@@ -41,12 +45,8 @@ def check_course(
         if span.steps:
             where = f"In stages[{begun + span.stage - 1}], " if span.stage else ""
             schedule.check_decay(span.start, where, begins=begins)
-        if span.steps and before and not is_new and _moves_a_decay(before, schedule, span.start):
-            warnings.append(
-                f"stages[{begun + span.stage - 1}] changes the tokens in a step during the decay, "
-                f"which moves its end, so the rate jumps after step {span.start.step:,}. For an "
-                "even decay, set scheduler.t_max, or give max_duration in scheduler.units."
-            )
+        if span.steps and span is not rest[0] and before:
+            refuse_a_jump(before, schedule, span.start, begun + span.stage - 1)
         before, earlier = schedule, span.stage
     last, end = rest[-1], last_step(config, now, instances)
     if end is not None and rest[1:] and end < last.start.step:
@@ -63,9 +63,50 @@ def check_course(
     return warnings
 
 
-def _moves_a_decay(before: Schedule, after: Schedule, now: Progress) -> bool:
-    decays = before.is_decaying(now) or after.is_decaying(now)
-    return decays and before.end_from(now) != after.end_from(now)
+def refuse_a_jump(before: Schedule, after: Schedule, now: Progress, stage: int | None) -> None:
+    """Refuse a rate that jumps at `now` only because the schedule's end has moved.
+
+    `stage` is the place in `stages` of the one that begins there, or None at a resume.
+    """
+    if _sets_the_rate(before.config, after.config):
+        return
+    shaped = replace(before, config=replace(before.config, scheduler=after.config.scheduler))
+    try:
+        old, asked, new = (
+            s.learning_rate(now.step, now.tokens) for s in (before, shaped, after)
+        )
+    except ValueError:  # It depends on the size of the data, which is not known.
+        return
+    peak = after.config.optimizer.learning_rate
+    least = _JUMP_OF_THE_PEAK * peak
+    if any(abs(new - rate) <= max(_JUMP_OF_THE_RATE * rate, least) for rate in (old, asked)):
+        return
+    old_end, new_end = before.end_from(now), after.end_from(now)
+    form = "--{}={}" if stage is None else "`{}: {}`"
+    ways = [f"{form.format('scheduler.t_max', old_end)} keeps the old curve, and then its floor"]
+    if old and new:
+        rate = form.format("optimizer.learning_rate", f"{peak * old / new:.6g}")
+        ways.append(f"{rate} goes on from the present rate")
+    ways.append(f"{form.format('scheduler.t_max', new_end)} accepts the jump")
+    cause, where = "the changed settings or data move", "Pass one of these from now on"
+    if stage is not None:
+        cause, where = f"stages[{stage}] moves", "Set one of these in that stage"
+    raise ConfigError(
+        f"The learning rate would jump from {old:.4g} to {new:.4g} after step {now.step:,}, since "
+        f"{cause} the schedule's end from {old_end:,} to {new_end:,} "
+        f"{after.config.scheduler.units}. {where}: {'; '.join(ways)}."
+    )
+
+
+def _sets_the_rate(old: TrainConfig, new: TrainConfig) -> bool:
+    """Whether the user has chosen another peak, another curve, or where the curve ends."""
+    was, now = old.scheduler, new.scheduler
+    return (
+        old.optimizer.learning_rate != new.optimizer.learning_rate
+        or (was.name, was.units, was.olmo_core) != (now.name, now.units, now.olmo_core)
+        or (now.name == "wsd" and was.t_decay != now.t_decay)
+        or was.t_max != now.t_max
+    )
 
 
 def tokens_by(rest: Sequence[Span], step: int) -> int:

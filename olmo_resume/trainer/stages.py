@@ -17,6 +17,10 @@ from olmo_resume.progress import Progress
 
 Stage = dict[str, Any]  # As `config_to_dict` gives it.
 _PATHS = re.compile(r"(\b|_)paths\b")
+_MAY_BE_AS_TRAINED = (
+    *("softmax_auxiliary_loss", "auxiliary_loss_multiplier"),
+    *("optimizer.betas", "optimizer.eps", "optimizer.weight_decay"),
+)
 
 
 class Stages:
@@ -31,19 +35,25 @@ class Stages:
     def __init__(self, declared: TrainConfig, warn: Callable[..., None]) -> None:
         self._warn = warn
         self.declared, self._stored = declared, config_to_dict(declared)
-        self.config = copy.deepcopy(declared) if declared.stages else declared
+        self.config = copy.deepcopy(declared)
         self.number = 0  # How many stages have begun.
         self.rebuilds: dict[str, Callable[[], None]] = {}  # Collective, and called in this order.
         self._keys = _keys(self._stored["stages"])
         self._configs = stage_configs(declared)
         self._sources = {name for config in self._configs for name in config.data.sources or ()}
         self._replaced: dict[str, Any] = {}  # The config's own values, when a stage last set them.
+        # The settings that OLMo ignored, each as it was `stated` and as it was `trained`.
+        self._as_trained: dict[str, dict[str, Any]] = {}
+        self._first = declared  # With those put in.
 
     @property
     def in_force(self) -> dict[str, Any]:
         """The present value of each key that any stage sets."""
-        settings = config_to_dict(self.config) if self._keys else {}
-        return {key: value_at(settings, key) for key in self._keys}
+        return self._values(self._keys)
+
+    def _values(self, keys: list[str]) -> dict[str, Any]:
+        settings = config_to_dict(self.config) if keys else {}
+        return {key: value_at(settings, key) for key in keys}
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -83,6 +93,7 @@ class Stages:
 
     def follow(self, saved: Description, *, own: bool) -> str | None:
         """Go to a checkpoint's stage. If the config rewrites its past, say how, and go to none."""
+        self._keep_as_trained(saved, own=own)
         part, declared = saved.parts.get("stages", {}), self._stored["stages"]
         past = part.get("past", [])
         if not own and not any(_is_past(stage, saved) for stage in declared):
@@ -110,38 +121,57 @@ class Stages:
         stages = list(self.declared.stages)
         for number, stage in enumerate(stages[: len(past)]):
             stages[number] = replace(stage, set={k: edits.get(k, v) for k, v in stage.set.items()})
-        self._configs = stage_configs(replace(self.declared, stages=stages))
+        self._configs = stage_configs(replace(self._first, stages=stages))
         self._switch(len(past))
         return None
 
+    def _keep_as_trained(self, saved: Description, *, own: bool) -> None:
+        """Go on with the values that OLMo really used, where the user has not chosen others."""
+        is_new_run = self.declared.reset_trainer_state and not own
+        is_new_run = is_new_run and not saved.config.get("reset_trainer_state")
+        self._as_trained = {
+            key: values
+            for key, values in saved.parts.get("as_trained", {}).items()
+            if key in _MAY_BE_AS_TRAINED
+            and value_at(self._stored, key) in values.values()
+            and not is_new_run
+        }
+        self._first = copy.deepcopy(self.declared) if self._as_trained else self.declared
+        for key, values in self._as_trained.items():
+            holder, name = _place_of(self._first, key)
+            setattr(holder, name, type(getattr(holder, name))(values["trained"]))
+
     def restart(self) -> None:
         """Go back to before the first stage."""
-        self._configs, self._replaced = stage_configs(self.declared), {}
+        self._configs, self._replaced = stage_configs(self._first), {}
         self._switch(0)
 
     def saved_parts(self) -> dict[str, Any]:
         """A checkpoint's config lists the stages to come. This is what it knows of the others."""
         past = self._stored["stages"][: self.number]
-        return {"stages": {"past": past, "replaced": dict(self._replaced)}} if past else {}
+        parts = {"stages": {"past": past, "replaced": dict(self._replaced)}} if past else {}
+        return parts | ({"as_trained": self._as_trained} if self._as_trained else {})
 
     def _switch(self, number: int) -> list[Change]:
         """Put that stage's settings in force, and rebuild what depends on those that change."""
-        old, target = self.in_force, self._configs[number]
-        for key in self._keys:
-            holder, source, (name, *inner) = self.config, target, key.split(".")
-            # Sections stay the same objects, since parts hold those too. One may come or go whole.
-            if inner and getattr(holder, name) and getattr(source, name):
-                holder, source, name = getattr(holder, name), getattr(source, name), inner[0]
-            name = name.partition("[")[0]
-            setattr(holder, name, copy.deepcopy(getattr(source, name)))
+        keys = list(dict.fromkeys([*self._keys, *_MAY_BE_AS_TRAINED]))
+        old, target = self._values(keys), self._configs[number]
+        for key in keys:
+            setattr(*_place_of(self.config, key), copy.deepcopy(getattr(*_place_of(target, key))))
         self.number, self.config.stages = number, target.stages
-        pairs = ((key, old[key], new) for key, new in self.in_force.items())
+        pairs = ((key, old[key], new) for key, new in self._values(keys).items())
         changes = [Change(key, was, new, "training") for key, was, new in pairs if was != new]
         stale = {part for change in changes for part in parts_using(change.key)}
         for part, rebuild in self.rebuilds.items():
             if part in stale or (changes and part not in STAGED):
                 rebuild()
         return changes
+
+
+def _place_of(config: TrainConfig, key: str) -> tuple[object, str]:
+    """The object and the attribute to replace. Sections stay, since parts hold those too."""
+    name, *inner = (part.partition("[")[0] for part in key.split("."))
+    return (getattr(config, name), inner[0]) if inner else (config, name)
 
 
 def in_words(changes: Iterable[Change]) -> str:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 
 from olmo_resume.compat.detect import latest_foreign, open_foreign
@@ -260,20 +261,24 @@ def test_local_with_hybrid_replicas(copy_of, expected):
     assert_same_bits(tensors_of(open_foreign(folder)), expected)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "flag"),
-    [
-        ("multiplier: 0.0001", "multiplier: 1.0e-05", "--auxiliary_loss_multiplier=1e-4"),
-        ("auxiliary_loss: true", "auxiliary_loss: false", "--softmax_auxiliary_loss=true"),
-    ],
-)
-def test_the_config_holds_the_z_loss_that_olmo_really_used(copy_of, old, new, flag):
-    config = copy_of("olmo_core") / "config.yaml"
-    config.write_text(config.read_text().replace(old, new).replace("_loss: null", "_loss: true"))
-    source = open_foreign(config.parent)
-    assert source.description.config["auxiliary_loss_multiplier"] == 1e-4
-    assert source.description.config["softmax_auxiliary_loss"] is True
-    assert any(flag in note for note in source.notes)
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_config_holds_what_olmo_really_trained_with(copy_of, name):
+    config = copy_of(name) / "config.yaml"
+    trained = open_foreign(config.parent).description
+    assert "as_trained" not in trained.parts
+    stated = yaml.safe_load(config.read_text())
+    stated |= {"fused_loss": True, "softmax_auxiliary_loss": False}
+    stated |= {"auxiliary_loss_multiplier": 1e-5}
+    stated["optimizer"] |= {"betas": [0.5, 0.6], "eps": 0.25}
+    config.write_text(yaml.safe_dump(stated))
+    found = open_foreign(config.parent).description
+    assert found.config == trained.config | {"fused_loss": True}
+    assert {key: values["stated"] for key, values in found.parts["as_trained"].items()} == {
+        "softmax_auxiliary_loss": False,
+        "auxiliary_loss_multiplier": 1e-5,
+        "optimizer.betas": [0.5, 0.6],
+        "optimizer.eps": 0.25,
+    }
 
 
 def test_settings_of_other_olmo_versions_are_named_and_passed_over(copy_of):

@@ -53,20 +53,21 @@ def test_switching_does_not_start_a_second_stage_again(olmos):
     olmos.assert_follows("run", 16)
 
 
-def test_the_z_loss_multiplier_shows_as_a_changed_setting(olmos):
+def test_what_olmo_ignored_goes_on_as_it_was_trained_until_the_user_changes_it(olmos):
     config = olmos / "run" / "step15" / "config.yaml"
-    config.write_text(config.read_text().replace("multiplier: 0.0001", "multiplier: 1.0e-05"))
-    start = [f"--load_path={config.parent}", "--stop_at=16"]
-    output = olmos.train("a", *start, "--auxiliary_loss_multiplier=1e-5", ranks=1)
-    assert "--auxiliary_loss_multiplier=1e-4" in output
-    (event,) = olmos.events("a", "change")
-    assert event["changes"] == [
-        {"key": "auxiliary_loss_multiplier", "old": 1e-4, "new": 1e-5, "kind": "training"}
-    ]
-    assert olmos.rows("a")[0]["train/ZLoss"] == pytest.approx(olmos.expected[15]["z_loss"] / 10)
-    olmos.train("b", *start, "--auxiliary_loss_multiplier=1e-4", ranks=1)
-    assert not olmos.events("b", "change")
-    olmos.assert_follows("b", 16, 16)
+    stated = config.read_text().replace("multiplier: 0.0001", "multiplier: 1.0e-05")
+    config.write_text(re.sub(r"\n  eps: .*", "\n  eps: 0.5", stated))
+    same = f"--load_path={config.parent}", "--auxiliary_loss_multiplier=1e-5", "--optimizer.eps=0.5"
+    output = olmos.resume("a", *same, "--stop_at=16", ranks=1)
+    assert "auxiliary_loss_multiplier stays 0.0001" in output and "Changed settings" not in output
+    assert "This is an exact continuation" in olmos.resume("a", *same, "--stop_at=18", ranks=1)
+    olmos.assert_follows("a", 16, 18)
+
+    stage = "--stages=[{at: 18, set: {auxiliary_loss_multiplier: 1e-5}}]"
+    for name, change, factor in (("b", "--auxiliary_loss_multiplier=2e-4", 2), ("c", stage, 0.1)):
+        olmos.train(name, *same, f"--load_path={olmos / 'a'}", change, "--stop_at=19", ranks=1)
+        expected = factor * olmos.expected[18]["z_loss"]
+        assert olmos.rows(name)[0]["train/ZLoss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_olmos_files_are_known_by_their_paths_alone(olmos):

@@ -1,5 +1,6 @@
 """One-shot settings, changed settings, and the branches that they make."""
 
+import re
 import shutil
 import signal
 from functools import partial
@@ -177,6 +178,23 @@ def test_a_requeue_continues_its_own_run_and_a_finished_one_is_left_alone(lab):
     assert snapshot() == before
     lab.resume("requeued", *flags, "--max_duration=31", ranks=1)
     assert lab.status("requeued")["step"] == lab.status("requeued")["saved_step"] == 31
+
+
+def test_a_finished_run_is_not_extended_with_a_jump_of_its_rate(lab):
+    flags = f"--load_path={lab / 'reference'}", "--max_duration=90", "--stop_after=1"
+    output = lab.train("longer", *flags, ranks=1, exit_code=2)
+    assert "would jump from 0.0003 to 0.002464 after step 30" in output
+    lab.train("longer", *flags, re.search(r"--scheduler.t_max=\d+", output)[0], ranks=1)
+    assert lab.rows("longer")[0][RATE] == lab.rows("reference")[-1][RATE]
+
+
+def test_a_group_does_not_take_another_optimizers_moments(lab):
+    group = "--optimizer.groups=[{params: ['*_proj.weight'], optimizer: lionw}]"
+    flags = f"--load_path={lab / 'reference/step5'}", group, "--stop_after=1"
+    output = lab.train("lion", *flags, ranks=1, exit_code=2)
+    assert "att_proj.weight was under adamw and is now under lionw" in output
+    lab.train("lion", *flags, re.search(r"--reset_\w+", output)[0], ranks=1)
+    assert lab.rows("lion")[0]["optim/updates"] == 1
 
 
 @pytest.mark.parametrize(("duration", "steps"), [("2ep", 4), ("300T", 3), ("'3'", 3)])

@@ -5,10 +5,12 @@ import re
 import signal
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from olmo_resume.analysis.timeline import Timeline
+from olmo_resume.config import load_config
 from olmo_resume.tools.replay import replay
 from olmo_resume.trainer.resume.code import digests_of, edits
 from tests.runs import Lab, exact_rows
@@ -61,6 +63,15 @@ def test_a_resume_after_a_kill_compares_the_steps_that_it_runs_again(lab, fault,
 
 def advice_in(output):
     return re.search(r"--checkpoint.on_mismatch=\w+", output)[0]
+
+
+def test_a_stored_config_accepts_no_mismatch_but_its_user_may(tmp_path):
+    stored = Path(__file__).parents[1] / "release/made/sharded/config.yaml"
+    (typed := tmp_path / "typed.yaml").write_text("checkpoint: {on_mismatch: warn}")
+    assert "on_mismatch: warn" in stored.read_text()
+    configs = load_config(stored), load_config(stored, ["--checkpoint.on_mismatch=warn"])
+    found = [config.checkpoint.on_mismatch for config in (*configs, load_config(typed))]
+    assert found == ["stop", "warn", "warn"]
 
 
 FORK = """

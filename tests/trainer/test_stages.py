@@ -128,7 +128,7 @@ def test_a_stage_that_the_run_never_trains_in_is_named():
 
 
 def test_a_cooldown_is_told_of_a_stage_that_would_undo_its_schedule():
-    stages = [{"at": 30, "set": {"max_duration": 90}}]
+    stages = [{"at": 30, "set": {"max_duration": 90, "scheduler.t_max": 90}}]
     scheduler = {"name": "wsd", "t_warmup": 0, "t_decay": 10}
     config = config_from_dict(SETTINGS | {"stages": stages, "scheduler": scheduler})
     trunk, now = Schedule(config_from_dict(SETTINGS), 30), Progress(20)
@@ -150,6 +150,7 @@ def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab)
         ([{"at": 5, "set": {"seed": 1}}], "seed cannot change"),
         ([{"at": 5, "set": {"save_folder": "b"}}], "save_folder cannot change"),
         ([{"at": 5, "set": {"optimizer.name": "lionw"}}], "optimizer.name cannot change"),
+        ([{"at": 5, "set": {"optimizer.groups": []}}], "optimizer.groups cannot change"),
         ([{"at": 5, "set": {"optimizer.lerning_rate": 1}}], "learning_rate"),
         ([{"at": 5, "set": {"global_train_batch_size": 0}}], r"stages\[0\].*batch_size"),
         ([{"at": 5, "set": {"scheduler.name": "wsd"}}], "needs scheduler.t_decay"),

@@ -1,5 +1,7 @@
 """The `config.yaml` in a classic checkpoint, corrected where OLMo did not follow it."""
 
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from olmo_resume.compat.stored import Span, damaged, reading
@@ -11,6 +13,7 @@ from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
 
 UPSTREAM_Z_MULTIPLIER = 1e-4
+GROUP_SETTINGS = ("betas", "eps", "weight_decay")  # Those that `correct` reads.
 
 
 def read_config(folder: str, notes: list[str]) -> dict[str, Any]:
@@ -46,18 +49,27 @@ def _drop_unknown(values: dict[str, Any], section: type, prefix: str = "") -> li
     return dropped
 
 
-def correct_z_loss(config: dict[str, Any], notes: list[str]) -> None:
-    """Put in the Z-loss that OLMo applied, so that ours differing from it shows as a change."""
-    if config.get("fused_loss") and not config["softmax_auxiliary_loss"]:
-        config["softmax_auxiliary_loss"] = True
-        notes.append(
-            "OLMo's fused_loss applied Z-loss although softmax_auxiliary_loss was false. "
-            "Pass --softmax_auxiliary_loss=true to keep it."
-        )
-    stated = config.get("auxiliary_loss_multiplier")
-    if config.get("softmax_auxiliary_loss") and stated != UPSTREAM_Z_MULTIPLIER:
-        config["auxiliary_loss_multiplier"] = UPSTREAM_Z_MULTIPLIER
-        notes.append(
-            f"OLMo trained it with a Z-loss multiplier of 1e-4, although its config says {stated}. "
-            "Pass --auxiliary_loss_multiplier=1e-4 to keep that."
-        )
+def correct(config: dict[str, Any], groups: Iterator[Mapping[str, Any]]) -> dict[str, Any]:
+    """Put in the values that OLMo trained with, and return both values of each that differs.
+
+    `groups` are the optimizer's. Each time that OLMo loads them, they outrank its config.
+    """
+    if not config:
+        return {}
+    trained: dict[str, Any] = {}
+    if config["fused_loss"] or config["softmax_auxiliary_loss"]:
+        trained["softmax_auxiliary_loss"] = True
+        trained["auxiliary_loss_multiplier"] = UPSTREAM_Z_MULTIPLIER
+    if first := next(groups, None):
+        if "betas" in first:
+            trained["optimizer.betas"] = [float(beta) for beta in first["betas"]]
+        if "eps" in first:
+            trained["optimizer.eps"] = float(first["eps"])
+        if all(group.get("weight_decay") == 0 for group in chain([first], groups)):
+            trained["optimizer.weight_decay"] = 0.0  # A load replaces only decays above 0.
+    differing = {}
+    for key, value in trained.items():
+        section, _, name = key.rpartition(".")
+        if (holder := config[section] if section else config)[name] != value:
+            differing[key], holder[name] = {"stated": holder[name], "trained": value}, value
+    return differing

@@ -2,12 +2,14 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
+from olmo_resume.compat.pickles import unpickle
 from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor, box_pieces
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, once_per_file, reading
@@ -25,7 +27,7 @@ def open_olmo_core(location: str) -> ForeignSource:
     first_shard = found.path("optim", "rank_0.safetensors")
     found.has_optimizer = remote.exists(index) or remote.exists(first_shard)
     if found.has_optimizer:
-        scalars = []
+        scalars, groups = [], []
         for entry, tensor in _read_folder(found.path("optim")).items():
             name, _, key = entry.removeprefix("state.").rpartition(".__")
             if key in MOMENTS:
@@ -35,6 +37,10 @@ def open_olmo_core(location: str) -> ForeignSource:
                 scalars.append((key, name, tensor))
             elif entry.startswith("state."):
                 found.left_out.add(key)
+            elif re.fullmatch(r"param_group\d+", entry):
+                groups.append(tensor)
+        pickles = (each.elements(0, each.shape[0]).numpy().tobytes() for each in groups)
+        found.groups = (unpickle(content, index) for content in pickles)
         with reading(index):
             values = in_threads(lambda scalar: scalar[2].elements(0, 1).item(), scalars)
             for (key, name, tensor), value in zip(scalars, values, strict=True):

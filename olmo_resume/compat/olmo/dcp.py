@@ -1,6 +1,10 @@
 """Torch's distributed checkpoints: OLMo's `torch_new`, and `olmo_core` from ai2-olmo-core 1."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from olmo_resume.compat.dcp import DcpFolder
+from olmo_resume.compat.olmo.config import GROUP_SETTINGS
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
 from olmo_resume.compat.pieces import ForeignSource
 from olmo_resume.compat.stored import reading
@@ -34,8 +38,17 @@ def _open(location: str, folder: str, format: str) -> ForeignSource:
                 found.left_out.add(key)
         for entry, value in zip(scalars, in_threads(saved.value, scalars), strict=True):
             found.add_scalar(*scalars[entry], value, saved.file_of(entry))
+    found.groups = _groups(saved)
     found.notes.append(
         "Its .distcp files carry no step of their own, so one from another save of the same "
         "model cannot always be detected."
     )
     return described_by_config(found, format)
+
+
+def _groups(saved: DcpFolder) -> Iterator[dict[str, Any]]:
+    """They lie under numbers, or once under each parameter's name."""
+    for entry in saved.entries:
+        if entry.startswith("optim.param_groups.") and entry.endswith(".lr"):
+            names = {key: entry.removesuffix("lr") + key for key in GROUP_SETTINGS}
+            yield {key: saved.value(name) for key, name in names.items() if name in saved.entries}

@@ -72,6 +72,8 @@ def _read_rank(found: Contents, rank: int) -> _Rank:
         return result
     file = TorchFile.open(found.path("optim", f"rank{rank}.pt"))
     with reading(file.location):
+        if rank == 0:
+            found.groups = file.content.get("param_groups", ())
         for name, state in state_by_name(file.content).items():
             shape, weight = weights[name]
             for key, value in state.items():

@@ -1,6 +1,6 @@
 """Checks the contents of an OLMo checkpoint, in any format, and makes one source of them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -62,6 +62,7 @@ class Contents:
     has_optimizer: bool = False
     counts: dict[str, tuple[int, str]] = field(default_factory=dict)  # With the file of each.
     averages: dict[str, float] = field(default_factory=dict)
+    groups: Iterable[Mapping[str, Any]] = ()  # The optimizer's, read only as far as is needed.
     notes: list[str] = field(default_factory=list)
     left_out: set[str] = field(default_factory=set)  # Kinds of optimizer state, such as a fork's.
 
@@ -193,6 +194,9 @@ def _progress(counters: Counters, config: dict[str, Any]) -> Progress:
 def described_by_config(found: Contents, format: str) -> ForeignSource:
     """Assemble a checkpoint that OLMo itself wrote."""
     config = olmo_config.read_config(found.location, found.notes)
-    if found.counters:
-        olmo_config.correct_z_loss(config, found.notes)
-    return assemble(found, format, config)
+    with reading(found.location):
+        as_trained = olmo_config.correct(config, iter(found.groups)) if found.counters else {}
+    source = assemble(found, format, config)
+    if as_trained:
+        source.description.parts["as_trained"] = as_trained
+    return source

@@ -60,6 +60,7 @@ def open_torch_legacy(location: str) -> ForeignSource:
     paths = set()
     with reading(first.location):
         found.has_optimizer = "optim" in first.content
+        found.groups = first.content.get("optim", {}).get("param_groups", ())
         for kind, name, value in _entries(first):
             if kind in SCALARS:
                 found.add_scalar(kind, name, first.number(value), first.location)

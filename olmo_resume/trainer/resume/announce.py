@@ -51,6 +51,17 @@ def resume(
 
 
 def changes(source: Source, continuation: Continuation) -> None:
+    changed = {change.key for change in continuation.changes}
+    for key, values in source.description.parts.get("as_trained", {}).items():
+        if key in changed:
+            continue
+        log.info(
+            "%s stays %s, as OLMo trained this run whatever its config said (%s). Any other value "
+            "changes it, and so does a stage.",
+            key,
+            json.dumps(values["trained"]),
+            json.dumps(values["stated"]),
+        )
     if continuation.changes:
         rows = [("setting", "old", "new")]
         rows += [(c.key, json.dumps(c.old), json.dumps(c.new)) for c in continuation.changes]
@@ -59,12 +70,6 @@ def changes(source: Source, continuation: Continuation) -> None:
         log.info("Changed settings, applied from the next step:\n%s", table)
     if edits := continuation.data.changes.in_words:
         log.info("The data has changed, and each file goes on where it was:\n%s", "\n".join(edits))
-    for change in continuation.changes:
-        if change.key == "auxiliary_loss_multiplier" and not source.description.run_id:
-            log.info(
-                "Classic OLMo trained with a Z-loss multiplier of 1e-4, whatever its config said. "
-                "Pass --auxiliary_loss_multiplier=1e-4 to keep that."
-            )
     for key, value in continuation.acting.items():
         log.info(
             "%s: %s acts now. The next checkpoint records that it has.", key, json.dumps(value)

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import LAYOUT, Change, compare
 from olmo_resume.data.mixture.listing import sources_of
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.inheritance import inheritance
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
+from olmo_resume.optim.optimizer import MOMENTS
 from olmo_resume.optim.schedule import last_step
 from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
 from olmo_resume.trainer.data import TrainingData
@@ -128,7 +129,7 @@ def reconcile(
     if not own and (
         other_data.refused
         or inherited
-        or _begins_a_stage(config, data, source, changes, other_data)
+        or _begins_a_stage(engine, data, source, changes, other_data)
     ):
         done = {}  # What acted in an earlier stage of training may act again.
     spent = {key: value for key, value in wanted.items() if key in done and done[key] == value}
@@ -190,7 +191,7 @@ def reconcile(
 
 
 def _begins_a_stage(
-    config: TrainConfig,
+    engine: TransformerEngine,
     data: TrainingData,
     source: Source,
     changes: list[Change],
@@ -198,12 +199,12 @@ def _begins_a_stage(
 ) -> bool:
     """Whether only a reset makes sense of this start. A new `run_name` is no sign of that: launch
     scripts often give each job its own."""
-    saved = source.description
+    config, saved = engine.config, source.description
     if saved.progress is None or not one_shots.set_in(config).keys() & set(one_shots.RESETS):
         return False
     ended = saved.progress.step >= (last_step(config, saved.progress, data.instances) or 0)
     renamed = any(Path(old).name != Path(new).name for old, new in other_data.renamed)
-    return ended or renamed or any(map(_is_another_optimizer, changes))
+    return ended or renamed or bool(_other_optimizers(engine, source, changes))
 
 
 def _was(change: Change) -> str:
@@ -233,10 +234,25 @@ def _is_another_optimizer(change: Change) -> bool:
     return change.key in ("optimizer.name", "optimizer.custom")
 
 
+def _other_optimizers(
+    engine: TransformerEngine, source: Source, changes: list[Change]
+) -> list[str]:
+    """In words. Adam's mean and Lion's have one name, so it is each rule's whole set that tells."""
+    found = [_was(change) for change in changes if _is_another_optimizer(change)]
+    kinds = {kind for each in MOMENTS.values() for kind in each}
+    for name in engine.optimizer.parameters:
+        held = {kind for kind in kinds if f"{kind}/{name}" in source.specs}
+        was = next((rule for rule, own in MOMENTS.items() if own and set(own) == held), None)
+        now = engine.optimizer.rule_of(name)
+        if was not in (None, now) and now != "custom":
+            return [*found, f"{name} was under {was} and is now under {now}"]
+    return found
+
+
 def _refuse_other_optimizer(
     engine: TransformerEngine, source: Source, changes: list[Change]
 ) -> None:
-    found = [_was(change) for change in changes if _is_another_optimizer(change)]
+    found = _other_optimizers(engine, source, changes)
     missing = engine.optimizer.lacks(source.description.parts, source.specs)
     if found or missing:
         cause = found[0] if found else f"it lacks {missing}"

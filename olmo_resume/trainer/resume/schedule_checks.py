@@ -1,4 +1,4 @@
-"""Refuses a start whose schedule does not fit, or whose cooldown would write into its trunk."""
+"""Refuses a start whose schedule does not fit or jumps, or that would write into its trunk."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,12 +7,13 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import config_from_dict, stage_configs
 from olmo_resume.errors import CheckpointError, ConfigError, StorageError
-from olmo_resume.optim.course import check_course
-from olmo_resume.optim.schedule import Schedule
+from olmo_resume.optim.course import check_course, refuse_a_jump
+from olmo_resume.optim.schedule import Schedule, spans
 from olmo_resume.storage.files import redact
 from olmo_resume.trainer.resume.decide import Origin
 from olmo_resume.trainer.resume.find import canonical
 from olmo_resume.trainer.resume.folder import RunFolder
+from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.state import Timetable
 
 _MOST_UNREMARKED_RISE = 1.1
@@ -30,10 +31,30 @@ def check_schedule(
         _warn_of_a_rise(before, timetable, warn)
 
 
-def _schedule_of(saved: Description | None, instances: int) -> Schedule | None:
+def check_the_next_rate(
+    timetable: Timetable, stage: int, saved: Description, continuation: Continuation
+) -> None:
+    """Refuse a resume at which the rate would jump, though nobody set it."""
+    config, instances, now = timetable.config, timetable.instances, timetable.next_start
+    span, mixed = spans(config, now, instances)[0], timetable.state.mixture.current is not None
+    # After a reset of the optimizer the rate warms up again, and a score needs no rate.
+    rewarms = "reset_optimizer_state" in continuation.acting
+    if not span.steps or rewarms or (config.eval_on_load and config.stop_after == 0):
+        return
+    before: Schedule | None = Schedule.at(config, now, instances, mixed=mixed)
+    if continuation.branches:
+        was_mixed = bool(saved.parts.get("mixture", {}).get("current"))
+        before = _schedule_of(saved, continuation.data.earlier["instances"], mixed=was_mixed)
+    if before:
+        after = Schedule.at(span.config, now, instances, mixed=mixed)
+        refuse_a_jump(before, after, now, stage + span.stage - 1 if span.stage else None)
+
+
+def _schedule_of(saved: Description | None, instances: int, mixed: bool = False) -> Schedule | None:
     with suppress(ConfigError):  # Other software may state too little.
         if saved and saved.progress and "scheduler" in saved.config:
-            return Schedule.at(config_from_dict(saved.config), saved.progress, instances)
+            config = config_from_dict(saved.config)
+            return Schedule.at(config, saved.progress, instances, mixed=mixed)
     return None
 
 
