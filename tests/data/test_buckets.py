@@ -333,7 +333,7 @@ def test_a_private_authority_is_trusted_where_a_bundle_names_it(store, tmp_path,
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True)
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, timeout=60)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     store.socket = context.wrap_socket(store.socket, server_side=True)

@@ -83,7 +83,7 @@ def test_moved_data_can_be_named_and_other_data_is_refused(run, capsys):
     assert "--data.paths" in capsys.readouterr().err
     (step,) = printed(capsys, run, "--step", "4", "--text", f"--data.paths=[{run}/b.npy]")
     assert step["instances"][2]["text"] == "text 001"
-    assert step["instances"][2]["source"] == f"{run}/b.npy"
+    assert step["instances"][2]["path_now"] == f"{run}/b.npy"
     write(run / "a.npy", list(TEXT[::-1]), "uint16")
     assert main(["data", str(run), "--step", "3"]) == 2
     assert "not the data that step 3 trained on" in capsys.readouterr().err

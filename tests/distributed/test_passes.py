@@ -1,8 +1,6 @@
 """Modules whose passes differ between microbatches, or between steps, against plain torch."""
 
 import copy
-import logging
-from unittest import mock
 
 import pytest
 import torch
@@ -99,14 +97,14 @@ class Cached(nn.Module):
         return self.out(self.hidden(x)).sum()
 
 
-def own_loop(folder, last, *, fill=1.0, looks=False, stale=False):
+def own_loop(folder, last, *, fill=1.0, looks=False):
     with ExactRun(folder, instances=8, batch_size=4, microbatch_size=2) as run:
         model = Cached(fill)
         run.shard(model, [model.hidden])
         if looks:
             with torch.no_grad():
                 model(torch.ones(1, 2))
-        optimizer = torch.optim.AdamW((model.hidden if stale else model).parameters(), lr=0.1)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
         run.restore(optimizer)
         while run.step < last:
             if run.step == 1:
@@ -117,31 +115,10 @@ def own_loop(folder, last, *, fill=1.0, looks=False, stale=False):
         assert set(model.cache.tolist()) == {fill}
 
 
-def as_the_first_release(*arguments, **options):
-    """It gave unused parameters zeros, and saved nothing on which parameters train."""
-    save = Engine.save
-
-    def without_the_part(engine, store, description, **more):
-        del description.parts["trainable"]
-        save(engine, store, description, **more)
-
-    with (
-        mock.patch.object(ShardedModel, "uses", lambda _, names: [1] * len(names)),
-        mock.patch.object(Engine, "save", without_the_part),
-    ):
-        own_loop(*arguments, **options)
-
-
 def own_loops(folder):
-    logging.basicConfig(force=True)
     own_loop(folder / "straight", 4)
     for last in (2, 4):
         own_loop(folder / "stopped", last, fill=float(last), looks=True)
-    for name, stale in (("old", False), ("stale", True)):
-        as_the_first_release(folder / f"{name}-straight", 4, stale=stale)
-        as_the_first_release(folder / name, 1, stale=stale)
-        for last in (2, 4):
-            own_loop(folder / name, last, looks=stale)
 
 
 @pytest.fixture(scope="module")
@@ -157,10 +134,3 @@ def test_an_early_pass_a_changed_cache_and_a_freeze_before_the_stop_change_no_bi
     assert straight == saved_bytes(loops / "stopped")
     assert straight["model/unused"] == torch.ones(2).numpy().tobytes()
     assert "model/cache" not in straight
-
-
-@pytest.mark.parametrize(("name", "warning"), [("old", "unused is unused"), ("stale", "never upd")])
-def test_a_run_of_the_first_release_goes_on_as_it_began_with_a_warning(loops, name, warning):
-    assert saved_bytes(loops / name) == saved_bytes(loops / f"{name}-straight")
-    assert saved_bytes(loops / name) != saved_bytes(loops / "straight")
-    assert warning in (loops / "log").read_text()

@@ -70,9 +70,9 @@ CONFIG = {
 BAD_BATCHES = (22, 23, 24, 35, 36, 37)  # One rollback before the stop, and one after it.
 
 
-def unpack(folder):
+def unpack(folder, commit=COMMIT):
     """Write the release's package and examples into `folder`. Raises without git's history."""
-    archive = ["git", "-C", str(ROOT), "archive", COMMIT, "olmo_resume", "examples"]
+    archive = ["git", "-C", str(ROOT), "archive", commit, "olmo_resume", "examples"]
     content = subprocess.run(archive, capture_output=True, check=True, timeout=1800).stdout
     with tarfile.open(fileobj=io.BytesIO(content)) as files:
         files.extractall(folder, filter="data")

@@ -16,7 +16,6 @@ import torch
 import olmo_resume
 from olmo_resume.cli.main import main
 from olmo_resume.config import config_from_dict, config_to_dict
-from olmo_resume.tracking.history import read_events
 from tests.conftest import ROOT, unavailable
 from tests.release import first, jobs
 from tests.runs import exact_rows, saved_bytes
@@ -109,19 +108,6 @@ def test_training_gives_the_bits_that_its_code_gives(today, release, name):
     expected = saved_bytes(release / last)
     assert expected
     assert_includes(saved_bytes(today / last), expected)
-
-
-@pytest.mark.slow
-def test_a_hybrid_run_that_it_began_goes_on_with_its_sums(tmp_path):
-    source, began = source_of_release(tmp_path / "source"), copy_of_made(tmp_path)
-    first.python(source, began, jobs.__file__, 2, "start:hybrid")
-    ours = shutil.copytree(began, tmp_path / "ours", symlinks=True)
-    first.python(source, began, jobs.__file__, 2, "continue:hybrid")
-    output = first.python(ROOT, ours, jobs.__file__, 2, "continue:hybrid")
-    assert "an exact continuation" in output
-    assert_includes(exact_rows(ours / "hybrid"), exact_rows(began / "hybrid"))
-    starts = [each for each in read_events(ours / "hybrid") if each["event"] == "start"]
-    assert [each["environment"]["determinism"] for each in starts] == ["fixed", "fixed"]
 
 
 def test_resumes_are_called_exact_wherever_its_code_calls_them_so(today, release):

@@ -196,7 +196,7 @@ for row in history.read_rows("."):
 client.finish(0)
 """
     host = server.url.removeprefix("http://")
-    subprocess.run([sys.executable, "-c", script, host], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", script, host], cwd=tmp_path, check=True, timeout=600)
     assert steps_of(server.rows) == [1, 2, 3, 4]
 
 

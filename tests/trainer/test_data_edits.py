@@ -158,14 +158,12 @@ def test_the_start_and_the_tools_say_what_changed(lab, capsys):
     assert found["first_difference"] == 3 and "web had 75% of the weight" in found["detail"]
 
 
-def test_text_keeps_the_released_keys_and_adds_the_new_ones(lab, capsys):
+def test_text_adds_keys_and_changes_the_meaning_of_none(lab, capsys):
     arguments = "data", lab / "edited", "--step=3", "--model={vocab_size: 258, embedding_size: 258}"
     plain, text = (json.loads(printed(capsys, *arguments, *more)) for more in ([], ["--text"]))
-    assert [each["index"] for each in text["instances"]] == text["indices"]
-    assert plain["instances"] == [
-        {"path": each["source"], "index": each["index_in_file"], "source": each["source_name"]}
-        for each in text["instances"]
-    ]
+    for brief, full in zip(plain["instances"], text["instances"], strict=True):
+        assert brief == {key: full[key] for key in ("path", "index", "source")}
+        assert (full["path_now"], full["start"]) == (full["path"], full["index"] * LENGTH)
 
 
 @pytest.mark.parametrize("step", [5, 7])
