@@ -18,7 +18,13 @@ from olmo_resume.compat.ema import WithEMA, averages_in
 from olmo_resume.compat.huggingface.hub import is_hub_name
 from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.compat.olmo.writer import config_of
-from olmo_resume.config import OptimizerConfig, TrainConfig, config_to_dict, load_config
+from olmo_resume.config import (
+    OptimizerConfig,
+    TrainConfig,
+    config_to_dict,
+    load_config,
+    stage_configs,
+)
 from olmo_resume.config.consent import (
     datasets_of_evaluators,
     require_consent,
@@ -28,7 +34,7 @@ from olmo_resume.config.consent import (
 from olmo_resume.config.loader import with_overrides
 from olmo_resume.config.secrets import reconciled
 from olmo_resume.config.sections import FSDPConfig
-from olmo_resume.data.checks import against_training
+from olmo_resume.data.checks import against_settings, against_training
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
@@ -42,11 +48,8 @@ from olmo_resume.trainer.tokenizers import TokenizerCheck
 
 log = logging.getLogger(__name__)
 
-# What `--config` supplies. The model is always the checkpoint's.
-_FROM_THE_FILE = (
-    *("evaluators", "eval_subset_num_batches", "device_eval_batch_size"),
-    *("tokenizer", "precision", "fsdp", "seed"),
-)
+# What is scored. It comes from `--config`, or else from the newest of the checkpoints.
+_THE_TEST = "evaluators", "eval_subset_num_batches", "device_eval_batch_size", "tokenizer", "seed"
 _NEEDED = ("model", "evaluators", "tokenizer")
 
 
@@ -71,7 +74,7 @@ def evaluate_checkpoints(
     meets_first = is_hub_name(locations[-1]) and int(os.environ.get("WORLD_SIZE", "1")) > 1
     newest = None if meets_first else open_any(locations[-1])
     last = _settings(newest, given, overrides) if newest else TrainConfig()
-    prepare_process(last)
+    prepare_process(replace(last, determinism="portable"))  # An earlier checkpoint may need it.
     scorer, failure = None, None
     with join_world(last.hang_timeout) as world:
         try:
@@ -87,7 +90,7 @@ def evaluate_checkpoints(
                     if ema is not None and location != locations[-1] and not averages_in(source):
                         continue  # The average began later.
                     source = source if ema is None else WithEMA(source, ema)
-                    config = _settings(source, given or usual, overrides)
+                    config = _settings(source, given, overrides, usual)
                     if not import_code:
                         _check_code_is_given(source, config, given, overrides)
                     config = with_variables(
@@ -105,16 +108,24 @@ def evaluate_checkpoints(
         raise failure
 
 
-def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str]) -> TrainConfig:
+def _settings(
+    source: Source,
+    given: TrainConfig | None,
+    overrides: Sequence[str],
+    newest: TrainConfig | None = None,
+) -> TrainConfig:
     """The checkpoint's settings, any of which a fork's model may read, less what only trains."""
     saved = config_of(source)
+    arithmetic = given if given and (_has_one_precision(given) or not saved.precision) else saved
     config = replace(
         saved,
         stages=[],
         callbacks=[],
         sinks=[],
         float8=None,
-        **{key: copy.deepcopy(getattr(given or saved, key)) for key in _FROM_THE_FILE},
+        precision=arithmetic.precision,
+        fsdp=copy.deepcopy(arithmetic.fsdp),
+        **{key: copy.deepcopy(getattr(given or newest or saved, key)) for key in _THE_TEST},
         optimizer=OptimizerConfig(learning_rate=saved.optimizer.learning_rate),  # Little state.
     )
     if given and _is_same_model(given, saved):  # The file has the secrets that were not stored.
@@ -138,6 +149,11 @@ def _settings(source: Source, given: TrainConfig | None, overrides: Sequence[str
             "an override such as --evaluators='[{label: held, data: {paths: [held.npy]}}]'."
         )
     return config
+
+
+def _has_one_precision(config: TrainConfig) -> bool:
+    """Otherwise only each checkpoint can say which was in force."""
+    return bool(config.precision) and len({each.precision for each in stage_configs(config)}) == 1
 
 
 def _is_same_model(given: TrainConfig, saved: TrainConfig) -> bool:
@@ -171,6 +187,7 @@ class _Scorer:
             for line in self._doubts(source) if engine.world.rank == 0 else ():
                 log.warning("%s", line)
         torch.set_num_threads(engine.config.threads or environment.get("threads", 1))
+        torch.use_deterministic_algorithms(engine.config.determinism != "off")
         engine.use_kernels(environment)
         with engine.world.together():
             source.load(engine.weights)
@@ -184,5 +201,6 @@ class _Scorer:
         yield from ids.score_tasks(config)
         for number, survey in surveys_of(self.evaluators).items():
             yield from ids.score_on(survey)
-            label = config.evaluators[number].label
-            yield from against_training(survey, source.description.data, label)
+            own, key = config.evaluators[number], f"evaluators.{number}.data"
+            yield from against_settings(survey, own.data, config.model, key)
+            yield from against_training(survey, source.description.data, own.label)

@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Protocol
 
 import torch
@@ -76,16 +77,38 @@ class LanguageModelEvaluator:
 
     def metrics(self, scores: list[Any]) -> dict[str, float]:
         """The mean over each label's targets, which is NaN if it has none."""
-        losses, weights = defaultdict(list), defaultdict(list)
-        for label, loss, weight in (instance for score in scores for instance in score):
-            losses[label].append(loss)
-            weights[label].append(weight)
         metrics = {}
-        for label in sorted(losses):
-            mean = math.fsum(losses[label]) / (math.fsum(weights[label]) or math.nan)
+        for label, (losses, weights) in sorted(_by_label(scores).items()):
+            mean = math.fsum(losses) / (math.fsum(weights) or math.nan)
             metrics[f"eval/{label}/CrossEntropyLoss"] = mean
             metrics[f"eval/{label}/Perplexity"] = math.inf if mean > 709 else math.exp(mean)
         return metrics
+
+
+def _by_label(scores: list[Any]) -> dict[str, tuple[list[float], list[float]]]:
+    found: dict[str, tuple[list[float], list[float]]] = defaultdict(lambda: ([], []))
+    for label, loss, weight in (instance for score in scores for instance in score):
+        found[label][0].append(loss)
+        found[label][1].append(weight)
+    return found
+
+
+def _condensed(scores: list[Any]) -> list[Any]:
+    """As many batches' scores with exactly the same sums, small enough for a checkpoint."""
+    instances = [
+        (label, *terms)
+        for label, sums in _by_label(scores).items()
+        for terms in zip_longest(*map(_few_terms, sums), fillvalue=0.0)
+    ]
+    return [instances, *([] for _ in scores[1:])]
+
+
+def _few_terms(values: list[float]) -> list[float]:
+    """The rounded sum, and then in turn what the rounding has left out."""
+    terms = [math.fsum(values)]
+    while terms[-1] and math.isfinite(terms[-1]):
+        terms.append(math.fsum([*values, *(-term for term in terms)]))
+    return terms
 
 
 def _limits(config: TrainConfig, own: EvaluatorConfig) -> tuple[int, int | None]:
@@ -160,6 +183,8 @@ def evaluate(
             scores |= others
         tally.scores += [scores[number] for number in sorted(scores)]
         if len(tally.scores) < evaluator.batches:
+            if isinstance(evaluator, LanguageModelEvaluator) and tally.scores:
+                tally.scores = _condensed(tally.scores)
             return None
         tally.metrics |= evaluator.metrics(tally.scores)
         tally.finished, tally.scores = tally.finished + 1, []
