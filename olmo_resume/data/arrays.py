@@ -219,13 +219,13 @@ class ArrayFile:
             )
         then.update(now)
 
-    def hash_whole(self, after_chunk: Callable[[], None] = lambda: None) -> str:
+    def hash_whole(self, on_chunk: Callable[[np.ndarray], None] = lambda _: None) -> str:
         """A hash of the values, which a copy with a header or a wider type shares."""
         hasher = xxhash.xxh3_64()
         for start in range(0, self.count, _CHUNK_VALUES):
             values = self._read(start, min(_CHUNK_VALUES, self.count - start))
             hasher.update(values.astype("<u4", copy=False).data)
-            after_chunk()
+            on_chunk(values)
         return hasher.hexdigest()
 
 

@@ -1,27 +1,69 @@
-"""Where surveyed data does not suit the config, other data or a checkpoint.
+"""Where surveyed data does not suit the config, or other data.
 
 Each function raises for what cannot be meant, and yields warnings of the rest.
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 from olmo_resume.config import DataConfig, ModelConfig
+from olmo_resume.data.arrays import WINDOW_VALUES, WINDOWS
 from olmo_resume.data.identity import Survey
 from olmo_resume.errors import DataError
+
+_TOKENS_THAT_HOLD_AN_EOS = 1 << 22  # In any corpus of documents.
 
 
 def against_settings(
     survey: Survey, data: DataConfig, model: ModelConfig, key: str
 ) -> Iterator[str]:
     """`key` is the place of `data` in the config."""
-    files, eos_id = survey.get("files", []), model.eos_token_id
-    read_whole = all(file["whole"] for file in files)
-    has_eos = any(file["has_eos"] for file in files) if files else survey.get("has_eos", True)
-    if data.generate_doc_lengths and not has_eos:
-        what = "The data" if files and read_whole else "The part of the data that was sampled"
+    yield from _of_documents(survey, data, model.eos_token_id, key)
+    yield from _of_masks(survey.get("files", []), key)
+    recorded = survey.get("tokenizer")
+    unchecked = any(not (file["whole"] or "prepared" in file) for file in survey.get("files", []))
+    if recorded and unchecked and model.vocab_size < recorded["vocab_size"]:
         yield (
-            f"{what} never holds model.eos_token_id ({eos_id}), so {key}.generate_doc_lengths "
-            "masks nothing. Set it to the id that ends a document there."
+            f"model.vocab_size is {model.vocab_size}, but {_origin(recorded)}, which has "
+            f"{recorded['vocab_size']} tokens. The run ends at the first id beyond it."
+        )
+
+
+def _origin(recorded: dict[str, Any]) -> str:
+    return f"{recorded['file']} was prepared with {recorded['identifier']}"
+
+
+def _of_documents(survey: Survey, data: DataConfig, eos_id: int, key: str) -> Iterator[str]:
+    files, recorded = survey.get("files", []), survey.get("tokenizer")
+    remedy = f"Set it to the id that ends every document, or turn {key}.generate_doc_lengths off."
+    if recorded and recorded["eos_ids"] != [eos_id]:
+        ids = " or ".join(map(str, recorded["eos_ids"]))
+        problem = f"model.eos_token_id is {eos_id}, but documents end with {ids}"
+        if data.generate_doc_lengths:
+            raise DataError(f"{problem}: {_origin(recorded)}. {remedy}")
+        yield f"{problem}: {_origin(recorded)}."
+    has_eos = any(file["has_eos"] for file in files) if files else survey.get("has_eos", True)
+    if not data.generate_doc_lengths or has_eos or recorded:
+        return
+    problem = (
+        f"never holds model.eos_token_id ({eos_id}), so {key}.generate_doc_lengths masks nothing"
+    )
+    read_whole = bool(files) and all(file["whole"] for file in files)
+    read = sum(file["count"] if file["whole"] else WINDOWS * WINDOW_VALUES for file in files)
+    is_sure = read_whole or read >= _TOKENS_THAT_HOLD_AN_EOS
+    what = "The data" if read_whole else "What was read of the data"
+    if is_sure and key == "data":  # A held-out text may be a part of one document.
+        raise DataError(f"{what} {problem}. {remedy}")
+    yield f"{what} {problem}. {remedy}"
+
+
+def _of_masks(files: list[dict[str, Any]], key: str) -> Iterator[str]:
+    if uneven := [file for file in files if file.get("mask", file)["count"] != file["count"]]:
+        file, mask = uneven[0], uneven[0]["mask"]
+        raise DataError(
+            f"{len(uneven):,} label mask(s) are out of step with their tokens: {mask['path']} has "
+            f"{mask['count']:,} entries, and {file['path']} {file['count']:,}. Write one entry a "
+            f"token, and check the order of {key}.label_mask_paths."
         )
     if unused := [file["mask"] for file in files if not file["has_targets"]]:
         if len(unused) == len(files) and all(mask["whole"] for mask in unused):
@@ -30,22 +72,6 @@ def against_settings(
                 "other mask hold only zeros. Write 1 for the tokens that count."
             )
         yield f"No target was found in {len(unused):,} label mask(s), such as {unused[0]['path']}."
-    if uneven := [file for file in files if file.get("mask", file)["count"] != file["count"]]:
-        file, mask = uneven[0], uneven[0]["mask"]
-        yield (
-            f"{len(uneven):,} label mask(s) may be out of step with their tokens: {mask['path']} "
-            f"has {mask['count']:,} entries, and {file['path']} {file['count']:,}."
-        )
-    if recorded := survey.get("tokenizer"):
-        origin = f"{recorded['file']} was prepared with {recorded['identifier']}"
-        if recorded["eos_ids"] != [eos_id]:
-            ids = " or ".join(map(str, recorded["eos_ids"]))
-            yield f"model.eos_token_id is {eos_id}, but documents end with {ids}: {origin}."
-        if model.vocab_size < recorded["vocab_size"]:
-            yield (
-                f"model.vocab_size is {model.vocab_size}, but {origin}, which has "
-                f"{recorded['vocab_size']} tokens. The run ends at the first id beyond it."
-            )
 
 
 def against_training(held_out: Survey, training: Survey, label: str) -> Iterator[str]:
@@ -58,29 +84,3 @@ def against_training(held_out: Survey, training: Survey, label: str) -> Iterator
             f"as {path}{'' if twin == path else f' (there {twin})'}. Its score will be too good: "
             "take them out of one of the two."
         )
-
-
-def against_checkpoint(survey: Survey, saved: Survey, location: str) -> Iterator[str]:
-    before = {file["path"]: file for file in saved.get("files", [])}
-    changed = [
-        new["path"]
-        for file in survey.get("files", [])
-        if (twin := before.get(file["path"]))
-        for old, new in ((twin, file), (twin.get("mask"), file.get("mask")))
-        if old and new and _may_be_edited(old, new)
-    ]
-    if changed:
-        yield (
-            f"{len(changed):,} data file(s), such as {changed[0]}, WERE MODIFIED OR COPIED SINCE "
-            f"{location} was saved. They are too large to check whole, and their samples are as "
-            "they were. If they were edited, this is not the same run."
-        )
-
-
-def _may_be_edited(old: dict, new: dict) -> bool:
-    if (old["whole"] and new["whole"]) or old["sample"] != new["sample"]:
-        return False  # The hashes settle it.
-    then, now = old.get("stamp", {}), new["stamp"]
-    return any(
-        then.get(key, now[key]) != now[key] for key in now.keys() & {"modified_ns", "version"}
-    )

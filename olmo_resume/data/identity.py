@@ -1,7 +1,8 @@
 """What the data is, wherever it lies, and how two such descriptions differ.
 
 Every file has a `sample` hash, which a local and a remote copy share. Modest local files also
-have a `whole` hash, and larger ones a `spread` hash. Each is compared when both sides have it.
+have a `whole` hash, and larger ones a `spread` hash until data/hashes/ has taken that. Each is
+compared when both sides have it.
 """
 
 import json
@@ -34,7 +35,7 @@ from olmo_resume.data.corpus import (
     open_parts,
 )
 from olmo_resume.data.mixture.listing import check_sources, with_weights
-from olmo_resume.data.record import recorded_tokenizer
+from olmo_resume.data.record import RecordedPart, recorded_parts, recorded_tokenizer
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
 from olmo_resume.storage.threads import in_threads
@@ -83,9 +84,11 @@ def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None =
     """Measure, check and fingerprint the config's token files."""
     sampler = sampler or Sampler(data, model)
     length, parts = model.max_sequence_length, sampler.parts
-    tokenizer = recorded_tokenizer([part.tokens for part in parts])
+    prepared = recorded_parts([part.tokens for part in parts])
+    tokenizer = recorded_tokenizer(prepared)
     corpus = Corpus(parts, length, model.vocab_size, data.chunk_size)
     found = _summary(corpus, sampler.describe())
+    _add_what_prepare_found(found["files"], prepared, model.vocab_size)
     if tokenizer:
         found["tokenizer"] = tokenizer
     if data.chunk_size > 1:
@@ -117,6 +120,21 @@ def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None =
             f"says ({other[0].dtype}). memmap_dtype applies to files without one."
         )
     return found
+
+
+def _add_what_prepare_found(
+    files: list[dict[str, Any]], prepared: list[RecordedPart], vocab_size: int
+) -> None:
+    contents = {part.array.name: part.content for part in prepared}
+    for file in files:
+        if content := contents.get(file["path"]):
+            file["prepared"] = content.hash
+            if content.largest_id >= vocab_size and not file["whole"]:
+                raise DataError(
+                    f"{file['path']} holds the token id {content.largest_id}, says its record, but "
+                    f"model.vocab_size is {vocab_size}. Raise that, or prepare the text with this "
+                    "model's tokenizer."
+                )
 
 
 def survey_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = None) -> Survey:

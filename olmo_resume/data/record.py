@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -25,6 +25,13 @@ FOLDER, FILE = ".prepared", "record.json"
 PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"
 
 
+class Content(msgspec.Struct):
+    """What only reading all of a part would tell."""
+
+    hash: str  # Of its values.
+    largest_id: int
+
+
 class Record(msgspec.Struct):
     job: str  # A hash of the inputs' sizes and dates, and of the options.
     state: Literal["clearing", "moving", "whole"]  # Old parts go, new ones come, all are there.
@@ -34,7 +41,7 @@ class Record(msgspec.Struct):
     eos_id: int
     dtype: str
     parts: dict[str, int]  # Tokens, by file name.
-    hashes: dict[str, str] = {}  # Of each part's values, by file name.
+    contents: dict[str, Content] = {}  # By file name.
     vocabulary: Vocabulary | None = None
 
 
@@ -52,22 +59,37 @@ def read_record(folder: remote.Location) -> Record | None:
         ) from None
 
 
-def recorded_tokenizer(arrays: Sequence[ArrayFile]) -> dict[str, Any] | None:
-    """The tokenizer of those files that `prepare` made. Files that disagree are refused.
+class RecordedPart(NamedTuple):
+    array: ArrayFile
+    folder: str
+    record: Record
+    content: Content | None
 
-    Where some have tokens appended, it is the one with most.
-    """
+
+def recorded_parts(arrays: Sequence[ArrayFile]) -> list[RecordedPart]:
+    """Those of the files that `prepare` made. One that disagrees with its record is refused."""
     places = [(array, *_folder_and_name(array.location)) for array in arrays]
     places = [place for place in places if fnmatch.fnmatch(place[2], PARTS)]
     folders = list(dict.fromkeys(folder for _, folder, _ in places))
     records = dict(zip(folders, in_threads(_probe, folders), strict=True))
+    return [
+        RecordedPart(array, folder, record, record.contents.get(name))
+        for array, folder, name in places
+        if (record := records[folder]) and _describes(record, array, folder, name)
+    ]
+
+
+def recorded_tokenizer(parts: Sequence[RecordedPart]) -> dict[str, Any] | None:
+    """The tokenizer that made the parts. Parts that disagree are refused.
+
+    Where some have tokens appended, it is the one with most.
+    """
     found: dict[str, KnownTokenizer] = {}  # By fingerprint.
     eos_ids = set()
-    for array, folder, name in places:
-        if (record := records[folder]) and _describes(record, array, folder, name):
-            eos_ids.add(record.eos_id)
-            if record.fingerprint not in found:
-                found[record.fingerprint] = _tokenizer_in(record, folder, array)
+    for array, folder, record, _ in parts:
+        eos_ids.add(record.eos_id)
+        if record.fingerprint not in found:
+            found[record.fingerprint] = _tokenizer_in(record, folder, array)
     if not found:
         return None
     for one, other in itertools.combinations(found.values(), 2):
@@ -123,12 +145,10 @@ def _describes(record: Record, array: ArrayFile, folder: str, name: str) -> bool
             f"{array.name} was prepared as {record.dtype}, and memmap_dtype is {array.dtype}. "
             f"Set memmap_dtype to {record.dtype}."
         )
-    if array.count < record.parts[name]:
+    if array.count != (written := record.parts[name]):
         raise DataError(
-            f"{array.name} holds {array.count:,} tokens, but `prepare` wrote "
-            f"{record.parts[name]:,}: it is truncated. Copy it again, or if that is meant, remove "
-            f"{where}."
+            f"{array.name} holds {array.count:,} tokens, but `prepare` wrote {written:,}: it "
+            f"{'is truncated' if array.count < written else 'has grown'}. Copy it again, or if "
+            f"that is meant, remove {where}."
         )
-    if array.count > record.parts[name]:
-        log.warning("%s has grown since `prepare`, so its tokenizer is unknown.", array.name)
-    return array.count == record.parts[name]
+    return True

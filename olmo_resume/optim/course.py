@@ -72,9 +72,7 @@ def refuse_a_jump(before: Schedule, after: Schedule, now: Progress, stage: int |
         return
     shaped = replace(before, config=replace(before.config, scheduler=after.config.scheduler))
     try:
-        old, asked, new = (
-            s.learning_rate(now.step, now.tokens) for s in (before, shaped, after)
-        )
+        old, asked, new = (s.learning_rate(now.step, now.tokens) for s in (before, shaped, after))
     except ValueError:  # It depends on the size of the data, which is not known.
         return
     peak = after.config.optimizer.learning_rate

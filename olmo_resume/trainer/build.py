@@ -91,7 +91,7 @@ def build_trainer(
     with world.together():
         recorder.build_sinks()
     beat("sizing the data")
-    data, path = TrainingData(config, world, cleanup), Path(config.save_folder)
+    data, path = TrainingData(config, world, recorder, cleanup), Path(config.save_folder)
     if not stages.each_changing("data"):  # Else the checkpoint's stage says which files are needed.
         data.open()
     store = CheckpointStore(config, world)

@@ -6,15 +6,14 @@ import uuid
 from contextlib import ExitStack, closing
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.corpus import list_entries, open_parts
 from olmo_resume.data.dataset import open_dataset, survey
+from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import Sampler, Survey, survey_files
-from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.listing import FileTable, instances_in_use, with_weights
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
@@ -23,6 +22,8 @@ from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
+from olmo_resume.trainer.data_hashes import Comparison, DataHashes, pooled, refuse_other_data
+from olmo_resume.trainer.recorder import Recorder
 
 
 class TrainingData:
@@ -30,9 +31,14 @@ class TrainingData:
 
     order: EpochOrder | MixtureOrder  # As `follow` chose it.
 
-    def __init__(self, config: TrainConfig, world: World, cleanup: ExitStack) -> None:
+    def __init__(
+        self, config: TrainConfig, world: World, recorder: Recorder, cleanup: ExitStack
+    ) -> None:
         self.config, self.world = config, world
-        self._folder = None if config.dry_run else Path(config.save_folder, "train_data")
+        folder = Path(config.save_folder, "train_data")
+        self._folder = None if config.dry_run else folder
+        self.hashes = DataHashes(world, recorder, folder, dry_run=config.dry_run)
+        cleanup.callback(self.hashes.close)
         self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
         # The edits that are not in the log yet: the data before each, and what changed.
         self.edits: list[tuple[Survey, list[str]]] = []
@@ -55,6 +61,7 @@ class TrainingData:
         config, self.survey = self.config, self.survey_of(self.config)
         with self.world.together():
             self.dataset = open_dataset(config.data, config.model, self.survey)
+        self._pass_hashes_on()
         self.instances = instances_in_use(self.survey)  # In an epoch.
         self.table = FileTable(self.survey) if "sources" in self.survey else None
         if own := KnownTokenizer.recorded_in(self.survey):
@@ -63,10 +70,23 @@ class TrainingData:
                 self.tokenizer.followed_by(own) if self.tokenizer and not may_differ else own
             )
 
-    @property
-    def described(self) -> Survey:
-        """For a checkpoint: the survey, with the tokenizer of the weights."""
-        return self.survey | ({"tokenizer": self.tokenizer.plain()} if self.tokenizer else {})
+    def begin_hashing(self, comparison: Comparison) -> None:
+        """Once the start has surveyed the stages to come. Collective."""
+        surveys = [self.survey, *self._surveys.values()]
+        self.hashes.begin(
+            surveys, comparison, accepts_changes=self.config.data.on_change == "continue"
+        )
+        self._pass_hashes_on()
+
+    def describe(self) -> Survey:
+        """For a checkpoint: the survey, with its hashes and the weights' tokenizer. Collective."""
+        described = self.hashes.describe(self.survey)
+        self._pass_hashes_on()
+        return described | ({"tokenizer": self.tokenizer.plain()} if self.tokenizer else {})
+
+    def _pass_hashes_on(self) -> None:
+        if self.hashes.known and "files" in self.survey:
+            self.dataset.use_hashes(with_hashes(self.survey, self.hashes.known))
 
     def read_headers_as_in(self, saved: Description | None) -> bool:
         """Read each file as this checkpoint did. Say if that changes anything. Collective."""
@@ -103,10 +123,6 @@ class TrainingData:
         return self._epoch_order(found["instances"], seed, chunk_size)
 
 
-def _pooled(mine: dict[Any, Any], world: World) -> dict[Any, Any]:
-    return {key: value for share in world.gather(mine) for key, value in share.items()}
-
-
 def _survey(config: TrainConfig, world: World) -> Survey:
     """One rank of each node sizes the files, and all must have found the same content.
 
@@ -119,12 +135,12 @@ def _survey(config: TrainConfig, world: World) -> Survey:
             entries = list_entries(data)[world.node :: nodes]
             parts = open_parts(entries, data.memmap_dtype, model.max_sequence_length)
             opened = dict(zip(entries, parts, strict=True))
-    opened = _pooled(opened, world)
+    opened = pooled(opened, world)
     with world.together():
         if reads:
             sampler = Sampler(data, model, opened)
             sampler.describe(world.node, nodes)
-    known = _pooled(sampler.known if sampler and nodes > 1 else {}, world)
+    known = pooled(sampler.known if sampler and nodes > 1 else {}, world)
     with world.together():
         if sampler:
             sampler.known |= known
@@ -132,11 +148,6 @@ def _survey(config: TrainConfig, world: World) -> Survey:
         elif world.leads_node:
             mine = survey(data, model)
     first = world.broadcast(mine)
-    with world.together():
-        if mine and mine != first and (found := changes_between(first, mine).in_words):
-            raise DataError(
-                f"Rank {world.rank} on {world.hosts[world.rank]} sees other data than rank 0 on "
-                f"{world.hosts[0]}: {'; '.join(found)}. Copy the same files to every node."
-            )
+    refuse_other_data(first, mine, world)
     # Equal tokens may lie at other paths or offsets. A survey is large, so only those travel.
     return world.gather(mine if mine != first else {})[world.nodes.index(world.node)] or first

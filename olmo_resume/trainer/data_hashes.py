@@ -59,7 +59,7 @@ class DataHashes:
         self._claims: dict[str, Claim] = {}  # On this node's copies.
         self._awaited: dict[str, Claim] = {}  # Any node's new copies of what the run has read.
         self._doubts: list[str] = []
-        self._accepts_changes = self._is_active = False
+        self._accepts_changes = self._is_active = self._has_begun = False
         self._hashes_compared = 0  # How many were known when the nodes last compared theirs.
 
     @property
@@ -80,6 +80,8 @@ class DataHashes:
     ) -> Comparison:
         """Compare with the checkpoint at `location`. A changed file gets its hash in `now`."""
         world = self._world
+        if self._has_begun:  # A rollback loads what this job's start has vouched for.
+            return Comparison()
         if not world.any(not (is_settled(saved) and is_settled(now))):
             return Comparison()
         self._read_ledgers(self._folder, Path(location).parent / self._folder.name)
@@ -106,6 +108,7 @@ class DataHashes:
         """Start to hash the local files of these surveys, and refuse what is known to differ."""
         files = [file for survey in surveys for file in files_in(survey)]
         self._accepts_changes, self._doubts = accepts_changes, list(comparison.doubts)
+        self._has_begun = True
         self._claims = {
             copy_of(file): Claim(file["path"], file["prepared"], None)
             for file in files

@@ -67,7 +67,9 @@ class Loop:
 
     def finish(self, ending: Ending) -> None:
         """Save the last step, and wait until it is on the disk."""
-        self.checkpointer.save_last(self._first_step, finished=ending.state == "finished")
+        request, finished = self.requests.agreed, ending.state == "finished"
+        hurried = request is not None and not request.save_only
+        self.checkpointer.save_last(self._first_step, finished=finished, hurried=hurried)
         self.requests.acknowledge()
 
     def close(self) -> None:

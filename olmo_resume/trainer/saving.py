@@ -69,7 +69,9 @@ class Checkpointer:
     def save(self, *, ephemeral: bool = False, probe: bool = False) -> None:
         self.beat("save")
         self.recorder.sync()
-        description, protected = self._describe(probe=probe), self.timetable.earliest_rollback
+        description = self._describe(probe=probe)
+        returns = self.timetable.earliest_rollback, self.data.hashes.unconfirmed_since
+        protected = min((step for step in returns if step is not None), default=None)
         kept = self.custom.kept_step == self.state.progress.step
         options = {"ephemeral": ephemeral, "protect_from": protected, "kept": kept}
         self.engine.save(self.store, description, **options)
@@ -84,13 +86,15 @@ class Checkpointer:
         self.recorder.event("save", step, format="unsharded", checkpoint=str(path))
         self.custom.after_save(step, str(path))
 
-    def save_last(self, first_step: int, *, finished: bool) -> None:
+    def save_last(self, first_step: int, *, finished: bool, hurried: bool) -> None:
         """Make the saves that end a job which began at `first_step`, and wait for them."""
         config, step = self.config, self.state.progress.step
         if not self.recorder.is_open:  # The job trained no step, and leaves the folder as it was.
             return
         if self.state.owes_evaluation:
             self.recorder.status_fields["owes_evaluation"] = True
+        if not hurried:
+            self.data.hashes.wait_briefly()
         if self.saved != self.state.progress:
             self.save(probe=not finished)
         interval = config.save_interval_unsharded
@@ -101,6 +105,8 @@ class Checkpointer:
         self.beat("last save")
         self.wait()
         self.engine.world.raise_first(self.recorder.error)
+        if finished:
+            self.data.hashes.confirm()
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its failure."""
@@ -140,5 +146,5 @@ class Checkpointer:
             parts |= {"owes_evaluation": True, "partial_evaluation": state.partial_evaluation}
         config, environment = config_to_dict(self.config), dict(self.environment)
         return Description(
-            state.progress, state.run_id, config, self.data.described, environment, parts
+            state.progress, state.run_id, config, self.data.describe(), environment, parts
         )

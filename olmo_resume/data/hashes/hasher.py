@@ -43,13 +43,13 @@ class Hasher:
         self._pool.close()
 
     def _hash(self, array: ArrayFile) -> str | None:
-        def after_chunk() -> None:
+        def on_chunk(_: object) -> None:
             self._advanced.set()
             if self._closing.is_set():
                 raise CancelledError
 
         try:
-            whole = array.hash_whole(after_chunk)
+            whole = array.hash_whole(on_chunk)
             array.read(0, 1)  # It fails if the file has changed meanwhile.
         except (OlmoResumeError, OSError):  # The loader meets the same, and reports it.
             return None

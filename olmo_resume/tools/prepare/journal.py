@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from olmo_resume.data.arrays import ArrayFile
+from olmo_resume.data.record import Content
 from olmo_resume.storage.files import sync_folder, write_atomically
 from olmo_resume.storage.threads import in_threads
 from olmo_resume.tools.prepare.documents import FileRead
@@ -31,7 +32,7 @@ class Mark(msgspec.Struct):
     tokens: tuple[int, int] = (0, 0)  # By split.
     unknown: int = 0
     read: list[FileRead] = []  # The files that were finished since the mark before.
-    hashes: dict[str, str] = {}  # Of each part, in the mark that ends the task.
+    contents: dict[str, Content] = {}  # Of each part, in the mark that ends the task.
 
 
 class Journal:
@@ -49,7 +50,7 @@ class Journal:
             self.keys.append(hasher.hexdigest())
         self.marks: list[Mark] = []
         self.tokens, self.unknown = [0, 0], 0
-        self._dtype, self._hashes = dtype, dict[str, str]()
+        self._dtype, self._contents = dtype, dict[str, Content]()
         self._unsynced: set[Path] = set()
 
     @property
@@ -76,13 +77,13 @@ class Journal:
         return self._parts_of(split, self.last.tokens[split])
 
     def hash_parts(self) -> None:
-        """Read back all that was written, for the last mark to hold the hashes."""
+        """Read back all that was written, for the last mark to hold its hashes."""
         if self.is_finished:
             return
         parts = self._parts_of(0, self.tokens[0]) | self._parts_of(1, self.tokens[1])
         arrays = [ArrayFile(str(path), self._dtype, count) for path, count in parts.items()]
-        hashes = in_threads(ArrayFile.hash_whole, arrays, 4)
-        self._hashes = {path.name: each for path, each in zip(parts, hashes, strict=True)}
+        contents = in_threads(_content_of, arrays, 4)
+        self._contents = {path.name: each for path, each in zip(parts, contents, strict=True)}
 
     def _parts_of(self, split: int, tokens: int) -> dict[Path, int]:
         size = self._part_tokens
@@ -120,12 +121,18 @@ class Journal:
                 os.fsync(part.fileno())
         sync_folder(self.folder)
         tokens = self.tokens[0], self.tokens[1]
-        mark = Mark(self.keys[share], share, pieces, tokens, self.unknown, read, self._hashes)
+        mark = Mark(self.keys[share], share, pieces, tokens, self.unknown, read, self._contents)
         with self._path.open("a") as file:
             file.write(_as_line(mark))
             file.flush()
             os.fsync(file.fileno())
         self.marks.append(mark)
+
+
+def _content_of(array: ArrayFile) -> Content:
+    largest: list[int] = []
+    whole = array.hash_whole(lambda ids: largest.append(int(ids.max())))
+    return Content(hash=whole, largest_id=max(largest))
 
 
 def _as_line(mark: Mark) -> str:

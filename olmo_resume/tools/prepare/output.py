@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from olmo_resume.data.record import FILE, FOLDER, PARTS, Record, read_record
+from olmo_resume.data.record import FILE, FOLDER, PARTS, Content, Record, read_record
 from olmo_resume.errors import DataError, StorageError, UserError, from_os_error
 from olmo_resume.storage.files import Lock, locking, sync_folder, write_atomically
 from olmo_resume.tools.prepare.inputs import stages_of
@@ -107,17 +107,17 @@ def publish(
     stage = journals[0].folder.parent
     target = output if output.exists() else stage / "whole"
     folders, records = (target, target / "validation"), {}
-    hashes = {
+    contents = {
         journal.folder / name: each
         for journal in journals
-        for name, each in journal.last.hashes.items()
+        for name, each in journal.last.contents.items()
     }
     if not any(journal.parts(1) for journal in journals):
         _remove_held_out(target)
     for split, folder in enumerate(folders):
         parts = {path: n for journal in journals for path, n in journal.parts(split).items()}
         if parts:
-            records[folder] = _fill(folder, parts, hashes, record, files)
+            records[folder] = _fill(folder, parts, contents, record, files)
     for folder, written in reversed(records.items()):
         _write_record(folder, written, "whole")
     if target != output:
@@ -145,7 +145,7 @@ def _remove_held_out(output: Path) -> None:
 def _fill(
     folder: Path,
     parts: Mapping[Path, int],
-    hashes: Mapping[Path, str],
+    contents: Mapping[Path, Content],
     record: Record,
     files: Mapping[str, bytes],
 ) -> Record:
@@ -154,7 +154,7 @@ def _fill(
     record = msgspec.structs.replace(
         record,
         parts={names[path]: tokens for path, tokens in parts.items()},
-        hashes={names[path]: each for path, each in hashes.items() if path in names},
+        contents={names[path]: each for path, each in contents.items() if path in names},
     )
     old = record_in(folder)
     if (

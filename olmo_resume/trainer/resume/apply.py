@@ -19,6 +19,7 @@ from olmo_resume.optim.course import moves_the_schedule
 from olmo_resume.storage.files import is_url
 from olmo_resume.tracking import history
 from olmo_resume.trainer.data_edits import look_ahead
+from olmo_resume.trainer.data_hashes import Comparison
 from olmo_resume.trainer.resume import announce, find, logs, one_shots, rollback_target
 from olmo_resume.trainer.resume.code import describe_code
 from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
@@ -85,7 +86,9 @@ class Start:
         self.check_meaning(resumed.source if resumed else None)
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
-        outlook = look_ahead(self.timetable)
+        outlook, data = look_ahead(self.timetable), self.restorer.data
+        data.begin_hashing(resumed.continuation.data.hashes if resumed else Comparison())
+        self.self_check.doubts.append(data.hashes.doubts)
         self.restorer.choose_microbatch_size()
         self.restorer.try_model()
         if resumed is None:

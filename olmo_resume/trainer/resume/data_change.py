@@ -11,6 +11,7 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import Change
 from olmo_resume.config.stages import value_at
+from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import Survey, fingerprint
 from olmo_resume.data.mixture.changes import DataChanges, changes_between
 from olmo_resume.data.mixture.listing import sizes_of
@@ -18,6 +19,7 @@ from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage.remote import local_path
 from olmo_resume.storage.retry import is_requeued
 from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.data_hashes import Comparison
 
 FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
 _CUTS = ("model.max_sequence_length", "data.chunk_size")  # The same files give other instances.
@@ -31,6 +33,7 @@ class DataChange(NamedTuple):
     refused: tuple[str, ...] = ()  # Why the position cannot be kept.
     is_edit: bool = False  # Whether `data.on_change: continue` would keep it.
     renamed: tuple[tuple[str, str], ...] = ()  # Files that are taken on trust to be the same.
+    hashes: Comparison = Comparison()
 
     @property
     def alters_training(self) -> bool:
@@ -63,12 +66,19 @@ def compare_data(
     earlier = earlier or _survey_earlier(source, data, warn)
     if unlike := data.world.broadcast(source.data_differences(earlier)):
         return DataChange(data.survey, refused=tuple(unlike))
+    hashes = Comparison()
+    if "files" in saved.data and "files" in data.survey:
+        arrays, step = data.dataset.arrays, saved.progress.step
+        hashes = data.hashes.compare(earlier, data.survey, arrays, step, source.location)
+        earlier = with_hashes(earlier, hashes.earlier_hashes) if hashes.earlier_hashes else earlier
     found = data.world.broadcast(changes_between(earlier, data.survey))
-    if found.files and not (can_edit and may_edit):
-        return DataChange(data.survey, refused=tuple(found.files), is_edit=can_edit)
+    if (refused := (*found.files, *hashes.objections)) and not (can_edit and may_edit):
+        return DataChange(data.survey, refused=refused, is_edit=can_edit)
     values = ((key, value_at(saved.config, key), value_at(now, key)) for key in FILE_SETTINGS)
     settings = tuple(Change(*each, "data") for each in values if each[1] != each[2])
-    return DataChange(earlier, found, settings if found.files or found.weights else ())
+    return DataChange(
+        earlier, found, settings if found.files or found.weights else (), hashes=hashes
+    )
 
 
 def check_for_outage(earlier: Survey, now: Survey) -> None:

@@ -9,7 +9,6 @@ import torch
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.data.checks import against_checkpoint
 from olmo_resume.data.identity import Survey
 from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.transformer import TransformerEngine
@@ -87,8 +86,6 @@ class Restorer:
         self.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
         if note := upgrade.note_on_headers(self.data.survey, source.location):
             self.warn("%s", note)
-        for line in against_checkpoint(self.data.survey, saved.data, source.location):
-            self.warn("%s", line)
         self.beat("load")
         generators = self._load(source, continuation)
         engine.take_digests()

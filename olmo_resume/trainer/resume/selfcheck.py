@@ -225,6 +225,8 @@ def rows_to_expect(folder: Path, step: int) -> dict[int, dict[str, Any]]:
             branches += [at] if event.get("reasons") else []
         elif kind == "rollback":
             branches.append(event["to_step"])
+        elif kind == "data_changed":  # The later steps read what they should not have.
+            branches.append(at)
         elif kind == "check" and event.get("accepted"):
             refused = {}
         elif kind == "check" and "expected" in event:
