@@ -10,6 +10,7 @@ import torch
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.imports import instantiate
+from olmo_resume.config.secrets import reconciled
 from olmo_resume.distributed.packing import SPECS, Packed, Room
 from olmo_resume.distributed.shards import equal_share
 from olmo_resume.distributed.world import World
@@ -224,4 +225,4 @@ def training_alike(then: Sequence[Entry], now: Sequence[Entry]) -> bool:
     def essentials(entries: Sequence[Entry]) -> list[tuple[str, Mapping[str, Any]]]:
         return [(each.class_name, each.args) for each in map(_identity, entries)]
 
-    return essentials(then) == essentials(now)
+    return essentials(reconciled(list(then), list(now))) == essentials(now)

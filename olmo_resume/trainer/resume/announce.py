@@ -78,7 +78,9 @@ def changes(source: Source, continuation: Continuation) -> None:
         log.info("%s: %s has already acted, and does nothing now.", key, json.dumps(value))
     if continuation.branches:
         log.info("The run is now a branch, not an exact continuation.")
-    if continuation.drift:
+    if inexact := source.description.environment.get("inexact"):
+        warn("The data order is exact, but not all of the run's state was saved: %s.", inexact)
+    elif continuation.drift:
         log.info(
             "The state and the data order are exact. Later steps agree only to rounding: %s.",
             "; ".join(continuation.drift),

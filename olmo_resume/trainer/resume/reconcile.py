@@ -15,7 +15,7 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.optimizer import MOMENTS
 from olmo_resume.optim.schedule import last_step
-from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
+from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS, training_alike
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.resume import one_shots
 from olmo_resume.trainer.resume.data_change import DataChange, check_for_outage, compare_data
@@ -105,7 +105,7 @@ def reconcile(
     if environment["determinism"] == saved.environment.get("determinism") == "portable":
         changes = [c._replace(kind="operational") if c.key in LAYOUT else c for c in changes]
     then, now = (each.get(TRAINING_CALLBACKS, []) for each in (saved.environment, environment))
-    if then != now:
+    if not training_alike(then, now):
         changes = [change for change in changes if change.key != "callbacks"]
         changes.append(Change("callbacks", then, now, "training"))
     inherited = inheritance(engine, source)
@@ -275,8 +275,6 @@ def _drift(now: dict[str, Any], then: dict[str, Any], source: Source) -> list[st
         return ["determinism is off"]
     if inexact := then.get("inexact"):
         return [f"the checkpoint is of a run that cannot repeat its bits ({inexact})"]
-    if " + " in now["device"]:
-        return [f"the ranks have different devices ({now['device']})"]
     then = {"triton": now.get("triton")} | then  # It is not always recorded.
     if not _has_float8(source.description.config):
         then["torchao"] = now.get("torchao")
