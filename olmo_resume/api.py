@@ -164,7 +164,10 @@ class ExactRun:
             if error[0] is None:
                 self._store.close()
             else:  # The other ranks may not be leaving, so nothing here may wait for them for long.
-                self._store.linger(_SECONDS_FOR_A_LAST_SAVE)
+                if failure := self._store.linger(_SECONDS_FOR_A_LAST_SAVE):
+                    if isinstance(error[1], SystemExit) and not error[1].code:
+                        raise failure from None
+                    log.error("%s", failure)
         finally:
             self._cleanup.__exit__(*error)
 

@@ -2,12 +2,17 @@
 
 import os
 import shutil
+import sys
 
 import pytest
+import torch
 
+from olmo_resume import ExactRun
 from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.background.commit import Committer
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.errors import DamagedCheckpointError, StorageError
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.storage import remote
 from olmo_resume.storage.retry import RefusedError
 from olmo_resume.train import main
@@ -50,6 +55,23 @@ def test_another_runs_remote_folder_is_refused_at_the_start(lab, world, tmp_path
     assert "Pass another --remote_save_folder" in output and len(lab.rows(run)) == 4
     lab.resume(run, *flags, f"--remote_save_folder={tmp_path}/own", ranks=1)
     assert saved_bytes(tmp_path / "own") == saved_bytes(run)
+
+
+def leaving_after_a_failed_save(folder):
+    def fail(*_):
+        raise StorageError("The disk is full.")
+
+    Committer.commit = fail
+    with ExactRun(folder, instances=4, batch_size=2, microbatch_size=1) as run:
+        run.shard(model := torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()))
+        run.restore(torch.optim.SGD(model.parameters()))
+        run.save()
+        sys.exit(0)
+
+
+def test_a_loop_that_calls_exit_0_still_fails_with_its_last_save(tmp_path):
+    job = LocalJob(1, leaving_after_a_failed_save, tmp_path / "run", log=tmp_path / "log")
+    assert job.wait(200) == [1] and "The disk is full" in (tmp_path / "log").read_text()
 
 
 def test_refused_credentials_stop_a_new_run_but_not_one_under_way(world, tmp_path, monkeypatch):
