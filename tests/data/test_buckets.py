@@ -310,7 +310,8 @@ def test_without_keys_a_bucket_is_used_anonymously_and_no_metadata_server_is_ask
 def test_azures_variables_log_in_as_obstore_documents(
     store, monkeypatch, tmp_path, variables, login
 ):
-    answer = {"accessToken": "from-az", "expiresOn": "2099-01-01 00:00:00.0", "tokenType": "Bearer"}
+    answer = {"accessToken": "from-az", "tokenType": "Bearer"}
+    answer["expiresOn"] = "2099-01-01 00:00:00.000000"
     (tmp_path / "az").write_text(f"#!/bin/sh\necho '{json.dumps(answer)}'\n")
     (tmp_path / "az").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)

@@ -38,7 +38,7 @@ class WandbConfig:
     project: str | None = operational(None)
     group: str | None = operational(None)
     name: str | None = operational(None)
-    entity: str | None = operational("ai2-llm")
+    entity: str | None = operational(None)  # The user's own. OLMo's default is ai2-llm.
     tags: list[str] | None = operational(["watching"])
     log_artifacts: bool = obsolete("no artifacts are sent", False)
     rank_zero_only: bool = operational(True)
