@@ -56,7 +56,8 @@ def rehearse(
         raise UserError(f"Cannot rehearse {ranks:,} ranks. Give from 1 to {MOST_RANKS:,}.")
     # As on a GPU, attention is to keep no scores for its dropout, and no mask for documents.
     model = replace(config.model, attention_dropout=0.0, flash_attention=not config.model.alibi)
-    config = replace(config, compile=None, model=model)
+    # fp8 keeps and sends what bf16 does. The wider copies in which a CPU emulates it would mislead.
+    config = replace(config, compile=None, float8=None, model=model)
     size, batch_size = config.device_train_microbatch_size, config.global_train_batch_size
     size = min(size, batch_size) if isinstance(size, int) else 1
     terms = -(-batch_size // size) * config.context_parallel
