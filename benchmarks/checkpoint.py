@@ -292,6 +292,10 @@ def main() -> None:
                 show(report[name])
                 if name == "full":  # The tenth is there to show growth.
                     show_targets(report[name])
+            report["targets"] = [
+                {"name": name, "ratio": ratio, "at_most": most, "met": ratio <= most}
+                for name, ratio, most in targets(report["full"])
+            ]
             full, tenth = (report[name]["medians"][OURS] for name in ("full", "tenth"))
             size = report["full"]["state_bytes"] / report["tenth"]["state_bytes"]
             growth = ", ".join(f"{key} {full[key] / tenth[key]:.1f}x" for key in full)

@@ -24,11 +24,12 @@ TRAINERS = {
     "portable": ("ours", ["--fused_loss=true"]),
     "off": ("ours", ["--fused_loss=true", "--determinism=off"]),
     "plain-loss": ("ours", ["--fused_loss=false"]),
+    "float8": ("ours", ["--fused_loss=true", "--float8.recipe=tensorwise"]),
     "bare": ("bare", ["--fused_loss=true"]),
     "classic": ("classic", []),
     "core": ("core", []),
 }
-SPEED_TARGETS = {"classic": 1.15, "core": 1.0, "bare": 1.0, "off": 0.95}
+SPEED_TARGETS = {"classic": 1.15, "core": 1.0, "bare": 1.0, "off": 0.95, "float8": 1.2}
 CASES = (*SPEED_TARGETS, "hybrid", "resume", "loss")
 # What the trainer sets for itself. Here its script imports torch first, which may be too late.
 _OUR_ALLOCATOR = {
@@ -47,7 +48,7 @@ print(json.dumps(describe_environment(torch.device("cuda" if gpus else "cpu")) |
 class Bench:
     def __init__(self, options: argparse.Namespace, scratch: Path, gpus: int) -> None:
         self.options, self.scratch, self.on_gpu = options, scratch, gpus > 0
-        self.workload = WORKLOADS[options.workload or ("gpu" if gpus else "olmo-20m")]
+        self.workload = WORKLOADS[options.workload or ("7b-width" if gpus else "olmo-20m")]
         self.ranks = options.ranks or min(gpus or 2, 2)
         self.steps_per_turn = 5 if gpus else 1
 
@@ -70,6 +71,8 @@ class Bench:
         turns: dict[str, list[dict]] = {name: [] for name in names}
         settings = options.set if options.eager else ["--compile={}", *options.set]
         settings, label = [*settings, *more], "hybrid, " if more else ""
+        if "float8" in peers:
+            settings.append("--precision=amp_bf16")
         targets = SPEED_TARGETS | ({"bare": 0.95} if self.on_gpu or more else {})
         if self.workload.window:
             targets["core"] = 1.05
@@ -83,6 +86,10 @@ class Bench:
             ready = {name: contender.report() for name, contender in running.items()}
             if len({(report["parameters"], report["threads"]) for report in ready.values()}) > 1:
                 raise SystemExit(f"The trainers differ in parameters or threads: {ready}")
+            for contender in running.values():  # They compile at the same time.
+                contender.grant(1)
+            for contender in running.values():
+                contender.report()
             for index in range(-options.warmup, options.rounds):
                 first = index % len(names)  # Nobody always runs after the same neighbour's idling.
                 for name in names[first:] + names[:first]:
@@ -92,15 +99,12 @@ class Bench:
                         turns[name].append(report)
         tokens = self.workload.tokens_per_step(ranks) * self.steps_per_turn
         rates = {name: [tokens / turn[options.clock] for turn in turns[name]] for name in names}
-        rows = [
-            row(
-                f"tokens/s, {ranks} rank(s): {label}portable / {peer}",
-                rates["portable"],
-                rates[peer],
-            )
-            | {"at_least": targets[peer], "parameters": ready[peer]["parameters"]}
-            for peer in peers
-        ]
+        rows = []
+        for peer in peers:
+            ours, theirs = (peer, "portable") if peer == "float8" else ("portable", peer)
+            name = f"tokens/s, {ranks} rank(s): {label}{ours} / {theirs}"
+            facts = {"at_least": targets[peer], "parameters": ready[peer]["parameters"]}
+            rows.append(row(name, rates[ours], rates[theirs]) | facts)
         if "off" in peers:
             peaks = ([megabytes(turns[name][-1])] for name in ("portable", "off"))
             rows.append(row("peak MB: portable / off", *peaks) | {"at_most": 1.15})
@@ -140,7 +144,7 @@ class Bench:
 
     def run(self, cases: list[str]) -> list[dict]:
         rows = self.race(["classic"], 1) if "classic" in cases else []
-        if peers := [name for name in ("core", "bare", "off") if name in cases]:
+        if peers := [name for name in ("core", "bare", "off", "float8") if name in cases]:
             rows += self.race(peers, self.ranks)
         rows += [getattr(self, case)() for case in ("hybrid", "resume", "loss") if case in cases]
         for found in rows:
@@ -180,8 +184,8 @@ def table(rows: list[dict]) -> str:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, help="default: all that can run, but `hybrid`")
-    add("--workload", choices=WORKLOADS, help="default: olmo-20m, or gpu on a GPU")
+    add("--cases", nargs="+", choices=CASES, help="default: all but `hybrid` and `float8`")
+    add("--workload", choices=WORKLOADS, help="default: olmo-20m, or 7b-width on a GPU")
     add("--ranks", type=int, help="for all but `classic`, `hybrid` and `loss`; default: 2 or 1")
     add("--threads", type=int, default=1, help="for each rank of every trainer")
     # One round on a shared machine can be off by a fifth, and two targets turn on a twentieth.
@@ -212,12 +216,15 @@ def parse_options() -> argparse.Namespace:
         missing["classic"] = "ai2-olmo has no sliding windows."
     if not find_spec("olmo_core"):
         missing["core"] = "`pip install ai2-olmo-core` installs its peer."
+    if "float8" in (options.cases or ()) and not find_spec("torchao"):
+        missing["float8"] = "`pip install torchao` installs what it needs."
     for case, advice in missing.items():
         if options.cases is None:
             print(f"The case `{case}` is left out. {advice}")
         elif case in options.cases:
             parser.error(f"The case `{case}` cannot run. {advice}")
-    options.cases = options.cases or [case for case in CASES if case not in {*missing, "hybrid"}]
+    left_out = {*missing, "hybrid", "float8"}
+    options.cases = options.cases or [case for case in CASES if case not in left_out]
     return options
 
 

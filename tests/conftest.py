@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from olmo_resume.launch import local as launch
+from tests.gpu import selection
 from tests.s3 import close_clouds
 
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
@@ -23,7 +24,7 @@ SHARED = ROOT.parent / "shared"
 # Training and the GPU tests do without these.
 OPTIONAL_PACKAGES = ("boto3", "botocore", "google", "huggingface_hub", "obstore", "olmo_core")
 OPTIONAL_PACKAGES += ("playwright", "plotly", "psutil", "pyarrow", "transformers", "wandb")
-OPTIONAL_PACKAGES += ("tensorboard", "torchao")
+OPTIONAL_PACKAGES += ("safetensors", "tensorboard", "torchao")
 
 
 def unavailable(reason):
@@ -61,6 +62,7 @@ class SkipMissingPackages:
 
 
 def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(selection)
     if not pluginmanager.hasplugin("timeout"):  # As on a GPU machine that can install nothing.
         parser.addini("timeout", "Has no effect without pytest-timeout")
 

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -105,9 +106,13 @@ def test_a_feature_that_lacks_its_package_names_the_install_line(outcomes, line)
     assert f"Run `pip install {REFUSED[line]}`." in output
 
 
-def test_the_gpu_tests_are_collected(python, monkeypatch):
-    monkeypatch.delenv("REQUIRE_ALL_TESTS", raising=False)
-    output = python("-m", "pytest", "--collect-only", "-q", "-m", "gpu", "tests", cwd=ROOT)
-    assert re.search(r"^tests/gpu/.*::", output, re.MULTILINE)
-    assert "needs the package transformers" in output
-    assert not re.search(r"SKIPPED.* tests/gpu", output)
+def test_every_gpu_test_is_collected_with_no_optional_package(python, monkeypatch):
+    def collected(output):
+        return re.findall(r"^tests/.*::.*", output, re.MULTILINE)
+
+    command = "-m", "pytest", "--collect-only", "-q", "-m"
+    monkeypatch.setenv("REQUIRE_ALL_TESTS", "1")  # So that no failed import becomes a skip.
+    lean = collected(python(*command, "gpu", cwd=ROOT))
+    # In brackets, the mark is looked for in every file.
+    whole = subprocess.check_output([sys.executable, *command, "(gpu)"], cwd=ROOT, text=True)
+    assert lean and lean == collected(whole)

@@ -13,15 +13,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.attention import sdpa_kernel
 
+from benchmarks.peers.attention import fastest_attention
 from benchmarks.peers.bare_muon import BareMuon
 from benchmarks.peers.turn import Turn, join_group
-from olmo_resume.config import load_config
+from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.distributed.determinism import keep_freed_memory
 from olmo_resume.distributed.world import describe_world
 from olmo_resume.engine.kernel_choice import check_fused
 from olmo_resume.kernels import selection
-from olmo_resume.model.attention.choice import candidates
 from olmo_resume.model.init import initialize
 from olmo_resume.model.loss import IGNORED, LossSettings
 from olmo_resume.model.transformer import Transformer
@@ -31,7 +32,13 @@ def main() -> None:
     keep_freed_memory()
     device, config = join_group(), load_config(sys.argv[1], sys.argv[2:])
     dtype = torch.float32 if config.precision == "fp32" else torch.bfloat16
-    attention = candidates(config.model, device, dtype, deterministic=False).kernels[0]
+    attention, backends = fastest_attention(config, device, dtype)
+    print(f"Attention: {attention}, with torch's backends in the order {backends}")
+    with sdpa_kernel(backends, set_priority=True):
+        train(config, device, dtype, attention)
+
+
+def train(config: TrainConfig, device: torch.device, dtype: torch.dtype, attention: str) -> None:
     model = Transformer(config.model, attention=attention)
     selection.use(check_fused(describe_world(device, dist.HashStore(), timedelta(minutes=10))))
     initialize(model, config.model, config.seed)

@@ -30,7 +30,10 @@ class Contender:
         folder.mkdir()
         self._log, self._lines, self._processes = folder / "log.txt", [], []
         command = [python, "-m", f"benchmarks.peers.{script}", *arguments]
-        shared = {**os.environ, **environment, "PYTHONPATH": ROOT, "WANDB_MODE": "offline"}
+        # Some packages may be found only through PYTHONPATH, and the ranks run in another folder.
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        path = os.pathsep.join(map(os.path.abspath, (ROOT, *inherited)))
+        shared = {**os.environ, **environment, "PYTHONPATH": path, "WANDB_MODE": "offline"}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
         for rank in range(ranks):

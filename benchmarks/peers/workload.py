@@ -19,6 +19,7 @@ class Workload:
     microbatch: int
     microbatches_per_rank: int = 2
     window: int | None = None
+    mlp_width: int | None = None  # SwiGLU's value and gate together. By default, 8 widths.
 
     def tokens_per_step(self, ranks: int) -> int:
         return self.length * self.microbatch * self.microbatches_per_rank * ranks
@@ -32,7 +33,7 @@ class Workload:
             "d_model": self.width,
             "n_heads": self.heads,
             "n_layers": self.layers,
-            "mlp_ratio": 8,
+            "mlp_hidden_size": self.mlp_width or 8 * self.width,
             "vocab_size": self.vocabulary,
             "embedding_size": self.vocabulary,
             "max_sequence_length": self.length,
@@ -74,6 +75,8 @@ WORKLOADS = {
     # 25M parameters, most of them in the blocks, as in a large model.
     "wide": Workload(512, 8, 4, 8_192, 512, 2),
     "gpu": Workload(1024, 16, 12, 50_304, 2048, 4),  # 304M parameters.
+    # A sixteenth of OLMo 2 7B's layers and of its vocabulary, so that the head keeps its share.
+    "7b-width": Workload(4096, 32, 2, 6_272, 4096, 2, 4, mlp_width=22_016),  # 456M parameters.
     # As in OLMo 3, three layers of four see half of the sequence, and most work is in the blocks.
     "olmo3": Workload(256, 4, 4, 4_096, 1024, 1, window=512),  # 6M parameters.
     "olmo3-gpu": Workload(1024, 8, 12, 50_304, 8192, 1, window=4096),

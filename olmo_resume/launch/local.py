@@ -21,8 +21,13 @@ _SECONDS_TO_FOLLOW_A_FAILURE = 10.0
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+    """A port that the system gives no other job for the next minute, while the ranks start.
+
+    A connection to it is left in TIME_WAIT, which stops no server that asks for it by number.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        with socket.create_connection(probe.getsockname()):
+            probe.accept()[0].close()
         return int(probe.getsockname()[1])
 
 

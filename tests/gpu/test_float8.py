@@ -1,16 +1,14 @@
 """The arithmetic of fp8 layers: with a GPU's own kernels, and as a CPU emulates them."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 from torch import nn
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.sections import Float8Config
-from olmo_resume.engine.float8 import check_recipes, has_fp8, use_float8
+from olmo_resume.engine.float8 import check_recipes, use_float8
 from olmo_resume.model.float8 import convert
-from tests.conftest import unavailable
+from tests.gpu.support import needs_fp8
 from tests.model.build import (
     DEVICES,
     OLMO2,
@@ -27,10 +25,7 @@ WIDTH = 32
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    if not find_spec("torchao"):
-        unavailable("needs the package torchao")
-    if request.param == "cuda" and not has_fp8(torch.device("cuda")):
-        pytest.skip("needs a GPU with fp8")
+    needs_fp8(request.param)
     return torch.device(request.param)
 
 

@@ -8,20 +8,10 @@ import torch
 
 from olmo_resume.checkpoint.snapshot import Snapshot
 from olmo_resume.distributed.shards import shard_of
-from olmo_resume.distributed.world import SHARE_GPUS
-from olmo_resume.engine.float8 import has_fp8
-from olmo_resume.kernels import selection
 from olmo_resume.train import main
+from tests.gpu.support import SLOW_ON_CPU, needs_fp8, placement
 from tests.model.build import DEVICES
 from tests.runs import Lab, assert_same_run, saved_bytes
-
-SLOW_ON_CPU = [pytest.param("cpu", marks=pytest.mark.slow), DEVICES[1]]
-
-
-def placement(device, ranks=1):
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    shared = {SHARE_GPUS: "1"} if ranks > torch.cuda.device_count() else {}
-    return {"ranks": ranks, "environment": hidden if device == "cpu" else shared}
 
 
 def bf16_lab(folder, device, **changes):
@@ -42,22 +32,8 @@ def bf16_lab(folder, device, **changes):
 
 
 @pytest.mark.gpu
-def test_a_compiled_bf16_run_with_dropout_resumes_exactly_on_1_2_and_3_ranks(tmp_path):
-    device, data = "cuda", {"generate_doc_lengths": True, "num_workers": 1}
-    lab = bf16_lab(tmp_path, device, data=data, compile={})
-    lab.train("straight", **placement(device))
-    lab.train("stopped", "--stop_at=2", **placement(device, 2))
-    lab.resume("stopped", "--stop_at=4", **placement(device, 3))
-    lab.resume("stopped", **placement(device))
-    assert_same_run(lab / "straight", lab / "stopped")
-    assert lab.events("stopped", "start")[-1]["environment"]["kernels"] == list(selection.ROUNDING)
-
-
-@pytest.mark.gpu
 def test_a_stage_in_fp8_resumes_exactly_on_3_ranks(tmp_path):
-    pytest.importorskip("torchao")
-    if not has_fp8(torch.device("cuda")):
-        pytest.skip("needs a GPU with fp8")
+    needs_fp8("cuda")
     stage = {"at": 2, "set": {"float8.recipe": "rowwise"}}
     lab = bf16_lab(tmp_path, "cuda", stages=[stage])
     lab.train("straight", **placement("cuda"))
