@@ -146,8 +146,8 @@ def run_like(folder, **settings):
     return InMemory(plain(model_of(open_foreign(folder).description.config["model"])), **settings)
 
 
-def stop_ids_in_export(source, out):
-    write_hf(source, source.config.model, load_tokenizer("bytes"), out)
+def stop_ids_in_export(source, out, **options):
+    write_hf(source, source.config.model, load_tokenizer("bytes"), out, **options)
     return settings_in(out, "generation_config.json")["eos_token_id"]
 
 
@@ -165,7 +165,11 @@ def test_stop_ids_follow_the_model_and_not_the_tokenizer(chat_model, tmp_path, c
     assert "cannot be read now" not in caplog.text
     gone = str(tmp_path / "gone")
     run = run_like(chat_model, load_path=gone, tokenizer={"identifier": gone})
-    stop_ids_in_export(run, tmp_path / "hf")
+    with pytest.raises(OlmoResumeError, match=r"cannot be read now.*--tokenizer.*--force"):
+        stop_ids_in_export(run, tmp_path / "hf")
+    write_hf(run, run.config.model, load_tokenizer(str(chat_model)), tmp_path / "copy")
+    assert settings_in(tmp_path / "copy", "generation_config.json")["temperature"] == 0.7
+    assert stop_ids_in_export(run, tmp_path / "hf", force=True) == END_OF_TURN
     assert f"{gone}, which cannot be read now" in caplog.text
 
 

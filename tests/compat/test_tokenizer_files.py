@@ -9,7 +9,7 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from olmo_resume.compat.huggingface.writer import write_hf
-from olmo_resume.compat.tokenizer_files import choose_tokenizer
+from olmo_resume.compat.tokenizer_choice import choose_tokenizer
 from olmo_resume.errors import UserError
 from olmo_resume.tools.prepare import prepare
 from tests.compat.support import OLMO2, InMemory
@@ -29,8 +29,12 @@ def trained_on(tmp_path, tokenizer, **model):
     return source, prepared
 
 
-def exported(source, folder):
-    write_hf(source, source.config.model, choose_tokenizer(source, None), folder)
+def chosen(source, *name):
+    return choose_tokenizer(source, source.config.model, *name)
+
+
+def exported(source, folder, *name):
+    write_hf(source, source.config.model, chosen(source, *name), folder)
     return AutoTokenizer.from_pretrained(folder)
 
 
@@ -69,28 +73,47 @@ def test_the_template_and_the_roles_outlive_the_tokenizers_folder(tmp_path, temp
     assert json.loads((tmp_path / "out/config.json").read_text())["bos_token_id"] == 0
 
 
-def test_an_eos_that_is_an_ordinary_token_gets_a_warning(tmp_path, caplog):
-    source, _ = trained_on(tmp_path, word_tokenizer(tmp_path / "t.json"), eos_token_id=3)
+def test_generation_stops_at_what_ended_the_documents_and_no_word_is_the_pad(tmp_path, caplog):
+    path = word_tokenizer(tmp_path / "t.json")
+    source, _ = trained_on(tmp_path, path, eos_token_id=3, pad_token_id=2)
     exported(source, tmp_path / "out")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert (config["eos_token_id"], config["pad_token_id"]) == (1, None)
+    exported(InMemory(OLMO2 | {"eos_token_id": 3}), tmp_path / "unrecorded", path)
     assert "model.eos_token_id, 3, is the ordinary token 'fox'" in caplog.text
 
 
-def test_a_tokenizer_that_is_only_the_default_or_too_small_gets_a_warning(
-    tmp_path, monkeypatch, caplog
-):
+def test_a_tokenizer_that_is_only_the_default_or_too_small_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     word_tokenizer(tmp_path / "gpt2/tokenizer.json")
-    source = InMemory(OLMO2 | {"vocab_size": 2000, "embedding_size": 2000}, tokenizer={})
-    write_hf(source, source.config.model, choose_tokenizer(source, None), tmp_path / "out")
-    assert "the default tokenizer, gpt2" in caplog.text and "and the model 2,000" in caplog.text
+    large = OLMO2 | {"vocab_size": 2000, "embedding_size": 2000}
+    for source, words in [
+        (InMemory(OLMO2, tokenizer={}), "does not say which tokenizer"),
+        (InMemory(large), "258 tokens, and the model 2,000"),
+    ]:
+        with pytest.raises(UserError, match=f"{words}.*--tokenizer"):
+            chosen(source)
+        assert chosen(source, "gpt2").vocab_size == 6
 
 
-def test_another_tokenizer_than_the_datas_is_never_taken_in_silence(tmp_path, caplog):
+def test_another_tokenizer_than_the_datas_is_never_taken(tmp_path):
     source, _ = trained_on(tmp_path, path := word_tokenizer(tmp_path / "t.json"))
     word_tokenizer(tmp_path / "t.json", words=["fox", "red"])
-    assert choose_tokenizer(source, None).encode_batch(["red"]) == [[2]]
-    assert choose_tokenizer(source, path).encode_batch(["red"]) == [[3]]
-    assert "is not the tokenizer that made the run's data" in caplog.text
+    assert chosen(source).encode_batch(["red"]) == [[2]]
+    with pytest.raises(UserError, match="their ids mean different things"):
+        chosen(source, path)
     shutil.rmtree(tmp_path / "data")
     with pytest.raises(UserError, match=r"gone or has changed.*--tokenizer"):
-        choose_tokenizer(source, None)
+        chosen(source)
+    assert chosen(source, word_tokenizer(tmp_path / "found.json")).vocab_size == 6
+
+
+def test_tokens_that_were_appended_to_a_bare_file_join_the_models_own_settings(tmp_path):
+    backend = tokenizers.Tokenizer.from_file(word_tokenizer(tmp_path / "t/tokenizer.json"))
+    (tmp_path / "t/chat_template.jinja").write_text(TEMPLATE)
+    backend.add_special_tokens(["<think>"])
+    backend.save(path := str(tmp_path / "longer.json"))
+    source, _ = trained_on(tmp_path, path)
+    source.description.config["tokenizer"]["identifier"] = str(tmp_path / "t")
+    loaded = exported(source, tmp_path / "out")
+    assert (loaded.chat_template, loaded("<think>").input_ids) == (TEMPLATE, [6])

@@ -63,8 +63,8 @@ def test_scores_are_classic_olmos_on_any_rank_count():
 def test_mistakes_are_found_at_start():
     with pytest.raises(ConfigError, match=r"no task pika\. Did you mean piqa"):
         downstream.check_tasks(["copa", "pika"])
-    with pytest.raises(ConfigError, match=r"258 tokens, but model\.vocab_size is 300"):
-        downstream.Task(configured(vocab_size=300), "copa", 4, None)
+    with pytest.raises(ConfigError, match=r"258 tokens, but model\.vocab_size is 200"):
+        downstream.Task(configured(vocab_size=200), "copa", 4, None)
     with pytest.raises(ConfigError, match="context holds 8"):
         downstream.Task(configured(length=8), "copa", 4, None)
 

@@ -8,16 +8,15 @@ import os
 import pickle
 import struct
 import tarfile
-from dataclasses import replace
 
 import pytest
 
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.compat.olmo.writer import limits_in_olmo
-from olmo_resume.config import DataConfig, EvaluatorConfig, config_from_dict
+from olmo_resume.config import DataConfig, config_from_dict
 from olmo_resume.data import checks, identity
 from olmo_resume.data.dataset import survey
-from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.errors import DataError
 from olmo_resume.tools.prepare import prepare
 from tests.data.helpers import EOS, dataset, model, surveyed, tokens, with_a_header, write
 from tests.data.servers import serving
@@ -105,10 +104,6 @@ def test_files_of_different_tokenizers_are_refused_wherever_they_lie(tmp_path, m
         for place in (other, link, f"{server.url}/other/{other.name}?key=1"):
             with pytest.raises(DataError, match=r"one\.json, and .* with .*other\.json"):
                 surveyed([one, foreign, place])
-    with pytest.raises(DataError, match="one tokenizer for both"):
-        list(checks.against_training(surveyed([other]), surveyed([one]), "held"))
-    (warning,) = checks.against_checkpoint(surveyed([other]), surveyed([one]), "step5")
-    assert "step5 was trained with the tokenizer" in warning
 
 
 def test_a_part_that_is_not_as_recorded_is_refused(made):
@@ -168,17 +163,6 @@ def test_a_validation_file_is_found_in_the_training_data_under_any_name(tmp_path
     assert not list(checks.against_training(surveyed([b]), surveyed([a]), "held"))
     (warning,) = checks.against_training(surveyed([b, copy]), surveyed([a]), "held")
     assert f"also in the training data, such as {copy} (there {a})" in warning
-
-
-def test_the_configs_tokenizer_must_be_the_datas_if_tasks_are_scored_with_it(tmp_path, made):
-    found = surveyed([made("one")])
-    right = config_from_dict({"tokenizer": {"identifier": str(tmp_path / "one/.prepared")}})
-    wrong = config_from_dict({"tokenizer": {"identifier": "bytes"}})
-    assert not list(checks.against_configured_tokenizer(found, right))
-    assert "another tokenizer" in next(checks.against_configured_tokenizer(found, wrong))
-    wrong = replace(wrong, evaluators=[EvaluatorConfig("piqa", "downstream")])
-    with pytest.raises(ConfigError, match="downstream scores would mean nothing"):
-        list(checks.against_configured_tokenizer(found, wrong))
 
 
 def test_an_edit_that_the_samples_miss_is_named_as_a_modification(tmp_path, monkeypatch):

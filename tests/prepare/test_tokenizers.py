@@ -5,6 +5,7 @@ import os
 import random
 import tracemalloc
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -12,6 +13,7 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import ConfigError, UserError
+from olmo_resume.storage import hub
 from olmo_resume.tools.prepare import documents, pieces, task
 from tests.prepare.helpers import as_jsonl, byte_ids, ids_of, word_tokenizer
 
@@ -160,11 +162,12 @@ def test_packaged_names_come_from_the_hub(trained, monkeypatch):
     asked = []
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     path = Path(trained[0])
-    monkeypatch.setattr("olmo_resume.data.tokenizer.hub_file", lambda *a: asked.append(a) or path)
+    snapshot = SimpleNamespace(file=lambda name: path, optional=lambda name: None)
+    monkeypatch.setattr(hub.Snapshot, "of", lambda *a: asked.append(a) or snapshot)
     assert (
         load_tokenizer("tokenizers/allenai_dolma2.json").vocab_size == trained[1].get_vocab_size()
     )
-    assert asked[0] == ("allenai/dolma2-tokenizer", "tokenizer.json", None)
+    assert asked[0] == ("allenai/dolma2-tokenizer", "tokenizer.json")
 
 
 def test_a_bad_tokenizer_is_named(tmp_path):

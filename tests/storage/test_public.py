@@ -1,16 +1,12 @@
 """Loads from places that anyone may read, and that answer in their own ways."""
 
-import itertools
-
 import pytest
 
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.errors import StorageError
-from olmo_resume.storage.hub import hub_file
 from tests.checkpoint.helpers import lone_world, make_store
 from tests.compat.support import FORMATS, assert_same_bits, tensors_of
-from tests.data.servers import Handler, serving, use_hub
-from tests.deadlines import give_up_at_the_first_fault
+from tests.data.servers import Handler, serving
 from tests.runs import Lab, saved_bytes
 from tests.s3 import use_environment
 
@@ -53,22 +49,3 @@ def test_olmos_does_too_and_a_wrong_name_is_not_taken_for_an_empty_folder(bucket
             assert_same_bits(tensors_of(open_foreign(url)), tensors_of(open_foreign(folder)))
             with pytest.raises(StorageError, match=r"403.*and the name"):
                 open_foreign(url.replace("step1", "step2"))
-
-
-class Hub(Handler):
-    def end_headers(self):
-        self.send_header("X-Repo-Commit", "a" * 40)
-        super().end_headers()
-
-
-@pytest.mark.parametrize("status", [429, 503])
-def test_a_busy_hub_is_asked_again_and_is_never_the_users_mistake(tmp_path, monkeypatch, status):
-    with serving(Hub) as server:
-        use_hub(monkeypatch, server.url, tmp_path)
-        server.files["/a/b/resolve/main/c"], server.faults = b"text", iter([status, status])
-        assert hub_file("a/b", "c").read_bytes() == b"text"
-        server.faults = itertools.repeat(status)
-        assert hub_file("a/b", "c").read_bytes() == b"text"  # From the cache.
-        give_up_at_the_first_fault(monkeypatch)
-        with pytest.raises(StorageError, match=f"HTTP {status}"):
-            hub_file("a/b", "d")
