@@ -85,16 +85,18 @@ def _refuse_if_too_large(tokenizer: Tokenizer, model: ModelConfig) -> None:
 def _recorded(source: Source, known: KnownTokenizer, model: ModelConfig) -> Tokenizer:
     """Of the copies that can be found, the one that fits the model and has most settings."""
     config = source.description.config
-    start, named = known_tokenizer.pretrained_in(config), known_tokenizer.name_in(config)
+    published = source.description.environment.get("published_model")
+    start, named = (
+        known_tokenizer.pretrained_in(config) or published,
+        known_tokenizer.name_in(config),
+    )
     # The config's own comes first, as it may have gained a chat template.
     is_nearby = named and (named in (start, config.get("load_path")) or on_disk(named))
-    nearby = [named if is_nearby else None, known.copy, start]
-    found = list(_agreeing(known, nearby))
+    found = list(_agreeing(known, [named if is_nearby else None, known.copy, start]))
     least = min(known.vocab_size, model.embedding_rows)
     if not any(each.vocab_size >= least for each in found):
         found += _agreeing(known, [known.identifier])
-    most = max(known.vocab_size, model.embedding_rows)
-    if not (whole := [each for each in found if least <= each.vocab_size <= most]):
+    if not (whole := [each for each in found if each.vocab_size >= least]):
         copy = f", as has its copy in {known.copy}" if known.copy else ""
         raise UserError(
             f"The run was trained with the tokenizer {known.identifier}, which is gone or has "
@@ -103,9 +105,12 @@ def _recorded(source: Source, known: KnownTokenizer, model: ModelConfig) -> Toke
     # One that has gained tokens since would give ids that the model has never seen.
     chosen = min(whole, key=lambda t: (t.vocab_size > known.vocab_size, _lack_of_settings(t)))
     donor = min(found, key=_lack_of_settings)
-    if not chosen.side_files() and donor.vocab_size <= chosen.vocab_size:
-        return Tokenizer(chosen.backend, donor.folder) if donor.side_files() else chosen
-    return chosen
+    if chosen.side_files() or not donor.side_files() or donor.vocab_size > chosen.vocab_size:
+        return chosen
+    # Tokens were appended to a bare tokenizer.json, so the model's own settings still hold.
+    if donor.backend.post_processor:
+        chosen.backend.post_processor = donor.backend.post_processor
+    return Tokenizer(chosen.backend, donor.folder)
 
 
 def _agreeing(known: KnownTokenizer, places: list[str | None]) -> Iterator[Tokenizer]:

@@ -49,9 +49,9 @@ _scopes: list[_Scope] = []
 
 
 @contextmanager
-def one_commit_each(once: Once = _alone) -> Iterator[None]:
-    """Spans a command or a job."""
-    _scopes.append(_Scope(once))
+def one_commit_each(once: Once | None = None) -> Iterator[None]:
+    """Spans a job, whose ranks share work through `once`, or else a call, which joins any job."""
+    _scopes.append(_Scope(once) if once else _scope())
     try:
         yield
     finally:

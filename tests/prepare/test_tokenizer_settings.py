@@ -53,7 +53,9 @@ FOLDERS = {
         ADDED: {"<pad>": 200},
     },
     "a prefix space": {
-        CONFIG: PLAIN | {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+        CONFIG: PLAIN
+        | {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}
+        | {"bos_token": EOS, "unk_token": EOS}
     },
 }
 

@@ -22,6 +22,7 @@ _PUBLISHED_AT = "_published_at"
 _OF_ANY_MODEL = {"attn_implementation", "experts_implementation", "bos_token_id", "pad_token_id"}
 
 
+@hub.one_commit_each()
 def from_transformers(
     config: TrainConfig,
     name: str | None = None,
