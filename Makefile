@@ -1,10 +1,11 @@
 # Each target sets up what it needs, in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+CUDA_TORCH ?= torch==2.11.0
 TRITON ?= triton==3.6.0
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-oldest test-slow lint install
+.PHONY: check-cuda-code demo test test-cluster test-oldest test-slow lint install
 
 demo: install
 	$(BIN)/python scripts/demo.py
@@ -23,6 +24,13 @@ test-oldest:
 	scripts/oldest_env.sh .venv-oldest
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/test_tuned_path.py \
 		tests/trainer/test_exact_resume.py tests/distributed tests/*/test_float8.py
+
+# Inductor's CUDA code for the shipped configs. It needs no GPU, but downloads several GB.
+check-cuda-code:
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet "$(CUDA_TORCH)" "torchao>=0.16,<0.19" numpy \
+		"omegaconf>=2.4,<3" pyyaml msgspec zstandard xxhash rich
+	.venv-cuda/bin/python -m benchmarks.cuda_code
 
 lint: install
 	$(BIN)/ruff check .

@@ -34,7 +34,7 @@ model:
   attention_dropout: 0.0
   residual_dropout: 0.0
   embedding_dropout: 0.0
-  flash_attention: true  # Document masks over 65,536 tokens need flash-attn to be installed.
+  flash_attention: true
 
 tokenizer:
   identifier: allenai/dolma2-tokenizer

@@ -15,6 +15,12 @@ COPY docker/install.sh docker/install.sh
 RUN bash docker/install.sh ninja packaging psutil setuptools wheel \
     && FLASH_ATTENTION_FORCE_BUILD=TRUE bash docker/install.sh --no-build-isolation "flash-attn==${FLASH_ATTN_VERSION}"
 
+# flash-attn 3, for the H100. No release of it is repeatable and can be compiled. Empty: none.
+ARG FLASH_ATTN_3_COMMIT=0251105a2fb19d2957484b7f023cd8c115286ced
+ARG FLASH_ATTN_3_REPOSITORY=https://github.com/Dao-AILab/flash-attention.git
+COPY docker/flash_attn_3.sh docker/flash_attn_3.sh
+RUN bash docker/flash_attn_3.sh "${FLASH_ATTN_3_REPOSITORY}" "${FLASH_ATTN_3_COMMIT}"
+
 COPY . .
 RUN bash docker/install.sh . \
     && olmo-resume plan configs/olmo2-7b.yaml

@@ -152,12 +152,12 @@ def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
             activation_checkpointing=config.activation_checkpointing,
         )
     blocks = list(model.transformer.blocks)
-    _prepare_layers(config, world, plan, model, blocks)
+    prepare_layers(config, world, plan, model, blocks)
     return _shard(model, _units(config, model, blocks), world, plan, regular=True)
 
 
 def shard_custom(config: TrainConfig, world: World, plan: Plan, model: CustomModel) -> ShardedModel:
-    _prepare_layers(config, world, plan, model.module, model.layers)
+    prepare_layers(config, world, plan, model.module, model.layers)
     units = separable(_units(config, model.module, model.layers), model.module)
     return _shard(model.module, units, world, plan, regular=False)
 
@@ -171,7 +171,7 @@ def _shard(
     return sharded
 
 
-def _prepare_layers(
+def prepare_layers(
     config: TrainConfig, world: World, plan: Plan, model: nn.Module, layers: list[nn.Module]
 ) -> None:
     if config.float8 is not None:

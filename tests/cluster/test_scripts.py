@@ -42,13 +42,27 @@ def carry_out(dockerfile, folder, environment):
     wanted = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     text = dockerfile.read_text().replace("\\\n", "")
     for instruction, rest in re.findall(r"^([A-Z]+) (.*)", text, re.MULTILINE):
-        if instruction in ("ARG", "ENV"):
+        if instruction == "ARG":
+            environment.setdefault(*shlex.split(rest)[0].split("=", 1))
+        elif instruction == "ENV":
             environment.update(word.split("=", 1) for word in shlex.split(rest))
         elif instruction == "COPY":
             names = wanted if rest == ". ." else rest.split()[:1]
             succeed("cp", "-a", "--parents", *names, folder, cwd=ROOT)
         elif instruction == "RUN":
             succeed("sh", "-c", rest, cwd=folder, env=environment)
+
+
+def flash_attn_3_stand_in(folder):
+    """The build arguments for a repository of its layout, whose one commit has no kernels."""
+    (folder / "hopper").mkdir(parents=True)
+    setup = "from setuptools import setup; setup(name='flash_attn_3', version='3', py_modules=[])"
+    (folder / "hopper/setup.py").write_text(setup)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in (["init"], ["add", "."], ["commit", "--message=Stand in"]):
+        succeed(*git, *words)
+    commit = succeed(*git, "rev-parse", "HEAD").strip()
+    return {"FLASH_ATTN_3_REPOSITORY": str(folder), "FLASH_ATTN_3_COMMIT": commit}
 
 
 @pytest.mark.slow
@@ -62,10 +76,12 @@ def test_the_install_steps_work_and_keep_the_bases_torch(tmp_path):
     # flash-attn's kernels need a CUDA build of torch, so only its Python is installed.
     environment = os.environ | {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "PIP_COMPILE": "0"}
     environment["PATH"] = f"{base}/bin:{os.environ['PATH']}"
+    environment |= flash_attn_3_stand_in(tmp_path / "flash-attention")
     for vendor in ["rocm", "cuda"]:
         (tmp_path / vendor).mkdir()
         carry_out(ROOT / f"docker/{vendor}.Dockerfile", tmp_path / vendor, dict(environment))
-    assert "flash" in succeed(python, "-m", "pip", "list")
+    listed = succeed(python, "-m", "pip", "list", "--format=freeze").replace("-", "_")
+    assert "flash_attn==2" in listed and "flash_attn_3==3" in listed
     clash = subprocess.run(
         ["bash", ROOT / "docker/install.sh", "--dry-run", f"torch!={version}"],
         env=environment,

@@ -59,8 +59,12 @@ class SelfCheck(Callback):
     def accepts(self) -> bool:
         return self.on_mismatch != "stop"
 
-    def take_probe(self) -> dict[str, Any] | None:
-        """What the next step will begin with: its data, its rate, and one microbatch's losses."""
+    def take_probe(self, compiled: bool | None = None) -> dict[str, Any] | None:
+        """What the next step will begin with: its data, its rate, and one microbatch's losses.
+
+        They come from the model as it trains, compiled or not, unless `compiled` says otherwise.
+        """
+        compiled = bool(self.engine.config.compile) if compiled is None else compiled
         start, size = self.timetable.next_start, self.engine.config.global_train_batch_size
         try:
             with self.engine.world.together():
@@ -69,11 +73,13 @@ class SelfCheck(Callback):
         except OlmoResumeError:
             return None  # Unreadable data must not stand in the way of a save.
         modes = [module.training for module in self.engine.model.module.modules()]
-        losses = as_hex([loss.hex() for loss in self.engine.probe(batch, start)])
+        probe = self.engine.probe_passes if compiled else self.engine.probe
+        losses = as_hex([value.hex() for value in probe(batch, start)])
         return {
             "data": as_hex(indices.tolist(), batch.digest),
             "learning rate": self.timetable.learning_rate(start),
             "modules in evaluation mode": self.engine.world.any(not all(modes)),
+            "compiled": compiled,
             "losses": sorted(set(self.engine.world.gather(losses))),  # All ranks should agree.
         }
 
@@ -95,7 +101,11 @@ class SelfCheck(Callback):
             return Difference(step, "code", f"there are edits to {' and to '.join(edited)}", code)
         checked = " and ".join(loaded)
         self._unproven = "the checkpoint has no losses to test your code by" if code else None
-        if unchanged and (then := parts.get("probe")) and (now := self.take_probe()):
+        if (
+            unchanged
+            and (then := parts.get("probe"))
+            and (now := self.take_probe(then["compiled"]))
+        ):
             for cause in ("data", "learning rate"):
                 if now[cause] != then[cause]:
                     detail = f"the next step's is {now[cause]}, not {then[cause]}"
@@ -127,7 +137,8 @@ class SelfCheck(Callback):
     def _explain_losses(self, now: Mapping[str, Any], then: Mapping[str, Any]) -> tuple[str, str]:
         if now["modules in evaluation mode"] != then["modules in evaluation mode"]:
             return "hidden state", "modules were left in evaluation mode, which no checkpoint holds"
-        if len(now["losses"]) > 1 or len(then["losses"]) > 1 or self.take_probe() != now:
+        several = len(now["losses"]) > 1 or len(then["losses"]) > 1
+        if several or self.take_probe(now["compiled"]) != now:
             return "randomness", "one microbatch gives other losses from rank to rank or run to run"
         return "hidden state", "the same weights and data give other losses than before the stop"
 
