@@ -39,6 +39,8 @@ def checkpoint(source: Source) -> None:
     if (callbacks := config.get("callbacks")) and "callbacks" not in parts:
         config["callbacks"] = [{"state_from": None} | each for each in callbacks]
         parts = parts | {"callbacks": _roster(callbacks)}
+    if probe := parts.get("probe"):  # Up to 0.2.0 it never ran the compiled model.
+        parts = parts | {"probe": {"compiled": False} | probe}
     source.description = replace(saved, config=config, environment=environment, parts=parts)
     # Only the hybrid sharding of a run that 0.1.0 began has ever turned `portable` into `fixed`.
     if (saved.config.get("determinism"), environment.get("determinism")) == ("portable", "fixed"):
