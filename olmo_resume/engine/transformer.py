@@ -77,6 +77,7 @@ class TransformerEngine(Engine[Optimizer]):
         """`custom` is the config's `model.custom`, if that is built already."""
         self.promise = Promise(config.determinism, world.rank)
         self._build(config, world, custom)
+        self._spoiled = torch.zeros((), dtype=torch.int64, device=world.device)
         module = self.model.module
         self.optimizer = Optimizer(
             config.optimizer,
@@ -168,8 +169,26 @@ class TransformerEngine(Engine[Optimizer]):
         self._share_digests(self.local_digests())
 
     def _share_digests(self, local: Tensor) -> None:
-        replicas = self.plan.layout.replicas
-        self.digests = Digests(local, self.optimizer.state_dict(), self.world, replicas)
+        counts, replicas = self.optimizer.state_dict(), self.plan.layout.replicas
+        self.digests = Digests(local, self._spoiled, counts, self.world, replicas)
+
+    def check_memory(self) -> None:
+        """Compare the state with its digests, without a wait. Later `digests` carry the verdict."""
+        self._spoiled |= (self.local_digests() != self.digests.local).any()
+
+    def renew_digests(self) -> None:
+        """Have `digests` carry the verdict on a state that was to stay as it is."""
+        self._share_digests(self.digests.local)
+
+    def require_intact(self) -> dict[str, str]:
+        """Return the digests, or raise `HardwareFault` if the state no longer has them."""
+        self.check_memory()
+        self.renew_digests()
+        return self.digests.get()
+
+    def forget_damage(self) -> None:
+        """The state is about to be replaced."""
+        self._spoiled.zero_()
 
     def update(
         self, gradients: Mapping[str, Shard], factors: Mapping[str, float], learning_rate: float

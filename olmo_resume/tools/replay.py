@@ -194,7 +194,7 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
             loop.state.steering.rollbacks = read_decisions(folder) or loop.state.steering.rollbacks
             recorder.open("replay")
             with closing(loop):
-                loop.train()
+                loop.train(saves_last=False)
             result = world.on_rank_zero(lambda: _compare(folder, start.folder.path, config.stop_at))
             result |= {"ranks": world.size, "drift": drift}
         except OlmoResumeError as error:

@@ -47,6 +47,7 @@ from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.selfcheck import SelfCheck
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.guard import SpikeGuard
+from olmo_resume.trainer.spikes.hardware import HardwareFaults
 from olmo_resume.trainer.spikes.rollback import Rollbacks
 from olmo_resume.trainer.spikes.skip_step import SkipStep
 from olmo_resume.trainer.stages import Stages
@@ -118,7 +119,8 @@ def build_trainer(
         *(config, stages, engine, state, timetable, data, environment, store, recorder),
         *(check.take_probe, beat, custom),
     )
-    rollbacks = Rollbacks(config.spikes, state, folder, restorer, checkpointer)
+    faults = HardwareFaults(config.spikes, world, recorder)
+    rollbacks = Rollbacks(config.spikes, state, folder, restorer, checkpointer, faults)
     stepper = Stepper(config, engine, data, state, timetable, beat, custom)
     requests = Requests(
         world,
@@ -150,7 +152,9 @@ def build_trainer(
         TakeOverAtFirstStep(folder),
         DataLog(data, state.mixture, recorder),
         check,
-        SpikeGuard(config.spikes, engine, data, state, stepper.measure, recorder, store, stages),
+        SpikeGuard(
+            config.spikes, engine, data, state, stepper.measure, recorder, store, stages, faults
+        ),
         SkipStep(lambda: timetable.config, state.skip_history),
         speedometer,
         *([Profiler(config, engine)] if world.rank == 0 else []),

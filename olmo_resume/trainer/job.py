@@ -155,9 +155,7 @@ class _Job:
             log.info("The dry run is complete.")
         elif goes_on:
             with closing(loop):
-                ending = loop.train()
-                loop.finish(ending)
-            return ending
+                return loop.train()
         else:
             state = "finished" if self._step >= loop.timetable.last_step else "stopped"
             self._recorder.status(state, self._step, "it had already ended")

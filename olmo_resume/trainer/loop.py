@@ -1,10 +1,13 @@
 """The training loop, which is the same for a fresh run and a resumed one."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from olmo_resume.data.loader import StepData
+from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict
 from olmo_resume.trainer.callbacks.speed import Stopwatch
@@ -40,9 +43,21 @@ class Loop:
     stopwatch: Stopwatch
     callbacks: list[Callback]
 
-    def train(self) -> Ending:
-        """Step until there is a reason to end. The last step is left for `finish` to save."""
+    def train(self, *, saves_last: bool = True) -> Ending:
+        """Step until there is a reason to end, and save the last step."""
         self._start()
+        while True:
+            try:
+                ending = self._step_until_the_end()
+                if saves_last:
+                    self._finish(ending)
+                return ending
+            except HardwareFault as fault:
+                self._go_back(partial(self.rollbacks.reload, fault))
+                self.requests.agreed = None  # A callback may have judged a spoiled step.
+                self.requests.share()
+
+    def _step_until_the_end(self) -> Ending:
         while (ending := self._ending()) is None:
             if self.stages.is_due(self.state.progress):
                 self._begin_stage()
@@ -55,8 +70,8 @@ class Loop:
             if measured.flagged:
                 self.requests.share()
             verdict, measured = self._review(data, measured)
-            if verdict in (Verdict.ROLL_BACK, Verdict.RELOAD):
-                self._go_back(verdict, data)
+            if verdict is Verdict.ROLL_BACK:
+                self._go_back(partial(self.rollbacks.roll_back, data.start.next_batch))
             elif verdict is Verdict.SKIP_BATCH:
                 self._skip(data)
             else:
@@ -65,7 +80,7 @@ class Loop:
         self._write_row()
         return ending
 
-    def finish(self, ending: Ending) -> None:
+    def _finish(self, ending: Ending) -> None:
         """Save the last step, and wait until it is on the disk."""
         request, finished = self.requests.agreed, ending.state == "finished"
         hurried = request is not None and not request.save_only
@@ -161,14 +176,11 @@ class Loop:
         log.info("Batch %d is still an outlier, and is skipped too.", start.next_batch)
         self.state.progress = self.timetable.after_skipping(start, 1)
 
-    def _go_back(self, verdict: Verdict, data: StepData) -> None:
+    def _go_back(self, load_earlier: Callable[[], None]) -> None:
         for callback in self.callbacks:
             callback.before_rollback()
         stage = self.stages.number
-        if verdict is Verdict.ROLL_BACK:
-            self.rollbacks.roll_back(data.start.next_batch)
-        else:
-            self.rollbacks.reload()
+        load_earlier()
         if self.stages.number != stage:
             self.recorder.event("stage", self.state.progress.step, **self.stages.fields)
         self.recorder.start(self.state.progress.step, self.timetable.last_step)

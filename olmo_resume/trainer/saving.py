@@ -139,9 +139,10 @@ class Checkpointer:
             checksum = engine.world.on_rank_zero(partial(order.checksum, epoch))
             parts["order"] = {"epoch": epoch, "checksum": checksum}
         parts |= self.stages.saved_parts()
-        parts["digests"], parts["code"] = engine.digests.get(), state.code
+        parts["code"] = state.code
         if probe and (found := self.take_probe()):
             parts["probe"] = found
+        parts["digests"] = engine.require_intact()  # Last, as the copy follows at once.
         if state.owes_evaluation:
             parts |= {"owes_evaluation": True, "partial_evaluation": state.partial_evaluation}
         config, environment = config_to_dict(self.config), dict(self.environment)

@@ -118,7 +118,11 @@ class Stepper:
             measured, shown = self._show_gradients(measured, row, rate)
             scale, logged, rate, update = 1.0, shown.logged, shown.learning_rate, not shown.skipped
             row |= self._rates(rate) | {"optim/skipped": int(not update)}
+        if self.config.spikes.recheck:  # An update would give a damaged state digests of its own.
+            self.engine.check_memory()
         details = self._update(measured, after.step, rate, clip_factor, scale) if update else dict
+        if not update:
+            self.engine.renew_digests()
         if self._scaled:
             row["optim/loss_scale"] = steering.loss_scale
             steering.count_step_at_loss_scale()

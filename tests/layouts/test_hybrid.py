@@ -72,16 +72,17 @@ def one_replica_starts_apart(argv):
     return main(argv)
 
 
-@pytest.mark.parametrize(
-    ("fault", "saved"),
-    [
-        (one_update_goes_wrong, [0, 2]),
-        pytest.param(one_replica_starts_apart, [], marks=pytest.mark.slow),
-    ],
-)
-def test_a_replica_that_differs_is_named_and_never_saved(lab, tmp_path, fault, saved):
-    output = lab.train(tmp_path, HYBRID, ranks=3, ranks_per_node=1, work=fault, exit_code=1)
-    assert "see rank 1 on " in output and sorted(local_steps(tmp_path)) == saved
+def test_a_replica_that_differs_is_named_and_reloaded(lab, tmp_path):
+    output = lab.train(tmp_path, HYBRID, ranks=3, ranks_per_node=1, work=one_update_goes_wrong)
+    assert "see rank 1 on " in output
+    assert_same_run(lab / "straight", tmp_path)
+
+
+@pytest.mark.slow
+def test_a_replica_that_starts_apart_is_named_and_never_saved(lab, tmp_path):
+    options = {"ranks": 3, "ranks_per_node": 1, "work": one_replica_starts_apart}
+    output = lab.train(tmp_path, HYBRID, **options, exit_code=1)
+    assert "see rank 1 on " in output and not local_steps(tmp_path)
 
 
 def test_two_replicas_that_differ_are_both_named():

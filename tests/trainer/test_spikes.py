@@ -321,7 +321,7 @@ def test_files_that_lie_elsewhere_on_each_node_are_not_blamed_for_a_spike(clean)
 @pytest.mark.parametrize("fault", [faults.gradient_bit_flipped, faults.resident_bit_flipped])
 def test_a_flipped_bit_is_blamed_on_its_rank_and_leaves_no_trace(clean, fault):
     name, work = fault.__name__, partial(fault, 84, 1)
-    from_step_80(clean, name, ROLLBACK, "--stop_at=86", source="run", work=work, ranks=2)
+    from_step_80(clean, name, "--stop_at=86", source="run", work=work, ranks=2)
     (event,) = clean.events(name, "spike")
     assert (event["step"], event["cause"], event["ranks"]) == (84, "hardware", [1])
     assert f"rank 1 on {event['hosts'][0]}" in event["detail"]

@@ -74,6 +74,7 @@ def open_unsharded(location: str) -> ForeignSource:
     if optimizer:
         found.has_optimizer = True
         with reading(optimizer.location):
+            found.groups = optimizer.content.get("param_groups", ())
             for name, state in state_by_name(optimizer.content).items():
                 for key, value in state.items():
                     if key in MOMENTS:

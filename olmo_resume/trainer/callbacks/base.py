@@ -94,7 +94,6 @@ class Verdict(Enum):
     DROP_UPDATE = auto()  # The step counts, and the weights stay.
     SKIP_BATCH = auto()  # No step is counted.
     ROLL_BACK = auto()
-    RELOAD = auto()  # The state in memory is damaged, and the last checkpoint is not.
 
 
 class Callback:

@@ -25,6 +25,14 @@ from olmo_resume.trainer.callbacks.saved import CallbackState, SavedCallbacks
 from olmo_resume.trainer.recorder import Recorder
 
 
+def _may_write_between_updates(part: CallbackState, hook: str) -> bool:
+    """Besides `after_step`, which follows an update too closely to need a check before it."""
+    if hook == "before_step":
+        return part.changes_training
+    writes = hook in ("on_start", "before_update", "after_evaluation")
+    return writes and part.callback.changes_training is not False
+
+
 @dataclass
 class UserCallbacks(Callback):
     """One callback that stands for all of the user's. With none, it costs a step nothing."""
@@ -40,10 +48,15 @@ class UserCallbacks(Callback):
         return any(part.defines(hook) for part in self.parts)
 
     def _call(self, hook: str, key: object, *arguments: Any) -> None:
-        for part in self.parts:
-            if part.defines(hook):
-                with self._running(part, hook, key):
-                    getattr(part.callback, hook)(*arguments)
+        parts = [part for part in self.parts if part.defines(hook)]
+        # What such a hook does to the weights must not pass for damage, nor hide any.
+        if may_write := any(_may_write_between_updates(part, hook) for part in parts):
+            self.engine.check_memory()
+        for part in parts:
+            with self._running(part, hook, key):
+                getattr(part.callback, hook)(*arguments)
+        if may_write:
+            self.engine.take_digests()
 
     @contextmanager
     def _running(self, part: CallbackState, hook: str, key: object) -> Iterator[None]:

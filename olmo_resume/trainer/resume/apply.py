@@ -25,8 +25,12 @@ from olmo_resume.trainer.resume.code import describe_code
 from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.resume.reconcile import Continuation
-from olmo_resume.trainer.resume.restore import Restorer
-from olmo_resume.trainer.resume.schedule_checks import check_schedule, spare_the_trunk
+from olmo_resume.trainer.resume.restore import Beginning, Restorer
+from olmo_resume.trainer.resume.schedule_checks import (
+    check_schedule,
+    check_the_next_rate,
+    spare_the_trunk,
+)
 from olmo_resume.trainer.resume.selfcheck import Difference, SelfCheck, as_change, rows_to_expect
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.decisions import (
@@ -85,7 +89,11 @@ class Start:
             self.restorer.begin_afresh()
         self.check_meaning(resumed.source if resumed else None)
         replaced = resumed.source.description if resumed and resumed.reschedules else None
-        check_schedule(self.timetable, self.restorer.stages.number, replaced, folder.recorder.warn)
+        stages = self.restorer.stages
+        if resumed and not resumed.origin.restarts_count:
+            saved = resumed.source.description
+            check_the_next_rate(self.timetable, stages.number, saved, resumed.continuation)
+        check_schedule(self.timetable, stages.number, replaced, folder.recorder.warn)
         outlook, data = look_ahead(self.timetable), self.restorer.data
         data.begin_hashing(resumed.continuation.data.hashes if resumed else Comparison())
         self.self_check.doubts.append(data.hashes.doubts)
@@ -112,7 +120,9 @@ class Start:
         """Decide what this checkpoint means, and load it. If it is damaged, another is tried."""
         saved, place = source.description, find.place_of(self.folder, catalog, source)
         same_run = catalog.run_id is not None and saved.run_id == catalog.run_id
-        continuation = self.restorer.reconcile(source, own=place == "inside" or same_run)
+        own = place == "inside" or same_run
+        continuation = self.restorer.reconcile(source, own=own)
+        self.restorer.began_with = Beginning(source.location, own)
         step, steering = saved.progress.step if saved.progress else 0, saved.parts.get("steering")
         made = steering["rollbacks"] if steering else []
         restarts = one_shots.restarts_the_count(continuation.acting)

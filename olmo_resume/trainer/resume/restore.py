@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,6 +22,11 @@ from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 
 
+class Beginning(NamedTuple):
+    location: str
+    own: bool  # As `reconcile` takes it.
+
+
 @dataclass
 class Restorer:
     """A start, a rollback and a replay all load through it. Its methods are collective."""
@@ -34,6 +39,7 @@ class Restorer:
     environment: dict[str, Any]
     warn: Callable[..., None]
     beat: Callable[[str], None]
+    began_with: Beginning | None = None  # The checkpoint that this job started from.
 
     def begin_afresh(self) -> None:
         engine, config = self.engine, self.engine.config
@@ -99,9 +105,8 @@ class Restorer:
         one_shots.apply(acting, state, self.timetable, engine.optimizer, earlier_data)
         steering.microbatch_size = continuation.microbatch_size
         if continuation.branches or "steering" not in saved.parts:
-            steering.floor, state.detector.episode = state.progress.step, None
+            state.begin_branch(continuation.settings_digest)
             steering.acted = continuation.acting
-            steering.branch = continuation.settings_digest
         if not continuation.loads_optimizer:
             engine.take_digests()
         reset = "reset_trainer_state" in continuation.acting

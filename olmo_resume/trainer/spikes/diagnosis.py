@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.listing import FileTable
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.launch.watchdog import name_ranks
@@ -21,18 +22,6 @@ from olmo_resume.trainer.state import TrainState
 _SHOWN = 3
 _TOKENS_SHOWN = 512
 _HARMED_SIGMAS = 3.0
-
-
-class Fault(NamedTuple):
-    """Something that sound hardware cannot do."""
-
-    ranks: list[int]
-    detail: str
-    remeasured: Measurement | None  # The step's true result, or None if the state itself is wrong.
-
-    def fields(self, all_hosts: Sequence[str]) -> dict[str, Any]:
-        hosts = sorted({all_hosts[rank] for rank in self.ranks})
-        return {"cause": "hardware", "detail": self.detail, "ranks": self.ranks, "hosts": hosts}
 
 
 def _equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
@@ -48,23 +37,23 @@ def _first_to_differ(world: World, first: Measurement, second: Measurement) -> l
     return []
 
 
-def find_fault(
-    engine: TransformerEngine, first: Measurement, again: Callable[[], Measurement]
-) -> Fault | None:
-    """Steps repeat exactly, so run this one again: other bits can only be the hardware's."""
-    world = engine.world
-    changed = world.gather(not torch.equal(engine.local_digests(), engine.digests.local))
-    if ranks := [rank for rank, differs in enumerate(changed) if differs]:
-        where = name_ranks(ranks, world.hosts)
-        return Fault(ranks, f"the state changed in the memory of {where}, between two steps", None)
+def recheck(
+    world: World, first: Measurement, again: Callable[[], Measurement]
+) -> tuple[Measurement, HardwareFault | None]:
+    """Steps repeat exactly, so run this one again: other bits can only be the hardware's.
+
+    Return the step's true result, and the fault if that is not `first`. Raise if there is none.
+    """
     second = again()
     if not (ranks := _first_to_differ(world, first, second)):
-        return None
-    where = name_ranks(ranks, world.hosts)
+        return first, None
     if unsteady := _first_to_differ(world, second, third := again()):
         where = name_ranks(unsteady, world.hosts)
-        return Fault(unsteady, f"{where} gave other bits each time that it ran the step", None)
-    return Fault(ranks, f"{where} gave other bits when the step ran again, twice alike", third)
+        raise HardwareFault(f"{where} gave other bits each time that it ran the step", unsteady)
+    detail = (
+        f"{name_ranks(ranks, world.hosts)} gave other bits when the step ran again, twice alike"
+    )
+    return third, HardwareFault(detail, ranks)
 
 
 def explain(departures: list[str], test_weights: Callable[[], tuple[bool, str]]) -> dict[str, Any]:

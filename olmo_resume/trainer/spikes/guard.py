@@ -9,13 +9,15 @@ from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import SpikesConfig
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
-from olmo_resume.errors import OlmoResumeError, TrainingError
+from olmo_resume.errors import TrainingError
 from olmo_resume.trainer.callbacks.base import Callback, Verdict
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.spikes import diagnosis
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
+from olmo_resume.trainer.spikes.hardware import HardwareFaults
 from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import TrainState
 
@@ -30,6 +32,7 @@ class SpikeGuard(Callback):
     recorder: Recorder
     store: CheckpointStore
     stages: Stages
+    faults: HardwareFaults
 
     def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
         """If the hardware erred, the measurement that comes back is a better one."""
@@ -45,28 +48,15 @@ class SpikeGuard(Callback):
         outlier = detector.is_outlier(settings, *_signals(measured))
         test_weights = partial(diagnosis.weights_are_sound, engine, dataset, state, data.start)
 
+        if outlier and (truth := self._rule_out_hardware(data, measured)) is not measured:
+            measured, outlier = truth, detector.is_outlier(settings, *_signals(truth))
+
         # A stretch of bad data may be longer than the part that the rollback had seen.
         beyond = state.steering.batches_past_rollback(number)
         on_probation = beyond is not None and beyond <= settings.max_skip_batches
         is_other_data = not state.batch_stats.features  # An edit of the data clears them.
         if on_probation and outlier and not is_other_data and test_weights()[0]:
             return Verdict.SKIP_BATCH, measured
-
-        repeatable = settings.recheck and engine.plan.determinism != "off"
-        suspect = outlier and (detector.episode is None or not measured.finite)
-        again = partial(self.measure, data)
-        fault = diagnosis.find_fault(engine, measured, again) if repeatable and suspect else None
-        if fault is not None:
-            self._report("onset", step, measured, onset=step, **fault.fields(engine.world.hosts))
-            if fault.remeasured is not None:
-                measured = fault.remeasured
-                outlier = detector.is_outlier(settings, *_signals(measured))
-            elif settings.action == "rollback":
-                return Verdict.RELOAD, measured
-            elif settings.action != "log" or not measured.finite:
-                raise OlmoResumeError(
-                    f"At step {step}, {fault.detail}. Take that hardware out, then resume the run."
-                )
 
         if is_other_data:
             detector.shift_to(*_signals(measured))
@@ -84,22 +74,34 @@ class SpikeGuard(Callback):
             return Verdict.UPDATE, measured
 
         if "onset" in findings:
-            if fault and not fault.remeasured:
-                episode["cause"] = fault.fields(engine.world.hosts)
-            else:
-                # One rank's view, since a collective follows and nodes may name files differently.
-                departures = engine.world.broadcast(stats.departures(batch, sources))
-                episode["cause"] = cause = diagnosis.explain(departures, test_weights)
-                if table := self.training_data.table:
-                    cause["detail"] += f"; {diagnosis.worst_sources(table, data, measured)}"
-                logs = self.recorder.keeps_folder
-                evidence = diagnosis.evidence(dataset, data, measured) if logs else {}
-                self._report("onset", step, measured, onset=step, **cause, **evidence)
+            # One rank's view, since a collective follows and nodes may name files differently.
+            departures = engine.world.broadcast(stats.departures(batch, sources))
+            episode["cause"] = cause = diagnosis.explain(departures, test_weights)
+            if table := self.training_data.table:
+                cause["detail"] += f"; {diagnosis.worst_sources(table, data, measured)}"
+            logs = self.recorder.keeps_folder
+            evidence = diagnosis.evidence(dataset, data, measured) if logs else {}
+            self._report("onset", step, measured, onset=step, **cause, **evidence)
         for kind in findings:
             if kind == "blip" or (kind == "sustained" and not episode["reported"]):
                 episode["reported"] = True
                 self._report(kind, step, measured, onset=episode["onset"], **episode["cause"])
         return self._verdict(step, measured, outlier, "sustained" in findings), measured
+
+    def _rule_out_hardware(self, data: StepData, measured: Measurement) -> Measurement:
+        """Return the step's true result, or raise `HardwareFault` if it cannot be had."""
+        engine, step = self.engine, data.start.step + 1
+        try:
+            engine.require_intact()
+            if not self.settings.recheck or engine.plan.determinism == "off":
+                return measured
+            truth, fault = diagnosis.recheck(engine.world, measured, partial(self.measure, data))
+        except HardwareFault as incurable:
+            incurable.step = step
+            raise
+        if fault:
+            self.faults.note(fault, step)
+        return truth
 
     def _verdict(self, step: int, measured: Measurement, outlier: bool, sustained: bool) -> Verdict:
         settings, episode = self.settings, self.state.detector.episode

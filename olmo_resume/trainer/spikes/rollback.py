@@ -1,21 +1,31 @@
-"""Takes the running job back to before a spike."""
+"""Takes the running job back to before a spike, or before a fault of the hardware."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from olmo_resume.checkpoint.branches import Branch
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import SpikesConfig
+from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, TrainingError
-from olmo_resume.trainer.resume.decide import after_rollback, aside_name
+from olmo_resume.trainer.resume import find
+from olmo_resume.trainer.resume.decide import Choice, after_rollback, aside_name
 from olmo_resume.trainer.resume.folder import RunFolder
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.decisions import recipe_of, write_decisions
+from olmo_resume.trainer.spikes.hardware import HardwareFaults
 from olmo_resume.trainer.state import TrainState
 from olmo_resume.trainer.steering import Rollback
 
 log = logging.getLogger(__name__)
+
+
+class _TooEarly(OlmoResumeError):
+    """The newest good checkpoint is from before the settings were these."""
 
 
 @dataclass
@@ -25,7 +35,7 @@ class Rollbacks:
     folder: RunFolder
     restorer: Restorer
     checkpointer: Checkpointer
-    reloads: int = 0  # In this job.
+    faults: HardwareFaults
 
     def roll_back(self, batch: int) -> None:
         """Answer the open episode, which has reached this batch."""
@@ -66,48 +76,76 @@ class Rollbacks:
             "%d).",
             *(to_step, *skip, len(steering.rollbacks), settings.max_rollbacks),
         )
-        self._return_to(to_step, branch.name, branch)
-
-    def reload(self) -> None:
-        """Replace a state that was damaged in memory by the last checkpoint's."""
-        self.reloads += 1
-        if self.reloads > self.settings.max_rollbacks:
-            raise OlmoResumeError(
-                f"The state has changed in memory {self.reloads} times in this job. Take out the "
-                "hardware that the log names, then resume the run."
+        if not self._return_to(to_step, branch.name, branch):
+            raise TrainingError(
+                f"Cannot roll back: {folder.path} has no good checkpoint from step "
+                f"{steering.floor} to {to_step}. Resume from an earlier one by hand, with "
+                "data.skip or a lower learning rate."
             )
-        step = self.state.progress.step
-        self._return_to(step, aside_name(self.folder.store.shared_now_ns(), step), None)
 
-    def _return_to(self, step: int, name: str, branch: Branch | None) -> None:
-        """Load the newest checkpoint at or before the step. The steps between are run again."""
+    def reload(self, fault: HardwareFault) -> None:
+        """Replace a state that cannot be trusted by the last checkpoint's."""
+        step, store = self.state.progress.step, self.folder.store
+        self.faults.note(fault, fault.step or step)
+        self.restorer.engine.forget_damage()
+        if not self._return_to(step, aside_name(store.shared_now_ns(), step), None):
+            raise OlmoResumeError(f"{fault} This job has no checkpoint to reload.")
+
+    def _return_to(self, step: int, name: str, branch: Branch | None) -> bool:
+        """Load the newest checkpoint at or before the step, and say if there was one.
+
+        The steps between are run again.
+        """
         state, folder, restorer = self.state, self.folder, self.restorer
         decisions, size = state.steering.rollbacks, state.steering.microbatch_size
-        floor = state.steering.floor  # Before it, the settings were not these.
         steering, stage = state.steering.state_dict(), restorer.stages.number
-        lost = TrainingError(
-            f"Cannot roll back: {folder.path} has no good checkpoint from step {floor} to {step}. "
-            "Resume from an earlier one by hand, with data.skip or a lower learning rate."
-        )
-
-        def load(source: Source) -> None:
-            saved = source.description
-            if saved.progress is None or saved.progress.step < floor:
-                raise lost
-            continuation = restorer.reconcile(source, own=True, toward=steering)
-            digests = restorer.restore(source, continuation)
-            if not digests.items() <= saved.parts["digests"].items():
-                raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")
-
         self.checkpointer.wait()
-        if not any(floor <= saved <= step for saved in folder.store.steps()):
-            raise lost
-        folder.store.restore_newest(load, at_most=step)
+        if self._load_own(step, steering):
+            self.checkpointer.saved = state.progress
+        elif branch is None and self._load_what_the_job_began_with():
+            self.checkpointer.saved = None
+        else:
+            return False
         if restorer.stages.number != stage:
             size = state.steering.microbatch_size or size
         state.steering.rollbacks, state.steering.microbatch_size = decisions, size
-        self.checkpointer.saved = state.progress
+        state.owes_evaluation = False
+        if state.steering.branch != steering["branch"]:  # A failed self-check was accepted there.
+            state.begin_branch(steering["branch"])
         # Only now: if no checkpoint had loaded, the later ones would be all that the run has.
         goes_on, new = (branch.id, [branch]) if branch else (folder.store.branch, [])
         folder.switch(state.run_id, goes_on, new, state.progress.step, name)
         log.info("Going on from the checkpoint of step %d.", state.progress.step)
+        return True
+
+    def _load_own(self, step: int, steering: dict[str, Any]) -> bool:
+        store, floor = self.folder.store, steering["floor"]
+
+        def load(source: Source) -> None:
+            saved = source.description
+            if saved.progress is None or saved.progress.step < floor:
+                raise _TooEarly
+            self._restore(source, own=True, toward=steering)
+
+        if any(floor <= saved <= step for saved in store.steps()):
+            with suppress(_TooEarly):
+                store.restore_newest(load, at_most=step)
+                return True
+        return False
+
+    def _load_what_the_job_began_with(self) -> bool:
+        """A run from `load_path` has no checkpoint of its own until its first save."""
+        if (first := self.restorer.began_with) is None:
+            return False
+        choice, load = (
+            Choice([], first.location, by_name=True),
+            partial(self._restore, own=first.own),
+        )
+        find.load_choice(self.folder, self.folder.store.catalog(), choice, load)
+        return True
+
+    def _restore(self, source: Source, own: bool, toward: dict[str, Any] | None = None) -> None:
+        continuation = self.restorer.reconcile(source, own=own, toward=toward)
+        digests = self.restorer.restore(source, continuation)
+        if not digests.items() <= source.description.parts.get("digests", digests).items():
+            raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")
