@@ -42,6 +42,16 @@ require_job() {
     fi
 }
 
+# Signals for this shell go to the step through Slurm: srun itself would kill it on SIGTERM.
+pass_on_signal() {
+    local state
+    state=$(scontrol show job "$(this_job)" | field JobState)
+    # Otherwise Slurm has signalled the step itself, and scancel would wait for the next attempt.
+    [[ ${state:-RUNNING} == RUNNING ]] || return
+    say "passing on a signal"
+    scancel --signal=USR1 "$(this_job)" 2>/dev/null
+}
+
 # Runs `python ARGUMENTS` on every rank, passes signals on, and returns srun's exit code.
 launch() {
     local first_node python=${PYTHON:-python3} mounts=$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
@@ -72,8 +82,7 @@ launch() {
     : "${MASTER_PORT:=$((20000 + (SLURM_JOB_ID * 7 + ${SLURM_RESTART_COUNT:-0}) % 10000))}"
     export MASTER_ADDR=${MASTER_ADDR:-$first_node} MASTER_PORT PYTHONUNBUFFERED=1
 
-    # Signals for this shell go to the step through Slurm: srun itself would kill it on SIGTERM.
-    trap 'say "passing on a signal"; scancel --signal=USR1 "$(this_job)" 2>/dev/null' USR1 TERM
+    trap pass_on_signal USR1 TERM
     srun "${options[@]}" "${container[@]}" "$python" -m olmo_resume.launch.node "$@" &
     local step=$!
     while kill -0 "$step" 2>/dev/null; do
@@ -122,6 +131,8 @@ main() {
     local record=$OLMO_RESUME_JOB_FOLDER/attempts furthest=0 failures=0
     ((${SLURM_RESTART_COUNT:-0})) || rm -rf -- "$OLMO_RESUME_JOB_FOLDER" # Slurm reuses job ids.
     mkdir -p "$OLMO_RESUME_JOB_FOLDER" || end_job 2 "submit the job from a folder you can write to"
+    local attempt=$((${SLURM_RESTART_COUNT:-0} + 1))
+    touch "$OLMO_RESUME_JOB_FOLDER/began.$attempt"
     note_saves # The last attempt's script may have been killed.
     rm -f "$OLMO_RESUME_JOB_FOLDER"/status.*.json
     [[ -s $record ]] && read -r furthest failures <"$record"
@@ -131,9 +142,14 @@ main() {
     end=$(SLURM_TIME_FORMAT=%s retry scontrol show job "$(this_job)" | field EndTime)
     [[ $end =~ ^[0-9]+$ ]] && export SLURM_JOB_END_TIME=$end
 
-    say "attempt $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST"
+    say "attempt $attempt on $SLURM_JOB_NODELIST"
     launch "${entry[@]}" "$config" "$@" --try_load_latest_save=true
     local code=$? state step verdict job
+    # A node that Slurm has given up on may still be running this script.
+    if [[ -e $OLMO_RESUME_JOB_FOLDER/began.$((attempt + 1)) ]]; then
+        say "attempt $attempt has been replaced"
+        exit 1
+    fi
     note_saves
     state=$(statuses state | sort -u | paste -sd+)
     step=$(statuses step | sort -n | tail -n 1)

@@ -54,6 +54,8 @@ SAVED = """status '{"state": "running", "step": 4, "saved_step": 4}'"""
         ("""status '{"state": "preempted", "step": 4}'""", True),
         ('touch "$OLMO_RESUME_JOB_FOLDER/saved"; kill -9 $$', True),
         ("""status '{"state": "running", "step": 0, "saved_step": 0}'; kill -9 $$""", False),
+        # The script outlives its attempt, and finds that the next has cleared its status.
+        ('touch "$OLMO_RESUME_JOB_FOLDER"/{saved,began.2}', True),
     ],
 )
 def test_a_requeue_by_slurm_itself_remembers_that_the_run_has_saved(
