@@ -16,7 +16,7 @@ from olmo_resume.launch.local import LocalJob
 from olmo_resume.storage import remote
 from olmo_resume.storage.retry import RefusedError
 from olmo_resume.train import main
-from tests.checkpoint.helpers import fill, make_store, resume
+from tests.checkpoint.helpers import fill, flip, make_store, resume
 from tests.runs import Lab, saved_bytes
 
 
@@ -91,3 +91,18 @@ def test_no_earlier_weights_are_exported_in_place_of_damaged_ones(world, tmp_pat
     with pytest.raises(DamagedCheckpointError, match=f"an earlier one, such as {tmp_path}/step1"):
         open_checkpoint(tmp_path)
     assert open_checkpoint(tmp_path / "step1").description.progress.step == 1
+
+
+def test_a_change_is_not_moved_to_an_earlier_step_by_damage(lab, tmp_path):
+    run = shutil.copytree(lab / "run", tmp_path / "run", symlinks=True)
+    flip(run / "step4/shard-00000.safetensors")
+    change, refused = ("--optimizer.weight_decay=0.2", "--stop_at=4"), {"ranks": 1, "exit_code": 2}
+    fine_tune = f"--load_path={run}", "--reset_trainer_state", "--stop_at=1"
+    assert "would apply from step 2" in lab.train(tmp_path / "new", *fine_tune, **refused)
+    output = lab.resume(run, change[0], **refused)
+    advice = output.partition("the earlier one with ")[2].split()[:2]
+    lab.resume(run, *change, *advice, ranks=1)
+    expected = saved_bytes(run)
+    flip(run / "step4/shard-00000.safetensors")  # Now the change is where it was before.
+    assert "Fell back to step 2" in lab.resume(run, change[0], "--stop_at=5", ranks=1)
+    assert saved_bytes(run / "step4") == expected

@@ -139,6 +139,7 @@ class Start:
             recipe=recipe_of(continuation.settings_digest, made + ahead),
             changed=continuation.branches,
             restarts_count=restarts,
+            passed_over=source.passed_over,
             # Nodes may differ in run_name, and must still agree on the run's id.
             renamed=self.world.broadcast(saved.config.get("run_name") != self.config.run_name),
             ended=not (continuation.acting or extends) and self._has_ended(catalog, source, made),

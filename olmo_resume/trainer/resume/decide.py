@@ -56,6 +56,7 @@ class Origin:
     recipe: str  # The same, with this start's settings and the rollbacks still ahead.
     changed: bool = False  # A setting that changes training differs, or a one-shot setting acts.
     restarts_count: bool = False  # Steps are to be counted from 0 again.
+    passed_over: int | None = None  # The step of a later checkpoint that was damaged.
     renamed: bool = False  # It has another run_name.
     ended: bool = False  # The run ended at this step, and nothing more is asked of it.
 
@@ -108,6 +109,13 @@ def decide(
 ) -> Plan:
     """`origin` is None if there is nothing to load."""
     plan = _plan(catalog, config, situation, origin)
+    # Repeating the lost steps is the same run only if nothing new begins here.
+    if origin and origin.passed_over and origin.changed and (plan.new or not plan.continues):
+        raise CheckpointError(
+            f"The checkpoint of step {origin.passed_over} is damaged, so this start's changes "
+            f"would apply from step {origin.step}. Copy that checkpoint again, or branch from the "
+            f"earlier one with {_BY_NAME}{redact(origin.location)}"
+        )
     takes_it_over = any(record.run == EVERY_RUN for record in plan.new)
     if catalog.remote_is_foreign and not takes_it_over and plan.reason != _CHANGES_NOTHING:
         raise UserError(
