@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from olmo_resume.storage.files import SHORTEST_SECRET, environment_secrets, redact
+from olmo_resume.storage.files import KEY_LIKE, SHORTEST_SECRET, environment_secrets, redact
 
 HIDDEN = re.compile(r"hidden(?:-[0-9a-f]{4})?")
 STAND_IN = re.compile(rf"\$\{{oc\.env:[^\s,{{}}]+,{HIDDEN.pattern}\}}|\*\*\*{HIDDEN.pattern}\*\*\*")
@@ -30,8 +30,6 @@ _SECRET_TEXT = re.compile(
 _RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}")
 _WEB_PATH = re.compile(r"https?://[^/\s]+/[^\s?]")
 _PLACE_OR_NUMBER = re.compile(r"(~|\.{0,2})/.*|(s3|r2|weka|gs|az|hf|file)://.*|[-+.\de_]+")
-# Outside `args`, only what no word, choice or path looks like counts as a secret.
-_KEY_LIKE = re.compile(r"(?![/.~])(?=.*\d)(?=.*[A-Za-z])\S{20,}")
 _OWN_CODE = ("olmo_resume.", "torch.optim.")
 
 Keys = tuple[str | int, ...]
@@ -162,7 +160,7 @@ class Secrets:
     def _sought(self, keys: Keys) -> list[str]:
         certain = [text for text in self._longest_first if self._by_text[text].certain]
         if "args" not in keys:
-            return list(filter(_KEY_LIKE.fullmatch, certain))
+            return list(filter(KEY_LIKE.fullmatch, certain))
         # The package's own arguments are needed with no consent to read the environment.
         return certain if keys[: keys.index("args")] in self._own_code else self._longest_first
 

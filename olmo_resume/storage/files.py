@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,6 +22,7 @@ _LOGIN = re.compile(
     re.IGNORECASE,
 )
 _SECRET_NAME = re.compile(r"(^|_)(KEY|KEY_ID|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+KEY_LIKE = re.compile(r"(?![/.~])(?=.*[\dA-Z])(?=.*[A-Za-z])\S{16,}")  # As no word or path is.
 SHORTEST_SECRET = 8  # Hiding a value such as "1" would only garble the text.
 
 
@@ -29,22 +31,27 @@ def is_url(location: str | os.PathLike[str]) -> bool:
 
 
 def redact(text: str) -> str:
-    """Drop the login and the query, where credentials travel, from each URL in the text."""
+    """Drop from each URL in the text its login, its query and any key from the environment."""
 
     def clean(match: re.Match[str]) -> str:
-        return match[1] + re.sub(r"^[^/]*@", "", match[2]).partition("?")[0]
+        rest = re.sub(r"^[^/]*@", "", match[2]).partition("?")[0]
+        for key in environment_secrets() if match[1].startswith("http") else ():
+            rest = rest.replace(key, "***") if KEY_LIKE.fullmatch(key) else rest
+        return match[1] + rest
 
     return _URL.sub(clean, _LOGIN.sub(r"\1", text))
 
 
 def environment_secrets() -> dict[str, str]:
     """Each secret in the environment, longest first, and the name of its variable."""
-    found = sorted(os.environ.items(), key=lambda item: (-len(item[1]), item[0]))
-    return {
-        secret: name
-        for name, secret in found
-        if len(secret) >= SHORTEST_SECRET and _SECRET_NAME.search(name)
-    }
+    found = [(os.environ.get(name, ""), name) for name in filter(_is_secret_name, os.environ)]
+    found.sort(key=lambda item: (-len(item[0]), item[1]))
+    return {secret: name for secret, name in found if len(secret) >= SHORTEST_SECRET}
+
+
+@cache
+def _is_secret_name(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
 
 
 def spell_out_floats(value: Any, wrap: Callable[[str], Any] = str) -> Any:

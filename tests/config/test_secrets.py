@@ -54,6 +54,13 @@ def test_logins_are_dropped_and_paths_are_not(text, shown):
     assert redact(text) == shown
 
 
+def test_a_key_in_a_urls_path_is_dropped_too(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", key := "hf_AllLettersAndNoDigits")
+    assert redact(url := f"https://host/{key}/a.npy") == "https://host/***/a.npy"
+    stored = config_to_dict(config_from_dict({"data": {"paths": [url]}}))
+    assert stored["data"]["paths"] == ["https://host/${oc.env:HF_TOKEN,hidden}/a.npy"]
+
+
 def test_a_login_with_a_slash_is_refused_unshown(monkeypatch):
     monkeypatch.setattr("olmo_resume.storage.stores._open", lambda *_: pytest.fail("sent"))
     with pytest.raises(UserError, match=r"^s3://bucket/x: .*cannot hold a login"):
