@@ -1,5 +1,6 @@
 """Finds the saved place of each optimizer and parameter group that a program lists anew."""
 
+import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import product
 from typing import Any, TypeVar
@@ -32,7 +33,7 @@ def places_by_members(
 ) -> list[int]:
     """Each is the names of its parameters. Refuse one that has moved to another `what`."""
     new, old = [set(each) for each in now], [set(each) for each in then]
-    order = places(new, old, lambda a, b: a == b, lambda a, b: a & b)
+    order = places(new, old, operator.eq, lambda a, b: a & b and (a < b or b < a), operator.and_)
     saved = set[str]().union(*old)
     for members, place in zip(new, order, strict=True):
         if moved := (members & saved) - old[place]:

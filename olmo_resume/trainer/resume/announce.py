@@ -79,7 +79,7 @@ def changes(source: Source, continuation: Continuation) -> None:
     if continuation.branches:
         log.info("The run is now a branch, not an exact continuation.")
     if inexact := source.description.environment.get("inexact"):
-        warn("The data order is exact, but not all of the run's state was saved: %s.", inexact)
+        log.info("The data order is exact, but not all of the run's state was saved: %s.", inexact)
     elif continuation.drift:
         log.info(
             "The state and the data order are exact. Later steps agree only to rounding: %s.",
