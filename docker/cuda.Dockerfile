@@ -21,8 +21,9 @@ ARG FLASH_ATTN_3_REPOSITORY=https://github.com/Dao-AILab/flash-attention.git
 COPY docker/flash_attn_3.sh docker/flash_attn_3.sh
 RUN bash docker/flash_attn_3.sh "${FLASH_ATTN_3_REPOSITORY}" "${FLASH_ATTN_3_COMMIT}"
 
+# With pytest, which scripts/gpu_check.sh needs.
 COPY . .
-RUN bash docker/install.sh . \
+RUN bash docker/install.sh ".[float8]" pytest \
     && olmo-resume plan configs/olmo2-7b.yaml
 
 CMD ["olmo-resume", "--help"]

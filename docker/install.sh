@@ -8,7 +8,9 @@ python=${PYTHON:-python3}
 pins=$(mktemp)
 trap 'rm -f "$pins"' EXIT
 
-"$python" -m pip list --format=freeze | grep -Ei '^(torch[a-z]*|[a-z_-]*triton[a-z_-]*)==' >"$pins" || true
+# torchao may be replaced: fp8 uses only its Python.
+"$python" -m pip list --format=freeze --exclude torchao \
+    | grep -Ei '^(torch[a-z]*|[a-z_-]*triton[a-z_-]*)==' >"$pins" || true
 if ! grep -qi '^torch==' "$pins"; then
     echo "$python has no torch. Use a base image that has torch 2.10 to 2.13." >&2
     exit 1

@@ -6,8 +6,9 @@ FROM ${BASE}
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 PYTHONUNBUFFERED=1
 WORKDIR /opt/olmo-resume
 
+# With pytest, which scripts/gpu_check.sh needs.
 COPY . .
-RUN bash docker/install.sh . \
+RUN bash docker/install.sh ".[float8]" pytest \
     && olmo-resume plan configs/olmo2-7b.yaml
 
 CMD ["olmo-resume", "--help"]

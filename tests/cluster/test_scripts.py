@@ -80,6 +80,9 @@ def test_the_install_steps_work_and_keep_the_bases_torch(tmp_path):
     for vendor in ["rocm", "cuda"]:
         (tmp_path / vendor).mkdir()
         carry_out(ROOT / f"docker/{vendor}.Dockerfile", tmp_path / vendor, dict(environment))
+        collect = "-m", "pytest", "--collect-only", "-q", "-m", "gpu"
+        assert "test_resume.py" in succeed(python, *collect, cwd=tmp_path / vendor)
+        succeed(python, "-c", "import torchao, benchmarks.gpu_check.report", cwd=tmp_path / vendor)
     listed = succeed(python, "-m", "pip", "list", "--format=freeze").replace("-", "_")
     assert "flash_attn==2" in listed and "flash_attn_3==3" in listed
     clash = subprocess.run(
