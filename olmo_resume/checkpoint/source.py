@@ -50,6 +50,7 @@ class Source(ABC):
     notes: tuple[str, ...] = ()  # What the user should know, such as what could not be checked.
     drift: tuple[str, ...] = ()  # Why later steps differ from those of the code that saved it.
     obstacles: tuple[str, ...] = ()  # Why its place in the data means nothing to this trainer.
+    optimizer_fault: str | None = None  # Why its optimizer's state is not what it seems.
 
     @abstractmethod
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:

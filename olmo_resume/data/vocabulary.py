@@ -6,7 +6,7 @@ appended to the other's. Those with the same words must also split a text in the
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +71,7 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         short, long = (ours, theirs) if shorter is self else (theirs, ours)
         if short and long and short.words > long.words:
             (shorter, longer), short = (longer, shorter), long
-        if (tokenizer := longer._open()) is None:
+        if (tokenizer := longer.open()) is None:
             return f"they differ, and {longer.identifier} is gone or has changed since"
         if short:
             return _difference(short, tokenizer.vocabulary_of(short.words), same_words=False)
@@ -79,20 +79,17 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
             return _OTHER_IDS
         return None
 
-    def places(self) -> Iterator[str]:
-        """Where it may still be found."""
-        return filter(None, (self.copy, self.identifier))
-
     def _vocabulary(self) -> Vocabulary | None:
-        if self.vocabulary is None and (tokenizer := self._open()):
+        if self.vocabulary is None and (tokenizer := self.open()):
             return tokenizer.vocabulary
         return self.vocabulary
 
-    def _open(self) -> Tokenizer | None:
-        require("Comparing two tokenizers", "tokenizers", "tokenizers")
+    def open(self) -> Tokenizer | None:
+        """The very tokenizer, from its copy or by its name, if it is still there."""
+        require("Reading a tokenizer", "tokenizers", "tokenizers")
         from olmo_resume.data.tokenizer import open_tokenizer
 
-        for place in self.places():
+        for place in filter(None, (self.copy, self.identifier)):
             with suppress(OlmoResumeError, OSError):
                 found = open_tokenizer(place, settings=self.vocabulary is not None)
                 if found.fingerprint == self.fingerprint:

@@ -140,11 +140,11 @@ class Snapshot:
 
     def names(self) -> list[str]:
         """The paths of its files, or none from a hub that does not list them."""
-        if self._from_cache:
-            return []
-        ask = partial(_list, self.name, self.commit, may_go_without=not self._answered)
-        with suppress(FileNotFoundError, _UnansweredError):
-            return _scope().once(f"list/{self}", ask, each_node=False)
+        # Some mirrors list only the newest commit. The files themselves still come from this one.
+        for revision in () if self._from_cache else (self.commit, None):
+            ask = partial(_list, self.name, revision, may_go_without=not self._answered)
+            with suppress(FileNotFoundError, _UnansweredError):
+                return _scope().once(f"list/{self.name}@{revision}", ask, each_node=False)
         return []
 
     def _fetch(self, file: str, *, may_go_without: bool) -> Path:
@@ -224,10 +224,10 @@ def _ask(name: str, revision: str, file: str, **patience: bool) -> str:
     return _request(f"{name}/{file}", request, **patience)
 
 
-def _list(name: str, commit: str, **patience: bool) -> list[str]:
+def _list(name: str, revision: str | None, **patience: bool) -> list[str]:
     import huggingface_hub as hub
 
-    request = partial(hub.HfApi().model_info, name, revision=commit, timeout=10)
+    request = partial(hub.HfApi().model_info, name, revision=revision, timeout=10)
     return [file.rfilename for file in _request(name, request, **patience).siblings or ()]
 
 

@@ -22,6 +22,7 @@ from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import redact
@@ -53,6 +54,7 @@ class RunData:
         self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
         self._found: dict[tuple[str, int, str], ArrayFile] = {}
         self._readings = cache(_readings)
+        self._recorded: dict[str, Tokenizer | None] = {}  # By fingerprint.
         self._last: tuple[dict[str, Any], _Data] | None = None
         if overrides:
             self._config  # noqa: B018  A misspelt flag is reported even if no setting is needed.
@@ -90,14 +92,15 @@ class RunData:
         table, length = data.table, data.survey["sequence_length"]
         if not all(0 <= index < table.starts[-1] for index in indices):
             raise self._not_its_own(step)
+        tokenizer = self._tokenizer_of(data.survey) if text else None
         for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
             file, index = table.files[place], number - int(table.starts[place])
             instance = {"path": file["path"], "index": index}
             if "source" in file:
                 instance["source"] = file["source"]
-            if text:
+            if tokenizer:
                 array, start = self._open(file, step), index * length
-                decoded = self._tokenizer.decode(array.read(start, length).tolist())
+                decoded = tokenizer.decode(array.read(start, length).tolist())
                 instance |= {"path_now": array.name, "start": start, "text": decoded}
             found.append(instance)
         return found
@@ -222,6 +225,15 @@ class RunData:
         survey = self._configured["survey"]
         raw = upgrade.with_headers_as_tokens(survey, upgrade.raw_samples(survey))
         return {"survey": raw, "mixture": None}
+
+    def _tokenizer_of(self, survey: Survey) -> Tokenizer:
+        """The one that `prepare` recorded, unless it is gone or the user names another."""
+        known = KnownTokenizer.recorded_in(survey)
+        if known is None or any(each.startswith("--tokenizer") for each in self._overrides):
+            return self._tokenizer
+        if known.fingerprint not in self._recorded:
+            self._recorded[known.fingerprint] = known.open()
+        return self._recorded[known.fingerprint] or self._tokenizer
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -175,3 +175,9 @@ def test_a_name_that_is_not_the_files_tokenizer_is_pointed_out(lab):
 
     assert notes("gpt2") == notes(lab / "ours/.prepared") == notes(lab / "longer.json") == []
     assert "prepared with another tokenizer" in notes("bytes")[0]
+
+
+def test_a_batch_is_shown_in_the_tokenizer_that_made_it(lab, capsys, monkeypatch):
+    monkeypatch.chdir(lab.folder)
+    assert command(["data", "moved", "--step=1", "--text"]) == 0
+    assert "red fox runs red" in capsys.readouterr().out

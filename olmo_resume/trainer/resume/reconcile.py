@@ -253,6 +253,7 @@ def _refuse_other_optimizer(
     engine: TransformerEngine, source: Source, changes: list[Change]
 ) -> None:
     found = _other_optimizers(engine, source, changes)
+    found += [source.optimizer_fault] if source.optimizer_fault else []
     missing = engine.optimizer.lacks(source.description.parts, source.specs)
     if found or missing:
         cause = found[0] if found else f"it lacks {missing}"
