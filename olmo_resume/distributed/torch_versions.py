@@ -58,6 +58,13 @@ def allow_fake_collectives() -> None:
     importlib.import_module("torch.distributed._tools.fake_collectives")
 
 
+def forget_meshes() -> None:
+    """DTensor's caches would give a later job an earlier one's mesh, whose groups are gone."""
+    debug = importlib.import_module("torch.distributed.tensor.debug")
+    debug._clear_python_sharding_prop_cache()
+    debug._clear_fast_path_sharding_prop_cache()
+
+
 def in_backward() -> bool:
     """A forward pass that runs now is a recomputation."""
     return torch._C._current_graph_task_id() != -1

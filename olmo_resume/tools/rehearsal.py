@@ -28,7 +28,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.distributed.norms import square_sums
 from olmo_resume.distributed.sums.rounds import Assignment, Round
-from olmo_resume.distributed.torch_versions import allow_fake_collectives
+from olmo_resume.distributed.torch_versions import allow_fake_collectives, forget_meshes
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
@@ -116,6 +116,7 @@ def fake_rank(nodes: tuple[int, ...], device: torch.device, rank: int = 0) -> It
     finally:
         selection.use(())
         dist.destroy_process_group()
+        forget_meshes()
 
 
 class _OneOfEachKind(Assignment):

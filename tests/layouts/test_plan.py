@@ -31,6 +31,15 @@ def test_four_pieces_keep_about_a_quarter_of_the_activations():
     assert 0.25 <= cut / whole < 0.3
 
 
+def test_a_count_does_not_depend_on_the_layouts_counted_before_it():
+    def on_four_nodes(pieces):
+        settings = merged(merged(SETTINGS, LARGER), HYBRID | {"context_parallel": pieces})
+        return rehearse(config_from_dict(settings), 16, 4)
+
+    cut, whole, cut_again = map(on_four_nodes, (2, 1, 2))
+    assert cut == cut_again != whole
+
+
 def test_the_overrides_can_be_pasted_and_the_bits_are_marked(tmp_path, capsys):
     def plan(*flags):
         assert main(["plan", str(lab.config), "--ranks-per-node=2", "--json", *flags]) == 0
