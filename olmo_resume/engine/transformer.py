@@ -199,14 +199,15 @@ class TransformerEngine(Engine[Optimizer]):
         self, batch: Batch, loss: LossSettings | None = None, piece: Piece | None = None
     ) -> Any:
         """The logits, or with `loss` the losses: of whole sequences, or of a piece of them."""
-        batch, dtype = batch.to(self.world.device), self.plan.autocast
+        batch, dtype, lengths = batch.to(self.world.device), self.plan.autocast, batch.doc_lens
         with torch.autocast(self.world.device.type, dtype, enabled=dtype is not None):
             return (self.custom or self.model.module)(
                 batch.input_ids,
                 attention_mask=batch.attention_mask,
                 attention_bias=batch.attention_bias,
                 # FSDP would move a tensor to the device, and the model needs these on the host.
-                doc_lens=None if batch.doc_lens is None else batch.doc_lens.numpy(),
+                # Through a list, since `numpy()` gives no values while tensors are faked.
+                doc_lens=None if lengths is None else np.array(lengths.tolist(), np.int32),
                 labels=None if loss is None else batch.labels,
                 loss=loss,
                 piece=piece,

@@ -30,6 +30,10 @@ FEATURES = {
     "recomputation": {"activation_checkpointing": "whole_layer"},
     "a short microbatch": {"global_train_batch_size": 7, "reduce_group_size": 3},
     "document masks": {"data": {"generate_doc_lengths": True}},
+    "documents and windows with no mask tensor": {
+        "model": {"flash_attention": True, "attention_dropout": 0.0, "sliding_windows": [5, -1]},
+        "data": {"generate_doc_lengths": True},
+    },
     "windows, YaRN and Qwen's heads": {
         "model": {"sliding_windows": [5, -1], "rope_scaling": {"original_length": 8}}
         | {"head_dim": 10, "qkv_bias": True, "attention_layer_norm_by_head": True}
