@@ -42,8 +42,7 @@ def attend(
         return _attend_in_bands(kernel, q, k, v, visibility.bands, dropout)
     if kernel.endswith(SPLIT):
         kernel, heads = kernel.removesuffix(SPLIT), k.shape[2]
-        processors = torch.cuda.get_device_properties(q.device).multi_processor_count
-        first = heads_in_first_call(heads, int(len(q) * group), processors)
+        first = heads_in_first_call(heads, int(len(q) * group), _processors(q.device))
         if first < heads and bias is None and visibility.boundaries is None:
             qs = q.split([first * group, (heads - first) * group], dim=2)
             ks, vs = (x.split([first, heads - first], dim=2) for x in (k, v))
@@ -67,6 +66,11 @@ def attend(
             is_causal=bias is None,
             enable_gqa=shares_heads,
         ).transpose(1, 2)
+
+
+@torch.compiler.assume_constant_result
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _attend_in_bands(
