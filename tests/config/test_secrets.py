@@ -56,7 +56,8 @@ def test_logins_are_dropped_and_paths_are_not(text, shown):
 
 def test_a_key_in_a_urls_path_is_dropped_too(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", key := "hf_AllLettersAndNoDigits")
-    assert redact(url := f"https://host/{key}/a.npy") == "https://host/***/a.npy"
+    url = f"https://host/{key}/a.npy"
+    assert redact(url) == "https://host/***/a.npy"
     stored = config_to_dict(config_from_dict({"data": {"paths": [url]}}))
     assert stored["data"]["paths"] == ["https://host/${oc.env:HF_TOKEN,hidden}/a.npy"]
 
