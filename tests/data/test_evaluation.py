@@ -1,8 +1,10 @@
+import json
 import math
 import subprocess
 import sys
 import sysconfig
 import venv
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +13,17 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from olmo_resume.cli.main import main
 from olmo_resume.config import DataConfig, EvaluatorConfig, TrainConfig
 from olmo_resume.config.sections import CustomDatasetConfig, InstanceFilterConfig
 from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.launch.local import LocalJob
 from olmo_resume.trainer.evaluation import downstream
-from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate
+from olmo_resume.trainer.evaluation.evaluators import Tally, build_evaluators, evaluate
 from tests.conftest import ROOT
 from tests.data.helpers import PAD, model, tokens, write
 from tests.ranks import on_ranks
+from tests.runs import Lab, write_tokens
 
 
 def table(size):
@@ -101,6 +106,44 @@ def test_a_score_is_the_mean_over_targets_whatever_takes_the_others_out(tmp_path
     uneven = (2 * mean_loss(ids[0], slice(2)) + 7 * mean_loss(ids[1])) / 9
     expected = {"padded": uneven, "short": uneven, "filtered": mean_loss(ids[2])}
     assert losses == pytest.approx(expected | {"nothing": math.nan}, rel=1e-6, nan_ok=True)
+
+
+def stopped_at_each_batch(world, config):
+    weights, evaluators = table(1000), build_evaluators(config, world)
+    tally, sizes = Tally(), []
+    while not (
+        found := evaluate(evaluators, lambda b: weights[b.input_ids], world, lambda: 1, tally)
+    ):
+        tally = Tally(**json.loads(json.dumps(asdict(tally))))
+        sizes.append(sum(map(len, tally.scores)))
+    return found == evaluated(world, config), max(sizes)
+
+
+def test_a_stopped_evaluation_keeps_a_few_numbers_and_every_bit(tmp_path):
+    mask = write(tmp_path / "m", tokens(1600, 1) % 3 > 0)
+    data = DataConfig([write(tmp_path / "a", tokens(1600))], label_mask_paths=[mask])
+    config = TrainConfig(model=model(), device_eval_batch_size=20)
+    config.evaluators = [EvaluatorConfig("held-out", data=data)]
+    ((same, most_kept),) = on_ranks(1, stopped_at_each_batch, config)
+    assert same and 0 < most_kept <= 4
+
+
+def test_each_checkpoint_is_scored_in_the_settings_that_trained_it(tmp_path):
+    later = {"precision": "amp_bf16", "model.rope_theta": 100, "model.max_sequence_length": 8}
+    lab = Lab(
+        tmp_path,
+        evaluators=[{"label": "a", "data": {"paths": [write_tokens(tmp_path / "held.npy", 4, 9)]}}],
+        stages=[{"at": 1, "set": later}],
+        **{"max_duration": 2, "eval_interval": 1, "save_interval": 1},
+        no_pre_train_checkpoint=True,
+    )
+    lab.train("run", ranks=1)
+    loss = "eval/a/CrossEntropyLoss"
+    for number, flags in enumerate([[], [f"--config={lab.config}"]]):
+        command, log = ["eval", str(lab / "run"), "--all", "--json", *flags], lab / f"{number}.log"
+        assert LocalJob(1, main, command, log=log).wait(120) == [0], log.read_text()
+        lines = [json.loads(line) for line in log.read_text().splitlines() if line.startswith("{")]
+        assert [line[loss] for line in lines] == [row[loss] for row in lab.rows("run")]
 
 
 def cut_by_an_instance(world, config):

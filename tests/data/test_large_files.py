@@ -24,7 +24,7 @@ from tests.data.servers import serving
 from tests.data.test_remote import Mirrors
 from tests.runs import Lab, assert_same_run
 
-TOKENS, BETWEEN_SAMPLES = 400_000, 50_000
+TOKENS, BETWEEN_SAMPLES = 400_000, 51_000
 EXACT = "This is an exact continuation"
 
 
@@ -119,6 +119,8 @@ def test_a_new_date_with_no_earlier_hash_is_a_doubt_and_no_refusal(tmp_path, mon
     monkeypatch.setattr(identity, "WHOLE_FILE_BYTES", 0)
     saved = json.loads(json.dumps(surveyed([path := write(tmp_path / "a", tokens(TOKENS))])))
     assert not compare_copies(saved, surveyed([path]), 5, {}).doubts
+    flip(path)
+    assert not identity.differences(saved, surveyed([path]))  # As the other tests assume.
     os.utime(path, (1, 1))
     found = compare_copies(saved, surveyed([path]), 5, {})
     assert path in found.doubts[0] and not (found.objections or found.new_hashes)

@@ -32,14 +32,15 @@ def test_masked_batches_stop_no_healthy_run_and_mistakes_are_named_at_the_start(
     mask[order[5, 0], 1] = True
     mask.tofile(tmp_path / "mask")
     evaluators = f"--evaluators=[{{label: a, data: {{paths: {lab.paths}}}}}]"
-    output = lab.train("run", evaluators, f"--data.label_mask_paths=[{tmp_path}/mask]", ranks=1)
+    flags = evaluators, f"--data.label_mask_paths=[{tmp_path}/mask]"
+    assert "generate_doc_lengths masks nothing" in lab.train("run", *flags, ranks=1, exit_code=2)
+    output = lab.train("run", *flags, "--data.generate_doc_lengths=false", ranks=1)
     assert [row["step"] for row in lab.rows("run") if not row["train/CrossEntropyLoss"]] == [
         *range(18, 27)
     ]
     assert lab.status("run")["state"] == "finished" and not lab.events("run", "spike")
     for words in (
         "no EOS is a target",
-        "generate_doc_lengths masks nothing",
         "also in the training",
     ):
         (line,) = (line for line in output.splitlines() if words in line)

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import lzma
 import os
 import pickle
@@ -14,7 +13,7 @@ import pytest
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.compat.olmo.writer import limits_in_olmo
 from olmo_resume.config import DataConfig, config_from_dict
-from olmo_resume.data import checks, identity
+from olmo_resume.data import checks
 from olmo_resume.data.dataset import survey
 from olmo_resume.errors import DataError
 from olmo_resume.tools.prepare import prepare
@@ -110,12 +109,17 @@ def test_a_part_that_is_not_as_recorded_is_refused(made):
     path = made("one")
     with pytest.raises(DataError, match="Set memmap_dtype to uint16"):
         surveyed([path], memmap_dtype="uint8")
+    os.truncate(path, 2000)
+    with pytest.raises(DataError, match=r"has grown.*remove .*record\.json"):
+        surveyed([path])
     os.truncate(path, 100)
     with pytest.raises(DataError, match=r"holds 50 tokens, but `prepare` wrote 660"):
         surveyed([path])
     (path.parent / ".prepared/record.json").write_text("{")
     with pytest.raises(DataError, match=r"record\.json is damaged"):
         surveyed([path])
+    (path.parent / ".prepared/record.json").unlink()
+    assert surveyed([path])["instances"] == 6
 
 
 def warnings_of(paths, settings=(), **data_settings):
@@ -125,14 +129,21 @@ def warnings_of(paths, settings=(), **data_settings):
 
 def test_settings_that_do_not_suit_the_data_are_named(tmp_path, made):
     plain, ended = write(tmp_path / "a", tokens(80)), write(tmp_path / "b", [EOS] * 8, "uint16")
-    assert "generate_doc_lengths masks nothing" in warnings_of([plain], generate_doc_lengths=True)
+    with pytest.raises(DataError, match="generate_doc_lengths masks nothing"):
+        warnings_of([plain], generate_doc_lengths=True)
     assert warnings_of([plain]) == warnings_of([plain, ended], generate_doc_lengths=True) == ""
-    assert warnings_of([path := made("one")]) == ""
+    path = made("one")
+    assert warnings_of([path]) == ""
     assert "eos_token_id is 2, but documents end with 0" in warnings_of([path], {"eos_token_id": 2})
+    with pytest.raises(DataError, match="documents end with 0"):
+        warnings_of([path], {"eos_token_id": 2}, generate_doc_lengths=True)
+    assert warnings_of([path], generate_doc_lengths=True) == ""
     none, every = (write(tmp_path / str(value), [value] * 80, bool) for value in (0, 1))
     assert "No target was found in 1" in warnings_of([plain] * 2, label_mask_paths=[none, every])
     longer = write(tmp_path / "longer", [1] * 83, bool)
-    assert "out of step" in warnings_of([plain], label_mask_paths=[longer])
+    with pytest.raises(DataError, match="out of step"):
+        warnings_of([plain], label_mask_paths=[longer])
+    assert warnings_of([plain], label_mask_paths=[every]) == ""
     with pytest.raises(DataError, match="marks no token as a target"):
         warnings_of([plain], label_mask_paths=[none])
 
@@ -163,21 +174,3 @@ def test_a_validation_file_is_found_in_the_training_data_under_any_name(tmp_path
     assert not list(checks.against_training(surveyed([b]), surveyed([a]), "held"))
     (warning,) = checks.against_training(surveyed([b, copy]), surveyed([a]), "held")
     assert f"also in the training data, such as {copy} (there {a})" in warning
-
-
-def test_an_edit_that_the_samples_miss_is_named_as_a_modification(tmp_path, monkeypatch):
-    ids, path = tokens(400_000), tmp_path / "a"
-
-    def since(saved):
-        return list(checks.against_checkpoint(surveyed([path]), saved, "step5"))
-
-    os.utime(write(path, ids), (1, 1))
-    modest = surveyed([path])
-    os.utime(path, (2, 2))
-    assert since(modest) == []
-    monkeypatch.setattr(identity, "WHOLE_FILE_BYTES", 0)
-    large = json.loads(json.dumps(surveyed([path])))
-    assert since(large) == []
-    ids[50_000] ^= 1
-    write(path, ids)
-    assert f"{path}, WERE MODIFIED" in since(large)[0]
