@@ -125,12 +125,10 @@ def test_a_lost_generator_and_a_crash_fail_with_their_causes(lab, monkeypatch, c
     "setting",
     [
         pytest.param(("--determinism=fixed", "fixed"), marks=pytest.mark.slow),
-        # It lowers the default. With the compiler switched off, nothing is in fact tuned.
-        ("--compile={backend: eager, mode: max-autotune}", "off"),
+        ("--determinism=off", "off"),
     ],
 )
-def test_a_run_is_judged_by_the_promise_in_force(lab, setting, monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+def test_a_run_is_judged_by_the_promise_in_force(lab, setting):
     report, promise = verify(lab.config, setting[:1], steps=4, nproc=1), setting[1]
     assert report["determinism"] == promise
     assert report["passed"], report

@@ -75,7 +75,7 @@ class Engine(Generic[OptimizerT]):
         self.model, self.world, self.seed = model, model.world, seed
         self.promise = promise or Promise(rank=self.world.rank)
         self.trainable = Trainable(model)
-        self._count_table = CountTable(self.world)
+        self._count_table, self._steps = CountTable(self.world), 0
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -119,6 +119,9 @@ class Engine(Generic[OptimizerT]):
         integers to add over the ranks. Where microbatches are cut into pieces, `loss` runs this
         rank's piece, and the pieces' tables are added.
         """
+        if self.model.passes and self._steps.bit_count() == 1:  # Long before the first save.
+            compare_buffers(self.model, self.promise)
+        self._steps += 1
         pieces = self.model.layout.pieces
         losses = torch.zeros(shape, device=self.world.device)
         tally, watch = Tally(self.world.device), BufferWatch(self.model, self.promise)

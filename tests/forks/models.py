@@ -78,6 +78,7 @@ class Bigram(nn.Module):
         self.table, self.fault = nn.Embedding(*[config.model.vocab_size] * 2), fault
         self.calls, self.generator = 0, torch.Generator()
         self.register_buffer("seen", torch.zeros(()))
+        self.register_buffer("load", torch.zeros(()), persistent=False)
         if fault == "unfilled":
             self.hole = nn.Parameter(torch.empty(3))
         if fault == "meta":
@@ -105,8 +106,17 @@ class Bigram(nn.Module):
                 return logits * random.random()
             case "buffer":
                 self.seen += 1
-            case "late buffer" if input_ids.unique().numel() > 2:  # Not on the trial's blank batch.
+            case "late buffer" if input_ids.max() >= 64:  # Not on the trial's batches.
                 self.seen += input_ids.sum()
+            case "late counter" if input_ids.max() >= 64:
+                self.calls += 1
+                return logits * (1 + 0.01 * self.calls)
+            case "unsaved buffer":
+                self.load += 1
+            case "cache":
+                self.load = torch.ones(())
+                self.generator.manual_seed(int(torch.randint(1000, ())))
+                return logits * self.load + torch.rand(logits.shape, generator=self.generator)
         return logits
 
 

@@ -49,7 +49,7 @@ def train_straight_and_moved(lab, models):
     ):
         output = run_all(lab, some, ranks)
         assert output.count("ended with 0") == ranks * len(some), output
-        assert "does not match" not in output and "not be exact" not in output
+        assert "does not match" not in output and "will change this run" not in output
 
 
 @pytest.fixture(scope="module")
@@ -118,11 +118,3 @@ def test_a_mistake_gets_one_error_on_every_rank_before_anything_is_saved(tmp_pat
     assert output.count("ended with 2") == 2 * len(MISTAKES), output
     assert {phrase: output.count(phrase) for phrase in MISTAKES} == dict.fromkeys(MISTAKES, 2)
     assert not list(lab.folder.glob("run/step*"))
-
-
-def test_state_that_a_pass_changes_is_named_at_the_start(tmp_path):
-    faults = {"generator": "model.generator", "python": "Python's random", "buffer": "model.seen"}
-    lab = Lab(tmp_path, max_duration=1)
-    output = run_all(lab, [flags(fault, bigram(fault)) for fault in faults])
-    for place, part in zip(faults.values(), output.split("== "), strict=False):
-        assert place in part and "not be exact" in part

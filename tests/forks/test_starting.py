@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.cli.main import main as cli
 from olmo_resume.model.custom.origins import match
 from tests.forks.test_models import HERE, _each_in_turn, bigram, flags, run_all
@@ -12,6 +13,7 @@ from tests.runs import Lab, assert_same_run, saved_bytes
 from tests.trainer import faults
 
 ADAPTED = {"name": f"{HERE}.adapted"}
+SUMS = "tests.forks.callbacks.SumsByName"
 LOAD, FRESH = "--load_path=base/step2", "--reset_optimizer_state"
 
 
@@ -24,15 +26,13 @@ def with_a_bad_batch(jobs, argv):
 def lab(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("starting"), max_duration=5)
     tuned = partial(flags, "tuned", ADAPTED, LOAD, FRESH, "--reset_trainer_state")
-    callbacks = "[{name: tests.forks.callbacks.HalfRestored}, {name: olmo_resume.EMA}]"
-    careless = partial(flags, "careless", bigram("late buffer"), f"--callbacks={callbacks}")
+    averaged = f"--callbacks=[{{name: olmo_resume.EMA, args: {{decay: 0.5}}}}, {{name: {SUMS}}}]"
     jobs = [
-        flags("base", None, "--stop_at=2"),
+        flags("base", None, averaged, "--stop_at=2"),
         flags("refused", ADAPTED, LOAD),
         flags("other", bigram(None), LOAD, FRESH),
         tuned("--stop_at=2"),
-        careless("--stop_at=2"),
-        careless("--stop_at=3"),
+        flags("averaged", ADAPTED, averaged, LOAD, FRESH, "--stop_at=3"),
     ]
     lab.output = run_all(lab, jobs, ranks=2)
     jobs = [tuned(), tuned("--save_folder=straight"), flags("new", ADAPTED, "--stop_at=1")]
@@ -60,10 +60,16 @@ def test_a_new_block_in_front_does_not_take_the_weights_of_the_one_that_it_displ
     assert match([*names, "gate"], origins, names, saved_as_built=False) == {n: n for n in names}
 
 
-def test_state_that_does_not_come_back_is_named(lab):
-    assert lab.output.count("After load_state_dict") == 1
-    assert "HalfRestored.state_dict() has another 'place' than" in lab.output
-    assert "The buffer seen differs between ranks" in lab.output
+def test_an_ema_goes_on_under_new_names_and_starts_new_parameters_from_their_values(lab):
+    base, new, after = (open_checkpoint(lab / at) for at in ("base", "new/step0", "averaged"))
+    average, sums = "callback olmo_resume.EMA/average/", f"callback {SUMS}/sums/"
+    names = [name.removeprefix("model/") for name in new.specs if name.startswith("model/")]
+    for name in (name for name in names if not name.endswith("scale")):
+        old, weight = name.replace(".base.", "."), after.read(f"model/{name}")
+        is_new = average + old not in base.specs
+        before = new.read(f"model/{name}") if is_new else base.read(average + old)
+        assert after.read(average + name).equal(before.lerp(weight, 0.5)), name
+        assert after.read(sums + name).equal(weight + (0 if is_new else base.read(sums + old)))
 
 
 @pytest.mark.slow

@@ -91,8 +91,7 @@ def test_plan_counts_the_fork(lab, capsys):
 
 FORGETFUL = "--callbacks=[{name: tests.forks.callbacks.Forgetful}]"
 INEXACT = {
-    "counter": (flags("unused", bigram("counter")), "hidden state", "model.calls"),
-    "generator": (flags("unused", bigram("generator")), "randomness", "model.generator"),
+    "counter": (flags("unused", bigram("late counter")), "hidden state", "model.calls"),
     "callback": ([FORGETFUL], "hidden state", "Forgetful.total"),
 }
 
@@ -105,6 +104,17 @@ def test_verify_names_the_step_and_the_cause(lab, name):
     report = verify(lab.config, [*overrides, "--distributed_strategy=single"], steps=4)
     assert not report["passed"] and report["cause"] == cause and place in report["detail"]
     assert report["first_difference"] - report["trials"][0]["resumed_from"][0] in (0, 1)
+
+
+@pytest.mark.slow
+def test_verify_names_a_hook_that_counts_an_idle_ranks_blank(lab):
+    hook = "--callbacks=[{name: tests.forks.callbacks.CountingByHand}]"
+    report = verify(
+        lab.config, ["--model.custom=null", hook, "--global_train_batch_size=6"], steps=4
+    )
+    assert [trial["passed"] for trial in report["trials"]] == [True, True, False]
+    assert "CountingByHand.pending, which a forward pass changes" in report["detail"]
+    assert "add_count" in report["detail"]
 
 
 @pytest.mark.slow

@@ -79,6 +79,14 @@ class Counting(Plain):
         return weight.grad / self.calls
 
 
+class Renewing(Counting):
+    """Its count acts only now and then."""
+
+    def change(self, weight, state, group):
+        self.calls += 1
+        return weight.grad * (self.calls % 100 > 0)
+
+
 class Remembering(Counting):
     def state_dict(self):
         return super().state_dict() | {"calls": self.calls}
@@ -117,6 +125,18 @@ class Fitted(Plain):
 
     def change(self, weight, state, group):
         return weight.grad.view(2, 135) if group["param_names"] == ["wide"] else weight.grad
+
+
+class FittedAndCounting(Fitted, Counting):
+    def change(self, *arguments):
+        return Fitted.change(self, *arguments) + Counting.change(self, *arguments)
+
+
+class Undecayed(torch.optim.SGD):
+    def step(self):
+        for group in self.param_groups:
+            group["weight_decay"] = 0.0
+        super().step()
 
 
 class Hoarding(Plain):

@@ -106,7 +106,8 @@ def moved_to_one_rank(optimizer, world):
 
 def refusal(config, world):
     try:
-        return " ".join(build(config, world, Owners()).check(world.device))
+        found = build(config, world, Owners()).try_custom(world.device)
+        return " ".join([*(found.inexact or ()), *(f"Unread: {key}" for key in found.unread)])
     except UserError as error:
         return f"Refused: {error}"
 
@@ -121,10 +122,12 @@ TRIALS = {
     "torch.optim.Adamm": "Refused: .*cannot import Adamm from torch.optim",
     "builtins.print": "Refused: .*cannot make",
     "Counting": "optimizer.custom: .*Counting has hidden state",
-    "Unscheduled": "optimizer.custom: .*Unscheduled does not read group..lr..",
-    "Fitted": "optimizer.custom: .*Fitted takes no small stand-ins",
+    "Unscheduled": "Unread: lr$",
+    "Renewing": "optimizer.custom: .*Renewing has hidden state",
+    "Fitted": "$",
+    "FittedAndCounting": "optimizer.custom: .*FittedAndCounting has hidden state",
     "Remembering": "$",
-    "WithModes": "optimizer.custom: .*WithModes stays in its train",
+    "WithModes": "$",
     "Unseeded": "optimizer.custom: .*Unseeded gives other bits each time",
     **dict.fromkeys(("Rotating", "Dicing", "torch.optim.Adafactor", "torch.optim.NAdam"), "$"),
 }

@@ -15,6 +15,7 @@ from olmo_resume import Callback, Sink, UserError
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config.imports import instantiate
 from olmo_resume.config.sections import CustomConfig
+from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.stateful import load_parts, save_parts
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.tools.replay import replay
@@ -137,7 +138,9 @@ class Holding(Callback):
 def alone(callback):
     part = CallbackState(callback, "mine")
     part.attach(
-        SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), together=nullcontext), None
+        SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), together=nullcontext),
+        None,
+        Promise(),
     )
     return part
 

@@ -73,10 +73,11 @@ FEATURES = {
         "device_eval_batch_size": 3,
         "evaluators": [{"label": "held", "data": {"paths": ["held.npy"]}}],
     },
-    "callbacks with state, an EMA and log-spaced saves": {
+    "callbacks with state, counts from hooks, an EMA and log-spaced saves": {
         "callbacks": [
             {"name": "examples.my_fork.SmoothedLoss"},
             {"name": "examples.new_callback.CautiousSteps", "args": {"ratio": 1.1}},
+            {"name": "tests.forks.callbacks.Counting"},
             {"name": "olmo_resume.EMA", "args": {"decay": 0.8}},
             {"name": "olmo_resume.LogSpacedSaves", "args": {"factor": 3}},
         ]
