@@ -1,6 +1,8 @@
 """Write any checkpoint as bare weights, for classic OLMo, or for Hugging Face."""
 
+import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from olmo_resume.checkpoint import layout
@@ -14,7 +16,9 @@ from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.huggingface.custom import write_custom_hf
 from olmo_resume.compat.huggingface.origin import lacks_tokenizer_json
 from olmo_resume.compat.huggingface.writer import write_hf
+from olmo_resume.compat.known_tokenizer import shown_by
 from olmo_resume.compat.olmo import writer as olmo_writer
+from olmo_resume.compat.olmo.unsharded import TOKENIZER_RECORD
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.tokenizer_choice import choose_tokenizer
@@ -66,6 +70,9 @@ def export(
     hub.pin(source.description.environment.get("hub", {}))
     for note in source.notes:
         log.info("%s: %s", redact(source.location), note)
+    if format != "hf" and (known := shown_by(source)):  # So that later loads can check their data.
+        data = source.description.data | {"tokenizer": known.plain()}
+        source.description = replace(source.description, data=data)
     if format == "safetensors":
         _write_weights(source, out, dtype)
     elif format == "olmo":
@@ -87,6 +94,8 @@ def _write_weights(source: Source, out: Path, dtype: str | None) -> None:
     tensors = {name: lazy_tensor(source, f"model/{name}", dtype) for name in weight_names(source)}
     with new_folder(out) as draft:
         write_safetensors(draft / "model.safetensors", tensors)
+        if known := source.description.data.get("tokenizer"):
+            (draft / TOKENIZER_RECORD).write_text(json.dumps(known, indent=1))
         # A Hugging Face model states only a few settings, and defaults must not pass for its own.
         if len(source.description.config) > 1:
             config = config_to_yaml(olmo_writer.config_of(source))

@@ -1,8 +1,10 @@
 """The trainer follows runs of the real OLMo, from their start and from their middle."""
 
+import shutil
+
 import pytest
 
-from tests.compat.support import FORMATS, SHARDED, GoldenLab
+from tests.compat.support import FORMATS, SHARDED, GoldenLab, edit
 from tests.golden import HERE, IN_SHARED
 from tests.runs import assert_same_run
 
@@ -43,3 +45,16 @@ def test_safetensors_as_load_path(golden, tmp_path):
     lab = GoldenLab(tmp_path, golden / "runs" / "olmo2")
     lab.train("run", f"--load_path={golden / FORMATS['safetensors']}", ranks=1)
     lab.assert_follows("run", 16)
+
+
+def test_a_lost_first_moment_is_not_trained_on(golden, tmp_path):
+    def lose(optimizer):
+        for state in optimizer["state"].values():
+            state["exp_avg"] = state["exp_avg_sq"]
+
+    lost = shutil.copytree(golden / FORMATS["unsharded"], tmp_path / "lost")
+    edit(lost / "optim.pt", lose)
+    lab, load = GoldenLab(tmp_path, golden / "runs/olmo2"), f"--load_path={lost}"
+    said = lab.train("run", load, ranks=1, exit_code=2)
+    assert "first moment was lost" in said and "--reset_optimizer_state" in said
+    lab.train("run", load, "--reset_optimizer_state", "--stop_at=16", ranks=1)

@@ -5,6 +5,8 @@ import dataclasses
 import math
 from typing import Any
 
+import msgspec
+
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.layout import SIDECAR
 from olmo_resume.compat.olmo import sidecar
@@ -20,11 +22,13 @@ from olmo_resume.compat.olmo.state import (
 from olmo_resume.compat.pickles import unpickle
 from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
-from olmo_resume.compat.stored import Stored, damaged, reading
+from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
+from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.storage import remote
 
 FORMAT = "unsharded"
+TOKENIZER_RECORD = "trained_with.json"  # Beside bare weights that `export` wrote.
 
 
 class _NestedSafetensors:
@@ -93,13 +97,22 @@ def open_unsharded(location: str) -> ForeignSource:
         return _described_by_sidecar(found)
     if optimizer:
         found.notes.append("Its weights carry no step, so another save's cannot be detected.")
+    fault = None
     if _first_moment_is_lost(found):
-        found.notes.append(
-            "Its exp_avg is a copy of exp_avg_sq: Adam's first moment was lost when it was saved, "
-            "so training will not follow the original run. Use a sharded checkpoint of this step "
-            "if there is one."
+        fault = (
+            "Adam's first moment was lost when it was saved, and exp_avg is a copy of exp_avg_sq. "
+            "A sharded checkpoint of this step, if there is one, has both"
         )
-    return described_by_config(found, FORMAT)
+        found.notes.append(f"{fault}.")
+    source = described_by_config(found, FORMAT)
+    source.optimizer_fault = fault
+    if remote.exists(record := found.path(TOKENIZER_RECORD)):
+        with reading(record):
+            known = msgspec.json.decode(Span.of_file(record).read(), type=KnownTokenizer)
+        source.description = dataclasses.replace(
+            source.description, data={"tokenizer": known.plain()}
+        )
+    return source
 
 
 def _first_moment_is_lost(found: Contents) -> bool:
