@@ -64,47 +64,51 @@ def check_course(
 
 
 def refuse_a_jump(before: Schedule, after: Schedule, now: Progress, stage: int | None) -> None:
-    """Refuse a rate that jumps at `now` only because the schedule's end has moved.
+    """Refuse a rate that jumps at `now`, though the user has set no other.
 
     `stage` is the place in `stages` of the one that begins there, or None at a resume.
     """
-    if _sets_the_rate(before.config, after.config):
+    was, config = before.config, after.config
+    peak, end = config.optimizer.learning_rate, config.scheduler.t_max
+    if peak != was.optimizer.learning_rate or end != was.scheduler.t_max:
         return
-    shaped = replace(before, config=replace(before.config, scheduler=after.config.scheduler))
+    reshaped = replace(before, config=replace(was, scheduler=config.scheduler))
     try:
-        old, asked, new = (s.learning_rate(now.step, now.tokens) for s in (before, shaped, after))
+        old, new = (each.learning_rate(now.step, now.tokens) for each in (before, after))
+        is_new_curve = _curve_of(was) != _curve_of(config)
+        meant = new if is_new_curve else reshaped.learning_rate(now.step, now.tokens)
     except ValueError:  # It depends on the size of the data, which is not known.
         return
-    peak = after.config.optimizer.learning_rate
+    next_step = now.after_step(config.global_train_batch_size, config.model.max_sequence_length)
+    if cools_from_above := is_new_curve and new > old and after.is_decaying(next_step):
+        meant = old
     least = _JUMP_OF_THE_PEAK * peak
-    if any(abs(new - rate) <= max(_JUMP_OF_THE_RATE * rate, least) for rate in (old, asked)):
+    if any(abs(new - rate) <= max(_JUMP_OF_THE_RATE * rate, least) for rate in (old, meant)):
         return
-    old_end, new_end = before.end_from(now), after.end_from(now)
-    form = "--{}={}" if stage is None else "`{}: {}`"
-    ways = [f"{form.format('scheduler.t_max', old_end)} keeps the old curve, and then its floor"]
+
+    form = "--{}={}".format if stage is None else "`{}: {}`".format
+    ways, new_end = [], after.end_from(now)
+    if cools_from_above:
+        cause = "the cooldown begins at the peak"
+    else:
+        old_end, units = before.end_from(now), config.scheduler.units
+        cause = f"the schedule's end moves from {old_end:,} to {new_end:,} {units}"
+        ways.append(f"{form('scheduler.t_max', old_end)} keeps the old curve, and then its floor")
     if old and new:
-        rate = form.format("optimizer.learning_rate", f"{peak * old / new:.6g}")
-        ways.append(f"{rate} goes on from the present rate")
-    ways.append(f"{form.format('scheduler.t_max', new_end)} accepts the jump")
-    cause, where = "the changed settings or data move", "Pass one of these from now on"
-    if stage is not None:
-        cause, where = f"stages[{stage}] moves", "Set one of these in that stage"
+        rate = f"{peak * old / new:.6g}"
+        ways.append(f"{form('optimizer.learning_rate', rate)} goes on from the present rate")
+    ways.append(f"{form('scheduler.t_max', new_end if end is None else 'null')} accepts the jump")
+    where = "Pass one of these from now on" if stage is None else f"Add one to stages[{stage}]"
     raise ConfigError(
         f"The learning rate would jump from {old:.4g} to {new:.4g} after step {now.step:,}, since "
-        f"{cause} the schedule's end from {old_end:,} to {new_end:,} "
-        f"{after.config.scheduler.units}. {where}: {'; '.join(ways)}."
+        f"{cause}. {where}: {'; '.join(ways)}."
     )
 
 
-def _sets_the_rate(old: TrainConfig, new: TrainConfig) -> bool:
-    """Whether the user has chosen another peak, another curve, or where the curve ends."""
-    was, now = old.scheduler, new.scheduler
-    return (
-        old.optimizer.learning_rate != new.optimizer.learning_rate
-        or (was.name, was.units, was.olmo_core) != (now.name, now.units, now.olmo_core)
-        or (now.name == "wsd" and was.t_decay != now.t_decay)
-        or was.t_max != now.t_max
-    )
+def _curve_of(config: TrainConfig) -> tuple[object, ...]:
+    settings = config.scheduler
+    decay = settings.t_decay if settings.name == "wsd" else None
+    return settings.name, settings.units, settings.olmo_core, decay
 
 
 def tokens_by(rest: Sequence[Span], step: int) -> int:

@@ -77,7 +77,7 @@ def build_trainer(
     cleanup: ExitStack,
 ) -> tuple[Start, Loop]:
     """Wire up the start, which loads the state, and the loop. `beat` feeds the watchdog."""
-    environment, stages = describe_environment(world.device), Stages(declared, recorder.warn)
+    environment, stages = describe_environment(world.device), Stages(declared)
     config = stages.config
     _check_ranks_agree(config, world, environment)
     pin_recorded_commits(declared, world)

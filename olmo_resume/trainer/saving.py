@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from olmo_resume.checkpoint.layout import SIDECAR, UNSHARDED
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig, config_to_dict
@@ -79,10 +80,16 @@ class Checkpointer:
         self.start_clock()
 
     def save_unsharded(self) -> None:
+        step = self.state.progress.step
+        path = self.store.folder / f"step{step}{UNSHARDED}"
+        if self.engine.world.on_rank_zero(lambda: path.exists() and not (path / SIDECAR).exists()):
+            self.recorder.warn("%s is classic OLMo's own, so this step is saved sharded.", path)
+            if self.recorder.is_open and self.saved != self.state.progress:
+                self.save()
+            return
         description = self._describe()
         live = LiveState(self.engine, description, self.beat)
-        path = self.store.save_unsharded(description, live.write)
-        step = self.state.progress.step
+        self.store.save_unsharded(description, live.write)
         self.recorder.event("save", step, format="unsharded", checkpoint=str(path))
         self.custom.after_save(step, str(path))
 

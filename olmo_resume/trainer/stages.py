@@ -12,6 +12,7 @@ from olmo_resume.config import TrainConfig, config_to_dict, stage_configs
 from olmo_resume.config.changes import Change
 from olmo_resume.config.dump import plain
 from olmo_resume.config.stages import STAGED, parts_using, value_at
+from olmo_resume.errors import ConfigError
 from olmo_resume.optim.schedule import has_reached
 from olmo_resume.progress import Progress
 
@@ -32,8 +33,7 @@ class Stages:
     and the next stage begins as it would have anyway.
     """
 
-    def __init__(self, declared: TrainConfig, warn: Callable[..., None]) -> None:
-        self._warn = warn
+    def __init__(self, declared: TrainConfig) -> None:
         self.declared, self._stored = declared, config_to_dict(declared)
         self.config = copy.deepcopy(declared)
         self.number = 0  # How many stages have begun.
@@ -45,6 +45,7 @@ class Stages:
         # The settings that OLMo ignored, each as it was `stated` and as it was `trained`.
         self._as_trained: dict[str, dict[str, Any]] = {}
         self._first = declared  # With those put in.
+        self._overruled: list[str] = []  # Keys with new files, which a past stage replaces.
 
     @property
     def in_force(self) -> dict[str, Any]:
@@ -111,19 +112,25 @@ class Stages:
             for key, old in self._replaced.items()
             if _less_paths({key: old}) != _less_paths({key: now[key]})
         }
-        for key in now if own else ():
-            if key.endswith("paths") and _names(self._replaced[key]) != _names(now[key]):
-                self._warn(
-                    "%s has changed, but only for the steps before the stage that sets it, which "
-                    "is past. To train on other files now, edit that stage's, or add a stage.",
-                    key,
-                )
+        self._overruled = [
+            key
+            for key in (now if own else ())
+            if key.endswith("paths") and _names(now[key]) - _names(self._replaced[key])
+        ]
         stages = list(self.declared.stages)
         for number, stage in enumerate(stages[: len(past)]):
             stages[number] = replace(stage, set={k: edits.get(k, v) for k, v in stage.set.items()})
         self._configs = stage_configs(replace(self._first, stages=stages))
         self._switch(len(past))
         return None
+
+    def refuse_overruled_files(self) -> None:
+        """They would be accepted, and never read."""
+        for key in self._overruled if self.number else ():
+            raise ConfigError(
+                f"{key} names new files, but a stage that is past has replaced it, so they would "
+                f"never be read. Put it back. To train on them now, add a stage that sets {key}."
+            )
 
     def _keep_as_trained(self, saved: Description, *, own: bool) -> None:
         """Go on with the values that OLMo really used, where the user has not chosen others."""
@@ -183,8 +190,8 @@ def _keys(stages: list[Stage]) -> list[str]:
     return list(dict.fromkeys(key for stage in stages for key in stage["set"]))
 
 
-def _names(paths: list[str] | None) -> list[str]:
-    return [path.rpartition("/")[2] for path in paths or ()]
+def _names(paths: list[str] | None) -> set[str]:
+    return {path.rpartition("/")[2] for path in paths or ()}
 
 
 def _less_paths(values: Any) -> Any:

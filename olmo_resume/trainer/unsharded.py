@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.checkpoint.layout import SIDECAR
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.reader import dtype_name
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
@@ -44,13 +43,11 @@ class LiveState(Source):
                 self._collect(*request)
             return False
         try:
-            if not path.exists():
-                write_unsharded(self, path, head)
-                log.info("Saved %s.", path)
-                return True
-            if not (path / SIDECAR).exists():  # One of ours is on this branch, so it is this state.
-                log.warning("%s is classic OLMo's own, so it is kept and not saved anew.", path)
-            return False
+            if path.exists():  # It is on this branch, so it is this state.
+                return False
+            write_unsharded(self, path, head)
+            log.info("Saved %s.", path)
+            return True
         finally:
             self._world.broadcast(None)
 

@@ -11,7 +11,13 @@ from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.cli.main import main
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.train import main as train
-from tests.compat.support import FORMATS, GoldenLab, assert_same_bits, tensors_of, writable_copy
+from tests.compat.support import (
+    FORMATS,
+    GoldenLab,
+    assert_same_bits,
+    tensors_of,
+    writable_copy,
+)
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
 
 
@@ -68,6 +74,14 @@ def test_what_olmo_ignored_goes_on_as_it_was_trained_until_the_user_changes_it(o
         olmos.train(name, *same, f"--load_path={olmos / 'a'}", change, "--stop_at=19", ranks=1)
         expected = factor * olmos.expected[18]["z_loss"]
         assert olmos.rows(name)[0]["train/ZLoss"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_step_whose_unsharded_name_is_olmos_own_is_saved_sharded(olmos):
+    writable_copy(olmos / "run/step15-unsharded", olmos / "run/step16-unsharded")
+    start = f"--load_path={olmos / 'run/step15'}", "--save_interval_unsharded=16"
+    olmos.train("run", *start, "--stop_at=17", ranks=1)
+    saves = {event["step"]: event["checkpoint"] for event in olmos.events("run", "save")}
+    assert saves[16] == str(olmos / "run/step16")
 
 
 def test_olmos_files_are_known_by_their_paths_alone(olmos):

@@ -138,7 +138,7 @@ def test_a_batch_size_that_rises_within_a_decay_acts_as_an_override_does(duratio
     rates = rates_of(config)
     assert rates[:90] == rates_of(wsd(duration, **scheduler))[:90]
     assert rates[-2] > rates[-1] == 0
-    with pytest.raises(ConfigError, match=r"would jump .* after step 90, since stages\[0\]"):
+    with pytest.raises(ConfigError, match=r"would jump .* after step 90, .* to stages\[0\]"):
         check_course(config, Progress(), None)
 
 
@@ -148,7 +148,7 @@ def test_a_stage_that_only_extends_the_run_is_refused_and_each_way_on_works(sche
         stage = {"at": 100, "set": {"max_duration": 400} | more}
         return wsd(100, [stage], **{"name": "cosine_with_warmup", "alpha_f": 0.1} | scheduler)
 
-    with pytest.raises(ConfigError, match="schedule's end from 100 to 400 steps") as refusal:
+    with pytest.raises(ConfigError, match="end moves from 100 to 400 steps") as refusal:
         check_course(extended({}), Progress(), None)
     rises = []
     for key, value in re.findall(r"`(\S+): (\S+)`", str(refusal.value)):
@@ -156,6 +156,19 @@ def test_a_stage_that_only_extends_the_run_is_refused_and_each_way_on_works(sche
         assert check_course(config, Progress(), None) == []
         rises.append(rates_of(config)[100] / rates_of(config)[99])
     assert rises[:2] == pytest.approx([1, 1], rel=0.01) and rises[2] > 4
+
+
+def test_a_cooldown_does_not_begin_by_raising_the_rate():
+    def cooled(more):
+        cooldown = {"scheduler.name": "wsd", "scheduler.t_decay": 10, "max_duration": 60}
+        return wsd(100, [{"at": 50, "set": cooldown | more}], name="linear_with_warmup")
+
+    with pytest.raises(ConfigError, match="the cooldown begins at the peak") as refusal:
+        check_course(cooled({}), Progress(), None)
+    (key, rate), _ = re.findall(r"`(\S+): (\S+)`", str(refusal.value))
+    config = cooled({key: float(rate)})
+    assert check_course(config, Progress(), None) == []
+    assert rates_of(config)[50] == pytest.approx(0.9 * rates_of(config)[49], rel=1e-4)
 
 
 def test_a_decay_does_not_begin_only_to_return_to_the_peak():

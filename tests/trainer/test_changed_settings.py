@@ -86,6 +86,16 @@ def test_a_job_that_has_saved_before_never_starts_over(lab):
         assert "find none" in lab.resume("vanished", *flags, **options)
 
 
+def test_a_run_whose_checkpoints_were_purged_does_not_start_over_unasked(lab):
+    shutil.copytree(lab / "reference", lab / "purged", symlinks=True)
+    for file in list((lab / "purged").glob("step*/*")):
+        file.unlink()
+    output = lab.resume("purged", ranks=1, exit_code=2)
+    assert "has lost its checkpoints" in output and len(lab.rows("purged")) == 30
+    lab.resume("purged", re.search(r"--save_overwrite", output)[0], "--stop_at=1", ranks=1)
+    assert exact_rows(lab / "purged") == exact_rows(lab / "reference")[:1]
+
+
 def test_a_second_stage_on_the_same_data_resets_again(lab):
     flags = "--reset_trainer_state", "--reset_optimizer_state", "--max_duration=2"
     lab.train("first", *flags, ranks=1)

@@ -236,7 +236,7 @@ def test_a_run_of_the_first_release_goes_on_with_what_it_had_not_read(tmp_path, 
     assert len(set(read)) == len(read) == (old + 9) // size * size
     # The finished run goes on when the file is replaced by another of its size.
     np.random.default_rng(1).integers(2, 29, 9 * length, np.uint16).tofile(folder / "n.npy")
-    lab.resume("made/sharded", *flags, ranks=1, folder=folder)
+    lab.resume("made/sharded", *flags, f"--scheduler.t_max={last}", ranks=1, folder=folder)
     assert lab.rows("made/sharded")[-1]["step"] > last
 
 

@@ -5,6 +5,7 @@ import math
 import signal
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -101,6 +102,18 @@ def test_an_override_outranks_a_past_stage_and_the_tools_follow_both(lab, capsys
     assert "in stage 2" in capsys.readouterr().out
     assert command(["report", str(lab / "staged"), "--output", str(lab / "page.html")]) == 0
     assert "Stage 1: global_train_batch_size: 8" in (lab / "page.html").read_text()
+
+
+def test_files_that_a_past_stage_would_overrule_are_refused(tmp_path):
+    lab = Lab(tmp_path, instances=(16, 16, 24), max_duration=3)
+    first, second, new = ([path] for path in lab.paths)
+    stages = [{"at": 1, "set": {"data.paths": second}}]
+    lab.train("run", *flags({"data.paths": first, "stages": stages}), "--stop_at=2", ranks=1)
+    edited = flags({"data.paths": new, "stages": stages})
+    assert "add a stage that sets data.paths" in lab.resume("run", *edited, ranks=1, exit_code=2)
+    stages.append({"at": 2, "set": {"data.paths": new}})
+    lab.resume("run", *flags({"data.paths": first, "stages": stages}), ranks=1)
+    assert [Path(path).name for path in lab.rows("run")[-1]["data/sources"]] == ["part-2.npy"]
 
 
 def test_a_start_that_counts_from_zero_has_its_stages_ahead(lab):

@@ -140,7 +140,7 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         save_interval_unsharded=None,
         force_save_unsharded=False,
         save_num_checkpoints_to_keep=1,
-        checkpoint=replace(config.checkpoint, node_local=False, replicas=1, on_mismatch="warn"),
+        checkpoint=replace(config.checkpoint, node_local=False, replicas=1, on_mismatch="branch"),
         eval_interval=early["eval_interval"],
         evaluators=[
             replace(evaluator, subset_num_batches=_EVALUATION_BATCHES)

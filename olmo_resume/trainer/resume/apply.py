@@ -90,10 +90,11 @@ class Start:
         self.check_meaning(resumed.source if resumed else None)
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         stages = self.restorer.stages
+        check_schedule(self.timetable, stages.number, replaced, folder.recorder.warn)
         if resumed and not resumed.origin.restarts_count:
+            stages.refuse_overruled_files()
             saved = resumed.source.description
             check_the_next_rate(self.timetable, stages.number, saved, resumed.continuation)
-        check_schedule(self.timetable, stages.number, replaced, folder.recorder.warn)
         outlook, data = look_ahead(self.timetable), self.restorer.data
         data.begin_hashing(resumed.continuation.data.hashes if resumed else Comparison())
         self.self_check.doubts.append(data.hashes.doubts)
@@ -166,8 +167,9 @@ class Start:
                 check.expected_rows = self.world.on_rank_zero(earlier_rows)
             return resumed
         branched = self._branch(catalog, situation, resumed, difference)
-        # Such a plan trains no step, or goes on where an earlier job accepted the same difference.
-        settled = branched.plan.continues and not branched.plan.new
+        # Such a start trains no step, or goes on where an earlier job accepted the same difference.
+        only_scores = self.config.eval_on_load and self.config.stop_after == 0
+        settled = only_scores or (branched.plan.continues and not branched.plan.new)
         if not (check.accepts or (settled and difference.cause not in resumed.digests)):
             error = check.refuse(difference)
             self._record_refusal(catalog, situation.time_ns, resumed)

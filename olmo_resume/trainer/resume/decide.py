@@ -31,6 +31,9 @@ class Situation:
     restarted: bool = False  # torchrun has started this job again by itself.
     has_saved: bool = False  # The launch script knows that an earlier attempt saved.
     half_cleared: str | None = None  # Where a killed start put the folder's old checkpoints.
+    purged: tuple[
+        str, ...
+    ] = ()  # Checkpoints that a run saved here, and that have lost every file.
 
 
 class Choice(NamedTuple):
@@ -230,6 +233,12 @@ def _begin(
         raise CheckpointError(
             f"An earlier attempt of this job saved a checkpoint, but these nodes find none in "
             f"{config.save_folder}. Submit on the nodes that hold it, or `olmo-resume gather` it."
+        )
+    if situation.purged and not (is_own or catalog.current or config.save_overwrite):
+        raise CheckpointError(
+            f"{config.save_folder} has lost its checkpoints: there is no file in "
+            f"{', '.join(situation.purged[:5])}. Has the disk been purged? Copy one back, or pass "
+            "--save_overwrite to start again."
         )
     if origin and catalog.current and config.eval_on_load and config.stop_after == 0:
         return Plan(_CHANGES_NOTHING, situation.new_run_id, MAIN, writes="after a step")

@@ -43,6 +43,8 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
     unfinished = [s for s in statuses if s.get("state") in ("running", "preempted", "failed")]
     restarted = restartable and job_digest(config) in (status.get("job") for status in unfinished)
     kinds = set(world.gather(_load_path_kind(config)))
+    had_saved = any(status.get("saved_step") for status in statuses)
+    emptied = folder.on_each_disk(layout.emptied_steps) if had_saved else []
     situation = Situation(
         *world.broadcast((store.now_ns(), uuid.uuid4().hex)),
         hosts=tuple(dict.fromkeys(world.hosts)) if catalog.pooled else (),
@@ -51,6 +53,7 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
         restarted=world.any(restarted),
         has_saved=has_saved,
         half_cleared=next(filter(None, (status.get("set_aside") for status in statuses)), None),
+        purged=tuple(name for names in emptied for name in names),
     )
     return catalog, situation
 

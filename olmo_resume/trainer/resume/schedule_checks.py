@@ -6,6 +6,7 @@ from contextlib import suppress
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import config_from_dict, stage_configs
+from olmo_resume.data.mixture.listing import instances_in_use
 from olmo_resume.errors import CheckpointError, ConfigError, StorageError
 from olmo_resume.optim.course import check_course, refuse_a_jump
 from olmo_resume.optim.schedule import Schedule, spans
@@ -44,7 +45,7 @@ def check_the_next_rate(
     before: Schedule | None = Schedule.at(config, now, instances, mixed=mixed)
     if continuation.branches:
         was_mixed = bool(saved.parts.get("mixture", {}).get("current"))
-        before = _schedule_of(saved, continuation.data.earlier["instances"], mixed=was_mixed)
+        before = _schedule_of(saved, instances_in_use(continuation.data.earlier), mixed=was_mixed)
     if before:
         after = Schedule.at(span.config, now, instances, mixed=mixed)
         refuse_a_jump(before, after, now, stage + span.stage - 1 if span.stage else None)

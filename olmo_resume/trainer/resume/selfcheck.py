@@ -110,7 +110,8 @@ class SelfCheck(Callback):
                 if now[cause] != then[cause]:
                     detail = f"the next step's is {now[cause]}, not {then[cause]}"
                     return Difference(step, cause, detail, now)
-            if now != then or len(now["losses"]) > 1:
+            # Only `portable` promises that every rank's device gives the same bits.
+            if now != then or (now["losses"][1:] and self.engine.plan.determinism == "portable"):
                 return Difference(step, *self._explain_losses(now, then), now)
             checked += ", and the next step's data, learning rate and first losses,"
             self._unproven = None
@@ -239,7 +240,7 @@ def rows_to_expect(folder: Path, step: int) -> dict[int, dict[str, Any]]:
         elif kind == "data_changed":  # The later steps read what they should not have.
             branches.append(at)
         elif kind == "check" and event.get("accepted"):
-            refused = {}
+            branches, refused = [*branches, at - 1], {}
         elif kind == "check" and "expected" in event:
             refused[at] = event
     last = min((at for at in branches if at >= step), default=None)
