@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.engine.state_digests import outvoted
 from olmo_resume.train import main
@@ -40,7 +41,7 @@ def test_a_run_moves_between_layouts_through_kills_and_equals_full_sharding(lab,
     assert job(1, 5)[0]["rows"] == 101
     assert set(job(6, None, HYBRID)[3]["sent"]) == {"2 3", "1 3 5"}
     assert_same_run(lab / "straight", lab / "moved")
-    assert all(event["exact"] for event in lab.events("moved", "resume"))
+    assert all(launch.exact for launch in Timeline(lab / "moved").launches[1:])
     assert not lab.events("moved", "change")
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -23,6 +24,7 @@ from olmo_resume.trainer.data_hashes import Comparison
 
 FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
 _CUTS = ("model.max_sequence_length", "data.chunk_size")  # The same files give other instances.
+_BYTES_COMPARED = 1 << 16
 _NOTHING = DataChanges([], [], {})
 
 
@@ -105,8 +107,24 @@ def _by_name(source: Source, data: TrainingData) -> DataChange:
     if saved.progress and saved.progress.position > data.instances + config.global_train_batch_size:
         found.append(f"it has read {saved.progress.position:,} of {data.instances:,} instances")
     found = found or source.data_differences(data.survey)
+    pairs = [*zip(paths_in(saved.config), paths_in(config_to_dict(config)), strict=False)]
+    found = found or data.world.on_rank_zero(lambda: _unlike_the_originals(pairs))
     renamed = tuple((was, now) for was, now in zip(old, new, strict=False) if was != now)
     return DataChange(data.survey, refused=tuple(found), renamed=renamed)
+
+
+def _unlike_the_originals(pairs: list[tuple[str, str]]) -> list[str]:
+    """Where a file that was trained on is still on this disk, its stand-in can be checked."""
+
+    def glance(path: str) -> tuple[int, bytes]:
+        with open(local_path(path) or "", "rb") as file:
+            return os.fstat(file.fileno()).st_size, file.read(_BYTES_COMPARED)
+
+    for was, now in pairs:
+        with suppress(OSError):
+            if was != now and glance(was) != glance(now):
+                return [f"{now} stands in the place of {was}, and holds other tokens"]
+    return []
 
 
 def _reordered(old: list[str], new: list[str]) -> bool:
