@@ -94,7 +94,7 @@ def resolve(
                 return f"${{oc.env:{name},{default[0]}}}"
         return oc.env(name, *default)
 
-    own = {"olmo_resume.value": use, "oc.env": variable}
+    own: dict[str, Any] = {"olmo_resume.value": use, "oc.env": variable}
     for name, function in (resolvers(unmatched_globs) | own).items():
         OmegaConf.register_resolver(name, function, replace=True)
     values = with_calls(tree, ())

@@ -158,6 +158,7 @@ class SavedCallbacks:
         `inherited` has each old parameter's saved name, if the model adds to the saved one.
         """
         roster = {n: entry for n, entry in saved.parts.get(ROSTER, {}).items() if n in saved.parts}
+        roster = {name: _as_stored_now(entry, self._entries) for name, entry in roster.items()}
         then = {
             n: _identity(entry, frozenset(saved.parts[n]) - {SPECS}) for n, entry in roster.items()
         }
@@ -200,6 +201,13 @@ class SavedCallbacks:
         """Collective, after a load."""
         while self._unchanged:
             self._unchanged.pop(0).check_loaded()
+
+
+def _as_stored_now(saved: Entry, configured: Sequence[Entry]) -> Entry:
+    """Arguments that differ only in how a secret is stored are the same."""
+    same = (e["args"] for e in configured if reconciled(saved["args"], e["args"]) == e["args"])
+    is_configured = any(each["args"] == saved["args"] for each in configured)
+    return saved if is_configured else saved | {"args": next(same, saved["args"])}
 
 
 def _identity(
