@@ -1,6 +1,6 @@
 """Turns a config's strategy, precision and kernel settings into a sharded model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -128,6 +128,13 @@ def notes_on_rounds(config: TrainConfig, assignment: Assignment) -> list[str]:
         notes.append(
             f"A run begun with --reduce_group_size={best} has one group for each of {replicas} "
             "replicas, which sends the least between them."
+        )
+    wider = [replace(assignment, replicas=n) for n in range(replicas, 0, -1)]
+    busiest = max((x for x in wider if replicas % x.replicas == 0), key=lambda x: x.busy(count))
+    if busiest.replicas != replicas:
+        notes.append(
+            f"--fsdp.hybrid_sharding_num_model_replicas={busiest.replicas} changes no bit and "
+            f"keeps the ranks busy for {busiest.busy(count):.0%} of each step, but sends more."
         )
     return notes
 
