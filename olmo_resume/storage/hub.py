@@ -72,6 +72,13 @@ def pin(recorded: Mapping[str, str]) -> None:
     _scope().commits |= {key: each for key, each in recorded.items() if _COMMIT.fullmatch(each)}
 
 
+def at_its_commit(location: str) -> str:
+    """A name that has been opened, with the commit that it stands for. Any other place as it is."""
+    key = _key_of(location)
+    commit = _scope().commits.get(key)
+    return f"{SCHEME}{key.partition('@')[0]}@{commit}" if commit else location
+
+
 def _key_of(location: str) -> str:
     name, _, revision = location.removeprefix(SCHEME).partition("@")
     return f"{name}@{revision or 'main'}"

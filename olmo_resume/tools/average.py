@@ -13,7 +13,6 @@ from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.compat import known_tokenizer
 from olmo_resume.compat.average import write_average
 from olmo_resume.compat.huggingface import reader as hf_reader
-from olmo_resume.compat.huggingface.hub import at_its_commit
 from olmo_resume.compat.output import weight_names
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config.changes import compare
@@ -63,7 +62,7 @@ def average(checkpoints: Sequence[str], output: str | Path, *, force: bool = Fal
     config = {key: value for key, value in saved.config.items() if key != "stages"}
     if fullest.format == hf_reader.FORMAT:  # Name it as `import` does, for an export to find.
         place = fullest.location
-        place = os.path.abspath(place) if os.path.isdir(place) else at_its_commit(place)
+        place = os.path.abspath(place) if os.path.isdir(place) else hub.at_its_commit(place)
         model = plain(hf_reader.model_of(config["model"]))
         config = {"model": model, "load_path": place, "tokenizer": {"identifier": place}}
     data = saved.data | ({"tokenizer": tokenizer.plain()} if tokenizer else {})

@@ -25,7 +25,7 @@ from olmo_resume.config.validate import obstacles
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact, write_atomically
-from olmo_resume.storage.hub import one_commit_each
+from olmo_resume.storage.hub import at_its_commit, one_commit_each
 from olmo_resume.tracking.text import printable
 
 Imported = tuple[dict[str, Any], list[str]]  # Settings, and notes on them for the user.
@@ -78,7 +78,7 @@ def _settings(checkpoint: str, weights_only: bool, ignored: Collection[str]) -> 
     elif ignored:
         raise UserError("--ignore is for the settings of an OLMo-core checkpoint. Leave it out.")
     else:
-        location = hub.at_its_commit(location)
+        location = at_its_commit(location)
         values, notes = origin.starting_config(source, redact(location))
     if redact(location) != location:
         notes.append("The URL's credentials are left out. Pass the whole of it as --load_path.")

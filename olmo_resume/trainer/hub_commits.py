@@ -9,7 +9,6 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.compat.huggingface import reader as hf_reader
-from olmo_resume.compat.huggingface.hub import at_its_commit
 from olmo_resume.compat.olmo.sidecar import read_sidecar
 from olmo_resume.config import TrainConfig, stage_configs
 from olmo_resume.distributed.world import World
@@ -62,7 +61,7 @@ def describe_origin(source: Source | None) -> dict[str, Any]:
     published = saved.get("published_model")
     if source and source.format == hf_reader.FORMAT:
         place = source.location
-        published = os.path.abspath(place) if os.path.isdir(place) else at_its_commit(place)
+        published = os.path.abspath(place) if os.path.isdir(place) else hub.at_its_commit(place)
     recorded, used = saved.get("hub", {}), hub.commits()
     for name in sorted(recorded.keys() & used) if source and source.description.run_id else ():
         if recorded[name] != used[name]:

@@ -111,6 +111,7 @@ def test_ranks_load_one_commit_once_a_node_and_the_export_comes_back_to_it(hub, 
     by_name = f"--load_path={NAME}", "--tokenizer.identifier=gpt2", "--max_duration=1"
     output, codes = run(lab, hub, by_name, ranks=4, ranks_per_node=2)
     assert codes == {0: 4}, output
+    assert lab.events("run", "resume")[0]["checkpoint"] == NAME
     asked = Counter(hub.requests)
     assert [each for each in hub.requests if each[1] != OLD] == [("HEAD", "main", "config.json")]
     assert {

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ import torch
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.cli.main import main
 from olmo_resume.compat.detect import open_foreign
-from olmo_resume.train import main as train
 from tests.compat.support import (
     FORMATS,
     GoldenLab,
@@ -144,20 +142,6 @@ def test_a_hugging_face_export_as_load_path(ours):
     assert [event["step"] for event in ours.events("tuned", "resume")] == [0, 2]
     output = ours.train("other", *start, "--model.n_heads=4", ranks=1, exit_code=2)
     assert "model.n_heads was 2 and is now 4" in output
-
-
-def with_a_hub_of(folder, argv):
-    from olmo_resume.compat.huggingface import hub
-
-    hub.fetch = lambda _name: folder
-    return train(argv)
-
-
-def test_a_hub_name_as_load_path(ours):
-    assert main(["export", str(ours / "run"), str(ours / "hub"), "--format=hf"]) == 0
-    work = partial(with_a_hub_of, str(ours / "hub"))
-    ours.train("named", "--load_path=hf://owner/model", "--stop_at=1", ranks=1, work=work)
-    assert ours.events("named", "resume")[0]["checkpoint"] == "hf://owner/model"
 
 
 def test_weights_in_bfloat16_or_alone_as_load_path(ours):

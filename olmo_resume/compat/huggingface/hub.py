@@ -40,10 +40,3 @@ def fetch(location: str, *, weights: bool = True) -> str:
         log.info("Fetching %s from the Hugging Face Hub, unless it is in the cache", snapshot)
         snapshot.weights()
     return str(config.parent)
-
-
-def at_its_commit(location: str) -> str:
-    """A hub name with the commit that it stands for, and any other location as it is."""
-    if not is_hub_name(location):
-        return location
-    return f"{SCHEME}{Snapshot.of(location, 'config.json')}"
