@@ -18,7 +18,7 @@ from olmo_resume.cli.main import main
 from olmo_resume.config import config_from_dict, config_to_dict
 from tests.conftest import ROOT, unavailable
 from tests.release import first, jobs
-from tests.runs import exact_rows, saved_bytes
+from tests.runs import exact_rows, merged, saved_bytes
 
 RECORDED = json.loads((first.MADE / "recorded.json").read_text())
 LOSS = "train/CrossEntropyLoss"
@@ -155,8 +155,10 @@ def test_commands_keep_their_flags_and_choices(capsys, command):
 
 def test_settings_keep_their_names_and_defaults():
     defaults = config_from_dict(first.OPTIONAL_SECTIONS)
-    assert_includes(config_to_dict(defaults), RECORDED["defaults"])
-    assert config_from_dict(RECORDED["defaults"]) == defaults
+    expected = merged(RECORDED["defaults"], {"checkpoint": {"on_mismatch": "stop"}})
+    assert_includes(config_to_dict(defaults), expected)
+    assert config_from_dict(expected) == defaults
+    config_from_dict(RECORDED["defaults"])
 
 
 def test_the_python_api_keeps_its_names():

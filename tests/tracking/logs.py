@@ -62,7 +62,8 @@ class FakeRun(RunLog):
         self.step, self.clock = step, self.clock + down
         self.launch(settings, **start)
         self.rewind(step, name := f"resume-{self.clock}")
-        self.note("resume", exact=not (changes or reasons), reasons=reasons, abandoned=name)
+        reasons = [*(f"{key} changed" for key, *_ in changes), *reasons]
+        self.note("resume", exact=not reasons, reasons=reasons, abandoned=name)
         if changes:
             fields = ("key", "old", "new", "kind")
             listed = [dict(zip(fields, (*at, "training"), strict=False)) for at in changes]
