@@ -94,7 +94,7 @@ def test_olmos_files_are_known_by_their_paths_alone(olmos):
     paths[1].write_bytes(paths[0].read_bytes())
     other = *start, f"--data.paths=[{paths[0]},{paths[1]}]"
     assert "holds other tokens" in olmos.train("new", *other, ranks=1, exit_code=2)
-    assert "was removed" in olmos.train("new", *other, "--data.on_change=continue", ranks=1)
+    assert "has changed" in olmos.train("new", *other, "--data.on_change=continue", ranks=1)
 
     config = olmos / "run/step15/config.yaml"
     config.write_text(
