@@ -116,8 +116,8 @@ def refuse_other_formats(name: str, head: bytes, size: int, raw_dtype: str) -> N
     for signature, endings, kind, advice in _OTHER_FORMATS:
         if name.lower().endswith(endings) and re.match(signature, head, re.DOTALL):
             raise DataError(f"{name} is {kind}, not an array of token ids. {advice}")
-    if kind := _indexed_kind(head, size):
-        raise DataError(f"{name} is {kind} shard, which begins with an index. {_CONVERT}")
+    if shard := _indexed_kind(head, size):
+        raise DataError(f"{name} is {shard} shard, which begins with an index. {_CONVERT}")
     if _is_tfrecord(head):
         raise DataError(f"{name} is a TFRecord file, not an array of token ids. {_CONVERT}")
     # Text is its own bytes' ids, so as uint8 it is a token file.

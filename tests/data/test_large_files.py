@@ -164,3 +164,15 @@ def test_a_mirrors_etag_is_no_replacement():
         now["files"][0]["stamp"]["version"] = "another mirror's"
         found = compare_copies(saved, now, 5, {})
         assert found.earlier_etags and not remote_files.replaced(found, dataset(paths).arrays)
+
+
+def each_node_its_own(arguments):
+    path = Path(arguments[0]).with_name(f"node-{os.environ['GROUP_RANK']}")
+    return large([*arguments, f"--data.paths=[{path}]"])
+
+
+def test_nodes_whose_own_copies_differ_are_refused(tmp_path):
+    write(tmp_path / "node-0", ids())
+    flip(write(tmp_path / "node-1", ids()))
+    output = Lab(tmp_path).train("run", work=each_node_its_own, ranks_per_node=1, exit_code=2)
+    assert "sees other data than rank 0" in output

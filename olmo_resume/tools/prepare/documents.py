@@ -235,7 +235,7 @@ def _csv_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
     if mark is None:
         raise DataError(
             f'{path} has no one column "{field}" in its first line, {header.strip()[:100]!a}. Name '
-            "the right one with --text-field. If the file has no header, add one."
+            "the right one with --text-field, and begin the file with its header."
         )
     names, rows = columns[mark], csv.reader(text, delimiter=mark, strict=True)
     try:
