@@ -26,7 +26,9 @@ def test_plan_finds_no_better_layout_for_eight_nodes(name, capsys):
     ("name", "ranks"), [(TUNED[0], 1), (TUNED[1], 1), (TUNED[1], 8), (TUNED[2], 8)]
 )
 def test_one_gpu_or_one_node_runs_every_stage_with_no_rank_idle(name, ranks):
-    for stage in stage_configs(load_config(ROOT / "configs" / name, ["--model.n_layers=1"])):
+    layers = 4 if name == "olmo3-7b.yaml" else 1  # Its long stage scales every fourth.
+    config = load_config(ROOT / "configs" / name, [f"--model.n_layers={layers}"])
+    for stage in stage_configs(config):
         notes = []
         assert rehearse(replace(stage, stages=[]), ranks, notes=notes)["peak_bytes"] > 0
         assert notes == []
