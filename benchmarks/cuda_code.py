@@ -29,7 +29,7 @@ from olmo_resume.config import CompileConfig, TrainConfig, load_config, stage_co
 from olmo_resume.distributed.determinism import choose_kernels
 from olmo_resume.engine import compilation
 from olmo_resume.engine.parallel import make_plan, prepare_layers
-from olmo_resume.model.attention.kernels import mask_form
+from olmo_resume.model.attention import kernels
 from olmo_resume.model.block import Block
 from olmo_resume.model.masks import build_visibility
 from olmo_resume.model.pieces import Piece
@@ -50,6 +50,18 @@ VARIANTS = (
     ("olmo2-7b-tuned.yaml", ("--float8.recipe=tensorwise",)),
     ("olmo2-7b-tuned.yaml", ("--float8.recipe=rowwise", "--activation_checkpointing=whole_layer")),
 )
+
+
+class _Functional:
+    """Stands for `torch.nn.functional`, whose choice of attention would ask a driver."""
+
+    @staticmethod
+    def scaled_dot_product_attention(q, k, v, *, attn_mask, dropout_p, is_causal, enable_gqa):
+        if attn_mask is None and q.dtype != torch.float32:
+            flash = torch.ops.aten._scaled_dot_product_flash_attention
+            return flash(q, k, v, dropout_p, is_causal)[0]
+        efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+        return efficient(q, k, v, attn_mask, True, dropout_p, is_causal)[0]
 
 
 def write_block(config: TrainConfig, index: int) -> tuple[str, fake_inductor.Written]:
@@ -78,7 +90,7 @@ def write_block(config: TrainConfig, index: int) -> tuple[str, fake_inductor.Wri
             plan.autocast or dtype,
             doc_lens=np.full((size, 1), length // 3) if config.data.generate_doc_lengths else None,
             window=window,
-            form=mask_form(kernel),
+            form=kernels.mask_form(kernel),
         ).for_piece(Piece(0, pieces, "pieces") if pieces > 1 else None)
         rotation = Rotation(model, length, device, window) if model.rope else None
         shape = size, length // pieces, model.d_model
@@ -163,7 +175,8 @@ def main() -> int:
     warnings.simplefilter("ignore")
     choose_kernels(deterministic=True)
     no_flash_attn = {"flash_attn.flash_attn_interface": None, "flash_attn_interface": None}
-    with fake_inductor.an_h100(), patch.dict(sys.modules, no_flash_attn):
+    with fake_inductor.an_h100(), patch.object(kernels, "F", _Functional):
+        sys.modules.update(no_flash_attn)
         passed = planted_faults_are_found()
         for case in cases:
             for name, config, index in blocks(*case):

@@ -97,7 +97,8 @@ def an_h100() -> Iterator[None]:
         worker = _functions({"get_device_properties": H100})
         stack.enter_context(patch.multiple(CudaInterface.Worker, **worker))
         stack.enter_context(patch.object(triton_helpers, "set_driver_to_gpu", lambda: None))
-        # Its patterns are traced with real tensors. They find attention written out as a formula.
+        # These two passes need real tensors. They match patterns, and fold uniform constants.
+        stack.enter_context(torch._inductor.config.patch(joint_graph_constant_folding=False))
         stack.enter_context(patch.object(joint_graph, "lazy_init", lambda *_, **__: None))
         yield
 
