@@ -127,15 +127,15 @@ def _restore_findings(
     launch: Launch, before: Columns, after: Columns, *, explained: bool
 ) -> list[Finding]:
     assert launch.resume is not None
-    if _changed(launch):
-        reasons = "" if launch.changes else "; ".join(launch.resume.reasons)
-        return [_finding("inexact resume", reasons)] if reasons else []
     checks = launch.named("check")
     faults = [
         f"The resume's own check failed at step {check.step}: {check.detail or check.cause}"
         for check in checks
         if check.result == "mismatch"
     ]
+    if _changed(launch) and not faults:
+        reasons = "" if launch.changes else "; ".join(launch.resume.reasons)
+        return [_finding("inexact resume", reasons)] if reasons else []
     if len(before["step"]) and len(after["step"]):
         old, new = before["optim/updates"][-1], after["optim/updates"][0]
         if new < old:

@@ -27,8 +27,7 @@ class SettingChange(Struct):
         return f"{self.key}: {old} -> {new}"
 
     def undo(self, settings: dict[str, Any]) -> None:
-        if self.kind != "accepted":  # That is a failed self-check, and no setting.
-            put(settings, self.key, self.old)
+        put(settings, self.key, self.old)
 
 
 def put(settings: dict[str, Any], key: str, value: Any) -> None:
@@ -104,7 +103,7 @@ class Launch:
             change
             for event in self.named("change")
             for change in event.changes
-            if change.kind != "operational"
+            if change.kind not in ("operational", "accepted")  # The last is a failed self-check.
         ]
         self.stages = [event for event in events if event.staged is not None]
         results = {check.result for check in self.named("check")}

@@ -14,6 +14,8 @@ from tests.runs import Lab
 from tests.tracking import wandb_files
 from tests.tracking.logs import CE
 
+ACCEPT = "--checkpoint.on_mismatch=branch"
+
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
@@ -59,7 +61,7 @@ def dying_after_step_13(arguments):
         ("--optimizer.learning_rate=1e-3", main, "learning rate", "-> 0.001", "changed setting"),
         ("--optimizer.weight_decay=0.5", main, "setting", "0.1 -> 0.5", "changed setting"),
         ("--reset_optimizer_state", main, "learning rate", "reset_optimizer", "changed setting"),
-        ("--save_interval=4", forgetting_adam, "state", "faulty restore", "faulty restore"),
+        (ACCEPT, forgetting_adam, "state", "faulty restore", "faulty restore"),
     ],
 )
 def test_diff_names_what_a_real_resume_changed(
