@@ -155,7 +155,8 @@ def test_commands_keep_their_flags_and_choices(capsys, command):
 
 def test_settings_keep_their_names_and_defaults():
     defaults = config_from_dict(first.OPTIONAL_SECTIONS)
-    expected = merged(RECORDED["defaults"], {"checkpoint": {"on_mismatch": "stop"}})
+    changed = {"checkpoint": {"on_mismatch": "stop"}, "wandb": {"entity": None}}
+    expected = merged(RECORDED["defaults"], changed)
     assert_includes(config_to_dict(defaults), expected)
     assert config_from_dict(expected) == defaults
     config_from_dict(RECORDED["defaults"])

@@ -139,7 +139,7 @@ def test_each_command_says_which_rows_are_lost(lab, moved, capsys, tmp_path):
     (root / "mount/remote/logs").rename(tmp_path / "logs")
     assert lost in lab.resume(root / "a", remote, "--stop_at=14", ranks=1)
     for line, code in {
-        f"diff {lab / 'straight'} {root}/a": 0,
+        f"diff {lab / 'straight'} {root}/a": 1,
         f"data {root}/a --step 3:13": 2,
         f"replay {root}/a --step 8": 2,
         f"inspect {root}/a": 0,
