@@ -112,7 +112,9 @@ def test_the_archive_stays_under_16_mib_and_keeps_the_end_of_a_long_log(tmp_path
 )
 def test_a_wrong_variable_is_refused_before_anything_runs(tmp_path, name, value, advice):
     environment = os.environ | {"PYTHON": sys.executable, name: value}
-    done = subprocess.run([SCRIPT, "out"], cwd=tmp_path, env=environment, capture_output=True)
+    done = subprocess.run(
+        [SCRIPT, "out"], cwd=tmp_path, env=environment, capture_output=True, timeout=1800
+    )
     assert done.returncode == 2 and advice in done.stderr.decode()
     assert not any(tmp_path.iterdir())
 

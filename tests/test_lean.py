@@ -114,5 +114,7 @@ def test_every_gpu_test_is_collected_with_no_optional_package(python, monkeypatc
     monkeypatch.setenv("REQUIRE_ALL_TESTS", "1")  # So that no failed import becomes a skip.
     lean = collected(python(*command, "gpu", cwd=ROOT))
     # In brackets, the mark is looked for in every file.
-    whole = subprocess.check_output([sys.executable, *command, "(gpu)"], cwd=ROOT, text=True)
+    whole = subprocess.check_output(
+        [sys.executable, *command, "(gpu)"], cwd=ROOT, text=True, timeout=1800
+    )
     assert lean and lean == collected(whole)

@@ -16,7 +16,7 @@ from tests.trainer.test_bad_input import contents
 
 
 def link(original, copy):
-    subprocess.run(["cp", "-al", original, copy], check=True)
+    subprocess.run(["cp", "-al", original, copy], check=True, timeout=1800)
     return copy
 
 
