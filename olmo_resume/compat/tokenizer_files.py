@@ -92,10 +92,11 @@ def _special_ids(
     """Training hardly uses these, so configs get them wrong, and `transformers` relies on them."""
     name, rows = tokenizer.backend.id_to_token, model.embedding_rows
     eos: int | None = model.eos_token_id
-    is_unset = eos in (0, ModelConfig.eos_token_id) and name(eos) not in tokenizer.special
+    stated = name(model.eos_token_id)
+    is_unset = eos in (0, ModelConfig.eos_token_id) and stated not in tokenizer.special
     if document_ends:
         eos = eos if eos in document_ends else document_ends[0]
-    elif (is_unset or name(eos) is None) and tokenizer.eos_id is not None:
+    elif (is_unset or stated is None) and tokenizer.eos_id is not None:
         eos = tokenizer.eos_id
     if eos is not None and eos >= rows:
         eos = None

@@ -25,14 +25,14 @@ class Once:
             try:
                 result = work()
             except Exception as error:
-                self.store.set(key, pickle.dumps((None, error)))
+                self.store.set(key, pickle.dumps((None, error)).hex())
                 raise
-            self.store.set(key, pickle.dumps((result, None)))
+            self.store.set(key, pickle.dumps((result, None)).hex())
             return result
         pause_seconds = 0.005
         while not self.store.check([key]):  # `wait` would keep the store from the other threads.
             time.sleep(pause_seconds := min(2 * pause_seconds, 0.5))
-        result, failure = pickle.loads(self.store.get(key))
+        result, failure = pickle.loads(bytes.fromhex(self.store.get(key).decode()))
         if failure:
             raise failure
         return result
