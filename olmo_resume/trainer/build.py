@@ -56,8 +56,7 @@ from olmo_resume.trainer.step import Stepper
 
 log = logging.getLogger(__name__)
 
-_VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn", "triton")
-_VERSIONS += ("torchao",)
+_VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn", "triton", "torchao")
 # Each node may keep these in its own place, or label them in its own way. Any other setting that
 # differed would have the ranks enter different collectives.
 _PER_NODE = (

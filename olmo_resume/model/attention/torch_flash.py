@@ -1,6 +1,6 @@
 """One call of torch's own flash kernel on documents laid end to end, in either pass.
 
-Tensors are [token, head, element], and the logsumexp is [head, token]. The public `varlen_attn`
+Tensors are [token, head, element], and the logsumexp is [token, head]. The public `varlen_attn`
 lacks windows or dropout in some of the supported versions, so the operators under it are called.
 """
 
@@ -28,14 +28,14 @@ class GpuFlash:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         mixed, lse, _, _ = self._forward(q, k, v)
-        if lse.ndim == 3:
-            tokens = torch.arange(len(q), device=q.device, dtype=torch.int32)
-            documents = torch.bucketize(tokens, self.boundaries[1:], right=True)
-            lse = lse[documents, :, tokens - self.boundaries[documents]].t()
-        return mixed, lse
+        if lse.ndim == 2:
+            return mixed, lse.t()
+        tokens = torch.arange(len(q), device=q.device, dtype=torch.int32)
+        documents = torch.bucketize(tokens, self.boundaries[1:], right=True)
+        return mixed, lse[documents, :, tokens - self.boundaries[documents]]
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mixed: Tensor, lse: Tensor
+        self, grad: Tensor, mixed: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, ...]:
         """Call it with the generator as it was for `forward`."""
         if self.dropout:  # Each vendor keeps its random state in a form of its own.
@@ -45,7 +45,8 @@ class GpuFlash:
             offset = torch.empty(0, device=q.device)
             if _pads_lse(q.device):
                 tokens = self.boundaries[:-1, None] + torch.arange(self._longest, device=q.device)
-                lse = lse[:, tokens.clamp_(max=len(q) - 1)].transpose(0, 1)
+                lse = lse[tokens.clamp_(max=len(q) - 1)]
+            lse = lse.transpose(-2, -1)
         tensors = grad.contiguous(), q, k, v, mixed, lse.contiguous()
         return aten._flash_attention_backward(
             *tensors, *self._arguments, seed, offset, **self._options
@@ -95,16 +96,16 @@ class CpuFlash:
             for queries, keys, options in self._runs(q)
         ]
         mixed = torch.cat([part[0][0].transpose(0, 1) for part in parts])
-        return mixed, torch.cat([part[1][0] for part in parts], dim=1)
+        return mixed, torch.cat([part[1][0] for part in parts], dim=1).t()
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, mixed: Tensor, lse: Tensor
+        self, grad: Tensor, mixed: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor
     ) -> tuple[Tensor, ...]:
         dq, dk, dv = (torch.zeros(x.shape, dtype=torch.float32) for x in (q, k, v))
         for queries, keys, options in self._runs(q):
             parts = aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *_heads_first(grad[queries], q[queries], k[keys], v[keys], mixed[queries]),
-                lse[None, :, queries],
+                lse[queries].t()[None],
                 **options,
             )
             for total, part in zip((dq[queries], dk[keys], dv[keys]), parts, strict=True):

@@ -158,7 +158,7 @@ def _forward(
             *(part.kernel.forward(*part.of(*arranged)) for part in plan.parts), strict=True
         )
     like_lse = q.new_empty(q.shape[:2], dtype=torch.float32)
-    return plan.join(q, mixed), plan.join(like_lse, [x.t() for x in lse]), torch.tensor([key])
+    return plan.join(q, mixed), plan.join(like_lse, lse), torch.tensor([key])
 
 
 @torch.library.custom_op("olmo_resume::attention_backward", mutates_args=())
@@ -179,8 +179,7 @@ def _backward(
     arranged = [plan.arrange(x) for x in (grad, mixed, lse, q, k, v)]
     with _stream(q.device, int(key)):
         for part in plan.parts:
-            own_grad, own_mixed, own_lse, *inputs = part.of(*arranged)
-            results.append(part.kernel.backward(own_grad, *inputs, own_mixed, own_lse.t()))
+            results.append(part.kernel.backward(*part.of(*arranged)))
     dq, dk, dv = zip(*results, strict=True)
     return plan.join(q, dq), plan.join(k, dk, of_keys=True), plan.join(v, dv, of_keys=True)
 
