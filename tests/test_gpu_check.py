@@ -140,7 +140,7 @@ def test_every_part_runs_on_a_cpu_with_packages_that_only_wheels_supply(tmp_path
         pack_as_a_wheel(package, tmp_path / "wheels")
 
     def run(**variables):
-        variables |= {"PYTHON": str(tmp_path / "venv/bin/python"), "PYTHONPATH": ""}
+        variables |= {"PYTHON": str(tmp_path / "venv/bin/python"), "PYTHONPATH": "", "PARTS": ""}
         environment = os.environ | variables | {"DEVICE": "cpu", "TIME_SCALE": "2"}
         options = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
         return subprocess.run([SCRIPT, "out"], **options)

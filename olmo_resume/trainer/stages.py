@@ -164,6 +164,9 @@ class Stages:
         keys = list(dict.fromkeys([*self._keys, *_MAY_BE_AS_TRAINED]))
         old, target = self._values(keys), self._configs[number]
         for key in keys:
+            section = key.partition(".")[0]
+            if "." in key and None in (getattr(self.config, section), getattr(target, section)):
+                key = section  # An optional section, such as float8, comes and goes whole.
             setattr(*_place_of(self.config, key), copy.deepcopy(getattr(*_place_of(target, key))))
         self.number, self.config.stages = number, target.stages
         pairs = ((key, old[key], new) for key, new in self._values(keys).items())
