@@ -233,6 +233,16 @@ def unlabelled_log(
     return run, tree.newest_at(run, float("inf"))
 
 
+# Custom datasets
+
+
+def drift_of_padding(saved: Description, survey: Survey) -> list[str]:
+    """Up to 0.2.0, what filled up a short item with no mask was trained on."""
+    if "custom" in saved.data and "bare_padding" in survey and "bare_padding" not in saved.data:
+        return ["the padding of short items was trained on, and is no target now"]
+    return []
+
+
 # Token files. 0.1.0, like OLMo, took an llm.c or LitGPT header for tokens. The position in such a
 # run's data counts in that reading, and means nothing in another, so the run keeps it.
 

@@ -56,14 +56,11 @@ class Dataset(ABC):
     def use_hashes(self, survey: Survey) -> None:  # noqa: B027
         """Take the hashes that the survey has gained, so that a `touch` need not end the job."""
 
-    def read(
-        self, indices: Sequence[int] | np.ndarray, pin: bool = False, ignore_padding: bool = False
-    ) -> Batch:
-        """With `ignore_padding`, what fills up a short item is no target, whatever its masks."""
+    def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
         data, model, numbers = self._data, self._model, np.array(indices, np.int64)
         rows = self._rows(numbers.tolist())
         ids = rows.input_ids
-        if ignore_padding and rows.label_mask is None:  # A mask is filled up with zeros.
+        if rows.label_mask is None:  # Padding is no target. A mask is filled up with zeros.
             rows.label_mask = rows.unpadded
         if data.generate_attention_mask and rows.attention_mask is None:
             rows.attention_mask = ids != model.pad_token_id
@@ -181,13 +178,22 @@ def survey(data: DataConfig, model: ModelConfig) -> Survey:
             "resume could be exact. Seed any randomness in it from the index."
         )
     rows = source.read(indices) if data.generate_doc_lengths else None
+    is_padded = not data.generate_attention_mask and any(
+        _has_bare_padding(source.read([index])) for index in indices
+    )
     return {
         "fingerprint": f"{sum(digests, source.length) % 2**64:016x}",
         "instances": source.length,
         "sequence_length": model.max_sequence_length,
         "custom": source.name,
         "has_eos": not rows or rows.doc_lens is not None or model.eos_token_id in rows.input_ids,
-    }
+    } | ({"bare_padding": True} if is_padded else {})
+
+
+def _has_bare_padding(rows: Rows) -> bool:
+    """Whether a short item comes with no mask that would cover what fills it up."""
+    is_masked = rows.label_mask is not None or rows.attention_mask is not None
+    return not is_masked and rows.unpadded is not None and not rows.unpadded.all()
 
 
 def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Dataset:

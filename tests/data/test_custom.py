@@ -1,9 +1,11 @@
 import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.config.sections import CollateConfig, CustomDatasetConfig, DataConfig
 from olmo_resume.data.dataset import survey
 from olmo_resume.data.identity import differences
@@ -44,6 +46,19 @@ def test_items_are_padded_to_the_sequence_length(kind, side, row):
     data = dataset(length=4, custom_dataset=config, pad_direction=side)
     assert len(data) == 2 and data.read([1, 0]).input_ids.tolist() == [row, [2, 3, 4, 5]]
     assert data.sources([0, 1]) == {f"{__name__}.listed": 2}
+
+
+def test_padding_is_no_target_and_a_run_that_trained_on_it_is_told_so():
+    config = DataConfig(custom_dataset=custom([[2, 3, PAD, 5], [5, 6]]))
+    labels = dataset(length=4, custom_dataset=config.custom_dataset).read([0, 1]).labels
+    assert labels.tolist() == [[3, PAD, 5, -100], [6, -100, -100, -100]]
+
+    now = survey(config, model(4))
+    before = {key: value for key, value in now.items() if key != "bare_padding"}
+    assert upgrade.drift_of_padding(SimpleNamespace(data=before), now)
+    assert not upgrade.drift_of_padding(SimpleNamespace(data=now), now)
+    full = survey(DataConfig(custom_dataset=custom([[2, 3, 4, 5]])), model(4))
+    assert not upgrade.drift_of_padding(SimpleNamespace(data=before), full)
 
 
 def test_collate_config_names_the_fields():

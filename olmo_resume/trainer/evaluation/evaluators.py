@@ -56,7 +56,7 @@ class LanguageModelEvaluator:
 
     def read(self, number: int) -> Batch:
         indices = self._order[number * self._size : (number + 1) * self._size]
-        return self._dataset.read(indices, ignore_padding=True)
+        return self._dataset.read(indices)
 
     def blank(self) -> Batch:
         return self._dataset.blank(self._size)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import LAYOUT, Change, compare
@@ -181,7 +182,10 @@ def reconcile(
         operational=[change.key for change in changes if change.kind == "operational"],
         acting=acting,
         spent=spent,
-        drift=_drift(environment, saved.environment, source),
+        drift=[
+            *_drift(environment, saved.environment, source),
+            *upgrade.drift_of_padding(saved, data.survey),
+        ],
         microbatch_size=size if isinstance(size, int) else 0,
         threads=threads,
         loads_optimizer=loads_optimizer,
