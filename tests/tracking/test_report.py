@@ -10,7 +10,11 @@ from playwright.sync_api import sync_playwright
 
 from olmo_resume.analysis.report import curves
 from olmo_resume.analysis.report.page import write_report
+from olmo_resume.analysis.report.spikes import describe_spikes
+from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.cli.main import main
+from olmo_resume.data.tokenizer import load_tokenizer
+from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError
 from tests.conftest import unavailable
 from tests.tracking.logs import CE, FakeRun, damage
@@ -182,6 +186,17 @@ def test_with_no_tokenizer_at_hand_spikes_show_token_ids(tmp_path, caplog):
     assert "--tokenizer" in caplog.text
     (run,) = write_report([tmp_path], tmp_path / "r.html", "bytes")
     assert run["spikes"][0]["instances"][0]["text"] == HOSTILE
+
+
+def test_spikes_are_decoded_with_the_tokenizer_that_made_their_files(tmp_path):
+    run = FakeRun(tmp_path, {"tokenizer": {"identifier": "./other.json"}})
+    known = KnownTokenizer.of(load_tokenizer("bytes"), "bytes").plain()
+    run.note("data", id="a", data="abc", content={"survey": {"tokenizer": known}, "mixture": None})
+    run.train(5).note(
+        "spike", onset=5, kind="onset", instances=[{"index": 7, "tokens": [104, 105]}]
+    )
+    (spike,) = describe_spikes(Timeline(tmp_path), None)
+    assert spike["instances"][0]["text"] == "hi"
 
 
 @pytest.mark.parametrize("output", ["metrics.jsonl", "missing/r.html"])

@@ -7,6 +7,7 @@ from typing import Any
 from olmo_resume.analysis.timeline import Event, Timeline
 from olmo_resume.config import config_from_dict, read_yaml
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.tracking.text import printable
 
@@ -17,7 +18,18 @@ def describe_spikes(timeline: Timeline, tokenizer: str | None) -> list[dict[str,
     """A spike is logged at its onset, again once its outcome is known, and again if run again."""
     spikes: list[dict[str, Any]] = []
     open_by_onset: dict[int, dict[str, Any]] = {}
-    decoder = cache(lambda: _find_tokenizer(timeline, tokenizer))
+    named, recorded = cache(lambda: _find_tokenizer(timeline, tokenizer)), {}
+
+    def decoder(step: int) -> tuple[str | None, Tokenizer | None]:
+        """The one that made the step's files, unless it is gone or the user names another."""
+        survey = (timeline.data_of(step) or {}).get("survey", {})
+        if tokenizer is not None or (known := KnownTokenizer.recorded_in(survey)) is None:
+            return named()
+        if known.fingerprint not in recorded:
+            recorded[known.fingerprint] = known.open()
+        found = recorded[known.fingerprint]
+        return (known.identifier, found) if found else named()
+
     for event in (event for launch in timeline.launches for event in launch.events):
         onset = event.step if event.onset is None else event.onset
         if event.event == "spike":
@@ -27,7 +39,7 @@ def describe_spikes(timeline: Timeline, tokenizer: str | None) -> list[dict[str,
                 **{key: getattr(event, key) for key in ("metric", "cause", "detail")},
                 "value": None if event.value is None else f"{event.value:.4g}",
                 "layers": [{"name": at.name, "norm": f"{at.norm:.4g}"} for at in event.layers],
-                "instances": _instances(event, *decoder()) if event.instances else None,
+                "instances": _instances(event, *decoder(onset)) if event.instances else None,
             }
             spike = open_by_onset[onset]
             spike |= {key: value for key, value in fields.items() if value and key not in spike}
