@@ -7,6 +7,7 @@ console and the exception hook, compete for the interpreter, and block in `init`
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from queue import SimpleQueue
 from typing import IO, Any
 
 from olmo_resume.config import TrainConfig, config_to_dict
+from olmo_resume.storage.files import write_atomically
 from olmo_resume.storage.links import unshare
 from olmo_resume.tracking import jsonl
 from olmo_resume.tracking.sink import Sink
@@ -27,6 +29,20 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED_BYTES = 32 << 20
 CLOSE_SECONDS = 30.0
+_OWN_ID = "wandb/id-suffix"
+
+
+def give_own_id(folder: Path, suffix: str) -> None:
+    """From now on, this folder's jobs log to another W&B run than its original's."""
+    (folder / _OWN_ID).parent.mkdir(exist_ok=True)
+    write_atomically(folder / _OWN_ID, f"-{suffix}")
+
+
+def _id_of(folder: Path, run_id: str) -> str:
+    with suppress(OSError):
+        if re.fullmatch(rb"-\w+", suffix := Path(folder, _OWN_ID).read_bytes()):
+            return run_id + suffix.decode()
+    return run_id
 
 
 class WandbSink(Sink):
@@ -52,7 +68,7 @@ class WandbSink(Sink):
         job = {
             "folder": str(Path(folder).absolute()),
             "log_interval": settings.log_interval,
-            "id": f"{run_id}{suffix}",
+            "id": f"{_id_of(folder, run_id)}{suffix}",
             "name": name and f"{name}{suffix}",
             "project": settings.project,
             "entity": settings.entity,

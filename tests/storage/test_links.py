@@ -35,6 +35,19 @@ def test_a_copy_resumes_at_another_rate_beside_the_original_and_changes_none_of_
     assert lab.rows("copy")[:2] == lab.rows("run")[:2] and lab.rows("copy") != lab.rows("run")
 
 
+def test_a_copy_that_changes_the_run_leaves_the_originals_uploads_and_wandb_run(tmp_path):
+    remote = tmp_path / "remote"
+    lab = Lab(tmp_path, max_duration=3, remote_save_folder=str(remote), wandb={"project": "p"})
+    lab.train("run", "--stop_at=2", "--wandb=null", ranks=1)
+    before, copy = contents(remote), link(lab / "run", lab / "copy")
+    faster = "--optimizer.learning_rate=0.01"
+    assert "another --remote_save_folder" in lab.resume("copy", faster, ranks=1, exit_code=2)
+    lab.resume("copy", faster, f"--remote_save_folder={tmp_path / 'other'}", ranks=1)
+    assert contents(remote) == before
+    run_id, (logged,) = lab.events("run", "start")[0]["run_id"], copy.glob("wandb/offline-run-*")
+    assert f"{run_id}-" in logged.name
+
+
 def test_the_original_keeps_its_lock_and_the_copy_does_not_seem_to_run(tmp_path, monkeypatch):
     monkeypatch.setattr(run_folder, "_SECONDS_BETWEEN_LOOKS", 0.01)
     monkeypatch.setattr(run_folder, "_SECONDS_TO_WAIT_FOR_LOCK", 0.02)

@@ -20,7 +20,7 @@ from olmo_resume.storage.files import is_url
 from olmo_resume.tracking import history
 from olmo_resume.trainer.data_edits import look_ahead
 from olmo_resume.trainer.data_hashes import Comparison
-from olmo_resume.trainer.resume import announce, find, logs, one_shots, rollback_target
+from olmo_resume.trainer.resume import announce, copies, find, logs, one_shots, rollback_target
 from olmo_resume.trainer.resume.code import describe_code
 from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
 from olmo_resume.trainer.resume.folder import RunFolder
@@ -109,6 +109,8 @@ class Start:
             plan = resumed.plan
             announce.changes(source, resumed.continuation)
             self.self_check.begin(unchanged=not resumed.continuation.reasons)
+        if plan.new:
+            copies.refuse_the_originals_uploads(folder)
         state.run_id, folder.store.branch = plan.run_id, plan.branch
         announce.mixture(outlook, folder.recorder.warn)
         if not config.dry_run:
@@ -278,6 +280,8 @@ class Start:
         kept = step if plan.continues else -1
         name = aside_name(time_ns, kept)
         aside = folder.path / history.ABANDONED / name
+        if plan.new and plan.continues:
+            copies.leave_the_originals_wandb_run(folder, plan.branch)
         folder.open(plan.run_id, job=find.job_digest(self.config))
         if emptied:
             recorder.status_fields["set_aside"] = str(aside)
