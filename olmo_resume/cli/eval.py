@@ -4,7 +4,7 @@ import argparse
 import os
 
 from olmo_resume.cli.common import as_json, local_path, show
-from olmo_resume.config.consent import FLAG
+from olmo_resume.config.consent import FLAG, require_consent_to_load
 
 HELP = "run the evaluators on a checkpoint, or on all of a run's, and change nothing"
 EXAMPLE = """olmo-resume eval runs/tiny --all
@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.tools.evaluate import checkpoints_of, evaluate_checkpoints
 
+    if args.config and not args.import_code:
+        require_consent_to_load(args.config, (), trains=False)
     locations = checkpoints_of(args.checkpoint) if args.all else [args.checkpoint]
     options = args.overrides, args.config, args.ema, args.import_code
     for source, scores in evaluate_checkpoints(locations, *options):

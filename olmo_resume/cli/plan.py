@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_resume.cli.common import as_size, local_path, positive, show_result
+from olmo_resume.config.consent import FLAG, require_consent_to_load
 from olmo_resume.errors import UserError
 
 HELP = "check a config, and show its parameters, steps, learning rates and sizes"
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--nodes", metavar="N", type=positive, help="the nodes that --device chooses for")
     add("--ranks-per-node", metavar="N", type=positive, default=8, help="default: 8")
     add("--instances", metavar="N", type=positive, help="the data's size, if it is not local")
+    add(FLAG, action="store_true", help="trust a CONFIG that lies in a run's folder")
     add("--json", action="store_true", help="print the result as JSON")
 
 
@@ -39,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
 
     if bool(args.device) != bool(args.nodes):
         raise UserError("To choose a layout, give both: --device a100 --nodes 8.")
+    if not args.import_code:
+        require_consent_to_load(args.config, args.overrides, trains=False)
     cluster = {"device": args.device, "nodes": args.nodes, "ranks_per_node": args.ranks_per_node}
     result = plan(args.config, args.overrides, args.ranks, args.instances, **cluster)
     show_result(result, _table(result), json=args.json)

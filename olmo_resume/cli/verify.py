@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from olmo_resume.cli.common import as_json, local_path, show_result
+from olmo_resume.config.consent import FLAG, require_consent_to_load
 from olmo_resume.errors import UserError
 from olmo_resume.storage.files import write_atomically
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="where to work, with room for five checkpoints (default: the temporary folder; "
         "across nodes, the working directory)",
     )
+    add(FLAG, action="store_true", help="trust a CONFIG that lies in a run's folder")
     add("--keep", action="store_true", help="keep the runs and their logs")
 
 
@@ -46,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
     output = args.output
     if output and (output.is_dir() or not output.parent.is_dir()):
         raise UserError(f"Cannot write {output}. Give --output a file in a folder that exists.")
+    if not args.import_code:
+        require_consent_to_load(local_path(args.config), args.overrides, trains=True)
     # However we are told to end, the ranks and the scratch folder must go too.
     numbers = (signal.SIGTERM, signal.SIGUSR1)
     handlers = [signal.signal(number, signal.default_int_handler) for number in numbers]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from olmo_resume.config.dump import plain, unescape
-from olmo_resume.config.loader import config_from_dict
+from olmo_resume.config.loader import config_from_dict, load_config
 from olmo_resume.config.reading.yaml_reader import read_yaml
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.secrets import HIDDEN, Keys, leaves, missing_secrets, with_leaves
@@ -20,6 +20,9 @@ FLAG = "--import-code"
 
 _ADVICE = f"If it is your own run, or you trust it, add {FLAG} to this command."
 _MODELS = ("olmo_resume.from_transformers", "olmo_resume.build_transformer")
+_OF_A_RUN = ("events.jsonl", "metrics.jsonl", "status.json", "latest", "model.pt", "train.pt")
+_PLACES = ("save_folder", "remote_save_folder", "load_path")
+_INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*([^\s,{}]+)\s*(?:,([^{}]*))?\}")
 _TYPED_NAME = re.compile(r"""\b(name|collate.fn|module)['"]?\s*[=: ]\s*['"]?([\w.]+)""")
 
@@ -28,6 +31,21 @@ def read_run_config(folder: Path) -> TrainConfig:
     """The run's `config.yaml`. No interpolation is run: OmegaConf's can import a module."""
     path = folder / "config.yaml"
     return config_from_dict(unescape(read_yaml(path)), str(path))
+
+
+def require_consent_to_load(path: Path, overrides: Collection[str], *, trains: bool) -> None:
+    """For a command that takes a config file, which may be the one that a run has stored."""
+    if path.name != "config.yaml" or not any(path.with_name(name).exists() for name in _OF_A_RUN):
+        return
+    for keys, value in leaves(read_yaml(path)):
+        if _INTERPOLATION.search(str(value)):
+            key = ".".join(map(str, keys))
+            raise UserError(f"{path} takes {key} from a variable or a resolver. {_ADVICE}")
+    config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=[])
+    names = datasets_of_evaluators(config)
+    if trains:
+        names += [*code_of(config.data), *(each.name for each in config.callbacks)]
+    require_consent(config, path, typed_in(overrides), names)
 
 
 def with_variables(

@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -94,7 +95,23 @@ def test_no_command_imports_what_a_folder_names(edited, tmp_path, monkeypatch, d
     assert cli(["replay", run, "--step=1", "--data.num_workers=0"]) == 2
     for command in (["data", "--step=1", "--text"], ["status"], ["inspect"], ["diff", run]):
         cli([command[0], run, *command[1:]])
+    assert cli(["verify", f"{run}/config.yaml"]) == 2
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_runs_config_is_no_consent_when_it_is_named_as_a_file(edited, capsys):
+    stored = Path(run := edited(), "config.yaml")
+    assert cli(["plan", str(stored)]) == 0
+    settings = yaml.safe_load(stored.read_text())
+    for change in (
+        {"model": settings["model"] | {"custom": {"name": "planted.Model"}}},
+        {"run_name": "${oc.env:HOME}"},
+    ):
+        stored.write_text(yaml.safe_dump(settings | change))
+        for command in (["plan"], ["verify"], ["eval", run, "--config"]):
+            assert cli([*command, str(stored)]) == 2
+            assert "--import-code" in capsys.readouterr().err
+    assert cli(["plan", str(stored), "--import-code"]) == 0
 
 
 def test_a_variable_that_a_folder_names_is_read_only_when_asked(lab, edited, monkeypatch, capsys):
