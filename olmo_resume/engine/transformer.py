@@ -123,6 +123,7 @@ class TransformerEngine(Engine[Optimizer]):
             torch.compiler.reset()  # A resume would begin with no graphs too.
         gc.unfreeze()  # The loop has put the model out of the collector's sight.
         gc.collect()
+        torch.cuda.empty_cache()  # NCCL makes a new layout's buffers outside torch's allocator.
         with randomness.undisturbed(self.world.device):
             self._build(self.config, self.world)
             self.check_kernels()

@@ -26,7 +26,9 @@ class LeastMemory:
         return self.activations + self.masks
 
 
-def least_memory(config: TrainConfig, *, microbatch_size: int, attention: str) -> LeastMemory:
+def least_memory(
+    config: TrainConfig, *, microbatch_size: int, attention: str, any_frozen: bool = False
+) -> LeastMemory:
     model, pieces, length = config.model, config.context_parallel, config.model.max_sequence_length
     itemsize = 4 if config.precision in (None, "fp32") else 2
     strategy, width = config.activation_checkpointing, model.d_model
@@ -38,6 +40,8 @@ def least_memory(config: TrainConfig, *, microbatch_size: int, attention: str) -
     layers = range(model.n_layers)
     kept = [index for index in layers if not RECOMPUTES_BLOCK[strategy](index)]
     for_a_token = max(len(kept), 1) * in_a_block + (model.n_layers - max(len(kept), 1)) * width
+    if any_frozen:  # Blocks before the first parameter that trains keep nothing.
+        kept, for_a_token = [], width + model.mlp_width
     if not config.fused_loss:
         for_a_token += model.embedding_rows
     activations = microbatch_size * length // pieces * for_a_token * itemsize

@@ -21,12 +21,15 @@ class _Stage:
     name: str
     config: TrainConfig
     attention: str  # The kernel that it will get here.
+    any_frozen: bool
 
     def needs(self, auto_size: int) -> LeastMemory:
         size = self.config.device_train_microbatch_size
         size = size if isinstance(size, int) else auto_size
         size = min(size, self.config.global_train_batch_size)
-        return least_memory(self.config, microbatch_size=size, attention=self.attention)
+        return least_memory(
+            self.config, microbatch_size=size, attention=self.attention, any_frozen=self.any_frozen
+        )
 
 
 class Room:
@@ -40,13 +43,15 @@ class Room:
         self._stages: list[_Stage] = []
         if engine.config.model.custom:
             return
-        self._stages.append(_Stage("The run", engine.config, attention))
-        checked = {engine.plan.attention: attention}
+        any_frozen = not all(engine.model.trainable.values())
+        self._stages.append(_Stage("The run", engine.config, attention, any_frozen))
+        # A resume keeps its checkpoint's kernel, but a stage that rebuilds the model does not.
+        checked = {engine.plan.attention: engine.kernels.attention[0]}
         for name, config in later:
             plan = make_plan(config, world)
             if plan.attention not in checked:
                 checked[plan.attention] = usable_attention(config, world, plan)[0]
-            self._stages.append(_Stage(name, config, checked[plan.attention]))
+            self._stages.append(_Stage(name, config, checked[plan.attention], any_frozen))
 
     def growth_bytes(self, auto_size: int) -> int:
         """How much more than this stage a later one takes, if it too leaves the size to `auto`."""

@@ -9,6 +9,8 @@ import random
 import numpy as np
 import pytest
 import torch
+from torch._inductor.utils import get_first_incompatible_cudagraph_node
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.attention import ONE_LONG, PROCESSORS, compare, web_like
 from olmo_resume.model.attention import torch_flash, varlen
@@ -89,6 +91,7 @@ def gpu(request, monkeypatch):
     operators = GpuOperators(pads_lse="padded" in request.param)
     monkeypatch.setattr(varlen, "processors_of", lambda _: 11)
     monkeypatch.setattr("olmo_resume.model.attention.balance.TILE", 2)
+    monkeypatch.setattr("olmo_resume.model.attention.balance._MOST_DOCUMENTS", 5)
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", operators.forward, "CPU")
         library.impl("_flash_attention_backward", operators.backward, "CPU")
@@ -151,6 +154,17 @@ def test_any_documents_share_one_graph_for_each_window():
     assert len(graphs) == 2
 
 
+def test_no_cuda_graph_replays_the_calls_planned_for_other_documents():
+    x, lse, key = torch.ones(16, 1, 8), torch.ones(16, 1), torch.tensor([0])
+    lengths = torch.tensor([16], dtype=torch.int32)
+    for operator, tensors in (
+        (torch.ops.olmo_resume.attention, (x, x, x, lengths)),
+        (torch.ops.olmo_resume.attention_backward, (x, x, x, x, x, lse, key, lengths)),
+    ):
+        graph = make_fx(lambda *given, call=operator: call(*given, 0, 0.0, 1.0))(*tensors)
+        assert get_first_incompatible_cudagraph_node(graph).target is operator.default
+
+
 def test_a_cpu_makes_no_mask_for_long_sequences_or_when_asked_for_flash_attention():
     def kernel(**options):
         config = tiny_config(**options)
@@ -165,6 +179,14 @@ def test_a_cpu_makes_no_mask_for_long_sequences_or_when_asked_for_flash_attentio
 def test_one_long_document_among_short_ones_keeps_the_processors_busy(processors, heads, window):
     in_one_call, in_ours = compare(ONE_LONG, window, heads, processors)
     assert in_one_call < 0.35 and in_ours >= 0.7
+
+
+def test_padding_with_the_eos_token_does_not_multiply_the_backward_passs_memory():
+    """The kernel clears 128 spare rows of fp32 queries for each document of a call."""
+    lengths = np.array([400, *[1] * 3696] * 2)
+    calls = balanced_calls(lengths, None, key_heads=32, group=1, processors=132)
+    assert max(len(call.documents) for call in calls) * 128 * 4096 * 4 <= 2**29
+    assert sum(len(call.documents) for call in calls if not call.key_heads.start) == len(lengths)
 
 
 def test_every_document_and_head_is_in_exactly_one_call():

@@ -1,12 +1,18 @@
 """Each stage makes its own choices, and one that cannot fit is refused before the first step."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 from olmo_resume.config import config_from_dict, load_config, stage_configs
+from olmo_resume.engine.kernel_choice import UsableKernels
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.errors import ConfigError
 from olmo_resume.model.memory import least_memory
-from olmo_resume.tools.rehearsal import rehearse
+from olmo_resume.tools.rehearsal import fake_rank, rehearse
 from olmo_resume.train import main
-from olmo_resume.trainer import microbatch
+from olmo_resume.trainer import microbatch, room
 from tests.conftest import ROOT
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 
@@ -41,6 +47,42 @@ def test_a_stage_that_cannot_fit_is_refused_at_the_first_start(tmp_path):
     assert "stages[0], at 2, cannot fit" in output and "attention dropout on a CPU" in output
     assert not list((lab / "run").glob("step*"))
     lab.train("run", "--model.attention_dropout=0", "--stop_at=1", ranks=1)
+
+
+@pytest.fixture
+def engine(monkeypatch):
+    """Of a run with windows, on a rank of 1 GiB."""
+    monkeypatch.setattr(room, "total_bytes", lambda _: 1 << 30)
+    model = {"flash_attention": True, "attention_dropout": 0.0, "sliding_windows": [5, -1]}
+    config = config_from_dict(merged(SETTINGS, {"model": model, "fused_loss": True}))
+    with fake_rank((0,), torch.device("cpu")) as world:
+        monkeypatch.setattr(type(world), "gather", lambda _, value: [value])
+        built = TransformerEngine(config, world)
+        built.kernels = UsableKernels([], built.plan.attention)
+        yield built
+
+
+def lengthened(config, length, **changes):
+    model = replace(config.model, max_sequence_length=length)
+    return replace(config, model=model, device_train_microbatch_size=1, **changes)
+
+
+def test_a_later_stage_is_not_counted_with_the_kernel_that_a_resume_has_kept(engine):
+    documents = replace(engine.config.data, generate_doc_lengths=True)
+    later = lengthened(engine.config, 1 << 15, data=documents)
+    assert least_memory(later, microbatch_size=1, attention="sdpa-flash").total > 1 << 30
+    room.Room(engine, "sdpa-flash", [("It", later)]).check(auto_size=1)
+
+
+def test_frozen_blocks_are_not_counted_as_keeping_their_activations(engine):
+    each = least_memory(
+        lengthened(engine.config, 1), microbatch_size=1, attention="torch-varlen"
+    ).total
+    later = [("It", lengthened(engine.config, 2 * (1 << 30) // each))]
+    with pytest.raises(ConfigError, match="It cannot fit"):
+        room.Room(engine, "torch-varlen", later).check(auto_size=1)
+    engine.model.set_trainable({name: "ln_f" in name for name in engine.model.trainable})
+    room.Room(engine, "torch-varlen", later).check(auto_size=1)
 
 
 def with_room_for_200_kB(argv):

@@ -16,6 +16,9 @@ import numpy as np
 TILE = 128  # Positions. Times are in units of one processor's work on one tile of scores.
 _CLEARING = 0.75  # Each block also clears, and later adds, its own copy of the queries' gradient.
 _LAUNCH = 5.0
+# The backward pass clears a tile of fp32 queries for each document of a call, however short it is:
+# 2 MB at the 7B width. Padding with the EOS token makes thousands.
+_MOST_DOCUMENTS = 256
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,11 @@ def balanced_calls(
                 longest_column=int(columns[chosen].max()),
             )
             time, edges = _cut_heads(load, key_heads, group, processors)
-            calls = [Call(chosen, slice(*ends)) for ends in itertools.pairwise(edges)]
+            calls = [
+                Call(some, slice(*ends))
+                for some in np.array_split(chosen, math.ceil(len(chosen) / _MOST_DOCUMENTS))
+                for ends in itertools.pairwise(edges)
+            ]
             choices.append((earlier_time + time, earlier_calls + calls))
         best.append(min(choices, key=lambda choice: choice[0]))
     return sorted(best[-1][1], key=lambda call: call.documents[0])

@@ -21,6 +21,8 @@ from olmo_resume.model.attention.torch_flash import CpuFlash, GpuFlash
 from olmo_resume.model.masks import send_to
 
 _HEAD_MULTIPLE = 8  # The GPU's kernel takes no other size.
+# A CUDA graph would replay the calls that were planned for the documents of its recording.
+_PLANS_ON_THE_HOST = torch.Tag.cudagraph_unsafe
 
 
 def attend_within(
@@ -144,7 +146,9 @@ def _draw_key(device: torch.device) -> int:
 
 
 @torch.library.custom_op(
-    "olmo_resume::attention", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
+    "olmo_resume::attention",
+    mutates_args=(),
+    tags=(torch.Tag.nondeterministic_seeded, _PLANS_ON_THE_HOST),
 )
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, window: int, dropout: float, scale: float
@@ -161,7 +165,9 @@ def _forward(
     return plan.join(q, mixed), plan.join(like_lse, lse), torch.tensor([key])
 
 
-@torch.library.custom_op("olmo_resume::attention_backward", mutates_args=())
+@torch.library.custom_op(
+    "olmo_resume::attention_backward", mutates_args=(), tags=(_PLANS_ON_THE_HOST,)
+)
 def _backward(
     grad: Tensor,
     q: Tensor,
