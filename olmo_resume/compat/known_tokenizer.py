@@ -6,12 +6,16 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
+import msgspec
+
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.compat.huggingface.hub import is_hub_name
 from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
+from olmo_resume.compat.stored import Span, reading
 from olmo_resume.config.sections import TokenizerConfig
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError, UserError
-from olmo_resume.storage import remote
+from olmo_resume.storage import hub, remote
 from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
@@ -30,6 +34,19 @@ def shown_by(source: Source) -> KnownTokenizer | None:
 def published_with(place: str) -> KnownTokenizer | None:
     """The tokenizer in a model's folder or repository. An outage is an error."""
     return _read(place, UserError)
+
+
+def older_vocabulary(place: str) -> dict[int, str]:
+    """The tokens in a model's vocab.json, which is all that some have. Empty if there is none."""
+    if is_hub_name(place):
+        place = str(hub.Snapshot.of(place, "config.json").optional("vocab.json") or "")
+    else:
+        place = remote.join(place, "vocab.json")
+    if not (place and remote.exists(place)):
+        return {}
+    with reading(place):
+        numbers = msgspec.json.decode(Span.of_file(place).read(), type=dict[str, int])
+    return {number: token for token, number in numbers.items()}
 
 
 def name_in(config: Mapping[str, Any]) -> str | None:

@@ -79,6 +79,14 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
             return _OTHER_IDS
         return None
 
+    def disagreement_with_tokens(self, tokens: Mapping[int, str]) -> str | None:
+        """The same for a bare vocabulary, which says nothing of how a text is split."""
+        if (tokenizer := self.open()) is None:
+            return None
+        own = tokenizer.backend.id_to_token
+        differs = any(own(number) not in (None, token) for number, token in tokens.items())
+        return _OTHER_IDS if differs else None
+
     def _vocabulary(self) -> Vocabulary | None:
         if self.vocabulary is None and (tokenizer := self.open()):
             return tokenizer.vocabulary

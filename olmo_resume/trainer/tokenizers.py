@@ -8,6 +8,7 @@ from typing import Any
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat import known_tokenizer
+from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.data.identity import Survey
 from olmo_resume.data.vocabulary import KnownTokenizer
@@ -26,11 +27,13 @@ class TokenizerCheck:
     # The config that the weights were trained under. A name there counts if nothing is known.
     claimed: Mapping[str, Any] | None = None
     whose: str = ""  # Completes "... the tokenizer X".
+    published: str | None = None  # The folder or hub name of a Hugging Face model.
 
     @classmethod
     def of_checkpoint(cls, config: TrainConfig, source: Source) -> "TokenizerCheck":
         known, whose = known_tokenizer.shown_by(source), f"{source.location} was trained with"
-        return cls(config, known, source.description.config, whose)
+        published = source.location if source.format == HUGGING_FACE else None
+        return cls(config, known, source.description.config, whose, published)
 
     @classmethod
     def of_same_data(cls, config: TrainConfig, source: Source) -> "TokenizerCheck":
@@ -45,7 +48,7 @@ class TokenizerCheck:
         if published is None:
             return cls(config, None, config_to_dict(config), "tokenizer.identifier names")
         known = known_tokenizer.published_with(published)
-        return cls(config, known, None, f"{published} was trained with")
+        return cls(config, known, None, f"{published} was trained with", published)
 
     @cached_property
     def _claim(self) -> KnownTokenizer | None:
@@ -117,13 +120,16 @@ class TokenizerCheck:
     def _compare(self, other: KnownTokenizer, source: str, advice: str = "") -> Iterator[str]:
         if not self.known and known_tokenizer.name_in(self.claimed or {}) == other.identifier:
             return
-        ours = self.known or self._claim
-        if ours is None or (fault := ours.disagreement(other)) is None:
+        name, fault = "in its vocab.json", None
+        if ours := self.known or self._claim:
+            name, fault = ours.identifier, ours.disagreement(other)
+        elif self.published and (tokens := known_tokenizer.older_vocabulary(self.published)):
+            fault = other.disagreement_with_tokens(tokens)
+        if fault is None:
             return
-        changed = "another version of " if ours.identifier == other.identifier else ""
+        changed = "another version of " if name == other.identifier else ""
         problem = (
-            f"{self.whose} the tokenizer {ours.identifier}, and {source} {changed}"
-            f"{other.identifier}: {fault}."
+            f"{self.whose} the tokenizer {name}, and {source} {changed}{other.identifier}: {fault}."
         )
         if self.config.tokenizer.on_mismatch == "refuse":
             advice = advice or "Run `olmo-resume prepare` again, with one tokenizer for both."

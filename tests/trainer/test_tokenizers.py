@@ -172,6 +172,19 @@ def test_downstream_tasks_are_scored_with_the_weights_own_tokenizer(lab):
         scored("ours", None)
 
 
+def test_a_model_with_only_a_vocab_json_is_compared_by_its_tokens(lab, tmp_path):
+    tokens = tokenizers.Tokenizer.from_file(str(lab / "ours.json")).get_vocab()
+    (tmp_path / "vocab.json").write_text(json.dumps(tokens))
+
+    def trained_on(name):
+        check = TokenizerCheck.of_new_model(load_config(lab.config), str(tmp_path))
+        return list(check.train_on(surveyed([lab / name / "part-00000.npy"])))
+
+    assert trained_on("ours") == trained_on("longer") == []
+    with pytest.raises(DataError, match="mean different things"):
+        trained_on("other")
+
+
 def test_a_name_that_is_not_the_files_tokenizer_is_pointed_out(lab):
     def notes(name):
         check = TokenizerCheck(load_config(lab.config, [f"--tokenizer.identifier={name}"]))
