@@ -157,6 +157,21 @@ def test_the_check_at_start_finds_a_wrong_kernel_and_one_that_does_not_repeat(mo
         choice.check("flash-attn", config, CPU, torch.float32)
 
 
+def test_on_rocm_the_check_finds_a_kernel_that_races_only_at_the_models_length(monkeypatch):
+    config, right = tiny_config(max_sequence_length=600), choice.attend
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert choice._may_race_at_other_lengths(config, GPU)
+    monkeypatch.setattr(choice, "_may_race_at_other_lengths", lambda *_: True)
+    choice.check("sdpa-flash", config, CPU, torch.float32)
+
+    def racing(kernel, q, *rest):
+        return right(kernel, q, *rest) + (q.shape[1] > 512) * 1e-4 * torch.rand(())
+
+    monkeypatch.setattr(choice, "attend", racing)
+    with pytest.raises(Mismatch, match="other bits"):
+        choice.check("sdpa-flash", config, CPU, torch.float32)
+
+
 class FlashAttnOnCpu:
     """The two functions that we call, with the arguments and layouts of flash-attn 2.8."""
 

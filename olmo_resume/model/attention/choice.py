@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from olmo_resume.model.masks import build_visibility
 
 # Up to here a CPU's one masked call is about as quick as a call for each document.
 _LONGEST_MASKED_ON_A_CPU = 2048
+_LONGEST_REPEATED = 8192  # Of the sequence on which the check has a kernel repeat its bits.
 
 
 class Candidates(NamedTuple):
@@ -145,26 +147,54 @@ def check(
     documents: bool = False,
 ) -> None:
     """Raise unless both passes agree with the plain formula and, if it promises to, repeat."""
-    length = min(config.max_sequence_length, 512)
+    must_repeat = kernel != "sdpa" and not kernel.endswith(RACING)
+    length, short = config.max_sequence_length, min(config.max_sequence_length, 512)
+    doc_lens = np.array([[short // 8, 1, short // 2]]) if documents else None
+    # In so short a window, one key too many shows.
+    for window in (None, 4) if any(config.windows) else (None,):
+        passes = partial(_passes, config, _inputs(config, device, dtype, short), doc_lens, window)
+        found = passes(kernel, dtype)
+        expect_close(found, passes("sdpa-math", torch.float32), 0.03)
+        if must_repeat:
+            expect_close(passes(kernel, dtype), found)
+    if must_repeat and length > short and _may_race_at_other_lengths(config, device):
+        inputs = _inputs(config, device, dtype, min(length, _LONGEST_REPEATED))
+        passes = partial(_passes, config, inputs, None, None)
+        expect_close(passes(kernel, dtype), passes(kernel, dtype))
+
+
+def _may_race_at_other_lengths(config: ModelConfig, device: torch.device) -> bool:
+    """ROCm's AOTriton picks a backward kernel by the shape.
+
+    Before its release 0.12 that may be one which races, even in deterministic mode. ALiBi's mask
+    would be too large to try.
+    """
+    return device.type == "cuda" and bool(torch.version.hip) and not config.alibi
+
+
+def _inputs(
+    config: ModelConfig, device: torch.device, dtype: torch.dtype, length: int
+) -> list[Tensor]:
+    """Queries, keys, values and the result's gradient."""
     heads = config.n_heads, config.kv_heads, config.kv_heads, config.n_heads
-    *inputs, grad = (
+    return [
         # Copied, since attention kernels need aligned addresses.
         noise(device, 1, length, count, config.head_size, seed=seed).to(dtype, copy=True)
         for seed, count in enumerate(heads)
+    ]
+
+
+def _passes(
+    config: ModelConfig,
+    inputs: list[Tensor],
+    doc_lens: np.ndarray | None,
+    window: int | None,
+    kernel: str,
+    precision: torch.dtype,
+) -> list[Tensor]:
+    q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs[:3])
+    visibility = build_visibility(
+        config, q, precision, doc_lens=doc_lens, window=window, form=mask_form(kernel)
     )
-    doc_lens = np.array([[length // 8, 1, length // 2]]) if documents else None
-
-    def passes(name: str, precision: torch.dtype, window: int | None) -> list[Tensor]:
-        q, k, v = (x.to(precision, copy=True).requires_grad_() for x in inputs)
-        visibility = build_visibility(
-            config, q, precision, doc_lens=doc_lens, window=window, form=mask_form(name)
-        )
-        mixed = attend(name, q, k, v, visibility, 0.0)
-        return [mixed.detach(), *torch.autograd.grad(mixed, (q, k, v), grad.to(precision))]
-
-    # In so short a window, one key too many shows.
-    for window in (None, 4) if any(config.windows) else (None,):
-        found = passes(kernel, dtype, window)
-        expect_close(found, passes("sdpa-math", torch.float32, window), 0.03)
-        if kernel != "sdpa" and not kernel.endswith(RACING):
-            expect_close(passes(kernel, dtype, window), found)
+    mixed = attend(kernel, q, k, v, visibility, 0.0)
+    return [mixed.detach(), *torch.autograd.grad(mixed, (q, k, v), inputs[3].to(precision))]
