@@ -2,6 +2,7 @@
 
 import os
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import zstandard
 
 from olmo_resume.checkpoint.folder import make_folder
 from olmo_resume.checkpoint.layout import REMOVING
@@ -84,7 +84,7 @@ class Exchange:
 
     def _send_chunk(self, part: memoryview, rank: int) -> None:
         if self._compressed:
-            part = memoryview(bytearray(zstandard.compress(part, 1)))
+            part = memoryview(bytearray(zlib.compress(part, level=1)))
             self._group.send([torch.tensor([len(part)])], rank, 0).wait()
         self._group.send([torch.frombuffer(part, dtype=torch.uint8)], rank, 0).wait()
 
@@ -92,7 +92,7 @@ class Exchange:
         if self._compressed:
             packed = torch.empty(self._receive_number(rank), dtype=torch.uint8)
             self._group.recv([packed], rank, 0).wait()
-            part[:] = zstandard.decompress(packed.numpy().data)
+            part[:] = zlib.decompress(packed.numpy().data)
         else:
             self._group.recv([torch.frombuffer(part, dtype=torch.uint8)], rank, 0).wait()
 

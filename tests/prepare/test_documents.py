@@ -6,18 +6,23 @@ import lzma
 import os
 import random
 import re
+import sys
 import threading
 
 import numpy as np
 import pyarrow
 import pytest
-import zstandard
 
 from olmo_resume.cli.main import main
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tools.prepare import documents, pieces, prepare, task
 from tests.data.helpers import damage
 from tests.prepare.helpers import as_jsonl, as_table, byte_ids, ids_of
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 TEXTS = ["First café.\nSecond line", "日本語 \U0001f600 a\u2028b", "Third"]
 JSONL = as_jsonl(TEXTS)
@@ -30,16 +35,15 @@ SAVED_AS = {
     "blank-lines": lambda text: f"\n \n{text}\n\n".encode(),
     "no-last-newline": lambda text: text.rstrip().encode(),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be-no-bom": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "gzip": lambda text: gzip.compress(text.encode("utf-16")),
-    "zstd": lambda text: zstandard.compress(text.encode()),
-    "zstd-frames": lambda text: b"".join(zstandard.compress(c.encode()) for c in text),
+    "zstd": lambda text: zstd.compress(text.encode()),
+    "zstd-frames": lambda text: b"".join(zstd.compress(c.encode()) for c in text),
     "xz": lambda text: lzma.compress(text.encode(), preset=0),
     "bz2": lambda text: bz2.compress(text.encode()),
     "bz2-streams": lambda text: bz2.compress(text[:9].encode()) + bz2.compress(text[9:].encode()),
-    "lz4": lambda text: pyarrow.compress(text.encode(), "lz4", asbytes=True),
 }
+LZ4 = pyarrow.compress(JSONL.encode(), "lz4", asbytes=True)
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123456789\n"
 
 
@@ -67,9 +71,10 @@ def test_a_column_of_a_table_is_read_and_its_empty_rows_counted(run, caplog, for
     assert "2 record(s) with no text were left out" in caplog.text
 
 
-def test_brotli_csv_and_a_pipe_are_read(run, tmp_path):
+def test_lz4_brotli_csv_and_a_pipe_are_read(run, tmp_path):
     brotli = pyarrow.compress(JSONL.encode(), "brotli", asbytes=True)
     assert ids_of(run("a.jsonl.br", brotli)) == byte_ids(TEXTS)
+    assert ids_of(run("a.jsonl.lz4", LZ4)) == byte_ids(TEXTS)
     for mark in ",;\t":
         table = f'ID{mark}Text\r\n1{mark}"a{mark}""b""\nc"\r\n \r\n\r\n2{mark}é\r\n'
         prepared = run("a.csv", table.encode("utf-8-sig"))
@@ -110,10 +115,11 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
         ("a.jsonl", b"", "no text"),
         ("tokens", np.arange(1, 100, dtype="uint16").tobytes(), "binary"),
         ("a.gz", gzip.compress(JSONL.encode())[:-9], "truncated"),
-        ("a.zst", zstandard.compress(JSONL.encode())[:-1], "truncated"),
+        ("a.zst", zstd.compress(JSONL.encode())[:-1], "truncated"),
         ("a.xz", SAVED_AS["xz"](JSONL)[:-1], "truncated"),
         ("a.bz2", SAVED_AS["bz2"](JSONL)[:-5], "truncated"),
-        ("a.lz4", SAVED_AS["lz4"](JSONL)[:-2], "truncated"),
+        ("a.lz4", LZ4[:-2], "truncated"),
+        ("a.jsonl.gz", JSONL.encode(), "not what its name says.*rename it"),
         *((f"a.{end}", b"", "is empty") for end in ("gz", "parquet", "arrow")),
         ("a.parquet", as_table("parquet", TEXTS)[:-20], "truncated"),
         ("a.arrow", as_table("arrow", TEXTS)[:-20], "truncated"),
@@ -147,12 +153,44 @@ def test_another_encoding_can_be_named(run):
         run("a.txt", b"a", encoding="zip")
 
 
+def test_a_byte_order_mark_counts_before_the_named_encoding(run):
+    for marked in ("utf-8-sig", "utf-16", "utf-32"):
+        assert ids_of(run("a.txt", "café".encode(marked), encoding="cp1252")) == byte_ids(["café"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.txt", "café"), ("a.jsonl", '{"text": "café"}'), ("a.csv", "text\ncafé")]
+)
+def test_utf_16_with_no_mark_is_read_once_it_is_named(run, name, text, encoding):
+    with pytest.raises(DataError, match=f"--encoding .*{encoding}"):
+        run(name, text.encode(encoding))
+    assert ids_of(run(name, text.encode(encoding), encoding=encoding)) == byte_ids(["café"])
+
+
+def test_zstd_of_long_mode_and_of_pzstd_is_read(run):
+    compressor = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    long_mode = compressor.compress(JSONL.encode()) + compressor.flush()
+    skippable_frame = b"\x50\x2a\x4d\x18\4\0\0\0size"
+    assert ids_of(run("a.jsonl.zst", skippable_frame + long_mode)) == byte_ids(TEXTS)
+
+
+@pytest.mark.parametrize("form", ["gzip", "zstd", "xz", "bz2"])
+def test_a_later_stream_that_is_cut_or_damaged_is_not_taken_for_the_end(tmp_path, form):
+    path, stream = tmp_path / "a", SAVED_AS[form](JSONL)
+    cut = [stream[:size] for size in range(1, len(stream))]
+    for second in [*cut, b"?" + stream[1:]]:
+        path.write_bytes(stream + second)
+        with pytest.raises(DataError, match="damaged or truncated"):
+            read_whole(path)
+
+
 def read_whole(path):
     fragments = documents.read_fragments(path, documents.ReadOptions(), documents.FileRead(""))
     return [fragment.text.encode() for fragment in fragments]
 
 
-@pytest.mark.parametrize("form", ["plain", "utf-16", "utf-32", "gzip", "zstd", "xz", "bz2", "lz4"])
+@pytest.mark.parametrize("form", ["plain", "utf-16", "utf-32", "gzip", "zstd", "xz", "bz2"])
 def test_damaged_input_gives_clear_errors(tmp_path, form):
     draw, refused = random.Random(0), 0
     for name, text in [("a.jsonl", JSONL), ("a.txt", PLAIN)] * 75:
@@ -248,12 +286,9 @@ def test_text_that_only_resembles_another_kind_of_file_is_read(tmp_path, caplog)
         "citation-12.txt": "d",
         "notice_2020.txt": "e",
         "train.br": "demat",
-        "wide.txt": "“Quoted”, and then plain words in UTF-16 with no mark",
         "x.txt": "x" * 256 + "mustar a b",
     }
-    files = {
-        name: t.encode("utf-16-le" if "wide" in name else "utf-8") for name, t in texts.items()
-    }
+    files = {name: text.encode() for name, text in texts.items()}
     files |= {"README.md": b"# Notes", "y.jsonl": b"", "z.jsonl": JSONL.encode()}
     fill(tmp_path / "set", files)
     prepared = prepare([tmp_path / "set"], "bytes", tmp_path / "out")

@@ -24,7 +24,8 @@ def _ending(suffixes: str) -> re.Pattern[str]:
 JSON_NAME, CSV_NAME = _ending("jsonl?|ndjson|jsonlines"), _ending("csv|tsv")
 TABLE_NAME, TEXT_NAME = _ending("parquet|parq|pq|arrows?|feather"), _ending("txt|text|raw")
 _PROSE_NAME = _ending("txt|text|md")
-_ARRAY_NAME, _WITH_A_MARK = _ending("npy|bin|idx|ds"), ("utf-8-sig", "utf-16", "utf-32")
+_ARRAY_NAME = _ending("npy|bin|idx|ds")
+_MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # Those that a byte-order mark declares.
 _NOT_TEXT = (
     (rb"version https://git-lfs.github.com/spec/v1\r?\noid ", "a Git LFS pointer", "git lfs pull"),
     (rb"/annex/objects/\w+-s\d+--", "a git-annex pointer", "git annex get"),
@@ -46,7 +47,7 @@ class ReadOptions:
 
     text_field: str = "text"
     split: str = "file"  # What one document of a text file is: a key of SEPARATORS.
-    encoding: str | None = None  # For files with no byte-order mark.
+    encoding: str = "utf-8"  # For files with no byte-order mark.
 
 
 @dataclass
@@ -75,11 +76,14 @@ def read_fragments(
     except UnicodeError as error:
         raise DataError(
             f"{path} cannot be decoded ({error}): it is binary, damaged or in another encoding. "
-            "Leave it out, or save it as UTF-8."
+            "Leave it out with --exclude, or name its encoding with --encoding."
         ) from None
-    except (*compression.ERRORS, OSError) as error:
+    except (EOFError, OSError) as error:
         if not isinstance(error, OSError) or error.errno is None:
-            raise DataError(f"{path} is damaged or truncated ({error}). Copy it again.") from None
+            raise DataError(
+                f"{path} is damaged or truncated, or is not what its name says ({error}). "
+                "Copy it again, or rename it."
+            ) from None
         message = f"Cannot read {path}: {error.strerror}. Check the file."
         raise from_os_error(error, message, DataError) from None
 
@@ -102,11 +106,14 @@ def _read(
         raise DataError(
             f"{path} is not Parquet or Arrow: it begins with {head[:20]!r}. Download it again."
         )
-    encoding = _encoding(head, reading.encoding)
+    declared = json.detect_encoding(head)
+    encoding = declared if declared in _MARKED_ENCODINGS else reading.encoding
     text = io.TextIOWrapper(stream, encoding, "surrogateescape")
     start = head.decode(encoding, "replace")
     if _ARRAY_NAME.search(path.name) and "\0" in start:
         raise DataError(f"{path} is binary, not text. If it holds tokens, name it in data.paths.")
+    if "\0" in start[:4]:  # Before it is reported as bad JSON, or as a missing column.
+        raise _binary_error(path, line=1)
     if _is_json(path, start, field):
         tally.format = "JSON Lines"
         return _records(_json_documents(text, path, field), tally)
@@ -114,19 +121,6 @@ def _read(
         tally.format = "CSV"
         return _records(_csv_documents(text, path, field), tally)
     return _text_documents(text, path, SEPARATORS[reading.split])
-
-
-def _encoding(head: bytes, chosen: str | None) -> str:
-    if (found := json.detect_encoding(head)) in _WITH_A_MARK:
-        return found
-    if chosen:
-        return chosen
-    # UTF-16 with no mark, in a mostly Latin script: every second byte is zero.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 10 * min(even, odd):
-        found = "utf-16-be" if even > odd else "utf-16-le"
-    is_numbers = found != "utf-8" and re.search("[\0-\x08\x0e-\x1a]", head.decode(found, "replace"))
-    return "utf-8" if is_numbers else found
 
 
 def _records(texts: Iterable[str | None], tally: FileRead) -> Iterator[Fragment]:
@@ -148,6 +142,13 @@ def _is_json(path: Path, head: str, field: str) -> bool:
     # Records whose text has another key. One may be longer than the head.
     is_object = first_line.rstrip().endswith("}") or not line_end
     return is_object and not _PROSE_NAME.search(path.name)
+
+
+def _binary_error(path: Path, line: int) -> DataError:
+    return DataError(
+        f"{path}, line {line}: this is binary, or UTF-16 with no byte-order mark. Leave the file "
+        "out with --exclude, or pass --encoding utf-16-le (utf-16-be if it is big-endian)."
+    )
 
 
 def _undecoded_at(text: str) -> int | None:
@@ -258,11 +259,7 @@ def _text_documents(text: TextIO, path: Path, separator: re.Pattern | None) -> I
     while True:
         block = text.read(BLOCK)
         if "\0" in block:
-            line += block.count("\n", 0, block.index("\0"))
-            raise DataError(
-                f"{path}, line {line}: this is binary, not text. Leave the file out with "
-                "--exclude, or if it is UTF-16 pass --encoding utf-16-le."
-            )
+            raise _binary_error(path, line=line + block.count("\n", 0, block.index("\0")))
         _check_decoded(block, path, line)
         line += block.count("\n")
         parts = separator.split(pending + block) if separator else [pending + block]

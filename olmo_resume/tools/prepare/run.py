@@ -1,6 +1,5 @@
 """The whole of `prepare`: check, tokenize this task's share, and publish after the last task."""
 
-import codecs
 import json
 import logging
 import os
@@ -52,7 +51,11 @@ def prepare(
     job unfinished, so that the same call reports again and is not refused.
     """
     inputs, output = [Path(each).expanduser() for each in inputs], Path(output).expanduser()
-    reading = ReadOptions("text" if text_field is None else text_field, split, encoding)
+    reading = ReadOptions(
+        text_field="text" if text_field is None else text_field,
+        split=split,
+        encoding=encoding or "utf-8",
+    )
     _check_options(reading, part_tokens, validation, output)
     files, left_out = list_files(inputs, output, exclude, allow_missing_shards=allow_missing_shards)
     encoder = load_tokenizer(tokenizer)
@@ -138,7 +141,7 @@ def _check_options(reading: ReadOptions, part_tokens: int, validation: float, ou
     if not 0 <= validation < 1:
         raise UserError("--validation is the share of documents to hold out, such as 0.01 or 1%.")
     try:
-        "".encode(codecs.lookup(reading.encoding or "utf-8").name)
+        "".encode(reading.encoding)
     except LookupError:
         raise UserError(f"There is no encoding {reading.encoding!r}. Try cp1252.") from None
     if output.exists() and not output.is_dir():
