@@ -45,7 +45,7 @@ WORKING = [
     "export runs/tiny exported --format hf",
     "verify tiny.yaml --steps 4 --nproc 1 --wandb={} --model.n_layers=1 --evaluators=[]",
 ]
-BUCKETS = "obstore botocore"
+BUCKETS = "obstore boto3"
 REFUSED = {
     f"{TRAIN} --save_folder=refused --wandb={{}}": "wandb",
     f"{TRAIN} --save_folder=refused --remote_save_folder=s3://bucket/run": BUCKETS,

@@ -25,6 +25,7 @@ from olmo_resume.storage.retry import (
     stop_if_expired,
     with_retries,
 )
+from olmo_resume.storage.stores import Place
 
 T = TypeVar("T")
 
@@ -47,16 +48,16 @@ def _version(meta: dict[str, Any]) -> str | None:
     return str(meta["last_modified"]) if meta["last_modified"].timestamp() else None
 
 
-def _get(store: Any, key: str, start: int, length: int) -> Any:
+def _get(place: Place, start: int, length: int) -> Any:
     """The range, or the whole file from a server that ignores ranges."""
     try:
-        return store.get(key, options={"range": (start, start + length)})
+        return place.store.get(place.key, options={"range": (start, start + length)})
     except BaseError as error:
         if not _NO_RANGES.search(str(error)):
             raise
     if start > _MOST_SKIPPED_BYTES:
         raise TransientError("the server ignores range requests, which a file this large needs")
-    return store.get(key)
+    return place.store.get(place.key)
 
 
 def _md5_tag(source: Path, part_bytes: int) -> str:
@@ -68,16 +69,16 @@ def _md5_tag(source: Path, part_bytes: int) -> str:
     return {0: whole, 1: b"".join(sums).hex()}.get(len(sums), f"{whole}-{len(sums)}")
 
 
-def _holds(source: Path, part_bytes: int, store: Any, key: str) -> bool:
+def _holds(source: Path, part_bytes: int, place: Place) -> bool:
     """By the store's own checksum if that agrees, and otherwise by reading the object back."""
-    meta = store.head(key)
+    meta = place.store.head(place.key)
     if meta["size"] != source.stat().st_size:
         return False
     tag = _version(meta) or ""
     if re.fullmatch(r"[0-9a-f]{32}(-\d+)?", tag) and tag == _md5_tag(source, part_bytes):
         return True
     with source.open("rb") as file:
-        for chunk in store.get(key).stream():
+        for chunk in place.store.get(place.key).stream():
             stop_if_expired()
             if file.read(len(chunk)) != bytes(chunk):
                 return False
@@ -89,15 +90,15 @@ class Object:
         self._url, self._name = url, redact(url)
 
     def version(self) -> tuple[int, str | None]:
-        def work(store: Any, key: str) -> tuple[int, str | None]:
-            meta = store.head(key)
+        def work(place: Place) -> tuple[int, str | None]:
+            meta = place.store.head(place.key)
             return meta["size"], _version(meta)
 
         return self._call("read", work)
 
     def read_range(self, start: int, length: int, versions: Collection[str]) -> bytes:
-        def work(store: Any, key: str) -> bytes:
-            answer = _get(store, key, start, length)
+        def work(place: Place) -> bytes:
+            answer = _get(place, start, length)
             if versions and (version := _version(answer.meta)) and version not in versions:
                 raise OtherVersionError(self._url, version, answer.meta["size"])
             if answer.meta["size"] < start + length:
@@ -114,18 +115,21 @@ class Object:
         return self._call("read", work, length)
 
     def list_names(self) -> set[str]:
-        def work(store: Any, key: str) -> set[str]:
-            found = store.list_with_delimiter(key or None)
+        def work(place: Place) -> set[str]:
+            if place.listing:
+                return place.listing.names_in(place.key)
+            found = place.store.list_with_delimiter(place.key or None)
             paths = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
-            return {path[len(key) :].strip("/") for path in paths} - {""}  # The folder's marker.
+            return {path[len(place.key) :].strip("/") for path in paths}
 
-        return self._call("list", work)
+        return self._call("list", work) - {""}  # The folder's marker.
 
     def upload(self, source: Path) -> None:
         size = source.stat().st_size
         part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))
 
-        def work(store: Any, key: str) -> None:
+        def work(place: Place) -> None:
+            store, key = place.store, place.key
             store.put(key, source, chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE)
             try:  # Not on the patient store, nor with a new upload for each fault.
                 whole = self._call("read", partial(_holds, source, part_bytes), size)
@@ -140,16 +144,16 @@ class Object:
 
     def delete(self) -> None:
         with suppress(FileNotFoundError):
-            self._call("delete", lambda store, key: store.delete(key))
+            self._call("delete", lambda place: place.store.delete(place.key))
 
-    def _call(self, verb: str, work: Callable[[Any, str], T], size_bytes: int = 0) -> T:
+    def _call(self, verb: str, work: Callable[[Place], T], size_bytes: int = 0) -> T:
         renewed = False
 
         def attempt() -> T:
             nonlocal renewed
             place = stores.locate(self._url, patient=verb == "write" and size_bytes > 4 << 20)
             try:
-                return work(place.store, place.key)
+                return work(place)
             except FileNotFoundError as error:
                 if verb == "write" and not re.search("NoSuchBucket|ContainerNotFound", str(error)):
                     raise TransientError("HTTP status 404: does the bucket exist?") from None

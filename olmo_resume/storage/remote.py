@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Location = str | os.PathLike[str]
 
 # And what finds each one's credentials.
-_BUCKET_SCHEMES = dict.fromkeys(("s3", "r2", "weka"), "botocore")
+_BUCKET_SCHEMES = dict.fromkeys(("s3", "r2", "weka"), "boto3")
 _BUCKET_SCHEMES |= {"gs": "google-auth requests", "az": ""}
 
 

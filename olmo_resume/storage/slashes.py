@@ -1,51 +1,48 @@
-"""Names in a bucket that hold `//`, which S3 and Google keep as written and obstore cannot spell.
+"""Lists a folder whose name holds `//`, which S3 and Google keep as written.
 
-The store is opened on an address that ends with the first of the two slashes. That serves every
-call but a listing, which is asked of the bucket itself.
+Such names come of joining a path to a prefix that ends with a slash. obstore can read and write
+them, from a store whose address ends with the first of the two slashes. But it cannot list them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import quote, urlencode
 from xml.etree import ElementTree
 
-import requests
 from obstore.exceptions import GenericError
 
+from olmo_resume.errors import require
 from olmo_resume.storage.retry import TransientError, stop_if_expired, timeout_seconds
 
 
-@dataclass
-class StoreBelow:
-    store: Any
+@dataclass(frozen=True)
+class DoubleSlashListing:
     bucket_url: str
     prefix: str  # Of every key, with both slashes.
-    login: Callable[[str], dict[str, str]]  # The headers that allow a GET of a URL.
+    auth_headers: Callable[[str], dict[str, str]]  # Those that allow a GET of this URL.
     ca_bundle: str | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.store, name)
-
-    def list_with_delimiter(self, key: str) -> dict[str, list[Any]]:
-        query = {"list-type": "2", "delimiter": "/", "prefix": f"{self.prefix}{key}/"}
-        found: dict[str, list[Any]] = {"common_prefixes": [], "objects": []}
+    def names_in(self, folder: str) -> set[str]:
+        query = {"list-type": "2", "delimiter": "/", "prefix": f"{self.prefix}{folder}/"}
+        names = set()
         while True:
             stop_if_expired()
             page = self._get(f"{self.bucket_url}?{urlencode(query, quote_via=quote)}")
+            keys = [each.text or "" for each in page.iterfind("{*}Contents/{*}Key")]
+            for each in page.iterfind("{*}CommonPrefixes/{*}Prefix"):
+                keys.append((each.text or "").removesuffix("/"))
             # By the last part alone, since some look-alikes answer with the slashes merged.
-            for folder in page.iterfind("{*}CommonPrefixes/{*}Prefix"):
-                name = (folder.text or "").removesuffix("/").rpartition("/")[2]
-                found["common_prefixes"].append(f"{key}/{name}")
-            for file in page.iterfind("{*}Contents/{*}Key"):
-                found["objects"].append({"path": f"{key}/{(file.text or '').rpartition('/')[2]}"})
+            names |= {key.rpartition("/")[2] for key in keys}
             if not (token := page.findtext("{*}NextContinuationToken")):
-                return found
+                return names
             query["continuation-token"] = token
 
     def _get(self, url: str) -> ElementTree.Element:
+        require("Listing a name with `//` in a bucket", "requests", "requests")
+        import requests
+
         def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
-            request.headers.update(self.login(request.url or url))
+            request.headers.update(self.auth_headers(request.url or url))
             return request
 
         seconds = min(timeout_seconds() / 3, 30)

@@ -1,15 +1,15 @@
 """Opens the obstore store that a URL lies in, with the settings that each cloud's own tools read.
 
-botocore and google-auth only find endpoints and credentials: obstore knows no AWS profiles, and
-few of Google's kinds of login. Every store is told how to log in, even if that is not at all: left
-to itself, obstore would ask a metadata server.
+botocore and google-auth find the credentials, since obstore knows no AWS profiles and few of
+Google's kinds of login, and obstore's providers for them pass those on. Every store is told how to
+log in, even if that is not at all: left to itself, obstore would ask a metadata server.
 """
 
 import logging
 import os
 import re
 import threading
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from obstore.store import AzureStore, GCSStore, S3Store
 from olmo_resume.errors import UserError, may_pass_by_itself, require
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.retry import TransientError, drop_queries, timeout_seconds
+from olmo_resume.storage.slashes import DoubleSlashListing
 
 _SETTINGS = ("AWS_", "S3_", "R2_", "WEKA_", "GOOGLE_", "STORAGE_", "AZURE_", "OLMO_")
 # obstore's variables for each kind of login, in the order in which it prefers them.
@@ -43,10 +44,19 @@ for _name in ("botocore", "google.auth"):
     logging.getLogger(_name).setLevel(logging.WARNING)
 
 
-class Place(NamedTuple):
+class Connection(NamedTuple):
     store: Any
-    key: str
     signed: bool  # With credentials that may since have been replaced.
+    listing: DoubleSlashListing | None = None  # Where the store cannot list.
+
+
+class Place(NamedTuple):
+    """A key, and the connection to its bucket."""
+
+    key: str
+    store: Any
+    signed: bool
+    listing: DoubleSlashListing | None
 
 
 def locate(url: str, *, patient: bool = False) -> Place:
@@ -56,7 +66,7 @@ def locate(url: str, *, patient: bool = False) -> Place:
     known = scheme, root, settings
     try:
         with _opening:
-            store, signed = _open(scheme, root, patient, settings)
+            connection = _open(scheme, root, patient, settings)
     except (UserError, TransientError):
         raise
     except Exception as error:  # The libraries' errors have no common base.
@@ -65,11 +75,11 @@ def locate(url: str, *, patient: bool = False) -> Place:
         if known in _was_signed or (isinstance(error, OSError) and may_pass_by_itself(error)):
             raise TransientError(cause) from None
         raise UserError(f"Cannot reach {redact(url)}: {cause}. Check the settings.") from None
-    if _was_signed.get(known) and not signed:
+    if _was_signed.get(known) and not connection.signed:
         _open.cache_clear()
         raise TransientError("the credentials have gone since the job started")
-    _was_signed[known] = signed
-    return Place(store, key, signed)
+    _was_signed[known] = connection.signed
+    return Place(key=key, **connection._asdict())
 
 
 def reconnect(url: str, *, find_region: bool) -> None:
@@ -111,7 +121,7 @@ def _split(url: str) -> tuple[str, str, str]:
 
 
 @lru_cache(256)
-def _open(scheme: str, root: str, patient: bool, _settings: object) -> tuple[Any, bool]:
+def _open(scheme: str, root: str, patient: bool, _settings: object) -> Connection:
     seconds = timeout_seconds()
     client: dict[str, Any] = {
         "allow_http": True,
@@ -130,15 +140,6 @@ def _trust(client_options: dict[str, Any], bundle: str | None) -> None:
     if bundle := bundle or os.getenv("REQUESTS_CA_BUNDLE") or os.getenv("CURL_CA_BUNDLE"):
         files = sorted(Path(bundle).glob("*.[0-9]")) if os.path.isdir(bundle) else [Path(bundle)]
         client_options["root_certificate"] = b"\n".join(file.read_bytes() for file in files)
-
-
-def _below(store: Any, bucket_url: str, above: str, login: Any, bundle: str | None = None) -> Any:
-    if not above:
-        return store
-    require("A name with `//` in a bucket", "requests", "requests")
-    from olmo_resume.storage.slashes import StoreBelow
-
-    return StoreBelow(store, bucket_url, f"{above}/", login, bundle)
 
 
 def _s3_client(scheme: str, bucket: str) -> tuple[Any, Any]:
@@ -169,12 +170,13 @@ def _s3_client(scheme: str, bucket: str) -> tuple[Any, Any]:
     return client, session
 
 
-def _s3(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
+def _s3(scheme: str, root: str, **options: Any) -> Connection:
     bucket, _, above = root.partition("/")
-    require(f"{scheme}://{bucket}", "botocore", "botocore")
+    require(f"{scheme}://{bucket}", "boto3", "boto3")
     from botocore.auth import S3SigV4Auth
     from botocore.awsrequest import AWSRequest
     from botocore.exceptions import CredentialRetrievalError
+    from obstore.auth.boto3 import Boto3CredentialProvider
 
     client, session = _s3_client(scheme, bucket)
     endpoint = client.meta.endpoint_url.rstrip("/")
@@ -185,18 +187,11 @@ def _s3(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
     except CredentialRetrievalError as error:  # Of a credential_process, or a container's agent.
         raise TransientError(f"no credentials from {error.kwargs['provider']}") from None
 
-    def keys() -> Any:
-        key, secret, token, *_ = credentials.get_frozen_credentials()  # Renewed if they are due.
-        # obstore asks again five minutes before this time.
-        until = datetime.now(UTC) + timedelta(minutes=6)
-        return {
-            "access_key_id": key,
-            "secret_access_key": secret,
-            "token": token,
-            "expires_at": until,
-        }
+    provider: Any = _no_aws_keys
+    if credentials:  # obstore asks again five minutes before they lapse, so once a minute.
+        provider = Boto3CredentialProvider(session, ttl=timedelta(minutes=6))
 
-    def login(url: str) -> dict[str, str]:
+    def auth_headers(url: str) -> dict[str, str]:
         request = AWSRequest("GET", url)
         if credentials:
             signer = S3SigV4Auth(credentials.get_frozen_credentials(), "s3", config["region"])
@@ -217,16 +212,19 @@ def _s3(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
         "disable_bulk_delete": True,  # Some look-alikes lack it.
     }
     _trust(options["client_options"], bundle := session.get_config_variable("ca_bundle"))
-    store = S3Store(bucket, config=config, credential_provider=keys, **options)
-    return _below(store, bucket_url, above, login, bundle), bool(credentials)
+    store = S3Store(bucket, config=config, credential_provider=provider, **options)
+    listing = DoubleSlashListing(
+        bucket_url=bucket_url, prefix=f"{above}/", auth_headers=auth_headers, ca_bundle=bundle
+    )
+    return Connection(store, signed=bool(credentials), listing=listing if above else None)
 
 
-def _google(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
+def _google(scheme: str, root: str, **options: Any) -> Connection:
     bucket, _, above = root.partition("/")
     require(f"{scheme}://{bucket}", "google-auth requests", "google.auth", "requests")
     import google.auth
     from google.auth.exceptions import DefaultCredentialsError, RefreshError, TransportError
-    from google.auth.transport.requests import Request
+    from obstore.auth.google import GoogleCredentialProvider
 
     emulator = os.getenv("STORAGE_EMULATOR_HOST")
     named, credentials = os.getenv("GOOGLE_APPLICATION_CREDENTIALS"), None
@@ -239,23 +237,30 @@ def _google(scheme: str, root: str, **options: Any) -> tuple[Any, bool]:
     except (RefreshError, TransportError):
         raise TransientError("no token from Google's login service") from None
 
-    def token() -> Any:
-        if credentials is None:  # obstore asks even so at a write, which only an emulator takes.
-            return {"token": "anonymous", "expires_at": None}
-        credentials.refresh(Request())
-        until = credentials.expiry and credentials.expiry.replace(tzinfo=UTC)
-        return {"token": credentials.token, "expires_at": until}
+    provider: Any = GoogleCredentialProvider(credentials) if credentials else _no_google_token
 
-    def login(_: str) -> dict[str, str]:
-        return {"Authorization": f"Bearer {token()['token']}"} if credentials else {}
+    def auth_headers(url: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {provider()['token']}"} if credentials else {}
 
     host = (emulator or "https://storage.googleapis.com").rstrip("/")
     bucket_url = f"{host}/{bucket}"
     # obstore asks for BASE_URL/BUCKET/KEY, and escapes the last two alike.
     config: Any = {"skip_signature": not credentials, "base_url": bucket_url if above else host}
     _trust(options["client_options"], None)
-    store = GCSStore(above or bucket, config=config, credential_provider=token, **options)
-    return _below(store, bucket_url, above, login), bool(credentials)
+    store = GCSStore(above or bucket, config=config, credential_provider=provider, **options)
+    listing = DoubleSlashListing(
+        bucket_url=bucket_url, prefix=f"{above}/", auth_headers=auth_headers
+    )
+    return Connection(store, signed=bool(credentials), listing=listing if above else None)
+
+
+def _no_aws_keys() -> dict[str, Any]:
+    return {"access_key_id": "", "secret_access_key": "", "token": None, "expires_at": None}
+
+
+def _no_google_token() -> dict[str, Any]:
+    """obstore asks for one at a write even so, which only an emulator takes."""
+    return {"token": "anonymous", "expires_at": None}
 
 
 def _is_set(variable: str) -> bool:
@@ -273,14 +278,14 @@ def _azure_login() -> str | None:
     return next((kind for kind, names in _AZURE_LOGINS.items() if any(map(_is_set, names))), None)
 
 
-def _azure(scheme: str, container: str, **options: Any) -> tuple[Any, bool]:
+def _azure(scheme: str, container: str, **options: Any) -> Connection:
     emulated = _is_set("AZURE_STORAGE_USE_EMULATOR")
     if not (os.getenv("AZURE_STORAGE_ACCOUNT_NAME") or emulated):
         raise UserError(f"Cannot reach {scheme}://{container}. Set AZURE_STORAGE_ACCOUNT_NAME.")
     _trust(options["client_options"], None)
     if login := _azure_login():
-        return AzureStore(container, credential_type=login, **options), True
+        return Connection(AzureStore(container, credential_type=login, **options), signed=True)
     if not emulated:  # The emulator has a key that everyone knows.
         options["skip_signature"] = True
     options["credential_provider"] = lambda: {"sas_token": "", "expires_at": None}
-    return AzureStore(container, **options), False
+    return Connection(AzureStore(container, **options), signed=False)

@@ -7,7 +7,6 @@ import os
 import re
 import ssl
 import subprocess
-import sys
 import threading
 import traceback
 from urllib.parse import parse_qs, unquote, urlparse
@@ -345,13 +344,12 @@ def test_a_private_authority_is_trusted_where_a_bundle_names_it(store, tmp_path,
 
 
 def test_an_installed_awscrt_does_not_take_uploads_elsewhere(store, monkeypatch):
-    for name in ("boto3", "s3transfer"):  # Which would hand them to it.
-        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delattr("boto3.session.Session.client")  # Whose transfers would go through it.
     remote.upload(__file__, "weka://bucket/b")
     assert "b" in store.files
 
 
-def test_google_credentials_need_no_project(store, tmp_path, monkeypatch):
+def log_in_to_google(store, tmp_path, monkeypatch):
     (tmp_path / "subject").write_text("of another provider")
     login = {
         **{"type": "external_account", "audience": "pool", "subject_token_type": "jwt"},
@@ -359,7 +357,19 @@ def test_google_credentials_need_no_project(store, tmp_path, monkeypatch):
     }
     (tmp_path / "login.json").write_text(json.dumps(login))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login.json"))
+
+
+def test_google_credentials_need_no_project(store, tmp_path, monkeypatch):
+    log_in_to_google(store, tmp_path, monkeypatch)
     assert (remote.size("gs://bucket/a"), store.logins[-1]) == (200, "Bearer granted")
+
+
+def test_a_listing_below_doubled_slashes_has_the_login(store, tmp_path, monkeypatch):
+    remote.list_names("s3://bucket/base//run")
+    assert "Credential=hunter2id/" in store.logins[-1]
+    log_in_to_google(store, tmp_path, monkeypatch)
+    remote.list_names("gs://bucket/base//run")
+    assert store.logins[-1] == "Bearer granted"
 
 
 @pytest.mark.parametrize("fault", [403, "drop"])

@@ -105,6 +105,7 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
         ("a.jsonl", b'{"text": null}', "line 1.*not a string"),
         ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1.*twice"),
         ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.json", b'[\n {"text": "a"}\n]', "line 1 is not a JSON object.*unpacks an array"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1.*surrogate"),
         ("a.jsonl", b'\n{"text": "caf\xe9"}', "line 2.*--encoding"),
         ("a.jsonl", b"[" * 50_000, "line 1.*nested"),

@@ -182,7 +182,7 @@ def _json_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
         if not (line := line.strip().lstrip("\ufeff")):
             continue
         try:
-            record = decode(line)
+            record = [] if line == "[" else decode(line)  # An array over many lines.
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", "it is too large or too deeply nested")
             raise DataError(
