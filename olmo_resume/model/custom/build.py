@@ -15,7 +15,8 @@ from olmo_resume.config.imports import call, import_name
 from olmo_resume.distributed import randomness
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.model.custom import origins
-from olmo_resume.model.custom.deferred import Recording, Rows, made_of
+from olmo_resume.model.custom.deferred import Recording, made_of
+from olmo_resume.model.custom.operations import Rows
 from olmo_resume.model.init import initial_rows
 from olmo_resume.model.transformer import Transformer
 

@@ -7,10 +7,8 @@ model's author sees nothing but plain torch.
 """
 
 import gc
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,45 +19,19 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from olmo_resume.distributed.randomness import key_of
-
-# Gives the rows of a tensor from `start` to `stop`.
-Rows = Callable[[int, int], Tensor]
+from olmo_resume.model.custom.operations import (
+    Memory,
+    Operation,
+    Rows,
+    View,
+    random_state_after,
+    run_now,
+    values_of,
+)
 
 _LARGE_BYTES = 1 << 18
-_aten = torch.ops.aten
-_UNFILLED = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty}
 # Methods that read a tensor's memory with no operator.
 _READERS = {"numpy", "tolist", "__array__", "__dlpack__", "__deepcopy__", "__reduce_ex__"}
-_numbers = itertools.count()
-
-
-@dataclass(eq=False)
-class _Memory:
-    """Stands for the storage of a deferred tensor."""
-
-    nbytes: int
-    writer: "_Operation | None" = None  # The last to write to it.
-
-
-@dataclass(frozen=True)
-class _View:
-    memory: _Memory
-    dtype: torch.dtype
-    offset: Any
-    shape: Sequence[int]
-    strides: Sequence[int]
-
-
-@dataclass(eq=False)
-class _Operation:
-    function: Callable[..., Any]
-    args: Any
-    kwargs: Any
-    needs: "list[_Operation]"
-    results: list[_View]  # Empty if it works in place.
-    random_state: Tensor | None = None
-    rows: Rows | None = None  # A cheaper way to part of its result.
-    number: int = field(default_factory=_numbers.__next__)
 
 
 class Recording(TorchDispatchMode):
@@ -69,14 +41,14 @@ class Recording(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._deferred: WeakKeyDictionary[torch.UntypedStorage, _Memory] = WeakKeyDictionary()
+        self._deferred: WeakKeyDictionary[torch.UntypedStorage, Memory] = WeakKeyDictionary()
         self._seed = torch.initial_seed()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         Recording.current = self
         try:
-            with _Readers(self), self:
+            with _FillBeforeReading(self), self:
                 yield
         finally:
             Recording.current = None
@@ -87,10 +59,10 @@ class Recording(TorchDispatchMode):
             values = torch.atleast_1d(tensor.detach())
             return lambda start, stop: values[start:stop]
         view = self._view(tensor)
-        writer: Any = view.memory.writer
+        writer = view.memory.last_writer
         if writer.rows and writer.results == [view]:
             return writer.rows
-        return lambda start, stop: torch.atleast_1d(_replay([writer], view))[start:stop]
+        return lambda start, stop: torch.atleast_1d(values_of(view))[start:stop]
 
     def fill(self, tensors: Iterable[Tensor]) -> None:
         """Give these tensors their values, and defer them no longer."""
@@ -110,7 +82,8 @@ class Recording(TorchDispatchMode):
             tensor = torch.empty(shape, dtype=torch.float32)
             if tensor.nbytes < _LARGE_BYTES:
                 return rows(0, shape[0])
-            self._record(rows, (0, shape[0]), {}, [], [tensor]).rows = rows
+            operation = self._record(rows, args=(0, shape[0]), kwargs={}, results=[tensor])
+            operation.rows = rows
             return tensor
 
     def __torch_dispatch__(
@@ -118,7 +91,7 @@ class Recording(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if operator.is_view or torch.Tag.inplace_view in operator.tags:
-            if operator.overloadpacket is _aten.resize_:
+            if operator.overloadpacket is torch.ops.aten.resize_:
                 self.fill(args[:1])
             return operator(*args, **kwargs)
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
@@ -127,70 +100,80 @@ class Recording(TorchDispatchMode):
         if all(self._is_deferred(each) or _is_small(each) for each in tensors):
             in_place = len(written) == len(operator._schema.returns) == 1 and "out" not in kwargs
             if in_place and self._is_deferred(written[0]):
-                self._record(operator, args, kwargs, written, [])
+                self._record(operator, args, kwargs, written=written)
                 return written[0]
             if not written and (result := _large_result(operator, args, kwargs)) is not None:
-                self._record(operator, args, kwargs, [], tree_leaves(result))
+                self._record(operator, args, kwargs, results=tree_leaves(result))
                 return result
         self.fill(written)
         args, kwargs = tree_map_only(Tensor, self._with_values, (args, kwargs))
-        return _run(operator, args, kwargs)
+        return run_now(operator, args, kwargs)
 
     def _record(
-        self, function: Any, args: Any, kwargs: Any, written: list[Tensor], made: list[Tensor]
-    ) -> _Operation:
-        def kept(tensor: Tensor) -> _View | Tensor:
-            if not self._is_deferred(tensor):
-                return tensor.clone()
-            needs.append(self._deferred[tensor.untyped_storage()].writer)
-            return self._view(tensor)
-
-        needs: list[Any] = []
-        args, kwargs = tree_map_only(Tensor, kept, (args, kwargs))
-        for tensor in made:
-            self._deferred[tensor.untyped_storage()] = _Memory(tensor.untyped_storage().nbytes())
-        operation = _Operation(function, args, kwargs, needs, list(map(self._view, made)))
+        self,
+        function: Any,
+        args: Any,
+        kwargs: Any,
+        *,
+        written: Sequence[Tensor] = (),
+        results: Sequence[Tensor] = (),
+    ) -> Operation:
+        """Note a call that changes the `written` tensors in place, or makes the `results`."""
+        args, kwargs = tree_map_only(Tensor, self._view_or_copy, (args, kwargs))
+        inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, View)]
+        for tensor in results:
+            self._deferred[tensor.untyped_storage()] = Memory(tensor.untyped_storage().nbytes())
+        operation = Operation(
+            function=function,
+            args=args,
+            kwargs=kwargs,
+            depends_on=[view.memory.last_writer for view in inputs],
+            results=[self._view(tensor) for tensor in results],
+        )
         if torch.Tag.nondeterministic_seeded in getattr(function, "tags", ()):
             self._take_random_numbers(operation)
-        for tensor in (*written, *made):
-            self._deferred[tensor.untyped_storage()].writer = operation
+        for tensor in (*written, *results):
+            self._deferred[tensor.untyped_storage()].last_writer = operation
         return operation
 
-    def _take_random_numbers(self, operation: _Operation) -> None:
+    def _take_random_numbers(self, operation: Operation) -> None:
+        """Keep the generator's state for the operation, and move the generator past its draws."""
         generator = operation.kwargs.get("generator") or torch.default_generator
         operation.random_state = generator.get_state()
         if "generator" in operation.kwargs:
             operation.kwargs["generator"] = None
-        if generator.initial_seed() == self._seed:
+        if generator.initial_seed() == self._seed:  # The run's: a new seed saves making them.
             self._seed = key_of(self._seed)
             generator.manual_seed(self._seed)
         else:  # The author chose this seed, so later draws must be those of plain torch.
-            with torch.random.fork_rng(devices=[]):
-                _run_all([operation])
-                state = torch.get_rng_state()
-            generator.set_state(state)
+            generator.set_state(random_state_after(operation))
 
     def _is_deferred(self, tensor: Tensor) -> bool:
         return tensor.layout == torch.strided and tensor.untyped_storage() in self._deferred
 
-    def _view(self, tensor: Tensor) -> _View:
-        memory = self._deferred[tensor.untyped_storage()]
-        return _View(memory, tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())
+    def _view(self, tensor: Tensor) -> View:
+        return View(
+            memory=self._deferred[tensor.untyped_storage()],
+            dtype=tensor.dtype,
+            offset=tensor.storage_offset(),
+            shape=tensor.shape,
+            strides=tensor.stride(),
+        )
+
+    def _view_or_copy(self, tensor: Tensor) -> View | Tensor:
+        return self._view(tensor) if self._is_deferred(tensor) else tensor.clone()
 
     def _with_values(self, tensor: Tensor) -> Tensor:
-        if not self._is_deferred(tensor):
-            return tensor
-        view = self._view(tensor)
-        return _replay([view.memory.writer], view)
+        return values_of(self._view(tensor)) if self._is_deferred(tensor) else tensor
 
     def _fill(self, storage: torch.UntypedStorage) -> None:
         memory = self._deferred.pop(storage)
+        every_byte = View(memory, dtype=torch.uint8, offset=0, shape=[memory.nbytes], strides=[1])
         with _disable_current_modes():
-            every_byte = _View(memory, torch.uint8, 0, (memory.nbytes,), (1,))
-            storage.copy_(_replay([memory.writer], every_byte).untyped_storage())
+            storage.copy_(values_of(every_byte).untyped_storage())
 
 
-class _Readers(TorchFunctionMode):
+class _FillBeforeReading(TorchFunctionMode):
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
@@ -239,48 +222,3 @@ def _large_result(operator: Any, args: Any, kwargs: Any) -> Any:
         return None
     large = any(each.nbytes >= _LARGE_BYTES for each in leaves)
     return tree_map_only(Tensor, lambda each: like(each, "cpu"), result) if large else None
-
-
-def _run(function: Any, args: Any, kwargs: Any) -> Any:
-    """Memory that nothing fills would differ from rank to rank, so it is made easy to find."""
-    result = function(*args, **kwargs)
-    if getattr(function, "overloadpacket", None) in _UNFILLED and not result.is_meta:
-        result.fill_(torch.nan if result.is_floating_point() else 0)
-    return result
-
-
-def _replay(last: list[Any], view: _View) -> Tensor:
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return _tensor(view, _run_all(last, view.memory))
-
-
-def _run_all(last: list[_Operation], wanted: _Memory | None = None) -> dict[_Memory, Tensor]:
-    """Run these operations and all that they need, in their order, on new memory."""
-    needed, waiting = set(last), list(last)
-    while waiting:
-        waiting += (new := set(waiting.pop().needs) - needed)
-        needed |= new
-    operations = sorted(needed, key=lambda each: each.number)
-    last_use = {view.memory: each for each in operations for view in _views(each)}
-    held: dict[_Memory, Tensor] = {}
-    for each in operations:
-        inputs = tree_map_only(_View, lambda view: _tensor(view, held), (each.args, each.kwargs))
-        if each.random_state is not None:
-            torch.set_rng_state(each.random_state)
-        found = tree_leaves(_run(each.function, *inputs))
-        for view, values in zip(each.results, found, strict=False):
-            held[view.memory] = torch.empty(view.memory.nbytes, dtype=torch.uint8)
-            _tensor(view, held).copy_(values)
-        del inputs, found
-        for memory in [m for m in held if last_use[m] is each and m is not wanted]:
-            del held[memory]
-    return held
-
-
-def _views(operation: _Operation) -> list[_View]:
-    leaves = tree_leaves((operation.args, operation.kwargs, operation.results))
-    return [each for each in leaves if isinstance(each, _View)]
-
-
-def _tensor(view: _View, held: dict[_Memory, Tensor]) -> Tensor:
-    return held[view.memory].view(view.dtype).as_strided(view.shape, view.strides, view.offset)
