@@ -147,7 +147,8 @@ def _is_json(path: Path, head: str, field: str) -> bool:
 def _binary_error(path: Path, line: int) -> DataError:
     return DataError(
         f"{path}, line {line}: this is binary, or UTF-16 with no byte-order mark. Leave the file "
-        "out with --exclude, or pass --encoding utf-16-le (utf-16-be if it is big-endian)."
+        "out with --exclude, save it as UTF-8, or, if all the inputs are like it, pass "
+        "--encoding utf-16-le (utf-16-be if it is big-endian)."
     )
 
 
@@ -165,7 +166,7 @@ def _check_decoded(text: str, path: Path, first_line: int) -> None:
         line = first_line + text.count("\n", 0, at)
         raise DataError(
             f"{path}, line {line}: this is not valid Unicode. Save the file as UTF-8, "
-            "or name its encoding, as in --encoding cp1252."
+            "or, if all the inputs are like it, name their encoding, as in --encoding cp1252."
         )
 
 
