@@ -22,15 +22,15 @@ def initial_rows(
     rows = torch.empty(stop - start, *shape[1:], dtype=torch.float32, device="cpu")
     if len(shape) == 1:
         return rows.fill_(0.0 if name.endswith(".bias") else 1.0)
-    if start == stop:
+    if not rows.numel():
         return rows
     std, cutoff = standard_deviation(config, name, shape), config.init_cutoff_factor
     if config.init_fn != "normal":
         cutoff = cutoff or 3.0
-    rows_per_key = max(1, _VALUES_PER_KEY // shape[1])
+    rows_per_key = max(1, _VALUES_PER_KEY // math.prod(shape[1:]))
     for first in range(start - start % rows_per_key, stop, rows_per_key):
         last = min(first + rows_per_key, shape[0])
-        drawn = _draw(f"{seed}/{name}/{first}", (last - first, shape[1]), cutoff)
+        drawn = _draw(f"{seed}/{name}/{first}", (last - first, *shape[1:]), cutoff)
         low, high = max(first, start), min(last, stop)
         torch.mul(drawn[low - first : high - first], std, out=rows[low - start : high - start])
     return rows
@@ -44,15 +44,15 @@ def initialize(model: nn.Module, config: ModelConfig, seed: int) -> None:
 
 
 def standard_deviation(config: ModelConfig, name: str, shape: Sequence[int]) -> float:
-    """The spread of a matrix's initial values, before any truncation."""
+    """The spread of a matrix's initial values, or a stack of matrices', before any truncation."""
     path = name.split(".")[1:-1]  # ["wte"], or ["blocks", "3", "attn_out"].
-    ends_branch = path[0] == "blocks" and path[-1] in ("attn_out", "ff_out")
+    ends_branch = path[:1] == ["blocks"] and path[-1] in ("attn_out", "ff_out")
     if path == ["wte"] and config.emb_init_std is not None:
         return config.emb_init_std
     if config.init_fn == "normal":
         return config.init_std
     if config.init_fn == "mitchell":
-        return (2 * shape[1] * (int(path[1]) + 1) if ends_branch else config.d_model) ** -0.5
+        return (2 * shape[-1] * (int(path[1]) + 1) if ends_branch else config.d_model) ** -0.5
     if config.init_fn != "full_megatron":
         raise ConfigError(
             f"model.init_fn: {config.init_fn} has no definition in OLMo. "
@@ -66,7 +66,7 @@ def standard_deviation(config: ModelConfig, name: str, shape: Sequence[int]) -> 
     return config.init_std * (math.sqrt(config.d_model) if scaled else 1.0)
 
 
-def _draw(key: str, shape: tuple[int, int], cutoff: float | None) -> Tensor:
+def _draw(key: str, shape: tuple[int, ...], cutoff: float | None) -> Tensor:
     # torch's CPU generator keeps 32 bits of its seed, and a 7B model has 28,000 keys: two of them
     # would give the same rows in one run out of eleven. NumPy's takes the whole hash.
     entropy = int.from_bytes(hashlib.sha256(key.encode()).digest(), "little")

@@ -28,6 +28,19 @@ def test_any_division_into_shards_gives_the_same_rows(cutoff):
     assert torch.equal(torch.cat(shards), whole(config, WTE))
 
 
+@pytest.mark.parametrize("init_fn", ["normal", "mitchell", "full_megatron"])
+@pytest.mark.parametrize("shape", [(9, 64, 1024), (3, 600, 512), (16, 16, 16), (5, 4, 8, 256)])
+def test_a_stack_of_matrices_is_filled_whole_and_alike_in_any_shards(init_fn, shape):
+    config, name = tiny_config(init_fn=init_fn), "transformer.blocks.1.ff_out.weight"
+    values = initial_rows(config, 0, name, shape, 0, shape[0])
+    shards = [initial_rows(config, 0, name, shape, *ends) for ends in ((0, 2), (2, shape[0]))]
+    assert values.shape == shape and torch.equal(torch.cat(shards), values)
+    rows = values.reshape(-1, shape[-1])
+    assert len(rows.unique(dim=0)) == len(rows)
+    spread = init.standard_deviation(config, name, shape[-2:])
+    assert values.flatten(1).std(dim=1).tolist() == pytest.approx([spread] * shape[0], rel=0.2)
+
+
 def test_values_depend_on_seed_name_and_row_but_draw_nothing_from_torch():
     config, state = tiny_config(**WIDE), torch.get_rng_state()
     tables = whole(config, WTE), whole(config, WTE, 1), whole(config, "transformer.ff_out.weight")
