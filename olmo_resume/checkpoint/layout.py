@@ -21,6 +21,7 @@ from olmo_resume.checkpoint.manifest import (
     read_content,
     read_head,
 )
+from olmo_resume.config.printed import shell_path
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError, StorageError
 from olmo_resume.storage import disks, remote
 from olmo_resume.storage.files import is_url, redact
@@ -55,7 +56,8 @@ def require_mounted(remote_folder: str, *, used: bool) -> None:
         sign = "this run has used it" if used else "so is its parent"
         raise StorageError(
             f"remote_save_folder {remote_folder} is {state}, and {sign}. Mount its disk, or run "
-            f"`mkdir -p {os.path.join(remote_folder, LOGS)}` if it is meant to be empty."
+            f"`mkdir -p {shell_path(os.path.join(remote_folder, LOGS))}` if it is meant to be "
+            "empty."
         )
 
 

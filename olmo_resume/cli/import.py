@@ -1,7 +1,6 @@
 """`olmo-resume import`."""
 
 import argparse
-import shlex
 
 from olmo_resume.cli.common import local_path, show
 
@@ -27,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from olmo_resume.config.printed import shell_path
     from olmo_resume.tools.importing import write_config
 
     notes = write_config(
@@ -36,6 +36,6 @@ def run(args: argparse.Namespace) -> int:
         weights_only=args.weights_only,
         ignored=args.ignore,
     )
-    train = f"torchrun --nproc-per-node=2 -m olmo_resume.train {shlex.quote(str(args.output))}"
+    train = f"torchrun --nproc-per-node=2 -m olmo_resume.train {shell_path(args.output)}"
     show(*notes, f"Wrote {args.output}. To train:", f"  {train}")
     return 0

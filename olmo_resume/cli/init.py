@@ -1,7 +1,6 @@
 """`olmo-resume init`."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from olmo_resume.cli.common import local_path
@@ -17,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from olmo_resume.config.printed import shell_path
     from olmo_resume.tools.starter import DATA_FOLDER, write_sample_data, write_starter
 
     folder = args.folder
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"The config is {config}, and its token files are in {folder / DATA_FOLDER}.")
     print("To train on two ranks, stop halfway, and go on with one:\n")
     if folder.resolve() != Path.cwd():
-        print(f"  cd {shlex.quote(str(folder))}")
+        print(f"  cd {shell_path(folder)}")
     print(f"  torchrun --nproc-per-node=2 {train} --stop_at=30")
     print(f"  python {train} --load_path=runs/tiny/latest")
     return 0

@@ -232,7 +232,7 @@ def obstacles(config: TrainConfig) -> Iterator[str]:
 
     if not _has_source(config.data):
         yield (
-            "data.paths names no token files. Pass --data.paths=[FILE,...]; "
+            "data.paths names no token files. Pass --data.paths='[FILE,...]'; "
             "`olmo-resume prepare` makes them from text."
         )
     yield from meaningless(stage_configs(config))

@@ -164,7 +164,7 @@ class RunData:
 
     @property
     def _override(self) -> str:
-        return f"--data.{'sources.NAME.' if self._config.data.listed_sources else ''}paths=[...]"
+        return f"--data.{'sources.NAME.' if self._config.data.listed_sources else ''}paths='[...]'"
 
     def _open(self, file: dict[str, Any], step: int) -> ArrayFile:
         """The file with this content: where it lay then, or else wherever the config has it."""
@@ -215,7 +215,7 @@ class RunData:
         try:
             parts = open_parts(list_entries(data), data.memmap_dtype, model.max_sequence_length)
         except DataError as error:
-            raise DataError(f"{error} If the files have moved, pass --data.paths=[...].") from None
+            raise DataError(f"{error} If the files have moved, pass {self._override}.") from None
         corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
         survey = survey_parts(corpus, whole=set()) | {"chunk_size": data.chunk_size}
         return {"survey": survey, "mixture": None}

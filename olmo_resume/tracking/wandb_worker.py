@@ -16,6 +16,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
+from olmo_resume.config.printed import shell_path
 from olmo_resume.storage.files import locking, write_atomically
 from olmo_resume.tracking.history import read_rows
 from olmo_resume.tracking.text import scrub
@@ -218,7 +219,7 @@ class Client:
         except TimeoutError:
             self.tell(
                 "W&B did not take the last rows in time. A resume sends them, and so does "
-                f"`wandb sync {Path(self.run.dir).parent}`.",
+                f"`wandb sync {shell_path(Path(self.run.dir).parent)}`.",
                 logging.WARNING,
             )
 

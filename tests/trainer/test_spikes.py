@@ -17,6 +17,7 @@ from olmo_resume.tools.starter import write_sample_data
 from olmo_resume.train import main
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from tests.runs import Lab, assert_same_run, exact_rows, wait_until
+from tests.shell import pasted
 from tests.trainer import faults
 
 LENGTH, BATCH, STEPS, INSTANCES = 64, 16, 120, 4096
@@ -255,10 +256,12 @@ def test_a_spike_that_cannot_be_treated_stops_the_run(planted, tmp_path, overrid
 
 def test_the_advice_of_a_stopped_run_cures_it(planted):
     flags = "--save_interval=5", "--stop_at=100"
-    output = from_step_80(planted, "advised", "--spikes.action=stop", *flags, exit_code=3)
-    (load,) = re.findall(r"--load_path=\S+", output)
-    planted.train("advised", load, ROLLBACK, *flags, ranks=1)
-    assert not {row["data/batch"] for row in planted.rows("advised")} & set(BAD)
+    name = "it's my run"
+    output = from_step_80(planted, name, "--spikes.action=stop", *flags, exit_code=3)
+    ((report, load),) = re.findall(r"See `(.*)`. Then resume with (.*) and no", output)
+    assert pasted(report) == ["olmo-resume", "report", str(planted / name)]
+    planted.train(name, *pasted(load), ROLLBACK, *flags, ranks=1)
+    assert not {row["data/batch"] for row in planted.rows(name)} & set(BAD)
 
 
 def test_a_lost_branchs_rollbacks_do_not_reach_the_original(clean):

@@ -1,6 +1,7 @@
 """The short config that continues an OLMo-core checkpoint, or the reasons why there is none."""
 
 import copy
+import shlex
 from collections.abc import Collection
 from typing import Any
 
@@ -62,7 +63,8 @@ def starting_config(
 def _refusal(location: str, obstacles: list[Obstacle]) -> str:
     lines = [f"Cannot continue {location} as OLMo-core would:"]
     for each in obstacles:
-        way_out = f" Pass --ignore {each.key} to {each.instead}." if each.instead else ""
+        flag = f"--ignore {shlex.quote(each.key)}"
+        way_out = f" Pass {flag} to {each.instead}." if each.instead else ""
         lines.append(f"  {each}.{way_out}")
     lines.append("To start a new run from its weights alone, pass --weights-only.")
     return "\n".join(map(printable, lines))

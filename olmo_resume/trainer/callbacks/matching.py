@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from olmo_resume.config.printed import shell_override
 from olmo_resume.errors import ConfigError
 
 PREFIX = "callback "  # Of a callback's part in a checkpoint.
@@ -72,12 +73,13 @@ def match(configured: Sequence[Identity], saved: Mapping[str, Identity]) -> dict
         now, then = configured[number], saved[part]
         may_be_renamed = then.keys and now.keys == then.keys and now.state_from != NOTHING
         if is_kin(number, part) or may_be_renamed:
-            setting = f"--callbacks.{number}.state_from"
+            key = f"callbacks.{number}.state_from"
+            keep, afresh = shell_override(key, _as_typed(part)), shell_override(key, NOTHING)
             raise ConfigError(
                 f"The checkpoint holds the state of {then.name} with args {dict(then.args)}, which "
                 f"the config no longer has, and callbacks.{number}, {now.name}, may be that "
-                f"callback or a new one. To give it that state, pass {setting}={_as_typed(part)}. "
-                f"To start it afresh, pass {setting}={NOTHING}."
+                f"callback or a new one. To give it that state, pass {keep}. "
+                f"To start it afresh, pass {afresh}."
             )
     return found
 

@@ -28,7 +28,7 @@ def check_tasks(labels: Sequence[str]) -> None:
     except ImportError as error:
         raise ConfigError(
             f"The downstream evaluator {labels[0]} needs ai2-olmo-eval ({error}). Install it with "
-            "`pip install ai2-olmo-eval`, or leave evaluators out with --evaluators=[]."
+            "`pip install ai2-olmo-eval`, or leave evaluators out with --evaluators='[]'."
         ) from None
     logging.getLogger("olmo_eval").setLevel(logging.WARNING)  # It prints sample documents.
     known = olmo_eval.list_tasks()

@@ -12,10 +12,10 @@ from olmo_resume.checkpoint.branches import EVERY_RUN, MAIN, Branch, run_tag
 from olmo_resume.checkpoint.catalog import Catalog, Checkpoint
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.config import TrainConfig
+from olmo_resume.config.printed import shell_override
 from olmo_resume.errors import CheckpointError, StorageError, UserError
 from olmo_resume.storage.files import redact
 
-_BY_NAME = "--try_load_latest_save=false --load_path="
 _CHANGES_NOTHING = "This job takes no step, so it changes nothing in the run's folders."
 
 
@@ -90,7 +90,7 @@ def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choic
         raise CheckpointError(
             f"The run has gone two ways, in jobs that could not see each other's checkpoints: to "
             f"{redact(catalog.current[0].location)} and to {redact(rival.location)}. Choose one "
-            f"with {_BY_NAME}CHECKPOINT. The other is kept in abandoned/."
+            f"with {_by_name('CHECKPOINT')}. The other is kept in abandoned/."
         )
     if not wants_newest and situation.load_path_is == "its latest link" and catalog.current:
         newest = [c for c in catalog.current if not c.unsharded] or catalog.current
@@ -117,7 +117,7 @@ def decide(
         raise CheckpointError(
             f"The checkpoint of step {origin.passed_over} is damaged, so this start's changes "
             f"would apply from step {origin.step}. Copy that checkpoint again, or branch from the "
-            f"earlier one with {_BY_NAME}{redact(origin.location)}"
+            f"earlier one with {_by_name(origin.location)}"
         )
     takes_it_over = any(record.run == EVERY_RUN for record in plan.new)
     if catalog.remote_is_foreign and not takes_it_over and plan.reason != _CHANGES_NOTHING:
@@ -166,8 +166,8 @@ def _plan(
     if catalog.outage and origin.changed:
         raise StorageError(
             f"The settings differ from those of {redact(origin.location)}, and remote_save_folder, "
-            f"which may hold later steps, cannot be reached. Try again when it can, or branch "
-            f"from here with {_BY_NAME}{redact(origin.location)}. {catalog.outage}"
+            f"which may hold later steps, cannot be reached. {catalog.outage} Try again when it "
+            f"can be reached, or branch from here with {_by_name(origin.location)}"
         )
     recipe = "" if origin.recipe == origin.saved_recipe else origin.recipe
     new = _fork(situation, origin, run_id, tip)._replace(recipe=recipe, gives_up_to=newest)
@@ -295,6 +295,11 @@ def _refuse_occupied(
         f"{folders} already holds checkpoints{whose}. Pass --try_load_latest_save to continue "
         "them, another --save_folder to leave them be, or --save_overwrite to set them aside."
     )
+
+
+def _by_name(location: str) -> str:
+    """The overrides that go on from this very checkpoint."""
+    return f"--try_load_latest_save=false {shell_override('load_path', redact(location))}"
 
 
 def _folders(config: TrainConfig) -> list[str]:

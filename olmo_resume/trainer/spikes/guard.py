@@ -7,6 +7,7 @@ from typing import Any
 
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import SpikesConfig
+from olmo_resume.config.printed import shell_override, shell_path
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.engine.state_digests import HardwareFault
@@ -132,10 +133,11 @@ class SpikeGuard(Callback):
         self.store.wait()
         target = self.state.steering.rollback_target(onset, self.settings.rollback_steps)
         earlier = [step for step in self.store.steps() if step <= target]
-        folder = self.store.folder
-        start = f"with --load_path={folder}/step{max(earlier)}" if earlier else "from before it"
+        folder, start = self.store.folder, "from before it"
+        if earlier:
+            start = "with " + shell_override("load_path", f"{folder}/step{max(earlier)}")
         return (
-            f"See `olmo-resume report {folder}`. Then resume {start} and no "
+            f"See `olmo-resume report {shell_path(folder)}`. Then resume {start} and no "
             "try_load_latest_save, adding --spikes.action=rollback, data.skip or a lower learning "
             "rate."
         )

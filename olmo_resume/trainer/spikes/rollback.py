@@ -9,6 +9,7 @@ from typing import Any
 from olmo_resume.checkpoint.branches import Branch
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import SpikesConfig
+from olmo_resume.config.printed import shell_path
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, TrainingError
 from olmo_resume.trainer.resume import find
@@ -46,8 +47,9 @@ class Rollbacks:
         if len(steering.rollbacks) >= settings.max_rollbacks:
             raise TrainingError(
                 f"The loss spiked at step {onset} and did not recover, and spikes.max_rollbacks "
-                f"({settings.max_rollbacks}) is used up. Look at `olmo-resume report {folder.path}`"
-                ", then resume from an earlier checkpoint with data.skip or a lower learning rate."
+                f"({settings.max_rollbacks}) is used up. Look at "
+                f"`olmo-resume report {shell_path(folder.path)}`, then resume from an earlier "
+                "checkpoint with data.skip or a lower learning rate."
             )
         to_step = steering.rollback_target(onset, settings.rollback_steps)
         decision = Rollback(

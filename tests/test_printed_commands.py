@@ -1,0 +1,61 @@
+"""A command or an override that a message suggests can be pasted into a shell as it stands."""
+
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.catalog import Catalog, Listing
+from olmo_resume.cli.main import main
+from olmo_resume.config import load_config
+from olmo_resume.config.printed import shell_path
+from olmo_resume.errors import OlmoResumeError, StorageError
+from olmo_resume.trainer.resume.decide import Origin, Situation, decide
+from tests.runs import Lab
+from tests.shell import pasted
+
+NAMES = ["it's my run", 'a "b" $HOME `c` ${d} \\ * #e; (f) & !g', "plain"]
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("trouble", ["damage", "outage"])
+def test_the_overrides_that_branch_from_a_checkpoint_name_it(tmp_path, name, trouble):
+    path, location = Lab(tmp_path, save_folder="run").config, str(tmp_path / name / "step5")
+    config = replace(load_config(path), try_load_latest_save=True, remote_save_folder="remote")
+    catalog = Catalog([Listing()], outage="It is down." if trouble == "outage" else None)
+    origin = Origin(
+        location=location,
+        step=5,
+        run_id="run",
+        head=None,
+        by_name=False,
+        place="inside",
+        saved_recipe="old",
+        recipe="new",
+        changed=True,
+        passed_over=10 if trouble == "damage" else None,
+    )
+    with pytest.raises(OlmoResumeError) as refusal:
+        decide(catalog, config, Situation(time_ns=1, new_run_id="another"), origin)
+    (advice,) = re.findall(r"--try_load_latest_save=.*", str(refusal.value))
+    followed = load_config(path, pasted(advice))
+    assert (followed.load_path, followed.try_load_latest_save) == (location, False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_command_that_makes_a_remote_folder_makes_it(tmp_path, name):
+    remote = str(tmp_path / name)
+    with pytest.raises(StorageError) as refusal:
+        layout.require_mounted(remote, used=True)
+    (command,) = re.findall(r"run `(.*)` if", str(refusal.value))
+    subprocess.run(["bash", "-c", command], cwd=tmp_path, check=True, timeout=60)
+    layout.require_mounted(remote, used=True)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_path_that_looks_like_an_option_is_printed_as_a_path(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["status", *pasted(shell_path("-my run"))]) == 2
+    assert "-my run holds no log" in capsys.readouterr().err
