@@ -1,6 +1,7 @@
 """Why one stretch of steps is noisier than another: the batch, the data, or the restore."""
 
 import math
+from bisect import bisect_left, bisect_right
 from typing import Any
 
 import numpy as np
@@ -89,15 +90,16 @@ def across_resumes(
     A run that was loaded into a new folder has no steps before: `earlier` may hold them.
     """
     # A window may span exact resumes, but not one that changed something.
-    bounds = [launch.step for launch in timeline.current if _changed(launch)]
+    bounds = sorted(launch.step for launch in timeline.current if _changed(launch))
     results = []
     for launch in timeline.current:
         step = launch.step
         writer = timeline.launch_of(step)
         if launch.resume is None or (writer and writer.step >= step):
             continue  # A fresh start, or a resume that a rollback has undone.
-        first = max([step - WINDOW_STEPS, *(bound for bound in bounds if bound < step)])
-        last = min([step + WINDOW_STEPS, *(bound for bound in bounds if bound > step)])
+        below, above = bisect_left(bounds, step), bisect_right(bounds, step)
+        first = max([step - WINDOW_STEPS, *bounds[max(below - 1, 0) : below]])
+        last = min([step + WINDOW_STEPS, *bounds[above : above + 1]])
         before, after = between(rows, first + 1, step), between(rows, step + 1, last)
         if not len(before["step"]) and earlier is not None:
             before = between(earlier, first + 1, step)

@@ -1,5 +1,7 @@
 """What happened to a run, and which of it belongs to its current history."""
 
+from bisect import bisect_left
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +96,9 @@ class Launch:
     def __init__(self, events: list[Event]) -> None:
         self.events = events
         self.start = events[0]
+        self._by_name: dict[str, list[Event]] = {}
+        for event in events:
+            self._by_name.setdefault(event.event, []).append(event)
         self.resume = next(iter(self.named("resume")), None)
         self.step = (self.resume or self.start).step
         # Its rows are those after this step, as a rollback can go back past the resume.
@@ -113,7 +118,7 @@ class Launch:
         self.exact = False if failed else shown or None  # None if it was never shown.
 
     def named(self, name: str) -> list[Event]:
-        return [event for event in self.events if event.event == name]
+        return self._by_name.get(name, [])
 
 
 class Timeline:
@@ -136,10 +141,21 @@ class Timeline:
             groups[-1].append(event)
         self.launches = [Launch(group) for group in groups]
         self.current = _current_history(self.launches)
+        # For each of those, the lowest step that it or a later one went on from.
+        lowest = accumulate((launch.lowest_step for launch in reversed(self.current)), min)
+        self._lowest_steps = list(lowest)[::-1]
+        self._data_by_id: dict[str | None, dict[str, Any]] = {}
+        self._plain_data: list[tuple[Any, dict[str, Any]]] = []  # Each with its fingerprint.
+        for event in (event for launch in self.launches for event in launch.named("data")):
+            if event.content:
+                self._data_by_id.setdefault(event.id, event.content)
+                if not event.content.get("mixture"):
+                    self._plain_data.append((event.data, event.content))
 
     def launch_of(self, step: int) -> Launch | None:
         """The launch that wrote the row which the log now has for this step."""
-        return next((at for at in reversed(self.current) if at.lowest_step < step), None)
+        earlier = bisect_left(self._lowest_steps, step)
+        return self.current[earlier - 1] if earlier else None
 
     def stage_of(self, step: int) -> Event | None:
         """The event that says which stage this step was in. None if the run had no stages."""
@@ -151,12 +167,10 @@ class Timeline:
         """The survey of the files that this step read, and its mixture, if the log has them."""
         if (launch := self.launch_of(step)) is None:
             return None
-        logged = [event for each in self.launches for event in each.named("data") if event.content]
         if opening := next((e for e in reversed(launch.named("data")) if e.step < step), None):
-            return next((event.content for event in logged if event.id == opening.id), None)
+            return self._data_by_id.get(opening.id)
         # This job logged no files, but the one that edited them may have.
-        plain = (e.content for e in logged if e.data == launch.start.data)
-        return next((each for each in plain if each and not each.get("mixture")), None)
+        return next((each for data, each in self._plain_data if data == launch.start.data), None)
 
     def rewind(self, settings: dict[str, Any], step: int) -> None:
         """Turn config.yaml's settings into those that were in force at this step."""
@@ -180,15 +194,20 @@ def _current_history(launches: list[Launch]) -> list[Launch]:
     Each goes on from the launch that saved its checkpoint, or if that is unknown, from the one
     before it. It undoes the work that came after the step at which it resumed.
     """
-    current: list[Launch] = []
-    saved_by: dict[str | None, list[Launch]] = {}
+    goes_on_from: dict[Launch, Launch | None] = {}
+    saved_by: dict[str | None, Launch] = {}
+    last: Launch | None = None
     for launch in launches:
-        current = list(saved_by.get(launch.resume.save_id if launch.resume else None, current))
-        while current and not _survives_resume(current[-1], launch.step):
-            current.pop()
-        current.append(launch)
-        saved_by |= {save.save_id: current for save in launch.named("save") if save.save_id}
-    return current
+        earlier = saved_by.get(launch.resume.save_id if launch.resume else None, last)
+        while earlier and not _survives_resume(earlier, launch.step):
+            earlier = goes_on_from[earlier]
+        goes_on_from[launch], last = earlier, launch
+        saved_by |= {save.save_id: launch for save in launch.named("save") if save.save_id}
+    current = []
+    while last:
+        current.append(last)
+        last = goes_on_from[last]
+    return current[::-1]
 
 
 def _survives_resume(launch: Launch, resumed_step: int) -> bool:

@@ -2,14 +2,19 @@
 
 import math
 import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
+from olmo_resume.checkpoint.lineage import Lineage
 from olmo_resume.checkpoint.manifest import Head, checksum
 
 MAIN = "main"  # The branch on which every run begins. It has no record.
 EVERY_RUN = "all"
+_STEP, _TIME = attrgetter("step"), attrgetter("time_ns")
 _FILE_NAME = re.compile(
     r"([0-9]{1,19})_after_(-1|[0-9]{1,18})_of_([0-9a-f]{16}|all)_(\w[\w.+-]*?)"
     r"(?:\+(\w+)\+(\w*)\+([0-9]{1,18}|chosen))?"
@@ -65,118 +70,167 @@ def parse_branch(file_name: str) -> Branch | None:
     return Branch(int(time_ns), int(step), run, name, parent or None, recipe, gives_up_to)
 
 
+class _Standing(NamedTuple):
+    """Where a run stands among its branches."""
+
+    tip: str
+    wanted: frozenset[Head]  # The checkpoints that nobody gave up.
+    rivals: list[Head]
+
+
 class Tree:
     """The branches of the runs in one folder. `heads` are the checkpoints that are known of."""
 
     def __init__(self, branches: Iterable[Branch], heads: Iterable[Head] = ()) -> None:
         self.branches = sorted(branches, key=lambda branch: (branch.time_ns, branch.file_name))
-        self._heads = set(heads)
-        self._overwrites = [branch for branch in self.branches if branch.run == EVERY_RUN]
-        self._paths: dict[str, list[Branch]] = {MAIN: []}  # The turns that lead to each branch.
-        self._choices: dict[str, Branch | None] = {MAIN: None}  # The last that the user chose.
-        self._records = {branch.id: branch for branch in self.branches}
-        self._tips: dict[str, tuple[str, list[Head]]] = {}
-        self._labels: dict[Head, str] = {}
-        self._shared: dict[tuple[str, str], float] = {}
-        newest: dict[str, str] = {}
+        self._heads: dict[str, list[Head]] = defaultdict(list)  # Each run's, by rising step.
+        for head in sorted(set(heads), key=_STEP):
+            self._heads[run_tag(head.run_id)].append(head)
+        self._records: dict[str, Branch] = {}
+        self._by_run: dict[str, list[Branch]] = defaultdict(list)  # Oldest first.
+        self._lineages = {MAIN: Lineage[Branch]()}
+        # For each branch, the user's last choice, and the step at which its lineage has that turn.
+        self._choices: dict[str, Branch | None] = {MAIN: None}
+        self._choice_steps: dict[str, float] = {MAIN: -math.inf}
+        self._standings: dict[str, _Standing] = {}
         for branch in self.branches:
-            key, parent = branch.id, self.known(branch.parent or newest.get(branch.run))
-            path = [each for each in self._paths[parent] if each.step < branch.step]
-            choice = branch if branch.gives_up_to is None else self._choices[parent]
-            if choice and all(each.time_ns != choice.time_ns for each in path):
-                path.append(choice._replace(step=branch.step))  # Going further back keeps it.
-            if branch is not choice and branch.recipe:
-                path.append(branch)
-            self._paths[key], self._choices[key] = path, choice
-            newest[branch.run] = key
+            self._add(branch)
+
+    def _add(self, branch: Branch) -> None:
+        key, step = branch.id, branch.step
+        parent = self.known(branch.parent or self.newest_at(branch.run, math.inf))
+        choice = branch if branch.gives_up_to is None else self._choices[parent]
+        choice_step, records = self._choice_steps[parent], []
+        if choice and (choice is branch or step <= choice_step):
+            choice_step = step  # Going further back keeps it.
+            records.append(choice._replace(step=step))
+        if branch is not choice and branch.recipe:
+            records.append(branch)
+        lineage = self._lineages[parent].before(step)
+        if records:
+            lineage = lineage.then(step, {record.turn: record for record in records})
+        self._records[key], self._lineages[key] = branch, lineage
+        self._choices[key], self._choice_steps[key] = choice, choice_step
+        self._by_run[branch.run].append(branch)
 
     def known(self, branch: str | None) -> str:
         """A branch whose record is not here, as in a checkpoint copied alone, counts as MAIN."""
-        return branch if branch in self._paths else MAIN
+        return branch if branch in self._lineages else MAIN
 
     def record(self, branch: str) -> Branch | None:
         return self._records.get(branch)
 
     def newest_at(self, run: str, time_ns: float) -> str:
-        earlier = (b.id for b in reversed(self.branches) if b.run == run and b.time_ns < time_ns)
-        return next(earlier, MAIN)
+        earlier = bisect_left(self._by_run[run], time_ns, key=_TIME)
+        return self._by_run[run][earlier - 1].id if earlier else MAIN
 
     def branch_of(self, head: Head) -> str:
         """A checkpoint that names no known branch is on the newest of its time."""
-        if head.branch in self._paths:
+        if head.branch in self._lineages:
             return head.branch
-        if head not in self._labels:
-            self._labels[head] = self.newest_at(run_tag(head.run_id), head.saved_ns)
-        return self._labels[head]
+        return self.newest_at(run_tag(head.run_id), head.saved_ns)
+
+    def _lineage(self, branch: str) -> Lineage[Branch]:
+        return self._lineages[self.known(branch)]
+
+    def _trained_under(self, head: Head) -> Lineage[Branch]:
+        return self._lineage(self.branch_of(head)).before(head.step)
 
     def shared_steps(self, a: str, b: str) -> float:
         """The last step that two branches of one run have in common."""
-        if (a, b) not in self._shared:
-            apart = self._turns(a) ^ self._turns(b)
-            self._shared[a, b] = min((step for step, _ in apart), default=math.inf)
-        return self._shared[a, b]
-
-    def _turns(self, branch: str) -> set[tuple[int, int | str]]:
-        return {each.turn for each in self._paths[self.known(branch)]}
+        one, other = self._lineage(a), self._lineage(b)
+        partings = filter(None, (one.leaving(other), other.leaving(one)))
+        return min((parting.step for parting in partings), default=math.inf)
 
     def lies_on(self, head: Head, branch: str) -> bool:
-        shared = self.shared_steps(self.branch_of(head), branch)
-        return head.step <= shared and self._overwrite(head, branch) is None
+        same_turns = self._lineage(branch).before(head.step).key == self._trained_under(head).key
+        return same_turns and self._overwrite(head, branch) is None
 
     def _overwrite(self, head: Head, branch: str) -> Branch | None:
         """The start with save_overwrite that set this aside, unless the user has since returned."""
-        choice = self._choices[self.known(branch)]
+        choice, overwrites = self._choices[self.known(branch)], self._by_run[EVERY_RUN]
         since = max(head.saved_ns, choice.time_ns if choice and choice.parent else 0)
-        return next((each for each in self._overwrites if each.time_ns > since), None)
+        first = bisect_right(overwrites, since, key=_TIME)
+        return overwrites[first] if first < len(overwrites) else None
 
     def tip(self, run_id: str | None) -> str:
         """The run's current branch."""
-        return self._find_tip(run_tag(run_id))[0]
+        return self._standing(run_id).tip
 
     def rivals(self, run_id: str | None) -> list[Head]:
         """Checkpoints that nobody gave up, though they are not on the current branch.
 
         They come of two jobs that went different ways, each unable to see the other's saves.
         """
-        return self._find_tip(run_tag(run_id))[1]
+        return self._standing(run_id).rivals
+
+    def is_wanted(self, head: Head) -> bool:
+        """Whether nobody gave up this one of the tree's checkpoints. No other has a say in that."""
+        return head in self._standing(head.run_id).wanted
 
     def is_current(self, head: Head | None) -> bool:
         """One with no readable head counts, so that its damage is met and reported."""
         return head is None or self.lies_on(head, self.tip(head.run_id))
 
-    def _find_tip(self, run: str) -> tuple[str, list[Head]]:
+    def _standing(self, run_id: str | None) -> _Standing:
+        if (run := run_tag(run_id)) not in self._standings:
+            self._standings[run] = self._find_tip(run)
+        return self._standings[run]
+
+    def _find_tip(self, run: str) -> _Standing:
         """The user's last choice overrules all before it. Of the branches that grew from that
         choice, the tip is the newest that holds every checkpoint which was not given up."""
-        if run not in self._tips:
-            own = [branch for branch in self.branches if branch.run == run]
-            choice = next((b for b in reversed(own) if b.gives_up_to is None), None)
-            grown = [b for b in own if b is not choice and self._choices[b.id] is choice]
-            firsts: dict[frozenset, str] = {}  # A job that repeats a turn makes no newer branch.
-            for key in (choice.id if choice else MAIN, *(each.id for each in grown)):
-                firsts.setdefault(frozenset(self._turns(key)), key)
-            family = list(firsts.values())
-            wanted = [
-                head
-                for head in self._heads
-                if run_tag(head.run_id) == run
-                and any(self.lies_on(head, branch) for branch in family)
-                and not any(self._gives_up(branch, head) for branch in grown)
-            ]
-            whole = (b for b in reversed(family) if all(self.lies_on(h, b) for h in wanted))
-            tip = next(whole, family[-1])
-            self._tips[run] = tip, [head for head in wanted if not self.lies_on(head, tip)]
-        return self._tips[run]
+        own, heads = self._by_run[run], self._heads[run]
+        choice = next((b for b in reversed(own) if b.gives_up_to is None), None)
+        grown = [b for b in own if b is not choice and self._choices[b.id] is choice]
+        firsts: dict[int, str] = {}  # A job that repeats a turn makes no newer branch.
+        for key in (choice.id if choice else MAIN, *(each.id for each in grown)):
+            firsts.setdefault(self._lineages[key].key, key)
+        family = list(firsts.values())
+        given_up = {head for branch in grown for head in self._given_up_by(branch, heads)}
+        wanted = [head for head in self._on_any(family, heads) if head not in given_up]
+        tip = family[-1]
+        if wanted:  # If any branch holds them all, so does each that holds the furthest.
+            newest = next(b for b in reversed(family) if self.lies_on(wanted[-1], b))
+            if all(self.lies_on(head, newest) for head in wanted):
+                tip = newest
+        rivals = [head for head in wanted if not self.lies_on(head, tip)]
+        return _Standing(tip=tip, wanted=frozenset(wanted), rivals=rivals)
 
-    def _gives_up(self, branch: Branch, head: Head) -> bool:
-        within = branch.step < head.step <= (branch.gives_up_to or 0)
-        return within and self.lies_on(head, branch.parent or MAIN)
+    def _on_any(self, family: list[str], heads: list[Head]) -> list[Head]:
+        """The checkpoints that lie on one of these branches, which all grew from one choice."""
+        last_steps: dict[int, float] = {}  # The last that any of them trains under each lineage.
+        for branch in family:
+            lineage, last_step = self._lineages[branch], math.inf
+            while lineage.key not in last_steps:
+                last_steps[lineage.key] = last_step
+                lineage, last_step = lineage.earlier, lineage.step
+            last_steps[lineage.key] = max(last_steps[lineage.key], last_step)
+        return [
+            head
+            for head in heads
+            if head.step <= last_steps.get(self._trained_under(head).key, -math.inf)
+            and self._overwrite(head, family[0]) is None
+        ]
+
+    def _given_up_by(self, branch: Branch, heads: list[Head]) -> list[Head]:
+        """`heads` come by rising step."""
+        first = bisect_right(heads, branch.step, key=_STEP)
+        stop = bisect_right(heads, branch.gives_up_to or 0, key=_STEP)
+        return [head for head in heads[first:stop] if self.lies_on(head, branch.parent or MAIN)]
 
     def left_by(self, head: Head, branch: str) -> Branch | None:
         """The turn that takes `branch` away from this checkpoint, or None if it lies on it."""
         if self.lies_on(head, branch):
             return None
-        theirs = self.branch_of(head)
-        apart = (
-            each for each in self._paths[self.known(branch)] if each.turn not in self._turns(theirs)
-        )
-        return self._overwrite(head, branch) or next(apart, None) or self._paths[theirs][-1]
+        if overwrite := self._overwrite(head, branch):
+            return overwrite
+        ours, theirs = self._lineage(branch), self._lineage(self.branch_of(head))
+        apart = ours.leaving(theirs)
+        while apart:
+            shared = theirs.before(apart.step + 1).turns
+            for turn, record in apart.turns.items():
+                if turn not in shared:
+                    return record
+            apart = ours.from_step(apart.step + 1)
+        return list(theirs.turns.values())[-1]

@@ -1,5 +1,7 @@
 """Every checkpoint of a run in one list: of either format, on any disk or uploaded. Pure."""
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -118,12 +120,19 @@ class Catalog:
 
     def _join_broken(self, all_one: bool) -> None:
         """A node with a broken manifest may still have good shards, and another a good manifest."""
-        pooled = [checkpoint for checkpoint in self.checkpoints if checkpoint.pooled]
-        for broken in (checkpoint for checkpoint in pooled if not checkpoint.head):
-            if whole := [c for c in pooled if c.head and (all_one or c.step == broken.step)]:
-                self.checkpoints.remove(broken)
-                for checkpoint in whole:
-                    checkpoint.places += broken.places
+        whole: dict[int | None, list[Checkpoint]] = defaultdict(list)
+        for checkpoint in self.checkpoints:
+            if checkpoint.pooled and checkpoint.head:
+                whole[None if all_one else checkpoint.step].append(checkpoint)
+        kept = []
+        for checkpoint in self.checkpoints:
+            is_broken = checkpoint.pooled and not checkpoint.head
+            twins = whole[None if all_one else checkpoint.step] if is_broken else []
+            for twin in twins:
+                twin.places += checkpoint.places
+            if not twins:
+                kept.append(checkpoint)
+        self.checkpoints = kept
 
     @property
     def run_id(self) -> str | None:
@@ -139,5 +148,10 @@ class Catalog:
 
     def parent_of(self, head: Head) -> Checkpoint | None:
         """The nearest earlier checkpoint whose steps lead to this one."""
-        own = self.leading_to(head.run_id, self.tree.branch_of(head))
-        return next((c for c in own if c.head and c.step < head.step), None)
+        branch = self.tree.branch_of(head)
+        first_earlier = bisect_right(self.checkpoints, -head.step, key=lambda each: -each.step)
+        for place in range(first_earlier, len(self.checkpoints)):
+            other = self.checkpoints[place].head
+            if other and other.run_id == head.run_id and self.tree.lies_on(other, branch):
+                return self.checkpoints[place]
+        return None

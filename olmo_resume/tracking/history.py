@@ -1,5 +1,6 @@
 """Read a run's logs. `folder` is a run folder, or one of its `abandoned/NAME` folders."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -44,14 +45,14 @@ def logged_steps(folder: Path) -> list[Span]:
     first, last = next(read_rows(folder), None), last_row(folder)
     if first is None or last is None:
         return []
-    spans = [(first["step"], last["step"])]
+    gaps = []
     starts = {event["step"] for event in read_events(folder) if event["event"] == "start"}
     for step in starts:
         if first["step"] <= step < last["step"]:
             before = jsonl.last(Path(folder, METRICS), step) or first
             after = next(read_rows(folder, step + 1), last)
-            spans = without(spans, [(before["step"] + 1, after["step"] - 1)])
-    return spans
+            gaps.append((before["step"] + 1, after["step"] - 1))
+    return without([(first["step"], last["step"])], gaps)
 
 
 def missing_steps(folder: Path) -> list[Span]:
@@ -61,12 +62,25 @@ def missing_steps(folder: Path) -> list[Span]:
 
 
 def without(spans: Iterable[Span], others: Iterable[Span]) -> list[Span]:
-    left = [(first, last) for first, last in spans if first <= last]
-    for start, end in others:
-        if start <= end:
-            parts = (((a, min(b, start - 1)), (max(a, end + 1), b)) for a, b in left)
-            left = [(a, b) for pair in parts for a, b in pair if a <= b]
-    return left
+    taken, left = _joined(others), []
+    for first, last in spans:
+        place = bisect_left(taken, first, key=lambda span: span[1])
+        while place < len(taken) and taken[place][0] <= last:
+            left.append((first, taken[place][0] - 1))
+            first, place = taken[place][1] + 1, place + 1
+        left.append((first, last))
+    return [(first, last) for first, last in left if first <= last]
+
+
+def _joined(spans: Iterable[Span]) -> list[Span]:
+    """The same steps, in rising spans that do not overlap."""
+    joined: list[Span] = []
+    for first, last in sorted(spans):
+        if joined and first <= joined[-1][1]:
+            joined[-1] = joined[-1][0], max(joined[-1][1], last)
+        elif first <= last:
+            joined.append((first, last))
+    return joined
 
 
 def in_words(spans: Iterable[Span]) -> str:

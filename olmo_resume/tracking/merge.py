@@ -33,12 +33,13 @@ def rows(log: Path, sources: Sequence[tuple[Path, Span]]) -> None:
             activity.note()
 
 
-def events(ours: Sequence[Record], theirs: Sequence[Record]) -> list[Record]:
-    """The events of every job that either log knows, in order of the jobs' starts."""
-    jobs = _by_job(ours)
-    for key, found in _by_job(theirs).items():
-        if len(found) > len(jobs.get(key, ())):
-            jobs[key] = found
+def events(*logs: Sequence[Record]) -> list[Record]:
+    """The events of every job that any log knows, in order of the jobs' starts."""
+    jobs: dict[int, list[Record]] = {}
+    for records in logs:
+        for key, found in _by_job(records).items():
+            if len(found) > len(jobs.get(key, ())):
+                jobs[key] = found
     return [event for key in sorted(jobs) for event in jobs[key]]
 
 

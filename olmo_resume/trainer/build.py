@@ -23,6 +23,7 @@ from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.data_log import DataLog
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
+from olmo_resume.trainer.callbacks.list_cleanup import ListCleanup
 from olmo_resume.trainer.callbacks.next_epoch import NextEpoch
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.saved import SavedCallbacks
@@ -160,7 +161,7 @@ def build_trainer(
         custom,
         evaluation,
         EarlyStopping(config, state.steering),
-        *([NextEpoch(timetable)] if recorder.keeps_folder else []),
+        *([NextEpoch(timetable), ListCleanup(data)] if recorder.keeps_folder else []),
         *caches,
         GarbageCollector(config.gen1_gc_interval),
     ]

@@ -148,7 +148,7 @@ def check_edit_sequence(seed, folder):
         def has_left(key, source_of=source_of, sizes=sizes):
             return total[key] < math.floor((source_of[key].max_passes or 1e9) * sizes[key])
 
-        left = run.order.shares.places - mixture.place_of(run.progress.next_batch)
+        left = run.order.shares.within(ENDLESS) - mixture.place_of(run.progress.next_batch)
         drawn, counts = run.draw(min(choose.randint(0, 40), left) // run.size), Counter()
         weights = sum(source.weight for source in mixture.sources)
         is_new = before is None or mixture.place_of(run.progress.next_batch) == len(drawn)
@@ -335,6 +335,18 @@ def test_a_lost_or_damaged_list_is_made_again_and_another_shuffle_is_refused(tmp
     monkeypatch.setattr("olmo_resume.data.order.shuffled", lambda n, *_: np.arange(n, dtype="<u4"))
     with pytest.raises(DataError, match="NumPy"):
         rest()
+
+
+def test_only_the_lists_of_the_present_mixture_are_kept_and_no_instance_changes(tmp_path):
+    kept, pruned = (Run(survey(["x:500", "y:200"]), tmp_path / name) for name in "ab")
+    for files, length in ((["x:500", "y:200"], 2), (["x:500"], 8), (["y:200", "x:500"], 2)):
+        assert pruned.draw(10) == kept.draw(10)
+        for run in (kept, pruned):
+            run.edit(survey(files, length))
+        (tmp_path / "b/unread/notes.txt").touch()
+        pruned.lists.keep_only(pruned.mixture)
+        assert len(list((tmp_path / "b/unread").glob("[!.]*"))) == 3  # A dropped file's too.
+    assert pruned.draw(2000) == kept.draw(2000)
 
 
 def test_ranks_that_share_a_folder_make_each_list_once(tmp_path, monkeypatch):

@@ -209,6 +209,17 @@ def test_files_that_only_a_past_stage_names_may_be_deleted(tmp_path):
     assert "part-0.npy does not exist" in lab.train("new", *flags, ranks=1, exit_code=2)
 
 
+def test_edits_leave_one_list_for_each_file_and_an_earlier_stage_makes_its_own_again(tmp_path):
+    lengths = {at: LENGTH // (1 + at % 2) for at in range(1, 6)}
+    stages = [{"at": at, "set": {"model.max_sequence_length": n}} for at, n in lengths.items()]
+    lab = Lab(tmp_path, stages=stages, max_duration=6, save_interval=2)
+    lab.train("run")
+    assert len(list((lab / "run/train_data/unread").glob("[!.]*"))) == len(lab.paths)
+    shutil.copytree(lab / "run", lab / "again", symlinks=True)
+    lab.train("again", f"--load_path={lab / 'again/step2'}", ranks=1)
+    assert_same_run(lab / "run", lab / "again")
+
+
 def test_a_source_that_runs_out_is_no_spike(tmp_path):
     """The easy source gives half of each batch, until the middle of step 26."""
     lab = Lab(tmp_path, instances=(200,), max_duration=30, device_train_microbatch_size=8)

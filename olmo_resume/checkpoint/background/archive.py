@@ -6,7 +6,8 @@ A remote checkpoint exists while its manifest does: that is uploaded last and de
 import logging
 import os
 import tempfile
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from operator import attrgetter
 from pathlib import Path
 
@@ -62,32 +63,43 @@ class Archive:
         self._swept = False
         self._confirmed: set[Head] = set()
 
-    def needs(self, head: Head) -> bool:
-        """Not if that state is there already."""
-        heads = [entry.head for entry in self._listing.entries if entry.head]
-        tree = Tree(self._listing.branches, [head, *heads])
-        kind, branch = attrgetter("run_id", "step", "unsharded"), tree.branch_of(head)
-        twins = (h for h in heads if kind(h) == kind(head) and tree.lies_on(h, branch))
-        worth = (not head.ephemeral, head.saved_ns)
-        if any((not h.ephemeral, h.saved_ns) >= worth and self._confirm(h) for h in twins):
-            return False
-        if not (tree.is_current(head) or head in tree.rivals(head.run_id)):
-            raise DeclinedError(
-                f"In {redact(self.url)}, another job has taken the run onto another branch. The "
-                "next start follows that one, unless --load_path names a checkpoint of this one."
-            )
-        return True
+    def lacking(self, heads: Sequence[Head]) -> list[Head]:
+        """Those of the saves whose state is not there already."""
+        entries, tree = self._listing.entries, Tree(self._listing.branches)
+        kind = attrgetter("run_id", "step", "unsharded")
+        places: dict[tuple, list[int]] = defaultdict(list)
+        for place, entry in enumerate(entries):
+            if entry.head:
+                places[kind(entry.head)].append(place)
 
-    def _confirm(self, head: Head) -> bool:
+        def stands_in(place: int, head: Head) -> bool:
+            twin = entries[place].head
+            if twin is None or not tree.lies_on(twin, tree.branch_of(head)):
+                return False
+            is_as_good = (not twin.ephemeral, twin.saved_ns) >= (not head.ephemeral, head.saved_ns)
+            return is_as_good and self._confirm(place, twin)
+
+        return [h for h in heads if not any(stands_in(place, h) for place in places[kind(h)])]
+
+    def declined(self, heads: Sequence[Head]) -> dict[Head, DeclinedError]:
+        """Those of the saves that the run's history there has left behind."""
+        ours, there = Tree(self._listing.branches, heads), self._listing.tree()
+        error = DeclinedError(
+            f"In {redact(self.url)}, another job has taken the run onto another branch. The "
+            "next start follows that one, unless --load_path names a checkpoint of this one."
+        )
+        return {
+            head: error for head in heads if not (ours.is_wanted(head) or there.is_current(head))
+        }
+
+    def _confirm(self, place: int, head: Head) -> bool:
         """Whether that save is whole here. If it is not, it counts as damaged from now on."""
-        entries = self._listing.entries
-        for index, entry in enumerate(entries):
-            if entry.head == head and head not in self._confirmed:
-                if head.unsharded or _is_whole(entry.location):
-                    self._confirmed.add(head)
-                else:
-                    entries[index] = Entry(entry.step, entry.location, None, aside=entry.aside)
-        return head in self._confirmed
+        entry = self._listing.entries[place]
+        if head in self._confirmed or head.unsharded or _is_whole(entry.location):
+            self._confirmed.add(head)
+            return True
+        self._listing.entries[place] = Entry(entry.step, entry.location, None, aside=entry.aside)
+        return False
 
     def require_owner(self, runs: Collection[str]) -> None:
         owners = {run_tag(entry.head.run_id) for entry in self._listing.current if entry.head}

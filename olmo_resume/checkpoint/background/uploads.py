@@ -149,12 +149,13 @@ class Uploader:
         if isinstance(error, DamagedCheckpointError):
             self._notify("damage", head.step, detail=str(error), action="not uploaded")
 
-    def _wants(self, archive: Archive, head: Head) -> bool:
-        try:
-            return archive.needs(head)
-        except DeclinedError as error:
+    def _unwanted(self, archive: Archive, heads: list[Head]) -> set[Head]:
+        """The saves that are there already, or that cannot go there."""
+        lacking = archive.lacking(heads)
+        declined = archive.declined(lacking)
+        for head, error in declined.items():
             self._give_up(head, error)
-            return False
+        return set(heads).difference(lacking).union(declined)
 
     def wait(self, timeout_seconds: float, *, branches_only: bool = False) -> bool:
         def done() -> bool:
@@ -203,7 +204,7 @@ class Uploader:
             branches, heads = set(self._branches), list(self._waiting)
         if archive.add_branches(branches, heads):
             self._target.send_logs(0)  # A rollback's decision goes with its branch.
-        unwanted = [head for head in heads if not self._wants(archive, head)]
+        unwanted = self._unwanted(archive, heads)
         with self._changed:
             self._branches_sent = branches == self._branches
             self._waiting = [head for head in self._waiting if head not in unwanted]

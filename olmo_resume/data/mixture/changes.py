@@ -27,7 +27,8 @@ def changes_between(old: Survey, new: Survey) -> DataChanges:
     if (length := old["sequence_length"]) != new["sequence_length"]:
         files.append(f"the sequence length was {length} and is {new['sequence_length']}")
     files += [f"{_name(source)} was removed" for source in before if source not in became]
-    files += [f"{_name(source)} was added" for source in now if source not in became.values()]
+    successors = set(became.values())
+    files += [f"{_name(source)} was added" for source in now if source not in successors]
     files += shortened(_file_changes(old, new, {a.name: b.name for a, b in became.items()}))
     totals = [sum(source.exact_weight for source in sources) for sources in (before, now)]
     weights = []
@@ -50,16 +51,13 @@ def _name(source: Source) -> str:
 def _successors(before: tuple[Source, ...], now: tuple[Source, ...]) -> dict[Source, Source]:
     """What each source has become: the one with its files, else its name, else some files."""
     became: dict[Source, Source] = {}
-    left = [source for source in now if source.name is not None]
-    for is_same in (
-        lambda a, b: a.files == b.files,
-        lambda a, b: a.name == b.name,
-        lambda a, b: not set(a.files).isdisjoint(b.files),
-    ):
+    left = {place: source for place, source in enumerate(now) if source.name is not None}
+    for marks_of in (lambda s: [s.files], lambda s: [s.name], lambda s: s.files):
+        places = {mark: place for place, source in left.items() for mark in marks_of(source)}
         for old in (source for source in before if source.name and source not in became):
-            if new := next((source for source in left if is_same(old, source)), None):
-                became[old] = new
-                left.remove(new)
+            alike = [places[mark] for mark in marks_of(old) if places.get(mark) in left]
+            if alike:
+                became[old] = left.pop(min(alike))
     return became
 
 

@@ -59,20 +59,22 @@ def forecast(
         if mixture is None or "sources" not in survey:
             continue
         order, first = MixtureOrder(mixture, UnreadLists(None)), mixture.place_of(start.next_batch)
-        if (last := mixture.place_of(end)) > order.shares.places and phase.steps:
+        last = mixture.place_of(end)
+        if (filled := order.shares.within(last)) < last and phase.steps:
             raise DataError(
                 f"max_passes cannot fill this run: the sources have "
-                f"{max(order.shares.places - first, 0):,} instances left after step "
+                f"{max(filled - first, 0):,} instances left after step "
                 f"{start.step:,}, and the steps up to {start.step + phase.steps:,} need "
                 f"{last - first:,}. Raise max_passes under data.sources, add data, or lower "
                 "max_duration."
             )
         cursors = {cursor.key: cursor for cursor in order.cursors_at(last)}
+        early_ends = order.shares.ends_before(last)
         total = sum(source.exact_weight for source in mixture.sources)
         for number, source in enumerate(mixture.sources):
             own = [cursors[key] for key in source.files]
             held, given = sum(c.size for c in own), sum(c.passes * c.size + c.taken for c in own)
-            ends, before = order.shares.ends.get(number, last), found.get(str(source.name))
+            ends, before = early_ends.get(number, last), found.get(str(source.name))
             at = (before and before.runs_out_at) or start.step + max(ends - first, 0) // size + 1
             share = float(source.exact_weight / total)
             found[str(source.name)] = Outlook(

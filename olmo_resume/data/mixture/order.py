@@ -104,7 +104,7 @@ class MixtureOrder:
 
     def batch_at(self, start: Progress, size: int) -> np.ndarray:
         place = self.mixture.place_of(start.next_batch)
-        if place + size > self.shares.places:
+        if self.shares.within(place + size) < place + size:
             raise DataError(
                 f"Every source has had its max_passes, and step {start.step + 1:,} has no data. "
                 "Raise a source's max_passes or add data, and resume."
@@ -121,7 +121,7 @@ class MixtureOrder:
     def loses_a_source(self, earlier_batch: int, batch: int) -> bool:
         """Whether max_passes makes up this batch otherwise than the earlier one."""
         start, stop = self.mixture.place_of(earlier_batch), self.mixture.place_of(batch + 1)
-        return any(max(start, 0) < end < stop for end in self.shares.ends.values())
+        return any(max(start, 0) < end for end in self.shares.ends_before(stop).values())
 
     def cursors_at(self, place: int) -> list[Cursor]:
         """How far each file has been read, before this place."""
@@ -142,7 +142,7 @@ class MixtureOrder:
         }
 
     def _work_out(self, number: int) -> np.ndarray:
-        start, stop = number * _CHUNK, min((number + 1) * _CHUNK, self.shares.places)
+        start, stop = number * _CHUNK, self.shares.within((number + 1) * _CHUNK)
         sources, draws = self.shares.sources(start, stop), np.empty((3, stop - start), np.int64)
         spans = zip(self.shares.counts(start), self.shares.counts(stop), strict=True)
         for source, (first, last) in enumerate(spans):

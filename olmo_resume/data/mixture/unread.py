@@ -7,9 +7,11 @@ proportional to the file's instances. The lists are a cache, and any that is mis
 import itertools
 import logging
 import math
+import os
+import re
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +20,7 @@ import xxhash
 from msgspec.structs import replace
 
 from olmo_resume.data.mixture.shuffles import key_of, keyed, permuted
-from olmo_resume.data.mixture.state import Cursor, PlainEpoch, Reading
+from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch, Reading
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import activity
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _BLOCK = 512  # Numbers under one checksum.
 _BLOCK_BYTES = 8 * _BLOCK + 8
 _PIECE = 1 << 16
+_FILE_NAME = re.compile(r"\.?([0-9a-f]{16})(\.\w+\.tmp)?")  # Of a list, or of its draft.
 
 
 def file_key(seed: int, cursor: Cursor) -> int:
@@ -120,6 +123,19 @@ class UnreadLists:
         except OSError as error:
             raise StorageError(f"The data order cannot be stored: {error}. Make room.") from None
 
+    def keep_only(self, mixture: Mixture | None) -> None:
+        """Remove the lists that this mixture cannot read, which earlier edits have left."""
+        if self._folder is None:
+            return
+        wanted = set()
+        if mixture:
+            listed = (cursor for cursor in (*mixture.files, *mixture.dropped) if cursor.earlier)
+            wanted = {self._name(cursor, mixture.seed, mixture.plain) for cursor in listed}
+        with suppress(OSError):  # What stays is tried again by the next job.
+            for name in os.listdir(self._folder):
+                if (match := _FILE_NAME.fullmatch(name)) and match[1] not in wanted:
+                    (self._folder / name).unlink(missing_ok=True)
+
     def _name(self, cursor: Cursor, seed: int, plain: PlainEpoch | None) -> str:
         recipe = cursor.key, cursor.length, cursor.size, cursor.passes, cursor.earlier
         return f"{key_of(seed, plain, *recipe):016x}"
@@ -176,30 +192,32 @@ def _read_plainly(folder: Path | None, plain: PlainEpoch | None) -> np.ndarray:
 def _unread(cursor: Cursor, seed: int, read_plainly: np.ndarray | None) -> np.ndarray:
     """The instances of which no earlier reading gave any token, shuffled."""
     key = int(keyed(file_key(seed, cursor), np.array([cursor.passes]))[0])
-    given: list[tuple[int, np.ndarray]] = []
-    for reading in (*cursor.earlier, Reading(cursor.length, cursor.size, cursor.size)):
+    starts = stops = np.empty(0, np.int64)  # Of the tokens of each instance that was given.
+    for number, reading in enumerate(cursor.earlier):
         if (start := reading.plain_start) is not None:
             assert read_plainly is not None
-            instances = np.flatnonzero(read_plainly[start : start + reading.size])
+            given = np.flatnonzero(read_plainly[start : start + reading.size])
         else:
-            free = _free_of(given, reading)
-            # The first reading's key is that of the file's own shuffle.
-            order = _shuffle(reading.taken, len(free), key_of(key, len(given)) if given else key)
-            instances = free[order]
-        given.append((reading.length, instances))
-    return given[-1][1].astype("<i8")
+            given = _given_by(reading, _key_of_reading(key, number), starts=starts, stops=stops)
+        starts = np.concatenate([starts, given * reading.length])
+        stops = np.concatenate([stops, (given + 1) * reading.length])
+    rest = Reading(length=cursor.length, size=cursor.size, taken=cursor.size)
+    key = _key_of_reading(key, len(cursor.earlier))
+    return _given_by(rest, key, starts=starts, stops=stops).astype("<i8")
 
 
-def _free_of(given: Sequence[tuple[int, np.ndarray]], reading: Reading) -> np.ndarray:
+def _key_of_reading(key: int, number: int) -> int:
+    """The first reading's key is that of the file's own shuffle."""
+    return key_of(key, number) if number else key
+
+
+def _given_by(reading: Reading, key: int, *, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The instances that a reading takes, of those that overlap none of these spans of tokens."""
     covered = np.zeros(reading.size + 1, np.int64)
-    for length, instances in given:
-        first, stop = (
-            instances * length // reading.length,
-            -(-(instances + 1) * length // reading.length),
-        )
-        for places, sign in ((first, 1), (stop, -1)):
-            covered += sign * np.bincount(places.clip(max=reading.size), minlength=len(covered))
-    return np.flatnonzero(np.cumsum(covered[:-1]) == 0)
+    for places, sign in ((starts // reading.length, 1), (-(-stops // reading.length), -1)):
+        covered += sign * np.bincount(places.clip(max=reading.size), minlength=len(covered))
+    free = np.flatnonzero(np.cumsum(covered[:-1]) == 0)
+    return free[_shuffle(reading.taken, len(free), key)]
 
 
 def _shuffle(count: int, size: int, key: int) -> np.ndarray:

@@ -176,15 +176,16 @@ def _take_in(
         (Path(piece.location) if piece.rank == rank else scratch / str(number), piece.span)
         for number, piece in enumerate(pieces)
     ]
-    events = history.read_events(folder)
+    event_logs = [history.read_events(folder)]
     for piece, (source, _) in zip(pieces, sources, strict=True):
         for name, ending in _ENDINGS.items() if piece.rank is None else ():
             blobs.download(
                 blobs.join(url, REMOTE_LOGS, f"{piece.location}.{ending}"), source / name
             )
-        events = merge.events(events, history.read_events(source))
+        event_logs.append(history.read_events(source))
     if any(piece.rank is None for piece in pieces):
-        events = merge.events(events, _remote_events(url, label.run))
+        event_logs.append(_remote_events(url, label.run))
+    events = merge.events(*event_logs)
     write_atomically(folder / EVENTS, b"".join(map(jsonl.encode, events)))
     for name in _ENDINGS:
         merge.rows(folder / name, [(source / name, span) for source, span in sources])

@@ -1,0 +1,21 @@
+"""Keeps `train_data/unread/` from growing with each edit of the data."""
+
+from dataclasses import dataclass
+
+from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.trainer.callbacks.base import Callback, Step
+from olmo_resume.trainer.data import TrainingData
+
+
+@dataclass
+class ListCleanup(Callback):
+    """For one rank of each disk. It waits for a step in the new order, by which time no rank
+    reads the old lists, and a start can no longer be refused."""
+
+    data: TrainingData
+    _cleaned_for: object = None
+
+    def after_step(self, step: Step) -> None:
+        if (order := self.data.order) is not self._cleaned_for:
+            self._cleaned_for = order
+            self.data.lists.keep_only(order.mixture if isinstance(order, MixtureOrder) else None)
