@@ -13,6 +13,7 @@ from olmo_resume.data.identity import Survey
 from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.progress import Progress
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
@@ -116,11 +117,21 @@ class Restorer:
     def choose_microbatch_size(self) -> None:
         """Settle `auto`, unless the checkpoint has, and refuse a stage that cannot fit."""
         steering = self.state.steering
-        room = Room(self.engine, self.environment["attention"], self.stages.to_come)
+        later = [] if self._resumes_only_this_stage() else self.stages.to_come
+        room = Room(self.engine, self.environment["attention"], later)
         room.check(auto_size=steering.microbatch_size or 1)
         if not steering.microbatch_size:
             dataset = self.data.dataset
             steering.microbatch_size = largest_microbatch(self.engine, dataset, room, self.beat)
+
+    def _resumes_only_this_stage(self) -> bool:
+        """Then it may run on devices that the next stage would not fit."""
+        config, now = self.stages.config, self.state.progress
+        if not now.step or config.stop_at is None:
+            return False
+        steps = config.stop_at - now.step - 1  # Before its last.
+        tokens = steps * config.global_train_batch_size * config.model.max_sequence_length
+        return not self.stages.is_due(Progress(now.step + steps, tokens=now.tokens + tokens))
 
     def try_model(self) -> None:
         size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)
