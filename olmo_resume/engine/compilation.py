@@ -42,6 +42,8 @@ def compile_layers(
     # Past the limit, or after an error, layers would run uncompiled in this process alone.
     dynamo: Any = torch._dynamo.config
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = _MOST_GRAPHS
+    # Layers share graphs. By default, each would get the hooks of whichever was compiled first.
+    dynamo.skip_nnmodule_hook_guards = False
     if repeatable:
         dynamo.suppress_errors, dynamo.fail_on_recompile_limit_hit = False, True
     # Left at None, the compiler would make a shape dynamic once it had seen it change.

@@ -127,10 +127,10 @@ class CountingByHand(Callback):
 
 
 class Counting(Callback):
-    """Counts from hooks on the model, its embedding and a block, and logs what comes of that."""
+    """Counts from hooks on the model, its embedding and one block, and logs what comes of that."""
 
     def on_model(self, model):
-        block = model.transformer.blocks[0]
+        block = model.transformer.blocks[-1]
         model.register_forward_pre_hook(lambda _, ids: add_count("before", ids[0].numel()))
         model.register_forward_hook(lambda _, ids, __: add_count("after", ids[0].numel()))
         model.transformer.wte.register_forward_pre_hook(self.count_ids)

@@ -51,9 +51,9 @@ def test_blanks_recomputation_evaluation_probes_and_layouts_add_nothing(lab):
 
 
 @pytest.mark.slow
-def test_a_compiled_and_recomputed_layer_counts_once(lab):
-    flags = "--compile={backend: aot_eager}", "--activation_checkpointing=whole_layer"
-    lab.train("compiled", *flags, folder=lab.folder)
+def test_a_layer_that_is_one_graph_and_recomputed_counts_once_with_its_own_hooks(lab):
+    whole = "--compile={backend: aot_eager, fullgraph: true}"
+    lab.train("compiled", whole, "--activation_checkpointing=whole_layer", folder=lab.folder)
     assert_counted_truly(lab, "compiled")
 
 

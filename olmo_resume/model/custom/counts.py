@@ -61,7 +61,6 @@ def counting_inside(model: nn.Module, tally: Tally) -> Iterator[None]:
         yield
 
 
-@torch.compiler.disable(reason="add_count runs between graphs. Set compile.fullgraph to false.")
 def add_count(name: str, tensor: Tensor | int) -> None:
     """In a forward pass, add integers to the step's count of that name.
 
@@ -70,7 +69,14 @@ def add_count(name: str, tensor: Tensor | int) -> None:
     """
     if not isinstance(name, str) or not name:
         raise UserError(f"add_count got {name!r} as a name. Call it as add_count('name', tensor).")
-    values = torch.as_tensor(tensor)
+    values = torch.as_tensor(tensor).detach()
+    if torch.compiler.is_compiling():
+        _add_from_a_graph(name, values, _KEEPS_THE_CALL)
+    else:
+        _add(name, values)
+
+
+def _add(name: str, values: Tensor) -> None:
     if values.is_floating_point() or values.is_complex():
         raise UserError(
             f"add_count got {values.dtype} for {name}, and only integers add up alike in any "
@@ -78,3 +84,15 @@ def add_count(name: str, tensor: Tensor | int) -> None:
         )
     if _tallies and not in_backward():
         _tallies[-1].add(name, values)
+
+
+# The compiler drops an operator that gives nothing, unless it is declared to change a tensor.
+_KEEPS_THE_CALL = torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+@torch.library.custom_op(
+    "olmo_resume::add_count", mutates_args=["unused"], tags=[torch.Tag.cudagraph_unsafe]
+)
+def _add_from_a_graph(name: str, values: Tensor, unused: Tensor) -> None:
+    """It looks for the tally each time that the graph runs, so one graph serves every pass."""
+    _add(name, values)
