@@ -26,6 +26,7 @@ from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.packing import SPECS
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.world import join_world, local_device
+from olmo_resume.engine.buffers import CacheWatch
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.kernel_choice import check_fused
 from olmo_resume.engine.promise import Promise
@@ -194,6 +195,7 @@ class ExactRun:
         sharded = ShardedModel(model, units, self._world, Layout())
         self._sharded = Engine(sharded, self._data["seed"], self._promise)
         self._sharded.seed_generators(0)
+        self._caches = CacheWatch(sharded, self._promise)
 
     def restore(
         self, optimizer: Optimizer | Sequence[Optimizer], *more: Optimizer, **parts: Any
@@ -270,7 +272,8 @@ class ExactRun:
         if hasattr(engine, "optimizer"):
             self._user.check_early()
         engine.model.reshard()  # In case the caller has evaluated since.
-        sums = engine.backward(start, loss, (1, len(microbatches)), 1, vote)
+        with self._caches.watching():
+            sums = engine.backward(start, loss, (1, len(microbatches)), 1, vote)
         mean, norm = sum(sums.losses[0].tolist()) / size, sums.total_norm
         if not math.isfinite(mean + norm):
             raise TrainingError(f"Step {self.step + 1} has loss {mean} and gradient norm {norm}.")

@@ -139,12 +139,25 @@ def normed():
     return torch.nn.Sequential(torch.nn.Linear(5, 3), torch.nn.BatchNorm1d(3), torch.nn.Tanh())
 
 
+def with_unsaved(change):
+    """A model whose every pass gives a non-persistent buffer what `change` makes of it."""
+
+    def model():
+        net = layers()
+        net.register_buffer("kept", torch.zeros(1, dtype=torch.complex64), persistent=False)
+        net.register_forward_pre_hook(lambda net, _: setattr(net, "kept", change(net.kept)))
+        return net
+
+    return model
+
+
 def note_rank(run, parts):
     parts["part"].state["rank"] = run.rank
 
 
 INEXACT = {
     "batch norm": {"build": from_zero(SGD), "model": normed},
+    "counter": {"build": from_zero(SGD), "model": with_unsaved(lambda kept: kept + 1)},
     "hidden state": {"build": from_zero(Counting)},
     "not elementwise": {"build": from_zero(Normalizing)},
     "by rank": {
@@ -188,6 +201,9 @@ def stopped(folder):
         build = in_order(changing_list, *order)
         found[name] = train(folder / "list", last, build, during=note_steps)
     found["schedule-free"] = train(folder / "free", 2, from_zero(ScheduleFree))
+    caches = {"filled": torch.ones_like, "growing": lambda kept: kept.new_ones(len(kept) + 1)}
+    for name, change in caches.items():
+        found[name] = train(folder / name, 3, from_zero(SGD), with_unsaved(change))
     for name, arguments in INEXACT.items():
         found[name] = train(folder / name, 3, **arguments)
         found[f"{name}, off"] = train(folder / name, 3, **arguments, determinism="off")
@@ -224,6 +240,7 @@ def test_what_could_not_keep_its_settings_is_refused(found):
     ("name", "cause"),
     [
         ("batch norm", "step 0: .* a pass changes the buffer model.1."),
+        ("counter", "step 1: .* every step changes the non-persistent buffer model.kept"),
         ("hidden state", "step 0: .* Counting has hidden state"),
         ("not elementwise", "step 0: .* Normalizing steps on shards"),
         ("by rank", "step 1: .* has another 'part' on different ranks"),
@@ -232,3 +249,7 @@ def test_what_could_not_keep_its_settings_is_refused(found):
 def test_state_that_no_checkpoint_holds_needs_determinism_off(found, name, cause):
     assert re.search(f'{cause}.*determinism="off"', found[name]), found[name]
     assert found[f"{name}, off"] is True and found["schedule-free"] is True
+
+
+def test_a_cache_may_be_filled_and_may_grow(found):
+    assert found["filled"] is True and found["growing"] is True

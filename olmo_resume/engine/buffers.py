@@ -1,6 +1,7 @@
-"""Holds a model's saved buffers to one value on all ranks, since only rank 0's are saved."""
+"""Finds the buffers that a checkpoint cannot bring back: it holds only rank 0's saved ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from olmo_resume.distributed.digests import Digester
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import shard_of
+from olmo_resume.engine import fingerprints
 from olmo_resume.engine.promise import Promise
 
 _ADVICE = (
@@ -15,6 +17,7 @@ _ADVICE = (
     "add_count and change the buffer after the step, from the step's counts; put batch norm in "
     "eval(); or register a mere cache with persistent=False."
 )
+_STEPS_WATCHED = 4  # Of each job. A look at the caches waits for the device.
 
 
 def _digests(model: ShardedModel) -> dict[str, Tensor]:
@@ -51,6 +54,43 @@ class BufferWatch:
         """Collective. Call it if some rank has found a change."""
         name = _first_on_any_rank(self._model, (n for n, yes in self._changed.items() if yes))
         self._promise.report(f"a pass changes the buffer model.{name}", _ADVICE)
+
+
+class CacheWatch:
+    """For a model that cannot be tried before it is trained. A non-persistent buffer may be filled,
+    and may grow. One that gets other values in two steps running is no cache."""
+
+    def __init__(self, model: ShardedModel, promise: Promise) -> None:
+        self._model, self._promise, self._steps = model, promise, 0
+        self._changed_last = set[str]()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Collective, around a step's passes."""
+        self._steps += 1
+        if self._steps > _STEPS_WATCHED:
+            yield
+            return
+        before = self._contents()
+        yield
+        after = self._contents()
+        changed = {key[0] for key in before.keys() & after.keys() if before[key] != after[key]}
+        again, self._changed_last = changed & self._changed_last, changed
+        if self._model.world.any(bool(again)):
+            name = _first_on_any_rank(self._model, again)
+            self._promise.report(
+                f"every step changes the non-persistent buffer model.{name}",
+                "A pass may keep nothing for the next. Count with add_count, and keep state in a "
+                "part that you pass to restore.",
+            )
+
+    def _contents(self) -> dict[tuple[str, torch.Size], fingerprints.Fingerprints]:
+        unsaved = self._model.unsaved_buffers
+        return {
+            (name, buffer.shape): fingerprints.of_attributes("model", {name: buffer})
+            for name, buffer in self._model.module.named_buffers()
+            if name in unsaved
+        }
 
 
 def compare_buffers(model: ShardedModel, promise: Promise) -> None:
