@@ -113,6 +113,7 @@ def build_trainer(
     timetable = Timetable(config, data, state)
     folder = RunFolder(declared, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
+    check.doubts.append(parts.doubts)
     restorer = Restorer(engine, state, timetable, stages, data, environment, recorder.warn, beat)
     checkpointer = Checkpointer(
         *(config, stages, engine, state, timetable, data, environment, store, recorder),

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from olmo_resume import Callback
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.compat.ema import averages_in
 from olmo_resume.errors import ConfigError
@@ -30,6 +31,19 @@ STROLL = {"name": f"{__name__}.Stroll"}
 
 class Stroll(Walk):
     """The class under a new name."""
+
+
+class Shrinking(Callback):
+    """Changes weights from step 4 on, and does not say so."""
+
+    def __init__(self, factor=0.5):
+        self.factor = factor
+
+    def on_model(self, model):
+        self.weight = model.transformer.wte.weight
+
+    def after_step(self, step):
+        self.weight.data.mul_(self.factor if step.number > 3 else 1.0)
 
 
 def job(name, last, *callbacks, more=()):
@@ -97,6 +111,21 @@ def test_a_class_that_may_have_been_renamed_is_asked_about(lab):
     parts = open_checkpoint(lab / "afresh").description.parts
     assert [parts[f"callback {each['name']}"]["steps"] for each in (WALK, STROLL)] == [2, 2]
     assert state_of(lab, "afresh", "callback tests.f") == state_of(lab, "away", "callback tests.f")
+
+
+def test_no_resume_is_called_exact_where_a_callback_that_has_the_model_comes_or_goes(tmp_path):
+    lab, first = Lab(tmp_path), {"name": f"{__name__}.Shrinking"}
+    lists = [[], [first], [first], [first | {"args": {"factor": 0.9}}], [], [FAST]]
+    output = run_all(lab, [job("run", last, *each) for last, each in enumerate(lists, 1)])
+    assert output.count("ended with 0") == 6
+    assert [event["exact"] for event in lab.events("run", "resume")] == [
+        None,
+        True,
+        None,
+        None,
+        True,
+    ]
+    assert output.count("exact continuation") == 2 and "does not set changes_training" in output
 
 
 def one(name="a.Mean", keys=("sum",), state_from=None, **args):

@@ -51,6 +51,12 @@ class CallbackState(UserPart):
         return inferred if stated is None else stated
 
     @property
+    def may_change_training(self) -> bool:
+        """It is given the model, and nothing says whether it only watches."""
+        is_unknown = self.callback.changes_training is None and not self.changes_training
+        return is_unknown and self.defines("on_model")
+
+    @property
     def initial_keys(self) -> frozenset[str]:
         return frozenset(self._initial or ()) - {SPECS}
 
@@ -123,6 +129,7 @@ class SavedCallbacks:
         ]
         self._left_out: dict[str, LeftOut] = {}
         self._unchanged: list[CallbackState] = []  # Those that must take their state back whole.
+        self._in_doubt: set[str] = set()  # Those that may change training, and are not as saved.
 
     def __iter__(self) -> Iterator[CallbackState]:
         return iter(self._each)
@@ -138,9 +145,14 @@ class SavedCallbacks:
         found = [entry for entry, part in entries if part.changes_training]
         return {TRAINING_CALLBACKS: found} if found else {}
 
+    def _present(self) -> dict[str, Entry]:
+        return {
+            part.name: entry | {"may_change_training": part.may_change_training}
+            for part, entry in zip(self, self._entries, strict=True)
+        }
+
     def state_dict(self) -> dict[str, Entry]:
-        present = {part.name: entry for part, entry in zip(self, self._entries, strict=True)}
-        return present | {name: each.entry for name, each in self._left_out.items()}
+        return self._present() | {name: each.entry for name, each in self._left_out.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """`follow` has read it, since it decides which other parts there are."""
@@ -195,7 +207,27 @@ class SavedCallbacks:
                 # State may repeat the `args`, and a migration may give it in other types.
                 if now[number].args == then[name].args and part.version == versions.get(name, 1):
                     self._unchanged.append(part)
+        self._note_doubts(roster)
         return notes
+
+    def _note_doubts(self, roster: Mapping[str, Entry]) -> None:
+        ran = {name: entry for name, entry in roster.items() if "left_out_after" not in entry}
+        runs = self._present()
+        for these, others in ((ran, runs), (runs, ran)):
+            self._in_doubt |= {
+                entry["name"]
+                for name, entry in these.items()
+                if entry.get("may_change_training")
+                and (name not in others or (others[name]["args"] or {}) != (entry["args"] or {}))
+            }
+
+    def doubts(self) -> list[str]:
+        """Why this job cannot be called an exact continuation. No number of steps would show it."""
+        return [
+            f"the callback {name} has come, gone or got other args, and is given the model, but "
+            "does not set changes_training"
+            for name in sorted(self._in_doubt)
+        ]
 
     def check_loaded(self) -> None:
         """Collective, after a load."""

@@ -72,9 +72,6 @@ class Start:
     def resume_or_begin(self) -> bool:
         """Make the run ready to step. False means that it had already ended, and is untouched."""
         config, folder, state = self.config, self.folder, self.state
-        state.code = self.world.on_rank_zero(
-            partial(describe_code, self.timetable.config, state.callbacks)
-        )
         catalog, situation = find.survey(folder)
         choice = choose(catalog, config, situation)
         if (remote := folder.store.remote) and not config.dry_run:
@@ -87,6 +84,10 @@ class Start:
             return False
         if resumed is None:
             self.restorer.begin_afresh()
+        # Only now is a custom dataset's module sure to be imported.
+        state.code = self.world.on_rank_zero(
+            partial(describe_code, self.timetable.config, state.callbacks)
+        )
         self.check_meaning(resumed.source if resumed else None)
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         stages = self.restorer.stages

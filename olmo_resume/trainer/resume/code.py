@@ -40,8 +40,8 @@ def describe_code(config: TrainConfig, callbacks: Iterable[CallbackState]) -> Co
         ("dataset", settings["data"]["custom_dataset"]),
     ]
     for entry, part in zip(settings["callbacks"], callbacks, strict=True):
-        may_steer = part.callback.changes_training is None and part.defines("on_model")
-        entries.append(("callback", entry if part.changes_training or may_steer else None))
+        if part.changes_training or part.may_change_training:
+            entries.append(("callback", entry))
     code: Code = {}
     for kind, entry in entries:
         if entry and (digests := digests_of(entry)):
