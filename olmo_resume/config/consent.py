@@ -3,7 +3,7 @@ and the code and the environment variables that they name need consent."""
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ def read_run_config(folder: Path) -> TrainConfig:
     return config_from_dict(unescape(read_yaml(path)), str(path))
 
 
-def require_consent_to_load(path: Path, overrides: Collection[str], *, trains: bool) -> None:
+def require_consent_to_load(path: Path, overrides: Sequence[str], *, trains: bool) -> None:
     """For a command that takes a config file, which may be the one that a run has stored."""
     if path.name != "config.yaml" or not any(path.with_name(name).exists() for name in _OF_A_RUN):
         return
