@@ -48,10 +48,12 @@ class CountTable:
         has_new, added, *values = summed.split([1, len(sizes), *sizes])
         found = {
             (name, shape): each.reshape(shape).clone()
-            for (name, shape), ranks, each in zip(self._shapes.items(), added, values, strict=True)
+            for (name, shape), ranks, each in zip(
+                self._shapes.items(), added.tolist(), values, strict=True
+            )
             if ranks
         }
-        if has_new:
+        if any(has_new.tolist()):
             for new in self._world.gather({key: own[key].cpu() for key in self._unknown(own)}):
                 found |= {key: found.get(key, 0) + each for key, each in new.items()}
         counts = Counts()

@@ -157,7 +157,7 @@ class Engine(Generic[OptimizerT]):
 
         sizes = [len(each) for each in (*on_device, *integers, shards)]
         sums, bits, tallies, changes, all_peaks, all_counts, uses, agreed = fetched.split(sizes)
-        if changes:
+        if any(changes.tolist()):
             watch.report()
         each = [n / loss_scale for n in norms.norms_from(shards, sums.tolist(), agreed.tolist())]
         by_name = dict(zip(gradients, each, strict=True))
