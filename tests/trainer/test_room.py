@@ -47,6 +47,8 @@ def test_a_stage_that_cannot_fit_is_refused_at_the_first_start(tmp_path):
     assert "stages[0], at 2, cannot fit" in output and "attention dropout on a CPU" in output
     assert not list((lab / "run").glob("step*"))
     lab.train("run", "--model.attention_dropout=0", "--stop_at=1", ranks=1)
+    assert "cannot fit" in lab.resume("run", ranks=1, exit_code=2)
+    lab.resume("run", "--stop_at=2", ranks=1)  # It ends before that stage.
 
 
 @pytest.fixture
