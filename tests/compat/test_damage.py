@@ -208,7 +208,8 @@ def test_random_damage_gives_only_our_errors(copy_of, tmp_path, format):
     else:
         folder = copy_of(format)
     good, generator, refusals = tensors_of(open_foreign(folder)), random.Random(format), 0
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    unread = ("tokenizer", "generation")  # No tensor depends on these.
+    files = sorted(x for x in folder.rglob("*") if x.is_file() and not x.name.startswith(unread))
     for _ in range(int(os.environ.get("DAMAGE_TRIALS", 25))):
         original = (file := generator.choice(files)).read_bytes()
         file.write_bytes(damage(original, generator))

@@ -367,8 +367,8 @@ def test_a_failing_store_gives_an_error_without_credentials(store, fault, monkey
     monkeypatch.setenv(retry.TIMEOUT_VARIABLE, "0.5")
     caplog.set_level(logging.DEBUG)
     store.faults = itertools.repeat(fault)
-    with pytest.raises(StorageError, match="s3://bucket/b") as error:
-        remote.size("s3://bucket/b")
+    with pytest.raises(StorageError, match="s3://bucket/failing") as error:
+        remote.size("s3://bucket/failing")
     assert "hunter2" not in "".join(traceback.format_exception(error.value)) + caplog.text
 
 
@@ -389,4 +389,4 @@ def test_mistakes_in_the_setup_are_not_retried(store, monkeypatch, tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             remote.size(url)
-    assert store.requests == []
+    assert set(store.requests) <= {"/bucket/failing"}  # A try that the test above gave up on.

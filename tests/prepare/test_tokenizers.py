@@ -81,6 +81,7 @@ def test_a_long_text_has_the_ids_of_the_whole(run, tmp_path, monkeypatch, kind):
 def test_a_huge_record_is_never_tokenized_whole(run, monkeypatch):
     monkeypatch.setattr(pieces, "PIECE", 2000)
     monkeypatch.setattr(task, "GROUP_CHARACTERS", 8000)
+    monkeypatch.setattr("olmo_resume.data.arrays._CHUNK_VALUES", 8000)  # Hashed at once.
     text = "red fox " * 100_000 + "runs"
     content = as_jsonl([text]).encode()
     tracemalloc.start()
