@@ -8,7 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from olmo_resume.config.stages import value_at
+from olmo_resume.config.fields import alternatives
+from olmo_resume.config.keys import split_key, type_at, value_at, with_value
+from olmo_resume.config.stages import optional_section
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.tracking.history import EVENTS, METRICS, read_events
 
@@ -33,12 +35,10 @@ class SettingChange(Struct):
 
 
 def put(settings: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        if not isinstance(settings.get(section), dict):
-            settings[section] = {}
-        settings = settings[section]
-    settings[name] = value
+    keys = split_key(key, settings)
+    if value is None and type(None) not in alternatives(type_at(keys)):
+        keys = optional_section(keys) or keys  # It had no value, since its section was null.
+    settings.update(with_value(settings, keys, value))
 
 
 class Instance(Struct):

@@ -16,7 +16,10 @@ from typing import Any
 from olmo_resume.checkpoint.branches import Branch, Tree, run_tag
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
+from olmo_resume.config.keys import is_under, value_at
 from olmo_resume.config.secrets import without_secrets
+from olmo_resume.config.sections import StageConfig
+from olmo_resume.config.stages import SOURCES, path_of
 from olmo_resume.data.identity import Survey, fingerprint
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.optim.regrouping import places
@@ -55,6 +58,41 @@ def _roster(callbacks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         suffix = f" #{seen[name]}" if seen[name] > 1 else ""
         roster[f"callback {name}{suffix}"] = {"name": name, "args": each.get("args")}
     return roster
+
+
+def stages(source: Source, declared: Sequence[StageConfig]) -> None:
+    """Up to 0.2.0, a stage that named a source with a dot was stored as setting all the sources.
+
+    Which of their keys it did set is taken from the config's stage at the same point.
+    """
+    keys_at = {stage.at: list(stage.set) for stage in declared}
+
+    def by_key(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+        if not (sources := values.get("data.sources")) or not any("." in name for name in sources):
+            return dict(values)
+        own = [key for key in keys if is_under(path_of(key), SOURCES) and key != "data.sources"]
+        whole = {key: value_at(sources, path_of(key)[2:]) for key in own}
+        return whole | {
+            key: value for key, value in values.items() if key != "data.sources" or not own
+        }
+
+    def each_by_key(stored: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        return [{**s, "set": by_key(s["set"], keys_at.get(s["at"], ()))} for s in stored]
+
+    config, parts = dict(source.description.config), dict(source.description.parts)
+    if config.get("stages"):
+        config["stages"] = each_by_key(config["stages"])
+    if part := parts.get("stages"):
+        past = each_by_key(part["past"])
+        keys = [key for stage in past for key in stage["set"]]
+        if past != part["past"]:
+            parts["stages"] = part | {"past": past, "replaced": _replaced(part["replaced"], keys)}
+    source.description = replace(source.description, config=config, parts=parts)
+
+
+def _replaced(stored: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    whole = {"data": {"sources": stored.get("data.sources")}}
+    return {key: stored.get(key, value_at(whole, path_of(key))) for key in keys}
 
 
 def group_members(source: Source, optimizers: Sequence[Mapping[str, Any]]) -> None:

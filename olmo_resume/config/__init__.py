@@ -1,7 +1,7 @@
 """Typed settings under classic OLMo's names, read from YAML and the command line."""
 
 from olmo_resume.config.dump import config_to_dict, config_to_yaml
-from olmo_resume.config.loader import config_from_dict, load_config, stage_configs
+from olmo_resume.config.loader import config_from_dict, load_config
 from olmo_resume.config.reading.yaml_reader import read_yaml
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import (
@@ -14,6 +14,7 @@ from olmo_resume.config.sections import (
     OptimizerConfig,
     SpikesConfig,
 )
+from olmo_resume.config.stages import stage_configs
 
 __all__ = [
     "CheckpointConfig",

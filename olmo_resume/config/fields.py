@@ -11,6 +11,15 @@ from typing import Any
 
 KINDS = ("operational", "training", "structural", "data", "one_shot")
 
+# The limits of numbers, far beyond any run's. docs/config.md lists them.
+MAX_SECONDS = 1_000_000_000  # Timeouts are held as nanoseconds in 64 bits.
+MAX_FACTOR = 1_000_000_000  # A rate, a decay or a scale. The product of four fits in fp32.
+MAX_FLOAT32 = 3e38  # A threshold, which may be set high so that it never acts.
+MAX_WIDTH = 1 << 17  # Of the model, or of its heads.
+MAX_LENGTH = 1 << 24  # Of what a rank holds item by item: a batch, a sequence, a vocabulary.
+MAX_BATCHES = 10**12  # So that a place in the data, counted in instances, fits in 64 bits.
+MAX_STAGES = 500  # Every start checks each of them.
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -18,6 +27,7 @@ class Rules:
     choices: tuple[str, ...] = ()
     least: float | None = None
     most: float | None = None
+    limit: float | None = None  # Of its size, either way. Unlike `most`, it is only practical.
     above: float | None = None
     below: float | None = None
     path: bool = False  # A leading ~ is the home folder.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from olmo_resume.config.duration import parse_duration
-from olmo_resume.config.reading.tree import quoted
+from olmo_resume.config.reading.origins import quoted
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import DataConfig, ModelConfig
 

@@ -7,10 +7,29 @@ import math
 from dataclasses import dataclass, field
 
 from olmo_resume.config import sections
-from olmo_resume.config.fields import data_order, obsolete, one_shot, operational, training
+from olmo_resume.config.fields import (
+    MAX_BATCHES,
+    MAX_FACTOR,
+    MAX_LENGTH,
+    MAX_SECONDS,
+    data_order,
+    obsolete,
+    one_shot,
+    operational,
+    training,
+)
 
 _FORMATS = ("torch_legacy", "torch_new", "local", "olmo_core")
 _DERIVED = "it follows from the global batch and the microbatch size"
+
+
+@dataclass(frozen=True)
+class Written:
+    """A setting before its interpolations are resolved, as JSON."""
+
+    in_file: str
+    with_overrides: str
+    defaults: frozenset[tuple[str | int, ...]]  # The keys at or under it that neither states.
 
 
 @dataclass
@@ -27,7 +46,7 @@ class TrainConfig:
     tokenizer: sections.TokenizerConfig = operational(sections.TokenizerConfig)
 
     # The step.
-    global_train_batch_size: int = training(512, least=1)
+    global_train_batch_size: int = training(512, least=1, limit=MAX_LENGTH)
     device_train_microbatch_size: int | str = training(16, "auto", least=1)
     device_train_batch_size: int | None = obsolete(_DERIVED, None)
     device_train_grad_accum: int | None = obsolete(_DERIVED, None)
@@ -36,7 +55,7 @@ class TrainConfig:
     precision: str | None = training(None, *sections.PRECISIONS)
     float8: sections.Float8Config | None = training(None)  # New.
     softmax_auxiliary_loss: bool = training(False)
-    auxiliary_loss_multiplier: float | None = training(1e-4, least=0)
+    auxiliary_loss_multiplier: float | None = training(1e-4, least=0, limit=MAX_FACTOR)
     fused_loss: bool | None = training(None)
     loss_denominator: str = training("tokens", "tokens", "targets")  # New.
     loss_groups: int = training(1, least=1, most=1 << 20)  # New.
@@ -44,10 +63,10 @@ class TrainConfig:
 
     # Ranks and kernels.
     determinism: str = training("portable", "portable", "fixed", "off")  # New.
-    reduce_group_size: int = training(8, least=1)  # New.
+    reduce_group_size: int = training(8, least=1, limit=MAX_LENGTH)  # New.
     context_parallel: int = training(1, least=1)  # New.
     threads: int | None = training(None, least=1, most=4096)  # New. Null: the checkpoint's, or 1.
-    hang_timeout: float = operational(1800.0, above=0)  # New. In seconds.
+    hang_timeout: float = operational(1800.0, above=0, limit=MAX_SECONDS)  # New. In seconds.
     distributed_strategy: str | None = training("fsdp", "fsdp", "ddp", "single")
     fsdp: sections.FSDPConfig | None = training(sections.FSDPConfig)
     ddp: sections.DDPConfig | None = training(None)
@@ -90,11 +109,11 @@ class TrainConfig:
     load_path: str | None = operational(None, path=True)
     load_path_sharded_checkpointer: str | None = obsolete("formats are detected", None, *_FORMATS)
     try_load_latest_save: bool = operational(False)
-    epoch: int | None = one_shot(None, least=0)
+    epoch: int | None = one_shot(None, least=0, limit=1_000_000)
     reset_optimizer_state: bool = one_shot(False)
     reset_trainer_state: bool = one_shot(False)
     restore_dataloader: bool = one_shot(True)
-    fast_forward_batches: int | None = one_shot(None, least=0)
+    fast_forward_batches: int | None = one_shot(None, least=0, limit=MAX_BATCHES)
 
     # Evaluation.
     evaluators: list[sections.EvaluatorConfig] = operational([])
@@ -117,6 +136,10 @@ class TrainConfig:
 
     # No setting: the variables that any `args` read, so that their values are never stored.
     from_environment: dict[str, str] = field(default_factory=dict, repr=False, compare=False)
+    # No setting: how the file and the overrides gave each key that a stage sets.
+    written: dict[tuple[str | int, ...], Written] = field(
+        default_factory=dict, repr=False, compare=False
+    )
 
     @property
     def data_seed(self) -> int:

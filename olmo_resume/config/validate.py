@@ -11,7 +11,7 @@ from olmo_resume.config.dump import plain
 from olmo_resume.config.fields import Setting, settings_of
 from olmo_resume.config.meaning import meaningless
 from olmo_resume.config.optimizers import optimizer_conflicts, optimizer_notices
-from olmo_resume.config.reading.tree import quoted
+from olmo_resume.config.reading.origins import quoted
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.secrets import missing_secrets
 from olmo_resume.config.sections import PRECISIONS, DataConfig, ModelConfig
@@ -218,7 +218,8 @@ def _source_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
 
 def check_trainable(config: TrainConfig) -> None:
     """Refuse a config that can be planned but not trained."""
-    for _, problem in conflicts(config):  # It may have been built in Python.
+    # It may have been built in Python. With stages, `obstacles` checks each as it makes it.
+    for _, problem in () if config.stages else conflicts(config):
         raise ConfigError(problem)
     for problem in obstacles(config):
         raise ConfigError(problem)
@@ -228,7 +229,7 @@ def check_trainable(config: TrainConfig) -> None:
 
 def obstacles(config: TrainConfig) -> Iterator[str]:
     """What must still be set before the config can be trained."""
-    from olmo_resume.config.loader import stage_configs  # The loader imports this module.
+    from olmo_resume.config.stages import stage_configs  # That imports this module.
 
     if not _has_source(config.data):
         yield (

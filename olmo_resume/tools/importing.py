@@ -17,8 +17,8 @@ from olmo_resume.compat.olmo_core import importing as from_core
 from olmo_resume.compat.olmo_core.reader import CoreSource
 from olmo_resume.config import ModelConfig, load_config
 from olmo_resume.config.dump import escape, plain
+from olmo_resume.config.reading.origins import Origins, SizeLimit
 from olmo_resume.config.reading.overrides import apply_overrides
-from olmo_resume.config.reading.tree import SizeLimit, from_plain
 from olmo_resume.config.reading.yaml_reader import to_yaml
 from olmo_resume.config.sections import RopeScalingConfig
 from olmo_resume.config.validate import obstacles
@@ -54,10 +54,10 @@ def write_config(
     values = escape(head | values)
     data = values.pop("data")  # Last, since it may list many files.
     values |= {"save_folder": "runs/${run_name}", "try_load_latest_save": True, "data": data}
-    tree = from_plain(values, "the imported config", SizeLimit())
-    apply_overrides(tree, overrides)
+    source = "the imported config"
+    values = apply_overrides(SizeLimit().copy(values, source), Origins(source), overrides)
     comments = textwrap.wrap(printable(" ".join(notes)), 98, break_long_words=False)
-    text = "".join(f"# {line}\n" for line in comments) + _as_yaml(tree.plain())
+    text = "".join(f"# {line}\n" for line in comments) + _as_yaml(values)
     remarks = _check(text, output)
     output.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(output, text)

@@ -1,5 +1,6 @@
 """Runs a past step again, in a scratch folder, and compares it with the run's log."""
 
+import copy
 import json
 import os
 import tempfile
@@ -25,8 +26,10 @@ from olmo_resume.config.consent import (
     with_variables,
 )
 from olmo_resume.config.dump import plain
+from olmo_resume.config.keys import first_null, names_files, value_at, with_value
 from olmo_resume.config.loader import with_overrides
-from olmo_resume.config.stages import value_at
+from olmo_resume.config.passed import Passed
+from olmo_resume.config.stages import keys_set_by
 from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.launch.local import LocalJob
@@ -134,21 +137,24 @@ def _config_of(
     for change in timeline.changes_after(step):
         if change.kind != "one_shot":
             change.undo(settings)
-    staged = {key for stage in settings["stages"] for key in stage["set"]}
-    edited = any(
-        c.key in FILE_SETTINGS for at in timeline.current if at.step == start for c in at.changes
-    )
+    at_start = [change for at in timeline.current if at.step == start for change in at.changes]
+    edited = any(change.key in FILE_SETTINGS for change in at_start)
     settings["data"]["on_change"] = "continue" if edited else "refuse"
-    for key in {*staged, *FILE_SETTINGS} & {change.key for change in timeline.changes_after(step)}:
-        # What an edit replaced may have been a later stage's value, and not the config's own.
-        at_start = (
-            c.new for at in timeline.current if at.step == start for c in at.changes if c.key == key
-        )
-        put(
-            settings,
-            key,
-            [value_at(read_manifest(str(saved)).description.config, key), *at_start][-1],
-        )
+    checkpoint = read_manifest(str(saved)).description
+    in_force = copy.deepcopy(checkpoint.config)
+    for change in at_start:
+        put(in_force, change.key, change.new)
+    for key in {*FILE_SETTINGS} & {change.key for change in timeline.changes_after(step)}:
+        put(settings, key, value_at(in_force, key))
+    # What an edit replaced may have been a later stage's value, and not the config's own. And a
+    # stage may have hidden an override, which was then dropped with no change on record.
+    declared = config_from_dict(settings)
+    passed = Passed.from_part(checkpoint.parts.get("stages", {})).resumed_with(declared)
+    folded = plain(passed.settings_in_force(declared))
+    for keys in keys_set_by(declared.stages):
+        value = value_at(in_force, keys)
+        if not names_files(keys) and value != value_at(folded, keys):
+            settings = with_value(settings, first_null(in_force, keys), value)
     settings |= dict.fromkeys(_SWITCHED_OFF)  # Last, since an undone change may have set one.
     settings |= {"save_folder": scratch, "stop_at": step, "sinks": [], "dry_run": False}
     settings |= {"python_profiling": False, "torch_profiling": False, "tensorboard": False}

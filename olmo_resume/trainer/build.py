@@ -46,11 +46,13 @@ from olmo_resume.trainer.resume.folder import (
 )
 from olmo_resume.trainer.resume.restore import Restorer
 from olmo_resume.trainer.resume.selfcheck import SelfCheck
+from olmo_resume.trainer.room import check_state_fits
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.guard import SpikeGuard
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
 from olmo_resume.trainer.spikes.rollback import Rollbacks
 from olmo_resume.trainer.spikes.skip_step import SkipStep
+from olmo_resume.trainer.stage_trial import try_stages
 from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
@@ -106,6 +108,8 @@ def build_trainer(
         caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
     with world.together():
         check_recipes(stage_configs(declared), world.device)
+    check_state_fits(config, world)
+    stage_trials = try_stages(stages, world)
     engine = _build_engine(config, world, environment)
     custom = UserCallbacks(parts, engine, recorder)
     custom.show_model()
@@ -115,7 +119,17 @@ def build_trainer(
     folder = RunFolder(declared, world, store, recorder)
     check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
     check.doubts.append(parts.doubts)
-    restorer = Restorer(engine, state, timetable, stages, data, environment, recorder.warn, beat)
+    restorer = Restorer(
+        engine=engine,
+        state=state,
+        timetable=timetable,
+        stages=stages,
+        data=data,
+        environment=environment,
+        warn=recorder.warn,
+        beat=beat,
+        stage_trials=stage_trials,
+    )
     checkpointer = Checkpointer(
         *(config, stages, engine, state, timetable, data, environment, store, recorder),
         *(check.take_probe, beat, custom),

@@ -14,6 +14,8 @@ from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.memory import LeastMemory, least_memory
+from olmo_resume.model.sizes import parameter_count
+from olmo_resume.optim.optimizer import MOMENTS
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,22 @@ class Room:
                     f"{(state + need.total) / 2**30:,.1f} GiB on a rank, which has "
                     f"{capacity / 2**30:,.1f}. {_advice(stage, need, state)}"
                 )
+
+
+def check_state_fits(config: TrainConfig, world: World) -> None:
+    """Refuse a built-in model that is too large, before any of it is allocated. Collective."""
+    if config.model.custom:
+        return
+    count = parameter_count(config.model)
+    # In fp32, and spread over all ranks. `Room` counts the rest once the model is built.
+    weights, capacity = 4 * count / world.size, min(world.gather(total_bytes(world)))
+    moments = weights * min(len(MOMENTS[rule]) for rule in config.optimizer.rules)
+    if weights + moments > capacity:
+        raise ConfigError(
+            f"The model cannot fit: by count its {count:,} parameters and the optimizer's state "
+            f"need {(weights + moments) / 2**30:,.1f} GiB on a rank, which has "
+            f"{capacity / 2**30:,.1f}. Make the model smaller, or shard it over more ranks."
+        )
 
 
 def _advice(stage: _Stage, need: LeastMemory, state: int) -> str:

@@ -1,8 +1,8 @@
 """Takes a run from stage to stage, and back to the stage of any checkpoint that it loads."""
 
 import copy
+import itertools
 import json
-import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
@@ -10,14 +10,14 @@ from typing import Any
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig, config_to_dict, stage_configs
 from olmo_resume.config.changes import Change
-from olmo_resume.config.dump import plain
-from olmo_resume.config.stages import STAGED, parts_using, value_at
+from olmo_resume.config.keys import Keys, dotted, is_under, names_files, value_at, without_files
+from olmo_resume.config.passed import Passed
+from olmo_resume.config.stages import SOURCES, STAGED, fold, keys_set_by, parts_using, path_of
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.schedule import has_reached
 from olmo_resume.progress import Progress
 
 Stage = dict[str, Any]  # As `config_to_dict` gives it.
-_PATHS = re.compile(r"(\b|_)paths\b")
 _MAY_BE_AS_TRAINED = (
     *("softmax_auxiliary_loss", "auxiliary_loss_multiplier"),
     *("optimizer.betas", "optimizer.eps", "optimizer.weight_decay"),
@@ -34,27 +34,35 @@ class Stages:
     """
 
     def __init__(self, declared: TrainConfig) -> None:
-        self.declared, self._stored = declared, config_to_dict(declared)
-        self.config = copy.deepcopy(declared)
-        self.number = 0  # How many stages have begun.
+        # One that was built in Python may spell its stages in any way.
+        self.declared = replace(declared, stages=stage_configs(declared)[0].stages)
+        self._stored, self._keys = config_to_dict(self.declared), keys_set_by(self.declared.stages)
+        self._passed, self._folded = Passed(), fold(self.declared, edits={})
+        self.config = copy.deepcopy(self._folded[0].config)
         self.rebuilds: dict[str, Callable[[], None]] = {}  # Collective, and called in this order.
-        self._keys = _keys(self._stored["stages"])
-        self._configs = stage_configs(declared)
-        self._sources = {name for config in self._configs for name in config.data.sources or ()}
-        self._replaced: dict[str, Any] = {}  # The config's own values, when a stage last set them.
+        self._sources = {name for each in self._folded for name in each.config.data.sources or ()}
         # The settings that OLMo ignored, each as it was `stated` and as it was `trained`.
         self._as_trained: dict[str, dict[str, Any]] = {}
-        self._first = declared  # With those put in.
-        self._overruled: list[str] = []  # Keys with new files, which a past stage replaces.
+        self._overruled: list[Keys] = []  # Those with new files, which a past stage replaces.
+
+    @property
+    def number(self) -> int:
+        """How many stages have begun."""
+        return self._passed.count
 
     @property
     def in_force(self) -> dict[str, Any]:
         """The present value of each key that any stage sets."""
         return self._values(self._keys)
 
-    def _values(self, keys: list[str]) -> dict[str, Any]:
-        settings = config_to_dict(self.config) if keys else {}
-        return {key: value_at(settings, key) for key in keys}
+    def _values(self, paths: list[Keys]) -> dict[str, Any]:
+        settings = config_to_dict(self.config) if paths else {}
+        return {dotted(keys): value_at(settings, keys) for keys in paths}
+
+    @property
+    def spelt_out(self) -> TrainConfig:
+        """The declared config, as the run's config.yaml states it."""
+        return self._passed.spelt_out(self.declared, in_force=self.config)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -69,14 +77,18 @@ class Stages:
 
     def each_changing(self, part: str) -> list[TrainConfig]:
         """The configs of the stages to come that set something which this part is made from."""
-        pairs = [*zip(self.declared.stages, self._configs[1:], strict=True)][self.number :]
-        return [c for stage, c in pairs if any(part in parts_using(key) for key in stage.set)]
+        pairs = [*zip(self.declared.stages, self._folded[1:], strict=True)][self.number :]
+        return [
+            later.config
+            for stage, later in pairs
+            if any(part in parts_using(key) for key in stage.set)
+        ]
 
     @property
     def to_come(self) -> list[tuple[str, TrainConfig]]:
         """Each later stage's name, for a message, and its config."""
         stages = [*enumerate(self.declared.stages)][self.number :]
-        return [(f"stages[{n}], at {stage.at},", self._configs[n + 1]) for n, stage in stages]
+        return [(f"stages[{n}], at {stage.at},", self._folded[n + 1].config) for n, stage in stages]
 
     def is_due(self, progress: Progress) -> bool:
         """Whether another stage begins before the next step."""
@@ -84,13 +96,11 @@ class Stages:
 
     def begin(self, progress: Progress) -> list[Change]:
         """Go on to the stage of the next step, past any that are too short to hold one."""
-        number = self.number
-        for stage in self.config.stages:
-            if not has_reached(progress, stage.at):
-                break
-            self._replaced |= {key: value_at(self._stored, key) for key in stage.set}
-            number += 1
-        return self._switch(number)
+        return self._switch(self._passed.up_to(self._number_at(progress), self.declared))
+
+    def _number_at(self, progress: Progress) -> int:
+        due = itertools.takewhile(lambda stage: has_reached(progress, stage.at), self.config.stages)
+        return self.number + len(list(due))
 
     def follow(self, saved: Description, *, own: bool) -> str | None:
         """Go to a checkpoint's stage. If the config rewrites its past, say how, and go to none."""
@@ -103,34 +113,31 @@ class Stages:
         if (problem := _rewritten(past, declared, saved, sources)) or not past:
             self.restart()
             return problem
-        # Of a stage and an edit to the config's own value, the later one holds.
-        now = {key: value_at(self._stored, key) for key in _keys(declared[: len(past)])}
-        self._replaced = {key: part["replaced"].get(key, value) for key, value in now.items()}
-        settings = plain(self.declared)
-        edits = {
-            key: value_at(settings, key)
-            for key, old in self._replaced.items()
-            if _less_paths({key: old}) != _less_paths({key: now[key]})
-        }
+        passed = Passed.from_part(part).resumed_with(self.declared)
         self._overruled = [
-            key
-            for key in (now if own else ())
-            if key.endswith("paths") and _names(now[key]) - _names(self._replaced[key])
+            keys
+            for keys, then in (passed.replaced.items() if own else ())
+            if names_files(keys)
+            and _names(value_at(self._stored, keys))
+            - _names(then.value)
+            - _names(value_at(saved.config, keys))
         ]
-        stages = list(self.declared.stages)
-        for number, stage in enumerate(stages[: len(past)]):
-            stages[number] = replace(stage, set={k: edits.get(k, v) for k, v in stage.set.items()})
-        self._configs = stage_configs(replace(self._first, stages=stages))
-        self._switch(len(past))
+        self._go_to(passed)
         return None
 
     def refuse_overruled_files(self) -> None:
         """They would be accepted, and never read."""
-        for key in self._overruled if self.number else ():
+        for key in map(dotted, self._overruled if self.number else ()):
             raise ConfigError(
                 f"{key} names new files, but a stage that is past has replaced it, so they would "
                 f"never be read. Put it back. To train on them now, add a stage that sets {key}."
             )
+
+    def refuse_incomplete_sections(self, progress: Progress) -> None:
+        """Only a stage that has begun can supply what a section of the config lacks."""
+        for each in self._folded[self._number_at(progress) :]:
+            if each.problem:
+                raise ConfigError(each.problem)
 
     def _keep_as_trained(self, saved: Description, *, own: bool) -> None:
         """Go on with the values that OLMo really used, where the user has not chosen others."""
@@ -143,33 +150,30 @@ class Stages:
             and value_at(self._stored, key) in values.values()
             and not is_new_run
         }
-        self._first = copy.deepcopy(self.declared) if self._as_trained else self.declared
-        for key, values in self._as_trained.items():
-            holder, name = _place_of(self._first, key)
-            setattr(holder, name, type(getattr(holder, name))(values["trained"]))
 
     def restart(self) -> None:
         """Go back to before the first stage."""
-        self._configs, self._replaced = stage_configs(self._first), {}
-        self._switch(0)
+        self._go_to(Passed())
 
     def saved_parts(self) -> dict[str, Any]:
         """A checkpoint's config lists the stages to come. This is what it knows of the others."""
-        past = self._stored["stages"][: self.number]
-        parts = {"stages": {"past": past, "replaced": dict(self._replaced)}} if past else {}
+        parts = {"stages": self._passed.to_part(self.declared)} if self.number else {}
         return parts | ({"as_trained": self._as_trained} if self._as_trained else {})
 
-    def _switch(self, number: int) -> list[Change]:
+    def _go_to(self, passed: Passed) -> None:
+        trained = {path_of(key): values["trained"] for key, values in self._as_trained.items()}
+        edits = {**passed.edits(self.declared), **({0: trained} if trained else {})}
+        self._folded = fold(self.declared, edits=edits)
+        self._switch(passed)
+
+    def _switch(self, passed: Passed) -> list[Change]:
         """Put that stage's settings in force, and rebuild what depends on those that change."""
-        keys = list(dict.fromkeys([*self._keys, *_MAY_BE_AS_TRAINED]))
-        old, target = self._values(keys), self._configs[number]
-        for key in keys:
-            section = key.partition(".")[0]
-            if "." in key and None in (getattr(self.config, section), getattr(target, section)):
-                key = section  # An optional section, such as float8, comes and goes whole.
-            setattr(*_place_of(self.config, key), copy.deepcopy(getattr(*_place_of(target, key))))
-        self.number, self.config.stages = number, target.stages
-        pairs = ((key, old[key], new) for key, new in self._values(keys).items())
+        paths = list(dict.fromkeys([*self._keys, *map(path_of, _MAY_BE_AS_TRAINED)]))
+        old, target = self._values(paths), self._folded[passed.count].config
+        for keys in paths:
+            _copy_setting(keys, source=target, destination=self.config)
+        self._passed, self.config.stages = passed, target.stages
+        pairs = ((key, old[key], new) for key, new in self._values(paths).items())
         changes = [Change(key, was, new, "training") for key, was, new in pairs if was != new]
         stale = {part for change in changes for part in parts_using(change.key)}
         for part, rebuild in self.rebuilds.items():
@@ -178,10 +182,12 @@ class Stages:
         return changes
 
 
-def _place_of(config: TrainConfig, key: str) -> tuple[object, str]:
-    """The object and the attribute to replace. Sections stay, since parts hold those too."""
-    name, *inner = (part.partition("[")[0] for part in key.split("."))
-    return (getattr(config, name), inner[0]) if inner else (config, name)
+def _copy_setting(keys: Keys, *, source: Any, destination: Any) -> None:
+    """Sections stay, since parts hold those too. An optional one, such as float8, comes whole."""
+    name = str(keys[0])
+    if keys[1:] and None not in (getattr(source, name), getattr(destination, name)):
+        source, destination, name = getattr(source, name), getattr(destination, name), str(keys[1])
+    setattr(destination, name, copy.deepcopy(getattr(source, name)))
 
 
 def in_words(changes: Iterable[Change]) -> str:
@@ -189,19 +195,10 @@ def in_words(changes: Iterable[Change]) -> str:
     return "; ".join(told) or "no setting changes"
 
 
-def _keys(stages: list[Stage]) -> list[str]:
-    return list(dict.fromkeys(key for stage in stages for key in stage["set"]))
-
-
-def _names(paths: list[str] | None) -> set[str]:
-    return {path.rpartition("/")[2] for path in paths or ()}
-
-
-def _less_paths(values: Any) -> Any:
-    """Files may move: it is their content that is compared, elsewhere."""
-    if not isinstance(values, dict):
-        return values
-    return {key: None if _PATHS.search(key) else _less_paths(each) for key, each in values.items()}
+def _names(paths: list[str] | str | None) -> set[str]:
+    return {
+        path.rpartition("/")[2] for path in ([paths] if isinstance(paths, str) else paths or ())
+    }
 
 
 def _steering(stage: Stage, sources: Collection[str] = ()) -> Any:
@@ -209,14 +206,13 @@ def _steering(stage: Stage, sources: Collection[str] = ()) -> Any:
 
     One that is dropped or renamed must leave the past stages too.
     """
-    kept = tuple(f"data.sources.{name}." for name in sources)
-    passed_over = "save_", "eval_", "data.sources."
-    steers = {
-        key: value
-        for key, value in stage["set"].items()
-        if f"{key}.".startswith(kept) or not key.startswith(passed_over)
-    }
-    return stage["at"], _less_paths(steers)
+    steers = {}
+    for key, value in stage["set"].items():
+        keys = path_of(key)
+        is_of_another_source = is_under(keys, SOURCES) and keys[2:] and keys[2] not in sources
+        if not (is_of_another_source or key.startswith(("save_", "eval_"))):
+            steers[keys] = without_files(value, keys)
+    return stage["at"], steers
 
 
 def _is_past(stage: Stage, saved: Description) -> bool:

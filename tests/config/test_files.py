@@ -7,7 +7,7 @@ import pytest
 
 from olmo_resume.config import TrainConfig, config_to_yaml, load_config
 from olmo_resume.config.fields import all_settings
-from olmo_resume.config.reading.tree import MAX_BYTES
+from olmo_resume.config.reading.origins import MAX_BYTES
 from olmo_resume.errors import ConfigError
 
 CLEAN = """\
@@ -32,8 +32,7 @@ evaluators:
     [
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-32"),
+        f"\ufeff{CLEAN}".encode("utf-16-be"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", "  # note\n\n"),
@@ -43,7 +42,7 @@ evaluators:
         f"---\n{CLEAN}...\n---\n",
         CLEAN + "optimizer:\n  # learning_rate: 1\n",
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_saved_another_way_it_is_the_same_config(load, content):
     config = load(content)
@@ -54,16 +53,18 @@ def test_saved_another_way_it_is_the_same_config(load, content):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ("seed: 1\nmodel: {}\nseed: 2", ["line 3", "'seed' is set twice", "line 1"]),
+        ("seed: 1\nmodel: {}\nseed: 2", ["line 3", "duplicate key seed"]),
+        ("data:\n datasets:\n  1.10: [a]\n  1.10: [b]", ["line 4", "duplicate key 1.10"]),
         ("model:\n\td_model: 48", ["line 2", "tab"]),
-        ("seed:\xa01\nrun_name: a", ["line 2", "looks like a space"]),
+        ("seed:\xa01\nrun_name: a", ["line 2", "plain spaces"]),
         ("seed: 1\n---\nseed: 2", ["line 3", "second YAML document"]),
         ("seed: 1\nrun_name: café".encode("latin-1"), ["line 2", "UTF-8"]),
-        ("seed: 1\nrun_name: a\x07", ["line 2", r"\x07"]),
+        ("seed: 1\nrun_name: a\x07", ["line 2", "control characters"]),
         ("data:\n  paths: [a,\nseed: 1", ["not valid YAML", "from line 2"]),
         ("data: {paths: *npy}", ["alias", "quotes"]),
         ("data: &a {paths: *a}", ["alias"]),
-        ("seed: !!python/object/apply:os.getpid []", ["tag", "not allowed"]),
+        ("seed: !!python/object/apply:os.getpid []", ["line 1", "tag", "Remove it"]),
+        ("seed: !!python/object/apply:pathlib.Path [a]", ["line 1", "tag"]),
         ("# nothing yet\n", ["is empty"]),
         ("- a\n- b", ["a list of 2"]),
     ],

@@ -131,12 +131,23 @@ def test_a_value_means_the_same_in_a_file_and_an_override(
         ("data: {skip: [10, 20]}", ["[[10, 20]]", "[[10], [20]]"]),
         ("data: {skip: [12:10]}", ["data.skip", "smaller number first"]),
         ("data: {skip: [0]}", ["counting from 1"]),
+        ("data: {skip: [9223372036854775809]}", ["data.skip", "limit is 1,000,000,000,000."]),
+        ("hang_timeout: 1e10", ["hang_timeout", "limit is 1,000,000,000."]),
+        ("optimizer: {learning_rate: 1e39}", ["learning_rate", "limit is 1,000,000,000."]),
+        ("model: {d_model: 1048576}", ["d_model", "limit is 131,072."]),
+        ("stages: [{at: 1, set: {optimizer.eps: 1e39}}]", ["stages[0].set", "eps", "limit is"]),
+        ("optimizer: {ns_coefficients: [1, -1e39, 1]}", ["ns_coefficients[1]", "limit is"]),
+        ("stop_at: 1e19", ["stop_at", "at most 9,223,372,036,854,775,807"]),
     ],
 )
 def test_a_mistake_is_named_with_its_place(refusal, text, expected):
     message = refusal(text)
     assert message.startswith("run.yaml, line ")
     assert all(part in message for part in expected), message
+
+
+def test_a_stored_config_is_not_held_to_the_limits():
+    assert config_from_dict({"hang_timeout": 5e9}).hang_timeout == 5e9
 
 
 def test_a_message_holds_no_credentials_or_escapes(refusal):

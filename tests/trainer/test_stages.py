@@ -8,8 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch
 
 from olmo_resume import train
+from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.cli.main import main as command
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
@@ -205,3 +207,82 @@ def test_a_new_mix_is_no_spike_and_its_sources_may_be_renamed_later(tmp_path):
     assert "exact continuation" in lab.resume("run", *mix("sums"), "--stop_at=24", ranks=1)
     lab.resume("run", *mix("sums", weight=0), ranks=1)
     assert ["sources/sums/loss" in row for row in lab.rows("run")[-2:]] == [True, False]
+
+
+def test_an_override_that_is_dropped_after_two_stages_leaves_the_second_stages_rate(tmp_path):
+    stages = [{"at": at, "set": {"optimizer.learning_rate": 1e-3 / at}} for at in (1, 4)]
+    lab = Lab(tmp_path, stages=stages, scheduler={"name": "constant"}, save_interval=1)
+    lab.train("run", "--stop_at=2", ranks=1)
+    lab.resume("run", "--optimizer.learning_rate=5e-4", "--stop_at=5", ranks=1)
+    assert "This is an exact continuation" in lab.resume("run", "--stop_at=6", ranks=1)
+    rates = [row["optim/learning_rate_group0"] for row in lab.rows("run")]
+    assert rates == [3e-3, 1e-3, 5e-4, 5e-4, 2.5e-4, 2.5e-4]
+    assert command(["replay", str(lab / "run"), "--step=4"]) == 0  # Under the dropped override.
+
+
+def test_a_source_that_a_stage_made_takes_overrides_once_that_stage_is_past(tmp_path):
+    lab = Lab(tmp_path, max_duration=4, save_interval=1)
+    source = "data.sources.cc-2024.10"
+    made = {f"{source}.paths": lab.paths[1:], f"{source}.weight": 3, f"{source}.max_passes": 9}
+    web = {"web": {"paths": lab.paths[:1]}}
+    mix = flags({"data.paths": "null", "data.sources": web, "stages": [{"at": 1, "set": made}]})
+    edit = f"--{source}.weight=2"
+    assert "has no paths until" in lab.train("run", *mix, edit, ranks=1, exit_code=2)
+    lab.train("run", *mix, "--stop_at=2", ranks=1)
+    lab.resume("run", *mix, edit, "--data.sources.web.weight=4", ranks=1)
+    sources = read_manifest(str(lab / "run" / "step4")).description.config["data"]["sources"]
+    kept = {"paths": lab.paths[1:], "label_mask_paths": None, "max_passes": 9}
+    assert (sources["web"]["weight"], sources["cc-2024.10"]) == (4, kept | {"weight": 2})
+    for step in (2, 4):
+        assert command(["replay", str(lab / "run"), f"--step={step}"]) == 0
+    assert command(["data", str(lab / "run"), "--step=1:4"]) == 0
+
+
+class Bigram(torch.nn.Module):
+    """With no layers or masks, and with 16 positions, or else as many as the config has."""
+
+    def __init__(self, config, grows=False):
+        super().__init__()
+        length = config.max_sequence_length if grows else 16
+        self.tokens = torch.nn.Embedding(config.vocab_size, config.vocab_size)
+        self.positions = torch.nn.Embedding(length, config.vocab_size)
+
+    def forward(self, input_ids):
+        return self.tokens(input_ids) + self.positions(torch.arange(input_ids.shape[1]))
+
+
+BIGRAM = {"custom": {"name": f"{__name__}.Bigram"}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "grows", "told"),
+    [
+        ({"fused_loss": True}, False, "fused_loss needs the built-in model's own head"),
+        ({"data.generate_attention_mask": True}, False, "takes no attention_mask"),
+        ({"model.max_sequence_length": 32}, False, "It raised IndexError at"),
+        ({"model.max_sequence_length": 32}, True, "positions.weight from (16, 101) to (32, 101)"),
+    ],
+)
+def test_a_stage_that_a_users_model_cannot_do_is_refused_at_the_first_start(
+    tmp_path, settings, grows, told
+):
+    stages = [{"at": 1, "set": {"model.max_sequence_length": 16}}, {"at": 2, "set": settings}]
+    lab = Lab(tmp_path, model=BIGRAM, stages=stages)
+    output = lab.train("run", f"--model.custom.args.grows={grows}", ranks=1, exit_code=2)
+    assert "stages[1], at 2, cannot run with this model" in output and told in output
+    assert not lab.rows("run")
+
+
+def test_trying_a_users_model_in_a_later_stage_changes_no_bit(tmp_path):
+    lab = Lab(tmp_path, model=BIGRAM, max_duration=3)
+    lab.train("staged", "--stages=[{at: 2, set: {precision: amp_bf16}}]", ranks=2)
+    lab.train("by hand", "--stop_at=2", ranks=1)
+    lab.resume("by hand", "--precision=amp_bf16", ranks=1)
+    assert_same_run(lab / "by hand", lab / "staged")
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_allocated(lab):
+    output = lab.train(
+        "vast", "--model.d_model=131072", "--model.n_layers=9999", ranks=1, exit_code=2
+    )
+    assert "The model cannot fit" in output

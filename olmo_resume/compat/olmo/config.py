@@ -23,7 +23,7 @@ def read_config(folder: str, notes: list[str]) -> dict[str, Any]:
         return {}
     try:
         with reading(location):
-            values = parse(Span.of_file(location).read().decode(), redact(location)).plain()
+            values = parse(Span.of_file(location).read(), redact(location))[0]
         if not isinstance(values, dict) or "model" not in values:
             raise damaged(location, "it is not an OLMo config")
         if unknown := _drop_unknown(values, TrainConfig):

@@ -164,7 +164,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     config = dataclasses.replace(
         config, **{key: getattr(defaults, key) for key in _RESET_TO_DEFAULT}
     )
-    values = parse(config_to_yaml(config), "config").plain()
+    values = parse(config_to_yaml(config).encode(), "config")[0]
     for key in _UNKNOWN_TO_OLMO:
         del values[key]
     for data in (values["data"], *(evaluator["data"] for evaluator in values["evaluators"])):

@@ -16,9 +16,10 @@ from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from olmo_resume.config.dump import escape
+from olmo_resume.config.keys import Keys
+from olmo_resume.config.reading.origins import Origins, SizeLimit, quoted, shown_key
 from olmo_resume.config.reading.resolvers import quote_arguments, resolvers
-from olmo_resume.config.reading.tree import Node, SizeLimit, from_plain, join, quoted
-from olmo_resume.config.secrets import HIDDEN
+from olmo_resume.config.secrets import HIDDEN, with_leaves
 from olmo_resume.errors import OlmoResumeError, StorageError, machine_fault
 from olmo_resume.storage.files import redact
 
@@ -30,37 +31,34 @@ _CALL = "${olmo_resume.value:%d}"
 
 
 def resolve(
-    tree: Node, unneeded: Collection[str], unmatched_globs: list[str] | None
-) -> dict[str, str]:
-    """Replace each interpolation by its value, and return the variables that any `args` read.
+    values: Any, origins: Origins, unneeded: Collection[str], unmatched_globs: list[str] | None
+) -> tuple[Any, dict[str, str]]:
+    """The values with each interpolation resolved, and the variables that any `args` read.
 
     `load_config` explains the arguments.
     """
     read: dict[str, str] = {}
-    pending: list[tuple[tuple, Node]] = []
+    pending: list[tuple[Keys, str]] = []
+    resolved: dict[Keys, Any] = {}
     chain: list[int] = []
     failures: list[OlmoResumeError] = []  # OmegaConf wraps what a resolver raises.
     limit = SizeLimit()
 
-    def with_calls(node: Node, keys: tuple) -> Any:
-        if isinstance(node.value, dict | list):
-            items = {at: with_calls(child, (*keys, at)) for at, child in node.children()}
-            return items if isinstance(node.value, dict) else list(items.values())
-        if not (isinstance(node.value, str) and "${" in node.value):
-            return node.value
-        pending.append((keys, node))
+    def as_call(keys: Keys, value: Any) -> Any:
+        if not (isinstance(value, str) and "${" in value):
+            return value
+        pending.append((keys, value))
         return _CALL % (len(pending) - 1)
 
     @functools.cache
-    def evaluate(index: int) -> Node:
-        keys, node = pending[index]
-        key = functools.reduce(join, keys)
+    def evaluate(index: int) -> Any:
+        keys, text = pending[index]
         parent = functools.reduce(operator.getitem, keys[:-1], root)
-        if problem := _too_large(node.value, len(chain)):
-            raise node.error(key, problem)
+        if problem := _too_large(text, len(chain)):
+            raise origins.error(keys, problem)
         chain.append(index)
         try:
-            parent[keys[-1]] = quote_arguments(node.value)  # In its place, for `${.sibling}`.
+            parent[keys[-1]] = quote_arguments(text)  # In its place, for `${.sibling}`.
             if OmegaConf.is_config(found := parent[keys[-1]]):
                 found = OmegaConf.to_container(found, resolve=True)
         except (OmegaConfBaseException, RecursionError) as error:
@@ -68,19 +66,19 @@ def resolve(
                 failures.append(outage)
             reason = str(error).partition("\n")[0].rpartition("while resolving interpolation: ")[2]
             reason = redact(reason.strip('".'))[:500]
-            problem = f"is {quoted(node.value)}, which cannot be resolved: {reason}."
-            failures.append(node.error(key, f"{problem} Correct it, or pass --{key}=VALUE."))
+            problem = f"is {quoted(text)}, which cannot be resolved: {reason}."
+            advice = f"Correct it, or pass --{shown_key(keys)}=VALUE."
+            failures.append(origins.error(keys, f"{problem} {advice}"))
             raise failures[0] from None
         parent[keys[-1]] = _CALL % chain.pop()
-        node.value, node.spelling = from_plain(found, node.origin, limit, len(keys)).value, None
-        return node
+        resolved[keys] = limit.copy(found, origins.of(keys), depth=len(keys))
+        return resolved[keys]
 
     def use(index: int) -> Any:
         try:
-            node = evaluate(index)
-            is_container = isinstance(value := node.plain(), dict | list)
+            is_container = isinstance(value := evaluate(index), dict | list)
             # `${a.b}` can look only into OmegaConf's containers, which are slow to make.
-            from_plain(value, node.origin, limit, weight=20 if is_container else 1)
+            limit.copy(value, origins.of(pending[index][0]), weight=20 if is_container else 1)
         except OlmoResumeError as error:
             failures.append(error)
             raise
@@ -97,12 +95,12 @@ def resolve(
     own: dict[str, Any] = {"olmo_resume.value": use, "oc.env": variable}
     for name, function in (resolvers(unmatched_globs) | own).items():
         OmegaConf.register_resolver(name, function, replace=True)
-    values = with_calls(tree, ())
-    root = OmegaConf.create(values if pending else {})
+    with_calls = with_leaves(values, as_call)
+    root = OmegaConf.create(with_calls if pending else {})
     for index, (keys, _) in enumerate(pending):
         if keys[0] not in unneeded:
             evaluate(index)
-    return read
+    return with_leaves(values, resolved.get), read
 
 
 def _too_large(text: str, chain_length: int) -> str | None:

@@ -5,59 +5,72 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from olmo_resume.config.fields import alternatives, child_type, section_of, settings_of, takes_text
+from olmo_resume.config.fields import alternatives, section_of, settings_of, takes_text
+from olmo_resume.config.keys import (
+    Keys,
+    first_null,
+    flattened,
+    split_key,
+    type_at,
+    value_at,
+    with_value,
+)
+from olmo_resume.config.reading.origins import MAX_DEPTH, Origins, quoted, shown, shown_key
 from olmo_resume.config.reading.suggest import unknown_key
-from olmo_resume.config.reading.tree import MAX_DEPTH, Node, join, quoted
 from olmo_resume.config.reading.typed import BOOLEANS
 from olmo_resume.config.reading.yaml_reader import parse
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.errors import ConfigError
 
-_KEY = re.compile(r"\w[\w-]*(\.[\w-]+|\[[0-9]+\])*")
+_KEY = re.compile(r"\w[\w-]*(\.[\w+-]+|\[[\w.+-]+\])*")
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def apply_overrides(tree: Node, arguments: Sequence[str]) -> None:
-    """Mappings merge; everything else is replaced. Later overrides win."""
+def apply_overrides(values: Any, origins: Origins, arguments: Sequence[str]) -> Any:
+    """The values with these overrides, of which later ones win. `origins` is brought up to date."""
     waiting = deque(argument for argument in arguments if argument != "--")
     while waiting:
         argument = waiting.popleft()
         name, equals, text = argument.lstrip("-").partition("=")
         if not _KEY.fullmatch(name) or name.count(".") + name.count("[") > MAX_DEPTH:
             raise ConfigError(f"{quoted(argument)} is not an override. Write --key.sub=value.")
-        origin = f"override --{name}"
-        keys, annotation = _locate(re.findall(r"[\w-]+", name), origin)
+        origin, keys = f"override --{name}", split_key(name, values)
+        require_known(keys, origin)
         if not equals:
-            text = _value_after(name, annotation, waiting)
-        _merge(_find_or_make(tree, keys, origin), _read(text, annotation, origin))
+            text = _value_after(name, type_at(keys), waiting)
+        for inner, value in flattened(_read(text, keys, origin), keys):
+            values = assign(values, origins, keys=inner, value=value, origin=origin)
+    return values
 
 
-def override(tree: Node, name: str, value: Node) -> None:
-    """Set one dotted key."""
-    keys, _ = _locate(re.findall(r"[^.\[\]]+", name), value.origin)
-    _merge(_find_or_make(tree, keys, value.origin), value)
+def require_known(keys: Keys, origin: str) -> None:
+    for end, key in enumerate(keys):
+        if (section := section_of(type_at(keys[:end]))) and key not in settings_of(section):
+            raise unknown_key(origin, keys[:end], ".".join(map(str, keys[end:])), section)
 
 
-def _locate(names: list[str], origin: str) -> tuple[list[str], Any]:
-    """The keys as the schema spells them, and the type at their end."""
-    keys: list[str] = []
-    annotation: Any = TrainConfig
-    for name in names:
-        if section := section_of(annotation):
-            name = name.replace("-", "_")
-            if name not in settings_of(section):
-                rest = names[len(keys) + 1 :]
-                raise unknown_key(origin, ".".join(keys), ".".join([name, *rest]), section)
-        keys.append(name)
-        annotation = child_type(annotation, name)
-    return keys, annotation
+def assign(values: Any, origins: Origins, *, keys: Keys, value: Any, origin: str) -> Any:
+    """The values with one replaced. An empty mapping makes a section, or leaves it as it is."""
+    for end, key in enumerate(keys):
+        holder = value_at(values, keys[:end])
+        if isinstance(holder, list) and not (isinstance(key, int) and key < len(holder)):
+            problem = f"is {shown(holder)}, counted from 0, with no item {quoted(key)}."
+        elif not isinstance(holder, dict | list | None):
+            problem = f"is {shown(holder)}, which has no parts. Override the whole of it."
+        else:
+            continue
+        raise ConfigError(f"{origin}: {shown_key(keys[:end])} {problem}")
+    if value == {} and isinstance(value_at(values, keys), dict):
+        return values
+    origins.replace(first_null(values, keys), origin)
+    return with_value(values, keys, value)
 
 
 def _value_after(name: str, annotation: Any, waiting: deque[str]) -> str:
     following = waiting[0] if waiting else "--"
     if bool in alternatives(annotation):
         return waiting.popleft() if following.lower() in (*BOOLEANS, "null") else "true"
-    first_name = re.match(r"(\w+)[\w.\[\]-]*=", following)
+    first_name = re.match(r"(\w+)[\w.+\[\]-]*=", following)
     if following.startswith("--") or (first_name and first_name[1] in settings_of(TrainConfig)):
         if annotation is Any:
             return "true"
@@ -65,37 +78,11 @@ def _value_after(name: str, annotation: Any, waiting: deque[str]) -> str:
     return waiting.popleft()
 
 
-def _read(text: str, annotation: Any, origin: str) -> Node:
+def _read(text: str, keys: Keys, origin: str) -> Any:
     if text.strip() in _NULLS:
-        return Node(None, origin)
+        return None
     # A path or a name may hold `#`, `[` or `: `, all of which mean something to YAML.
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if (takes_text(annotation) and not is_quoted) or text.startswith("${"):
-        return Node(text, origin)
-    return parse(text, origin, numbered=False)
-
-
-def _find_or_make(node: Node, keys: list[str], origin: str) -> Node:
-    key = ""
-    for name in keys:
-        if node.value is None:
-            node.value, node.origin, node.spelling = {}, origin, None
-        if isinstance(node.value, dict):
-            node, key = node.value.setdefault(name, Node(None, origin)), join(key, name)
-        elif isinstance(node.value, list):
-            if not re.fullmatch("[0-9]{1,9}", name) or int(name) >= len(node.value):
-                problem = f"is {node.shown()}, counted from 0, with no item {quoted(name)}."
-                raise ConfigError(f"{origin}: {key} {problem}")
-            node, key = node.value[int(name)], join(key, int(name))
-        else:
-            problem = f"is {node.shown()}, which has no parts. Override the whole of it."
-            raise ConfigError(f"{origin}: {key} {problem}")
-    return node
-
-
-def _merge(old: Node, new: Node) -> None:
-    if isinstance(old.value, dict) and isinstance(new.value, dict):
-        for name, child in new.children():
-            _merge(old.value.setdefault(name, Node(None, child.origin)), child)
-    else:
-        old.value, old.origin, old.spelling = new.value, new.origin, new.spelling
+    if (takes_text(type_at(keys)) and not is_quoted) or text.startswith("${"):
+        return text
+    return parse(text.encode(errors="surrogatepass"), origin, at=keys)[0]

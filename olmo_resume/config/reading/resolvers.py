@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from olmo_resume.config.reading.tree import quoted
+from olmo_resume.config.reading.origins import quoted
 from olmo_resume.errors import ConfigError
 from olmo_resume.storage import remote
 from olmo_resume.storage.disks import require_reachable

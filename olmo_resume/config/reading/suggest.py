@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable
 
 from olmo_resume.config.fields import all_settings
-from olmo_resume.config.reading.tree import join
+from olmo_resume.config.keys import Keys
+from olmo_resume.config.reading.origins import MAX_DEPTH, shown_key
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.errors import ConfigError
 
@@ -48,7 +49,7 @@ def _misspelt(name: str, keys: Iterable[str]) -> str | None:
     return nearest(name, filter(fits, keys), 0.7)
 
 
-def unknown_key(origin: str, parent: str, name: str, section: type) -> ConfigError:
+def unknown_key(origin: str, parent: Keys, name: str, section: type) -> ConfigError:
     """The error for `name`, which the section at the key `parent` does not have."""
     here = [key for key, _ in all_settings(section) if "[]" not in key]
     anywhere = [key for key, _ in all_settings(TrainConfig) if "[]" not in key]
@@ -63,11 +64,12 @@ def unknown_key(origin: str, parent: str, name: str, section: type) -> ConfigErr
     elif len(same_name) == 1 or name in _ELSEWHERE:
         advice = f"Did you mean {_ELSEWHERE.get(name) or same_name[0]}?"
     elif close := _misspelt(name, here):
-        advice = f"Did you mean {join(parent, close)}?"
+        advice = f"Did you mean {shown_key((*parent, *close.split('.')))}?"
     elif guess := " or ".join(same_name) or _misspelt(name, anywhere):
         advice = f"Did you mean {guess}?"
     else:
         advice = "Remove it; docs/config.md lists every setting."
         if "custom.args" in here:
-            advice += f" Those of your own code go under {join(parent, 'custom.args')}."
-    return ConfigError(f"{origin}: {join(parent, name)} is not a setting. {advice}")
+            advice += f" Those of your own code go under {shown_key((*parent, 'custom', 'args'))}."
+    key = shown_key((*parent, *name.split(".", MAX_DEPTH)))
+    return ConfigError(f"{origin}: {key} is not a setting. {advice}")

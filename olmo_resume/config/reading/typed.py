@@ -1,10 +1,9 @@
-"""Turns a tree into dataclasses. This module reads the spellings, and msgspec checks the values."""
+"""Turns plain values into dataclasses. This module reads the spellings, and msgspec checks."""
 
 import dataclasses
 import math
 import os
 import re
-import typing
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Union
 
@@ -12,9 +11,10 @@ import msgspec
 
 from olmo_resume.config import fields
 from olmo_resume.config.dump import plain
-from olmo_resume.config.fields import Rules, section_of, settings_of, takes_text
+from olmo_resume.config.fields import Rules, section_of, settings_of
+from olmo_resume.config.keys import Keys, container_of
+from olmo_resume.config.reading.origins import DEFAULT, Origins, shown, shown_key
 from olmo_resume.config.reading.suggest import nearest, unknown_key
-from olmo_resume.config.reading.tree import DEFAULT, Node, SizeLimit, from_plain, join
 
 BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "1"), True)
 BOOLEANS |= dict.fromkeys(("false", "no", "off", "n", "0"), False)
@@ -29,53 +29,56 @@ _TYPES_IN_WORDS = {
 }
 
 
-def add_defaults(node: Node, annotation: Any, key: str = "") -> None:
-    """Add the missing keys, refuse unknown ones, and give text back the spelling it had."""
-    section = section_of(annotation)
-    if section is annotation and node.spelling == "":  # A heading with nothing under it.
-        node.value, node.spelling = {}, None
-    elif takes_text(annotation) and node.value is not None and node.spelling:
-        node.value, node.spelling = node.spelling, None
-    settings = settings_of(section) if section and isinstance(node.value, dict) else {}
-    for name, child in node.children():
-        if settings and name not in settings:
-            raise unknown_key(child.origin, key, name, section)
-        add_defaults(child, fields.child_type(annotation, name), join(key, name))
+def with_defaults(value: Any, annotation: Any, keys: Keys, origins: Origins) -> Any:
+    """The value with its missing keys added. Unknown ones are refused."""
+    if isinstance(value, list):
+        element = fields.element_of(annotation)
+        return [with_defaults(item, element, (*keys, at), origins) for at, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    section, filled = section_of(annotation), {}
+    settings = settings_of(section) if section else {}
+    for name, item in value.items():
+        inner = (*keys, name)
+        if section and name not in settings:
+            raise unknown_key(origins.of(inner), keys, name, section)
+        filled[name] = with_defaults(item, fields.child_type(annotation, name), inner, origins)
     for name, setting in settings.items():
-        if name not in node.value:
+        if name not in filled:
             if setting.default is dataclasses.MISSING:
-                raise node.error(key, f"needs a value for `{name}`.")
-            node.value[name] = from_plain(plain(setting.default), DEFAULT, SizeLimit())
+                raise origins.error(keys, f"needs a value for `{name}`.")
+            filled[name], origins.by_keys[(*keys, name)] = plain(setting.default), DEFAULT
+    return filled
 
 
-def convert(node: Node, annotation: Any, rules: Rules, key: str = "") -> Any:
-    """The value of this type that the node stands for. The node has been given its defaults."""
+def convert(given: Any, annotation: Any, rules: Rules, keys: Keys, origins: Origins) -> Any:
+    """The value of this type that `given` stands for. It has its defaults already."""
     if annotation is Any:
-        return node.plain()
-    if (section := section_of(annotation)) and isinstance(node.value, dict):
+        return given
+    if (section := section_of(annotation)) and isinstance(given, dict):
         values = {
-            each.attribute: convert(node.value[name], each.type, each.rules, join(key, name))
+            each.attribute: convert(given[name], each.type, each.rules, (*keys, name), origins)
             for name, each in settings_of(section).items()
         }
         return section(**values)
     allowed, element = fields.alternatives(annotation), fields.element_of(annotation)
-    container = typing.get_origin(allowed[0])
-    if node.value is None and type(None) not in allowed:
+    container = container_of(annotation)
+    if given is None and type(None) not in allowed:
         if container is list:
             return []
-        raise node.error(key, "cannot be null or empty. Give it a value, or leave it out.")
-    if container is list and not isinstance(node.value, list | dict | None):  # A list of one.
-        add_defaults(node, element)
-        return [convert(node, element, rules, key)]
-    if container and isinstance(node.value, dict if container is dict else list):
-        items = {at: convert(item, element, rules, join(key, at)) for at, item in node.children()}
+        raise origins.error(keys, "cannot be null or empty. Give it a value, or leave it out.")
+    if container is list and not isinstance(given, list | dict | None):  # A list of one.
+        return [convert(given, element, rules, keys, origins)]
+    if container and isinstance(given, dict if container is dict else list):
+        pairs = given.items() if isinstance(given, dict) else enumerate(given)
+        items = {at: convert(item, element, rules, (*keys, at), origins) for at, item in pairs}
         value: Any = items if container is dict else list(items.values())
     else:
-        value = _as_meant(node, allowed, rules, key)
+        value = _as_meant(given, allowed, rules, keys, origins)
     try:
         return msgspec.convert(value, Union[*(_limited(each, rules) for each in allowed)])
     except msgspec.ValidationError:
-        raise node.error(key, _mistake(node, value, allowed, rules)) from None
+        raise origins.error(keys, _mistake(given, value, allowed, rules)) from None
 
 
 def _limited(kind: Any, rules: Rules) -> Any:
@@ -85,20 +88,23 @@ def _limited(kind: Any, rules: Rules) -> Any:
     return Literal[rules.choices] if kind is str and rules.choices else kind
 
 
-def _as_meant(node: Node, allowed: tuple[Any, ...], rules: Rules, key: str) -> Any:
+def _as_meant(
+    given: Any, allowed: tuple[Any, ...], rules: Rules, keys: Keys, origins: Origins
+) -> Any:
     """Read a single value as its setting's type. What cannot be read so is left as text."""
-    if isinstance(node.value, dict | list | None):
-        return node.plain()
-    text = "off" if node.value is False and rules.choices else str(node.value)
+    if isinstance(given, dict | list | None):
+        return given
+    text = "off" if given is False and rules.choices else str(given)
     if text == "???":
-        raise node.error(key, f"is ???, which asks for a value. Pass --{key}=VALUE.")
+        problem = f"is ???, which asks for a value. Pass --{shown_key(keys)}=VALUE."
+        raise origins.error(keys, problem)
     if re.search("[\0\ud800-\udfff]", text):  # Python reads bytes that are not UTF-8 as these.
-        raise node.error(key, f"is {node.shown()}, which is not UTF-8 text. Rename it.")
+        raise origins.error(keys, f"is {shown(given)}, which is not UTF-8 text. Rename it.")
     if rules.path and not text.strip():
-        raise node.error(key, f"cannot be {node.shown()}. Give it a value, or leave it out.")
+        raise origins.error(keys, f"cannot be {shown(given)}. Give it a value, or leave it out.")
     if bool in allowed:
         return BOOLEANS.get(text.strip().lower(), text)
-    if (int in allowed or float in allowed) and (number := _number(node, key)) is not None:
+    if (int in allowed or float in allowed) and (number := as_number(text)) is not None:
         is_whole = number == int(number) and abs(number) < 2**63
         return int(number) if is_whole and int in allowed else float(number)
     if rules.choices:
@@ -108,32 +114,27 @@ def _as_meant(node: Node, allowed: tuple[Any, ...], rules: Rules, key: str) -> A
     return os.path.expanduser(text) if rules.path else text
 
 
-def _number(node: Node, key: str) -> Decimal | None:
-    """The number exactly as it was typed: 9007199254740993e0 is more than a float holds."""
-    texts = (str(each).strip().replace("_", "") for each in (node.spelling, node.value))
-    number = next((Decimal(x) for x in texts if len(x) <= 100 and _NUMBER.fullmatch(x)), None)
-    if number is None or not math.isfinite(number):
+def as_number(text: str) -> Decimal | None:
+    text = text.strip().replace("_", "")
+    if len(text) > 100 or not _NUMBER.fullmatch(text):
         return None
-    # YAML reads 010 as 8 and 1:30 as 90. Only the second is ever meant, and only for seconds.
-    is_octal = isinstance(node.value, int) and node.value != number
-    if is_octal or (":" in (node.spelling or "") and "time" not in key):
-        problem = f"is {node.shown()}, which YAML reads as {node.value}. Write it in plain digits."
-        raise node.error(key, problem)
-    return number
+    return number if math.isfinite(number := Decimal(text)) else None
 
 
-def _mistake(node: Node, value: Any, allowed: tuple[Any, ...], rules: Rules) -> str:
+def _mistake(given: Any, value: Any, allowed: tuple[Any, ...], rules: Rules) -> str:
     options = ", ".join(rules.choices)
     if reason := rules.refused.get(str(value)):
         return f"cannot be {value}: {reason}. Use one of {options}."
-    kind = float if float in allowed else typing.get_origin(allowed[0]) or allowed[0]
+    kind = float if float in allowed else container_of(allowed[0]) or allowed[0]
     wanted = _TYPES_IN_WORDS.get(kind, "lines of `key: value`")
     if options:
         wanted = f"one of {options}" if kind is str else f"{wanted} or {options}"
     wanted += " or null" * (type(None) in allowed)
-    if type(value) in {int, float} & {*allowed}:
+    is_past_int64 = kind is int and type(value) is float and abs(value) >= 2**63
+    if type(value) in {int, float} & {*allowed} or is_past_int64:
+        most = 2**63 - 1 if is_past_int64 and rules.most is None else rules.most
         bounds = {"at least": rules.least, "above": rules.above}
-        bounds |= {"at most": rules.most, "below": rules.below}
+        bounds |= {"at most": most, "below": rules.below}
         wanted = " and ".join(f"{word} {n:,}" for word, n in bounds.items() if n is not None)
     hint = f" Did you mean {close}?" if (close := nearest(str(value), rules.choices)) else ""
-    return f"must be {wanted}, not {node.shown()}.{hint}"
+    return f"must be {wanted}, not {shown(given)}.{hint}"

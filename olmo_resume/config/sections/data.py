@@ -6,7 +6,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_resume.config.fields import data_order, obsolete, operational, training
+from olmo_resume.config.fields import (
+    MAX_LENGTH,
+    MAX_SECONDS,
+    data_order,
+    obsolete,
+    operational,
+    training,
+)
 from olmo_resume.config.ranges import parse_range
 
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
@@ -61,7 +68,7 @@ class DataConfig:
     datasets: dict[str, list[str]] | None = operational(None, path=True)
     memmap_dtype: str = data_order("uint16", *TOKEN_DTYPES)
     seed: int | None = data_order(None, least=0)
-    chunk_size: int = data_order(1, least=1)  # New.
+    chunk_size: int = data_order(1, least=1, limit=MAX_LENGTH)  # New.
     pad_direction: str = training("right", "right", "left")
     generate_attention_mask: bool = training(False)
     generate_doc_lengths: bool = training(False)
@@ -69,8 +76,10 @@ class DataConfig:
     instance_filter: InstanceFilterConfig | None = training(None)
     custom_dataset: CustomDatasetConfig | None = training(None)
     num_workers: int = operational(0, least=0, most=1024)  # Reader threads.
-    timeout: int | float = operational(0, least=0)  # Seconds to wait for a batch; 0 for no limit.
-    prefetch_factor: int | None = operational(None, least=0)
+    timeout: int | float = operational(
+        0, least=0, limit=MAX_SECONDS
+    )  # Seconds to wait for a batch; 0 for no limit.
+    prefetch_factor: int | None = operational(None, least=0, limit=1024)
     pin_memory: bool = obsolete("batches are always pinned on a GPU", False)
     persistent_workers: bool = obsolete("readers are threads that hold no state", False)
     skip: list[Any] = training([])  # New: ranges of batch numbers, as `parse_range` reads them.

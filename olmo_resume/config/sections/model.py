@@ -7,7 +7,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_resume.config.fields import data_order, obsolete, operational, structural, training
+from olmo_resume.config.fields import (
+    MAX_FACTOR,
+    MAX_FLOAT32,
+    MAX_LENGTH,
+    MAX_WIDTH,
+    data_order,
+    obsolete,
+    operational,
+    structural,
+    training,
+)
 
 _NO_SUCH_INIT = "OLMo names it but has no code for it"
 
@@ -17,13 +27,13 @@ class RopeScalingConfig:
     """New: slower rotations, for sequences longer than the model first trained on."""
 
     name: str = training("yarn", "yarn", "llama3", "linear")
-    factor: float = training(8.0, least=1)
+    factor: float = training(8.0, least=1, limit=MAX_FACTOR)
     original_length: int = training(8192, least=1)
     beta_fast: float = training(32.0, above=0)
     beta_slow: float = training(1.0, above=0)
     low_freq_factor: float = training(1.0, above=0)
     high_freq_factor: float = training(4.0, above=0)
-    attention_factor: float | None = training(None, above=0)
+    attention_factor: float | None = training(None, above=0, limit=MAX_FACTOR)
     full_attention_only: bool = training(True)
 
     @property
@@ -43,20 +53,20 @@ class CustomModelConfig:
 
 @dataclass
 class ModelConfig:
-    d_model: int = structural(768, least=1)
-    n_heads: int = structural(12, least=1)
+    d_model: int = structural(768, least=1, limit=MAX_WIDTH)
+    n_heads: int = structural(12, least=1, limit=MAX_WIDTH)
     n_layers: int = structural(12, least=1, most=10_000)
-    n_kv_heads: int | None = structural(None, least=1)
+    n_kv_heads: int | None = structural(None, least=1, limit=MAX_WIDTH)
     multi_query_attention: bool | None = structural(None)
-    mlp_ratio: int = structural(4, least=1)
-    mlp_hidden_size: int | None = structural(None, least=1)
+    mlp_ratio: int = structural(4, least=1, limit=1024)
+    mlp_hidden_size: int | None = structural(None, least=1, limit=MAX_LENGTH)
     activation_type: str = structural("swiglu", "swiglu", "gelu", "relu")
     block_type: str = structural("sequential", "sequential", "llama")
     block_group_size: int = obsolete("it only renames blocks", 1)
     norm_after: bool = structural(False)
-    clip_qkv: float | None = training(None, above=0)
+    clip_qkv: float | None = training(None, above=0, limit=MAX_FLOAT32)
     alibi: bool = structural(False)
-    alibi_bias_max: float = training(8.0)
+    alibi_bias_max: float = training(8.0, limit=100)
     rope: bool = structural(False)
     rope_full_precision: bool = training(True)
     rope_theta: int | float = training(10_000, above=0)
@@ -65,16 +75,18 @@ class ModelConfig:
     residual_dropout: float = training(0.1, least=0, below=1)
     embedding_dropout: float = training(0.1, least=0, below=1)
     layer_norm_type: str = structural("default", "default", "low_precision", "rms")
-    layer_norm_eps: float = training(1e-5, least=0)
+    layer_norm_eps: float = training(1e-5, least=0, limit=MAX_FACTOR)
     layer_norm_with_affine: bool = structural(True)
     attention_layer_norm: bool = structural(False)
     attention_layer_norm_with_affine: bool = structural(True)
     embedding_layer_norm: bool = structural(False)
     include_bias: bool = structural(True)
     bias_for_layer_norm: bool | None = structural(None)
-    max_sequence_length: int = data_order(1024, least=2)
-    vocab_size: int = operational(50257, least=1)  # The shape follows `embedding_rows` alone.
-    embedding_size: int | None = structural(50304, least=1)
+    max_sequence_length: int = data_order(1024, least=2, limit=MAX_LENGTH)
+    vocab_size: int = operational(
+        50257, least=1, limit=MAX_LENGTH
+    )  # The shape follows `embedding_rows` alone.
+    embedding_size: int | None = structural(50304, least=1, limit=MAX_LENGTH)
     weight_tying: bool = structural(True)
     scale_logits: bool = training(False)
     eos_token_id: int = training(50256, least=0)
@@ -85,13 +97,13 @@ class ModelConfig:
         *("normal", "mitchell", "full_megatron"),
         refused={"kaiming_normal": _NO_SUCH_INIT, "fan_in": _NO_SUCH_INIT},
     )
-    init_std: float = training(0.02, least=0)
-    init_cutoff_factor: float | None = training(None, above=0)
-    emb_init_std: float | None = training(None, least=0)
+    init_std: float = training(0.02, least=0, limit=MAX_FACTOR)
+    init_cutoff_factor: float | None = training(None, above=0, limit=MAX_FACTOR)
+    emb_init_std: float | None = training(None, least=0, limit=MAX_FACTOR)
     scale_emb_init: bool = training(False)
     precision: str | None = obsolete("the top-level precision applies", None)
     # New: what OLMo 3, Llama, Mistral and Qwen need.
-    head_dim: int | None = structural(None, least=1)
+    head_dim: int | None = structural(None, least=1, limit=MAX_WIDTH)
     qkv_bias: bool = structural(False)
     attention_layer_norm_by_head: bool = structural(False)
     sliding_windows: list[int] | None = training(None, least=-1)

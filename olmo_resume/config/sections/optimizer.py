@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_resume.config.fields import operational, training
+from olmo_resume.config.fields import MAX_FACTOR, operational, training
 
 
 @dataclass
@@ -31,10 +31,10 @@ class GroupConfig:
 
     params: list[str] = training()
     optimizer: str | None = training(None, "adamw", "lionw", "muon")
-    learning_rate: float | None = training(None, least=0)
-    weight_decay: float | None = training(None, least=0)
+    learning_rate: float | None = training(None, least=0, limit=MAX_FACTOR)
+    weight_decay: float | None = training(None, least=0, limit=MAX_FACTOR)
     betas: tuple[float, float] | None = training(None, least=0, below=1)
-    eps: float | None = training(None, least=0)
+    eps: float | None = training(None, least=0, limit=MAX_FACTOR)
     split: list[int] | None = training(None, least=1)
     args: dict[str, Any] | None = training(None)
 
@@ -42,10 +42,10 @@ class GroupConfig:
 @dataclass
 class OptimizerConfig:
     name: str = training("lionw", "lionw", "adamw", "muon")
-    learning_rate: float = training(1e-4, least=0)
-    weight_decay: float = training(0.01, least=0)
+    learning_rate: float = training(1e-4, least=0, limit=MAX_FACTOR)
+    weight_decay: float = training(0.01, least=0, limit=MAX_FACTOR)
     betas: tuple[float, float] = training((0.9, 0.95), least=0, below=1)
-    eps: float = training(1e-5, least=0)
+    eps: float = training(1e-5, least=0, limit=MAX_FACTOR)
     decay_norm_and_bias: bool = training(False)
     decay_embeddings: bool = training(False)
     selective_updates: bool = training(False)
@@ -60,7 +60,7 @@ class OptimizerConfig:
     momentum: float = training(0.95, least=0, below=1)
     nesterov: bool = training(True)
     ns_steps: int = training(5, least=1, most=99)
-    ns_coefficients: list[float] = training([3.4445, -4.775, 2.0315])
+    ns_coefficients: list[float] = training([3.4445, -4.775, 2.0315], limit=MAX_FACTOR)
     adjust_lr_fn: str | None = training(None, "original", "match_rms_adamw")
 
     @property
@@ -88,7 +88,7 @@ class SchedulerConfig:
     t_decay: int | None = training(None, least=0)  # New.
     decay: str = training("linear", "linear", "cosine", "1-sqrt")  # New.
     olmo_core: dict[str, Any] | None = training(None)  # New.
-    alpha_f: float = training(0.1, least=0)
-    warmup_min_lr: float | None = training(None, least=0)
+    alpha_f: float = training(0.1, least=0, limit=MAX_FACTOR)
+    warmup_min_lr: float | None = training(None, least=0, limit=MAX_FACTOR)
     grad_clip_warmup_steps: int | float | None = training(None, least=0)
     grad_clip_warmup_factor: float | None = training(None, above=0)

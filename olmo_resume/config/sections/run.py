@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from olmo_resume.config.fields import obsolete, operational, training
+from olmo_resume.config.fields import MAX_SECONDS, obsolete, operational, training
 
 PRECISIONS = ("amp_bf16", "amp_fp16", "fp32")
 
@@ -105,7 +105,9 @@ class CheckpointConfig:
     replicas: int = operational(1, least=1)
     on_mismatch: str = operational("stop", "stop", "branch", "warn")  # The last two are one.
     left_out_callbacks: str = operational("keep", "keep", "drop")  # What is done with their state.
-    upload_timeout: float = operational(600.0, least=0)  # Seconds that exit waits for uploads.
+    upload_timeout: float = operational(
+        600.0, least=0, limit=MAX_SECONDS
+    )  # Seconds that exit waits for uploads.
 
 
 @dataclass

@@ -91,6 +91,7 @@ class Start:
         self.check_meaning(resumed.source if resumed else None)
         replaced = resumed.source.description if resumed and resumed.reschedules else None
         stages = self.restorer.stages
+        stages.refuse_incomplete_sections(state.progress)
         check_schedule(self.timetable, stages.number, replaced, folder.recorder.warn)
         if resumed and not resumed.origin.restarts_count:
             stages.refuse_overruled_files()
@@ -299,7 +300,8 @@ class Start:
             folder.fetch_rows(plan.run_id, step, from_remote=not catalog.outage)
         # A start from this file must not inherit what was accepted for this job.
         strict = replace(self.config.checkpoint, on_mismatch="stop")
-        folder.write("config.yaml", config_to_yaml(replace(self.config, checkpoint=strict)))
+        stated = replace(self.restorer.stages.spelt_out, checkpoint=strict)
+        folder.write("config.yaml", config_to_yaml(stated))
         self._record_start(plan, time_ns, step, stage)
         if resumed:
             self._record_resume(resumed, step, name if abandoned else None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import Change
-from olmo_resume.config.stages import value_at
+from olmo_resume.config.keys import value_at
 from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import Survey, fingerprint
 from olmo_resume.data.mixture.changes import DataChanges, changes_between

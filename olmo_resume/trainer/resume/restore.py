@@ -1,7 +1,7 @@
 """Puts a run into the state of a checkpoint, or of its first step."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from olmo_resume.trainer.microbatch import largest_microbatch
 from olmo_resume.trainer.resume import one_shots
 from olmo_resume.trainer.resume.reconcile import Continuation, reconcile
 from olmo_resume.trainer.room import Room
+from olmo_resume.trainer.stage_trial import StageTrial, refuse_failed_stages
 from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import Timetable, TrainState
 
@@ -40,6 +41,7 @@ class Restorer:
     environment: dict[str, Any]
     warn: Callable[..., None]
     beat: Callable[[str], None]
+    stage_trials: Sequence[StageTrial] = ()
     began_with: Beginning | None = None  # The checkpoint that this job started from.
 
     def begin_afresh(self) -> None:
@@ -60,6 +62,7 @@ class Restorer:
         self, source: Source, *, own: bool, toward: Mapping[str, Any] | None = None
     ) -> Continuation:
         """Go to the checkpoint's stage, and compare it with the settings there."""
+        upgrade.stages(source, self.stages.declared.stages)
         stages, saved = self.stages, source.description
         problem = stages.follow(saved, own=own)
         may_restart = one_shots.restarts_the_count(one_shots.set_in(stages.config))
@@ -136,6 +139,7 @@ class Restorer:
     def try_model(self) -> None:
         size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)
         self.engine.try_custom_model(self.data.dataset.blank(size))
+        refuse_failed_stages(self.stage_trials, self.engine)
         self.environment |= self.engine.promise.record
 
     def _load(self, source: Source, continuation: Continuation) -> bytes | None:
