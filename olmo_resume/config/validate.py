@@ -48,6 +48,11 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
             f"float8 needs precision: amp_bf16, and precision is {config.precision or 'not set'}. "
             "Set it to amp_bf16, or float8 to null.",
         )
+    if config.precision == "amp_fp16" and (config.model.clip_qkv or 0) > 65_504:
+        yield (
+            ["model.clip_qkv", "precision"],
+            "model.clip_qkv is above 65,504, the limit under amp_fp16. Lower it, or make it null.",
+        )
     yield from _data_conflicts(config.data, "data")
     for index, evaluator in enumerate(config.evaluators):
         key = f"evaluators.{index}.data"

@@ -151,4 +151,6 @@ class Console(Sink):
         if first == last:
             return []
         seconds = max(self._last_step - last, 0) * (now - began) / (last - first)
+        if seconds >= timedelta.max.days * 86400:  # A max_duration that stands for no end.
+            return []
         return [f"{timedelta(seconds=round(seconds))} left"]

@@ -137,6 +137,7 @@ def test_a_value_means_the_same_in_a_file_and_an_override(
         ("model: {d_model: 1048576}", ["d_model", "limit is 131,072."]),
         ("stages: [{at: 1, set: {optimizer.eps: 1e39}}]", ["stages[0].set", "eps", "limit is"]),
         ("optimizer: {ns_coefficients: [1, -1e39, 1]}", ["ns_coefficients[1]", "limit is"]),
+        ("precision: amp_fp16\nmodel: {clip_qkv: 1e5}", ["clip_qkv is above 65,504"]),
         ("stop_at: 1e19", ["stop_at", "at most 9,223,372,036,854,775,807"]),
     ],
 )

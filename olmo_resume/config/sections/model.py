@@ -29,10 +29,10 @@ class RopeScalingConfig:
     name: str = training("yarn", "yarn", "llama3", "linear")
     factor: float = training(8.0, least=1, limit=MAX_FACTOR)
     original_length: int = training(8192, least=1)
-    beta_fast: float = training(32.0, above=0)
-    beta_slow: float = training(1.0, above=0)
+    beta_fast: float = training(32.0, above=0, limit=MAX_FACTOR)
+    beta_slow: float = training(1.0, least=1e-30)
     low_freq_factor: float = training(1.0, above=0)
-    high_freq_factor: float = training(4.0, above=0)
+    high_freq_factor: float = training(4.0, above=0, limit=MAX_FACTOR)
     attention_factor: float | None = training(None, above=0, limit=MAX_FACTOR)
     full_attention_only: bool = training(True)
 
