@@ -29,7 +29,7 @@ test-oldest:
 check-cuda-code:
 	$(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --quiet "$(CUDA_TORCH)" "torchao>=0.16,<0.19" numpy \
-		"omegaconf>=2.4,<2.5" pyyaml msgspec xopen xxhash rich
+		"omegaconf>=2.4,<2.5" pyyaml msgspec xxhash rich
 	.venv-cuda/bin/python -m benchmarks.cuda_code
 
 lint: install

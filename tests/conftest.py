@@ -24,7 +24,7 @@ SHARED = ROOT.parent / "shared"
 # Training and the GPU tests do without these.
 OPTIONAL_PACKAGES = ("boto3", "botocore", "google", "huggingface_hub", "obstore", "olmo_core")
 OPTIONAL_PACKAGES += ("playwright", "plotly", "psutil", "pyarrow", "transformers", "wandb")
-OPTIONAL_PACKAGES += ("safetensors", "tensorboard", "torchao")
+OPTIONAL_PACKAGES += ("safetensors", "tensorboard", "torchao", "xopen", "zstandard")
 
 
 def unavailable(reason):

@@ -1,5 +1,6 @@
 """Training needs few packages. A feature that needs another one names the install line."""
 
+import gzip
 import re
 import subprocess
 import sys
@@ -57,6 +58,7 @@ REFUSED = {
     f"{TRAIN} --save_folder=refused --tensorboard": "tensorboard",
     f"{TRAIN} --save_folder=refused --precision=amp_bf16 --float8={{}}": "'torchao>=0.16,<0.19'",
     "prepare a.parquet --tokenizer bytes --output table": "pyarrow",
+    "prepare a.txt.gz --tokenizer bytes --output unpacked": "xopen",
     "report runs/tiny": "plotly",
 }
 
@@ -88,6 +90,7 @@ def outcomes(python):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     words.save(str(python.folder / "tokenizer.json"))
     (python.folder / "a.parquet").write_bytes(b"PAR1\x15")
+    (python.folder / "a.txt.gz").write_bytes(gzip.compress(b"text"))
     python("-c", DRIVER, *WORKING, *REFUSED)
     return {
         line: [(python.folder / f"{number}.{end}").read_text() for end in ("code", "log")]

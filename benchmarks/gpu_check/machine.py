@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from benchmarks.gpu_check.parts import Machine
 
 # Each module that the check needs, and the name of its package.
-_NEEDED = {name: name for name in ("torch", "triton", "numpy", "omegaconf", "msgspec", "xopen")}
+_NEEDED = {name: name for name in ("torch", "triton", "numpy", "omegaconf", "msgspec")}
 _NEEDED |= {name: name for name in ("xxhash", "rich", "jinja2", "tokenizers", "pytest")}
 _NEEDED |= {"yaml": "pyyaml"}
 _SECONDS_TO_IMPORT = 60

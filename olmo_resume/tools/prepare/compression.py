@@ -4,6 +4,7 @@ import bz2
 import io
 import lzma
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ def _open(file: io.BufferedReader, path: Path) -> Any:
             import pyarrow
 
             return pyarrow.CompressedInputStream(file, codec)
+    if not re.search(f"{SUFFIX}$", path.name, re.IGNORECASE) and not find_spec("xopen"):
+        return file  # Plain text needs no optional package.
     require(f"Reading {path}", "xopen", "xopen")
     from xopen import xopen
 
