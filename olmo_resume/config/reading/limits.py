@@ -25,7 +25,7 @@ def check_limits(values: dict[str, Any], origins: Origins) -> None:
             texts = [str(value)]
         else:
             continue
-        if any(abs(as_number(text) or 0) > limit for text in texts):
+        if any(abs(number) > limit for number in filter(None, map(as_number, texts))):
             most = f"{limit:,}" if isinstance(limit, int) else f"{limit:g}"
             raise origins.error(keys, f"is {shown(value)}, and the limit is {most}. Lower it.")
 
