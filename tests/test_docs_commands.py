@@ -20,7 +20,7 @@ def blocks(page):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pages",
-    [["README.md"], ["docs/commands.md", "docs/troubleshooting.md"], ["docs/recipes.md"]],
+    [["README.md"], ["docs/commands.md", "docs/spikes.md"], ["docs/recipes.md"]],
     ids=lambda pages: pages[0],
 )
 def test_they_run(tmp_path, pages):

@@ -39,15 +39,13 @@ def documented_settings():
 
 
 def cells(setting):
-    """A row's default, class and status."""
+    """A row's default and class."""
     if setting.default is dataclasses.MISSING:
         default = "required"
     else:
         default = "{}" if dataclasses.is_dataclass(setting.default) else json.dumps(setting.default)
         default = f"`{default}`".replace('"', "")
-    if setting.rules.obsolete:
-        return [default, "", "obsolete"]
-    return [default, setting.rules.kind, "works"]
+    return [default, "obsolete" if setting.rules.obsolete else setting.rules.kind]
 
 
 def test_the_table_matches_the_dataclasses():
@@ -57,9 +55,9 @@ def test_the_table_matches_the_dataclasses():
         for key, rest in re.findall(r"^\| `(.+?)` \|(.*)\|$", page, re.MULTILINE)
     }
     settings = documented_settings()
-    assert {key: row[:3] for key, row in rows.items()} == {k: cells(s) for k, s in settings.items()}
+    assert {key: row[:2] for key, row in rows.items()} == {k: cells(s) for k, s in settings.items()}
     for key, setting in settings.items():
-        works, _, refused = rows[key][3].partition("Refused:")
+        works, _, refused = rows[key][2].partition("Refused:")
         assert setting.rules.obsolete or all(f"`{x}`" in works for x in setting.rules.choices), key
         assert re.findall("`(.+?)`", refused) == list(setting.rules.refused), key
 
