@@ -159,6 +159,7 @@ def test_no_cuda_graph_replays_the_calls_planned_for_other_documents():
     lengths = torch.tensor([16], dtype=torch.int32)
     for operator, tensors in (
         (torch.ops.olmo_resume.attention, (x, x, x, lengths)),
+        (torch.ops.olmo_resume.attention_with_dropout, (x, x, x, lengths)),
         (torch.ops.olmo_resume.attention_backward, (x, x, x, x, x, lse, key, lengths)),
     ):
         graph = make_fx(lambda *given, call=operator: call(*given, 0, 0.0, 1.0))(*tensors)

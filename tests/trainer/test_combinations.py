@@ -91,7 +91,7 @@ def train(bad_batch, killed_after, argv):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 6))]
+    "seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 3, 4, 5))]
 )
 def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
     names = random.Random(seed // 2).sample(list(FEATURES), len(FEATURES))[seed % 2 :: 2]

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 from olmo_resume.train import main
@@ -40,6 +41,7 @@ def test_the_self_check_runs_the_compiled_model_in_both_passes(tmp_path):
     assert "First difference, at step 2" in output and "Resume verified" not in output
 
 
+@pytest.mark.slow
 def test_the_compiled_probe_is_the_same_on_any_layout_and_leaves_no_trace(tmp_path):
     settings = {"compile": {"backend": "as_traced"}, "context_parallel": 2, "max_duration": 3}
     lab = Lab(tmp_path, model={"n_layers": 1}, no_pre_train_checkpoint=True, **settings)

@@ -97,6 +97,7 @@ def test_eval_and_plan_need_no_torchao_and_training_names_its_install_line(lab):
     assert f"Run `pip install {float8.INSTALL}`" in output and not lab.rows("no")
 
 
+@pytest.mark.slow
 def test_stages_turn_it_on_and_off_for_a_forks_experts_on_pieces_of_sequences(tmp_path):
     lab = Lab(
         tmp_path,

@@ -33,7 +33,8 @@ def attend_within(
     packed = [x.flatten(0, 1) for x in (q, k, v)]
     if padding := -size % _HEAD_MULTIPLE:
         packed = [F.pad(x, (0, padding)) for x in packed]
-    mixed = _forward(*packed, lengths, window or 0, dropout, size**-0.5)[0]
+    operator = _WITH_DROPOUT if dropout else _WITHOUT_DROPOUT
+    mixed = operator(*packed, lengths, window or 0, dropout, size**-0.5)[0]
     return (mixed[..., :size] if padding else mixed).unflatten(0, q.shape[:2])
 
 
@@ -145,11 +146,6 @@ def _draw_key(device: torch.device) -> int:
     return randomness.key_of(state.numpy().tobytes().hex()) >> 1
 
 
-@torch.library.custom_op(
-    "olmo_resume::attention",
-    mutates_args=(),
-    tags=(torch.Tag.nondeterministic_seeded, _PLANS_ON_THE_HOST),
-)
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, window: int, dropout: float, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -195,8 +191,7 @@ def _stream(device: torch.device, key: int) -> AbstractContextManager[None]:
     return randomness.keyed(device, "attention", key) if key else nullcontext()
 
 
-@_forward.register_fake
-def _(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_forward(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     return q.new_empty(q.shape), lse, torch.empty(1, dtype=torch.int64, device="cpu")
 
@@ -216,4 +211,16 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]
     return *_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None
 
 
-_forward.register_autograd(_differentiate, setup_context=_keep)
+def _operator(name: str, *tags: torch.Tag) -> Any:
+    operator = torch.library.custom_op(
+        f"olmo_resume::{name}", _forward, mutates_args=(), tags=(_PLANS_ON_THE_HOST, *tags)
+    )
+    operator.register_fake(_fake_forward)
+    operator.register_autograd(_differentiate, setup_context=_keep)
+    return operator
+
+
+# Where it recomputes a random operator, the compiler saves the generator's state at each call,
+# and torch 2.10 caches no such graph. So only dropout makes attention one.
+_WITHOUT_DROPOUT = _operator("attention")
+_WITH_DROPOUT = _operator("attention_with_dropout", torch.Tag.nondeterministic_seeded)
