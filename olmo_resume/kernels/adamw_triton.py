@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from olmo_resume.kernels.digests_triton import weighted_bits
-from olmo_resume.kernels.tiles import address, floats_at, launch_on_tiles, locate, to_device
+from olmo_resume.kernels.kernel import to_device
+from olmo_resume.kernels.tiles import address, floats_at, launch_on_tiles, locate
 
 
 @triton.jit

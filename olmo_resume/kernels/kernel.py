@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any, Generic, ParamSpec
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -66,6 +67,12 @@ def noise(device: torch.device, *shape: int, seed: int = 0) -> Tensor:
     """Values for a check, at an address that is aligned to no more than an element."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     return torch.cat([values.new_zeros(1), values.flatten()]).to(device)[1:].view(shape)
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    host = torch.from_numpy(values)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 def elements_per_pass(device: torch.device) -> int:

@@ -16,6 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from olmo_resume.kernels.kernel import to_device
+
 _ROWS, _COLUMNS = 8, 256
 ROWS, COLUMNS = tl.constexpr(_ROWS), tl.constexpr(_COLUMNS)
 
@@ -46,11 +48,6 @@ def address(tensor: Tensor) -> int:
     if not tensor.is_contiguous() or tensor.element_size() != 4:
         raise ValueError(f"Tiles need contiguous 4-byte elements, not these of {tensor.dtype}")
     return tensor.data_ptr()
-
-
-def to_device(values: np.ndarray, device: torch.device) -> Tensor:
-    host = torch.from_numpy(values)
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
 
 
 @functools.lru_cache(maxsize=16)

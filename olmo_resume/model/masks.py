@@ -9,6 +9,7 @@ from torch import Tensor
 
 from olmo_resume.config import ModelConfig
 from olmo_resume.errors import DataError
+from olmo_resume.kernels.kernel import to_device
 from olmo_resume.model.pieces import Piece
 
 _BAND_MULTIPLE = 64  # Of the queries in a band. GPU kernels want aligned masks.
@@ -78,7 +79,7 @@ def build_visibility(
     documents = None
     if lengths is not None:
         numbers = np.arange(lengths.size).repeat(lengths.flatten())
-        documents = send_to(numbers, device).view(-1, 1, length)
+        documents = to_device(numbers, device).view(-1, 1, length)
     positions = torch.arange(length, device=device)
 
     def bias_of(queries: slice, keys: slice) -> Tensor:
@@ -142,14 +143,12 @@ def _whole_rows(doc_lens: Tensor | np.ndarray, length: int) -> np.ndarray:
 
 
 def _boundaries(lengths: np.ndarray, device: torch.device) -> Tensor:
-    ends = lengths[lengths > 0].cumsum()
-    boundaries = send_to(np.concatenate([[0], ends]).astype(np.int32), device)
+    boundaries = boundaries_of(lengths[lengths > 0], device)
     # The number of documents varies, and must not make a compiled block compile again.
     torch._dynamo.maybe_mark_dynamic(boundaries, 0)
     return boundaries
 
 
-def send_to(values: np.ndarray, device: torch.device) -> Tensor:
-    """Without waiting for the device."""
-    tensor = torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+def boundaries_of(lengths: np.ndarray, device: torch.device) -> Tensor:
+    """Where each of these documents starts, and the last one's end, as flash kernels take them."""
+    return to_device(np.concatenate([[0], lengths.cumsum()]).astype(np.int32), device)

@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from olmo_resume.distributed import randomness
+from olmo_resume.kernels.kernel import to_device
 from olmo_resume.model.attention.balance import Call, balanced_calls, blocks_per_pair
 from olmo_resume.model.attention.torch_flash import CpuFlash, GpuFlash
-from olmo_resume.model.masks import send_to
+from olmo_resume.model.masks import boundaries_of
 
 _HEAD_MULTIPLE = 8  # The GPU's kernel takes no other size.
 # A CUDA graph would replay the calls that were planned for the documents of its recording.
@@ -112,7 +113,7 @@ def _plan(
             parts.append(replace(parts[-1], heads=query_heads, key_heads=call.key_heads))
             continue
         own, start = lengths[call.documents], parts[-1].tokens.stop if parts else 0
-        boundaries = send_to(np.concatenate([[0], own.cumsum()]).astype(np.int32), device)
+        boundaries = boundaries_of(own, device)
         flash = GpuFlash(boundaries, int(own.max()), window, dropout, scale)
         parts.append(
             _Part(slice(start, start + int(own.sum())), query_heads, call.key_heads, flash)
@@ -136,7 +137,7 @@ def _orders(lengths: np.ndarray, calls: Sequence[Call], device: torch.device) ->
     order = call_of.repeat(lengths).argsort(kind="stable")
     inverse = np.empty_like(order)
     inverse[order] = np.arange(len(order))
-    return [send_to(order, device), send_to(inverse, device)]
+    return [to_device(order, device), to_device(inverse, device)]
 
 
 def _draw_key(device: torch.device) -> int:
