@@ -19,7 +19,7 @@ from olmo_resume.config import ModelConfig
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.model.sizes import parameter_shapes
 from olmo_resume.progress import Progress
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 
 BATCH, LENGTH = 8, 16
 SETTINGS = {

@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from olmo_resume.commands.plan.rehearsal import fake_rank
 from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import StepData
@@ -29,7 +30,6 @@ from olmo_resume.distributed.determinism import choose_kernels
 from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
-from olmo_resume.tools.rehearsal import fake_rank
 
 # An operation belongs to the innermost of these files that is on the stack.
 PARTS = {

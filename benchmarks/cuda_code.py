@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from torch._dynamo.exc import Unsupported
 
+from olmo_resume.commands.plan.rehearsal import fake_rank
 from olmo_resume.config import CompileConfig, TrainConfig, load_config, stage_configs
 from olmo_resume.distributed.determinism import choose_kernels
 from olmo_resume.engine import compilation
@@ -35,7 +36,6 @@ from olmo_resume.model.masks import build_visibility
 from olmo_resume.model.pieces import Piece
 from olmo_resume.model.rotary import Rotation
 from olmo_resume.model.transformer import Transformer
-from olmo_resume.tools.rehearsal import fake_rank
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 RECOMPUTED_DROPOUT = (

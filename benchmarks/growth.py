@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.background.archive import Archive
 from olmo_resume.checkpoint.branches import MAIN, Branch, run_tag
@@ -20,6 +19,7 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.folder import arrange
 from olmo_resume.checkpoint.manifest import MANIFEST, FileEntry, Head, Manifest, shard_name
 from olmo_resume.checkpoint.source import Description
+from olmo_resume.commands.inspect.describe import inspect
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.edits import edited
@@ -28,8 +28,8 @@ from olmo_resume.data.mixture.listing import Survey
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.progress import Progress
-from olmo_resume.tools.inspect import inspect
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
+from olmo_resume.runs.timeline import Timeline
 from olmo_resume.trainer.resume.decide import Origin, Situation, choose, decide
 
 Work = Callable[[], object]

@@ -7,8 +7,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import load_config, stage_configs
-from olmo_resume.tools.rehearsal import rehearse
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 

@@ -21,7 +21,7 @@ import psutil
 import yaml
 
 from olmo_resume.launch.local import LocalJob
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 
 SMALL_STEPS = 30
 SETTINGS = {

@@ -27,7 +27,7 @@ BATCH = 1000
 # A child's ru_maxrss starts from its parent's, so it reports its own peak.
 COMMAND = """
 import sys
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 code = main(sys.argv[1:])
 sys.stderr.write(open("/proc/self/status").read())
 sys.exit(code)

@@ -1,6 +1,6 @@
 import sys
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

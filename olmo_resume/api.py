@@ -42,7 +42,7 @@ from olmo_resume.model.custom.huggingface import from_transformers
 from olmo_resume.model.custom.losses import add_loss
 from olmo_resume.optim.adopted import AdoptedOptimizers
 from olmo_resume.progress import Progress
-from olmo_resume.tracking.sink import Sink
+from olmo_resume.runs.sinks.base import Sink
 from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Microbatch, Step, Update
 from olmo_resume.trainer.callbacks.ema import EMA
 from olmo_resume.trainer.callbacks.log_spaced import LogSpacedSaves
@@ -150,7 +150,7 @@ class ExactRun:
             )
             selection.use(check_fused(world))  # Those that it calls all equal their twins.
             self._store = CheckpointStore(self._config, world)
-            with world.together():
+            with world.raise_on_all_ranks():
                 if world.rank == 0:
                     self._store.check_folder = stack.enter_context(locked(self._folder))
             self._watcher.configure(self._config, self._folder, rank=1)  # Signals, and no files.
@@ -215,7 +215,7 @@ class ExactRun:
         self._run_id = self._store.run_id() or self._world.broadcast(uuid.uuid4().hex)
         owners = Owners.of(engine.mesh)
         engine.optimizer = AdoptedOptimizers(self._optimizers, engine.model, owners, engine.seed)
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             self._try_optimizers()
         restored = bool(self._store.restore_newest(self._load))
         engine.optimizer.take_over(lambda: self.step)

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     from olmo_resume.config import load_config
     from olmo_resume.config.validate import check_trainable
-    from olmo_resume.tracking.console import setup_logging
+    from olmo_resume.runs.sinks.console import setup_logging
 
     setup_logging(int(os.environ.get("RANK", 0)))
     try:

@@ -10,10 +10,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from olmo_resume.analysis.diff import diff_runs
+from olmo_resume.commands.diff.compare import diff_runs
+from olmo_resume.commands.init.starter import write_sample_data
 from olmo_resume.launch.local import free_port
-from olmo_resume.tools.starter import write_sample_data
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 
 ROOT = Path(__file__).resolve().parent.parent
 STRAIGHT, KILLED = Path("runs/demo/straight"), Path("runs/demo/killed")

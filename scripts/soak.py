@@ -31,10 +31,10 @@ import yaml
 
 from olmo_resume.checkpoint.layout import SAVING, local_steps
 from olmo_resume.checkpoint.reader import open_checkpoint
+from olmo_resume.commands.gather.joining import gather
 from olmo_resume.errors import CheckpointError
 from olmo_resume.launch.local import LocalJob
-from olmo_resume.tools.gather import gather
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 
 SETTINGS = {
     "model": {

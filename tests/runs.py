@@ -8,7 +8,7 @@ import numpy as np
 import yaml
 
 from olmo_resume.launch.local import LocalJob
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 from olmo_resume.train import main
 from tests.deadlines import until
 

@@ -12,7 +12,7 @@ import torch
 
 import olmo_resume
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.launch.local import LocalJob
 from tests.conftest import ROOT
 from tests.optim.forks import Clipping

@@ -11,7 +11,7 @@ from benchmarks import growth
 from olmo_resume.checkpoint.branches import MAIN, Branch, Tree, run_tag
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.data.mixture.shares import ENDLESS, Shares
-from olmo_resume.tracking import history, merge
+from olmo_resume.runs import history, merge
 
 
 def counted(work):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from olmo_resume.cli.main import COMMANDS
+from olmo_resume.commands.main import COMMANDS
 from tests.conftest import OPTIONAL_PACKAGES, ROOT
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,7 @@ DRIVER = """
 import contextlib, sys
 from pathlib import Path
 from olmo_resume import train
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.launch.local import LocalJob
 
 for number, line in enumerate(sys.argv[1:]):

@@ -8,7 +8,7 @@ import pytest
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.catalog import Catalog, Listing
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.config import load_config
 from olmo_resume.config.printed import shell_path
 from olmo_resume.errors import OlmoResumeError, StorageError

@@ -14,15 +14,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from olmo_resume import train
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.cli.main import main
+from olmo_resume.commands.average import mean as average
+from olmo_resume.commands.export.writing import open_any
+from olmo_resume.commands.main import main
 from olmo_resume.compat.average import write_average
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config.duration import parse_seconds
 from olmo_resume.errors import ConfigError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.storage.files import locking
-from olmo_resume.tools import average
-from olmo_resume.tools.export import open_any
 from tests.runs import Lab, write_tokens
 from tests.trainer import faults
 

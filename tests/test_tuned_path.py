@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from olmo_resume.launch.local import free_port
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 from tests.conftest import ROOT
 from tests.deadlines import until
 from tests.runs import assert_same_run

@@ -8,10 +8,10 @@ from functools import partial
 
 import pytest
 
-from olmo_resume.cli.main import main as cli
-from olmo_resume.cli.verify import describe
-from olmo_resume.tools.verify.judge import QUANTITIES, judge
-from olmo_resume.tools.verify.runs import verify
+from olmo_resume.commands.main import main as cli
+from olmo_resume.commands.verify.command import describe
+from olmo_resume.commands.verify.judge import QUANTITIES, judge
+from olmo_resume.commands.verify.runs import verify
 from tests.runs import Lab, main
 
 
@@ -112,7 +112,7 @@ def _faulty(argv):
 
 @pytest.mark.slow
 def test_a_lost_generator_and_a_crash_fail_with_their_causes(lab, monkeypatch, capsys):
-    monkeypatch.setattr("olmo_resume.tools.verify.runs.verify", partial(verify, work=_faulty))
+    monkeypatch.setattr("olmo_resume.commands.verify.runs.verify", partial(verify, work=_faulty))
     assert cli(["verify", str(lab.config), "--steps=4", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     causes = [trial["difference"]["cause"] for trial in report["trials"]]

@@ -65,7 +65,7 @@ def main(out: Path, scratch: Path, seconds_so_far: float) -> int:
         return 2
     print(machine.description)
 
-    from olmo_resume.tools.starter import write_sample_data
+    from olmo_resume.commands.init.starter import write_sample_data
 
     results, temporary = scratch / "results", scratch / "tmp"
     results.mkdir()

@@ -45,16 +45,16 @@ def find_disks(world: World, folder: Path, token: str) -> Disks:
     """Nodes that turn out to see the same folder must act as one, or they would undo each other."""
     prefix = f"{REMOVING}{token}-node"
     marker = folder / f"{prefix}{world.node}"
-    with world.together():
+    with world.raise_on_all_ranks():
         if world.leads_node:
             make_folder(folder)
             marker.touch()
-    with world.together():
+    with world.raise_on_all_ranks():
         seen = [name.removeprefix(prefix) for name in os.listdir(folder) if name.startswith(prefix)]
     disks: dict[int, list[int]] = {}
     for rank, disk in enumerate(world.gather(min(map(int, seen), default=world.node))):
         disks.setdefault(disk, []).append(rank)
-    with world.together():
+    with world.raise_on_all_ranks():
         if world.leads_node:
             marker.unlink()
     return Disks(list(disks.values()))

@@ -44,7 +44,7 @@ class PooledSource(NativeSource):
         self.problems: list[str] = []  # Damaged copies; the load goes on if there are others.
         self._unreadable: set[int] = set()  # Shards with a copy that a disk failed to read.
         self._copies: list[list[Copy]] = [[] for _ in manifest.files]
-        with world.together():
+        with world.raise_on_all_ranks():
             held = list(self._held_here(folders)) if world.leads_node else []
         found = world.gather((held, self.problems, self._unreadable))
         self.problems = [problem for _, problems, _ in found for problem in problems]
@@ -110,10 +110,10 @@ class PooledSource(NativeSource):
                     out.append(Outgoing(receiver, size, partial(self._read_to_send, copy, bad)))
                 if world.rank == receiver:
                     into.append(Incoming(sender, scratch / shard_name(shard)))
-        with world.together():
+        with world.raise_on_all_ranks():
             if into:
                 scratch.mkdir(parents=True, exist_ok=True)
-        with world.together():
+        with world.raise_on_all_ranks():
             Exchange(world.control).run(out, into, durable=False)
         chosen = {shard: self._choose(shard, world.node) for shard in wanted[world.rank]}
         for shard, copy in chosen.items():
@@ -138,7 +138,7 @@ class PooledSource(NativeSource):
 
     def load(self, targets: Mapping[str, Shard]) -> None:
         world, attempt = self._world, 0
-        with world.together():
+        with world.raise_on_all_ranks():
             reads = self._plan(targets)
         if world.rank < self.manifest.head.ranks and world.rank not in self._rank_states:
             reads.setdefault(world.rank, [])
@@ -148,7 +148,7 @@ class PooledSource(NativeSource):
                 self._require({shard for shards in wanted for shard in shards})
                 unsent: dict[Copy, str] = {}
                 chosen = self._fetch(wanted, attempt, unsent)
-                with world.together():
+                with world.raise_on_all_ranks():
                     bad = self._read_copies(chosen, reads)
                 reports = world.gather((bad, unsent, self._unreadable))
                 for theirs, their_unsent, unreadable in reports:

@@ -34,7 +34,7 @@ def _read_manifest(world: World, checkpoint: Checkpoint, problems: list[str]) ->
     unreadable = None
     for rank, entry in checkpoint.places:
         try:
-            with world.together():
+            with world.raise_on_all_ranks():
                 content = read_content(entry.location) if world.rank == rank else b""
             manifest = decode(world.broadcast(content, rank), blobs.join(entry.location, MANIFEST))
             check_step(entry, manifest)
@@ -78,7 +78,7 @@ def restore_first_good(
             source.head = checkpoint.head
             if checkpoint.step < checkpoints[0].step:
                 source.passed_over = checkpoints[0].step
-            with world.together():
+            with world.raise_on_all_ranks():
                 value = load(source)
         except DamagedCheckpointError as error:
             failed.append((checkpoint, str(error)))

@@ -91,7 +91,7 @@ class CheckpointStore:
     def _list(self, pooled: bool, look: Callable[[], Listing]) -> list[Listing | None]:
         """List a folder once for each disk, so that all ranks go by the same view."""
         world = self._world
-        with world.together():
+        with world.raise_on_all_ranks():
             listing = look() if world.rank == 0 or (pooled and world.leads_node) else None
         return world.gather(listing) if pooled else [world.broadcast(listing)]
 
@@ -220,7 +220,7 @@ class CheckpointStore:
         in_use = restored.checkpoint.places
         places = [p for c, _ in restored.failed if not c.uploaded for p in c.places]
         keeps_disk = self._world.rank in self.disks.keepers
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             if keeps_disk and self.folder.is_dir():
                 for place in dict.fromkeys(places):
                     if place.rank == self._world.rank and place not in in_use:
@@ -242,7 +242,7 @@ class CheckpointStore:
         self._clock_ns = max([self._clock_ns, *(each.time_ns for each in new)])
         self._run_id, self.branch, self.tree, self._following = run_id, branch, Tree(branches), True
         keeps_disk = self._world.rank in self.disks.keepers
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             self.check_folder()
             if keeps_disk:
                 folders.arrange(self.folder, branches, run_id, branch, new[-1] if new else None)
@@ -315,7 +315,7 @@ class CheckpointStore:
         """Have every rank call `write`, which says on rank 0 whether it made the folder."""
         head = replace(self._next_head(description, ephemeral=False), ranks=0, node_local=False)
         path, saver = self.folder / f"step{head.step}{UNSHARDED}", self._start_saver()
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             if write(path, head):
                 self.after_commit(head.step)
                 saver.add_unsharded(head)

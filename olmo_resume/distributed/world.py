@@ -91,7 +91,7 @@ class World:
         return box[0]
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """Raise on every rank the first expected error that any rank met in the block.
 
         A rank that fails skips the rest of the block, so no collective may follow, inside it,
@@ -113,7 +113,7 @@ class World:
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Run the work on rank 0, and give every rank its result or its error."""
         result = None
-        with self.together():
+        with self.raise_on_all_ranks():
             if self.rank == 0:
                 result = work()
         return cast(T, self.broadcast(result))

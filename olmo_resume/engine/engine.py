@@ -257,16 +257,16 @@ class Engine(Generic[OptimizerT]):
         moments: bool = True,
     ) -> bytes | None:
         """Load the parts and the tensors. Return this rank's generators, for `seed_generators`."""
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             rooms = load_parts({**parts, **(self.optimizer.parts if moments else {})}, source)
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             further = {name: shard for room in rooms for name, shard in room.tensors.items()}
             held = (self.weights if weights else {}) | (self.optimizer.moments if moments else {})
             source.load(held | further)
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             for room in rooms:
                 room.finish()
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             generators = source.rank_state(self.world.rank)
         return generators
 

@@ -30,12 +30,12 @@ def inherit(engine: TransformerEngine, source: Source, saved_names: Mapping[str,
     """Load these weights, and give the other parameters the values that their author gave."""
     assert engine.custom is not None
     weights, waiting = engine.weights, dict(saved_names)
-    with engine.world.together():
+    with engine.world.raise_on_all_ranks():
         shards = engine.model.parameters.items()
         engine.custom.initialize({name: s for name, s in shards if name not in waiting})
     engine.custom.forget_initial_values()
     while waiting:  # Again for those of one origin, as a teacher's and its student's are.
         turn = {old: name for name, old in waiting.items()}
-        with engine.world.together():
+        with engine.world.raise_on_all_ranks():
             source.load({f"model/{old}": weights[f"model/{n}"] for old, n in turn.items()})
         waiting = {name: old for name, old in waiting.items() if turn[old] != name}

@@ -43,7 +43,7 @@ class UsableKernels:
 
 def check_fused(world: World) -> list[str]:
     """The fused kernels that are wanted here, and pass on every rank."""
-    with world.together():
+    with world.raise_on_all_ranks():
         wanted = selection.wanted(world.device)
     wanted = world.broadcast(wanted)
     checks = {k.name: partial(check, world.device) for k, check in selection.CHECKS.items()}

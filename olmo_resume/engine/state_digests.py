@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from olmo_resume.distributed.digests import as_hex
+from olmo_resume.distributed.names import name_ranks
 from olmo_resume.distributed.transfer import Fetch, signed
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.launch.watchdog import name_ranks
 
 
 class HardwareFault(OlmoResumeError):

@@ -95,7 +95,7 @@ class TransformerEngine(Engine[Optimizer]):
         pieces = config.context_parallel
         self.piece = Piece.among(world.subgroup(pieces)) if pieces > 1 else None
         if config.model.custom and custom is None:
-            with world.together():
+            with world.raise_on_all_ranks():
                 custom = CustomModel(config)
         self.custom, self._named = custom, LossTable(world)
         built = config, world, self.plan
@@ -156,7 +156,7 @@ class TransformerEngine(Engine[Optimizer]):
 
     def initialize(self) -> None:
         if self.custom:
-            with self.world.together():
+            with self.world.raise_on_all_ranks():
                 return self.custom.initialize(self.model.parameters)
         for name, shard in self.model.parameters.items():
             if rows := len(shard.local):

@@ -51,7 +51,7 @@ class UserPart:
     def state_dict(self) -> Packed:
         """Collective."""
         world = self._world
-        with world.together():
+        with world.raise_on_all_ranks():
             packed = self._pack(state := self._holder.state_dict())
         specs = packed.get(SPECS, {})
         if world.size > 1 and world.any(bool(packed)):

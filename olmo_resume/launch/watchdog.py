@@ -18,14 +18,14 @@ import threading
 import time
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from itertools import groupby
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from olmo_resume.distributed.names import name_ranks
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.storage import activity
@@ -36,7 +36,8 @@ _SECONDS_TO_EXIT = 30.0
 _SECONDS_TO_MEET_AN_ERROR = 10.0
 _QUERIES_PER_SECOND = 500  # From all ranks together.
 _MOST_CHARACTERS = 20_000
-_FRAMES_SHOWN, _STACKS_SHOWN, _HOSTS_SHOWN = 60, 6, 8
+_FRAMES_SHOWN = 60
+_STACKS_SHOWN = 6
 _COMPILER = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
@@ -49,16 +50,6 @@ class Answer(NamedTuple):
     stack: str
     in_collective: bool = False
     error: str = ""
-
-
-def name_ranks(ranks: Iterable[int], hosts: Sequence[str]) -> str:
-    """For example "ranks 0-7 on gpu1, rank 9 on gpu2"."""
-    names = []
-    for (host, _), run in groupby(enumerate(sorted(ranks)), lambda p: (hosts[p[1]], p[1] - p[0])):
-        first, *rest = (rank for _, rank in run)
-        names.append(f"ranks {first}-{rest[-1]} on {host}" if rest else f"rank {first} on {host}")
-    more = f" and others ({len(names) - _HOSTS_SHOWN} groups)" if names[_HOSTS_SHOWN:] else ""
-    return ", ".join(names[:_HOSTS_SHOWN]) + more
 
 
 def _summary(error: BaseException) -> str:

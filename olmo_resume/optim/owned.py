@@ -163,7 +163,7 @@ class OwnedOptimizer:
 
     def state_dict(self) -> Packed:
         """Collective."""
-        with self._world.together():
+        with self._world.raise_on_all_ranks():
             own = self._packed() if self._owners.primary else {}
         found = self._world.gather({name: dict(outline) for name, outline in own.items()})
         outlines = dict(sorted(item for each in found for item in each.items()))

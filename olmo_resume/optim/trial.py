@@ -95,9 +95,9 @@ def _findings(trial: "_Trial", settings: Settings, label: str, on_shards: bool) 
         return Findings((f"{label} gives other bits each time that it is tried", advice))
     # Some estimate a step size, and leave their first guess only under a large rate.
     for rate in (None, 1.0):
-        together = trial.together(None, rate)
+        together = trial.raise_on_all_ranks(None, rate)
         for name in dict.fromkeys((names[0], names[-1])):
-            if not _same(trial.together(name, rate)[name], together[name]):
+            if not _same(trial.raise_on_all_ranks(name, rate)[name], together[name]):
                 raise ConfigError(
                     f"{label} couples parameters: its update of {name} changed with the other "
                     f"parameters' gradients. {_NEEDS}. Choose another, or turn off what "
@@ -194,7 +194,7 @@ class _Trial:
         fresh.load(room.finish())
         return fresh
 
-    def together(self, kept: str | None, rate: float | None) -> dict[str, Tensor]:
+    def raise_on_all_ranks(self, kept: str | None, rate: float | None) -> dict[str, Tensor]:
         """One optimizer for all. The gradients of all but `kept` are scaled, and half reversed."""
         parameters = {name: nn.Parameter(self._weight(name)) for name in self.shapes}
         with randomness.all_keyed(self._device, "trial"):

@@ -85,20 +85,20 @@ def build_trainer(
     pin_recorded_commits(declared, world)
     for line in notices(config):
         log.info("%s", line)
-    with world.together():
+    with world.raise_on_all_ranks():
         if recorder.keeps_folder:
             separate_from_copies(Path(config.save_folder))
-    with world.together():
+    with world.raise_on_all_ranks():
         parts = SavedCallbacks(config)
     environment |= parts.describe()
-    with world.together():
+    with world.raise_on_all_ranks():
         recorder.build_sinks()
     beat("sizing the data")
     data, path = TrainingData(config, world, recorder, cleanup), Path(config.save_folder)
     if not stages.each_changing("data"):  # Else the checkpoint's stage says which files are needed.
         data.open()
     store = CheckpointStore(config, world)
-    with world.together():
+    with world.raise_on_all_ranks():
         if recorder.keeps_folder:
             store.check_folder = cleanup.enter_context(locked(path))
     beat("building the model")
@@ -106,7 +106,7 @@ def build_trainer(
     if config.compile is not None or world.device.type == "cuda":
         publishes = world.node == 0 or config.checkpoint.node_local
         caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
-    with world.together():
+    with world.raise_on_all_ranks():
         check_recipes(stage_configs(declared), world.device)
     check_state_fits(config, world)
     stage_trials = try_stages(stages, world)
@@ -232,7 +232,7 @@ def _check_ranks_agree(config: TrainConfig, world: World, environment: dict[str,
     settings = config_to_dict(config)
     first_settings, first = world.broadcast((settings, environment))
     here, there = f"Rank {world.rank} on {world.hosts[world.rank]}", f"rank 0 on {world.hosts[0]}"
-    with world.together():
+    with world.raise_on_all_ranks():
         for key in _VERSIONS:
             if environment.get(key) != first.get(key):
                 raise UserError(

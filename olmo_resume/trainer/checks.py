@@ -36,7 +36,7 @@ class MeaningCheck:
 
         def check(config: TrainConfig, scorers: list[Evaluator]) -> None:
             training = data.survey_of(config)
-            with world.together():
+            with world.raise_on_all_ranks():
                 if world.rank == 0:
                     found.extend(
                         checks.against_settings(training, config.data, config.model, "data")
@@ -48,7 +48,7 @@ class MeaningCheck:
                         found.extend(checks.against_settings(survey, own.data, config.model, key))
                         found.extend(checks.against_training(survey, training, own.label))
 
-        with world.together():
+        with world.raise_on_all_ranks():
             if world.rank == 0:
                 ids = self._meet_the_data(source, found)
         data.tokenizer = world.broadcast(ids.known)

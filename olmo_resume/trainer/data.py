@@ -59,7 +59,7 @@ class TrainingData:
     def reopen(self) -> None:
         """Open what the config now names. Collective."""
         config, self.survey = self.config, self.survey_of(self.config)
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             self.dataset = open_dataset(config.data, config.model, self.survey)
         self._pass_hashes_on()
         self.instances = instances_in_use(self.survey)  # In an epoch.
@@ -99,7 +99,7 @@ class TrainingData:
     def survey_of(self, config: TrainConfig) -> Survey:
         """The sizes and fingerprints of the files of any stage, read once a job. Collective."""
         data, length = config.data, config.model.max_sequence_length
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             key = length, data.chunk_size, data.custom_dataset is None and (*list_entries(data),)
         if self.world.any(key not in self._surveys):
             self._surveys[key] = _survey(config, self.world)
@@ -130,18 +130,18 @@ def _survey(config: TrainConfig, world: World) -> Survey:
     """
     data, model, sampler, opened, mine = config.data, config.model, None, {}, {}
     reads, nodes = world.leads_node and data.custom_dataset is None, len(set(world.nodes))
-    with world.together():
+    with world.raise_on_all_ranks():
         if reads and nodes > 1:
             entries = list_entries(data)[world.node :: nodes]
             parts = open_parts(entries, data.memmap_dtype, model.max_sequence_length)
             opened = dict(zip(entries, parts, strict=True))
     opened = pooled(opened, world)
-    with world.together():
+    with world.raise_on_all_ranks():
         if reads:
             sampler = Sampler(data, model, opened)
             sampler.describe(world.node, nodes)
     known = pooled(sampler.known if sampler and nodes > 1 else {}, world)
-    with world.together():
+    with world.raise_on_all_ranks():
         if sampler:
             sampler.known |= known
             mine = survey_files(data, model, sampler)

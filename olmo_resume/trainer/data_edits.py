@@ -17,7 +17,7 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
     """
     config, new, before = data.config, data.survey, state.mixture.current
     size = config.global_train_batch_size
-    with data.world.together():
+    with data.world.raise_on_all_ranks():
         after = edited(
             before,
             state.progress,

@@ -240,7 +240,7 @@ def pooled(mine: Mapping[Any, Any], world: World) -> dict[Any, Any]:
 
 def refuse_other_data(first: Survey, mine: Survey, world: World) -> None:
     """`first` is what rank 0 sees, and `mine` is empty on a rank that has not looked."""
-    with world.together():
+    with world.raise_on_all_ranks():
         if mine and mine != first and (found := changes_between(first, mine).in_words):
             raise DataError(
                 f"Rank {world.rank} on {world.hosts[world.rank]} sees other data than rank 0 on "

@@ -142,7 +142,7 @@ class _Job:
     def _train(self, cleanup: ExitStack) -> Ending | None:
         """Build, resume or begin, and loop. None means that there was nothing to train."""
         config, world = self._config, self._world
-        with world.together():
+        with world.raise_on_all_ranks():
             self._watcher.configure(config, Path(config.save_folder), world.rank)
         start, loop = build_trainer(
             config, world, self._recorder, self._watcher, self._watchdog.beat, cleanup

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def check_optimizer(engine: TransformerEngine) -> None:
     optimizer, world = engine.optimizer, engine.world
-    with world.together():
+    with world.raise_on_all_ranks():
         if optimizer.custom is not None:
             _check_custom(engine)
     sizes = Counter[str]()

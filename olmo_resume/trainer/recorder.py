@@ -14,11 +14,11 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.state_digests import Digests
 from olmo_resume.errors import OlmoResumeError, require
 from olmo_resume.launch.launcher import tell_launcher
-from olmo_resume.tracking.console import Console
-from olmo_resume.tracking.runlog import RunLog
-from olmo_resume.tracking.sink import Row, Sink
-from olmo_resume.tracking.text import scrub, withhold
-from olmo_resume.tracking.wandb_sink import WandbSink
+from olmo_resume.runs.runlog import RunLog
+from olmo_resume.runs.sinks.base import Row, Sink
+from olmo_resume.runs.sinks.console import Console
+from olmo_resume.runs.sinks.wandb_sink import WandbSink
+from olmo_resume.runs.text import scrub, withhold
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Recorder:
         """Make the optional sinks early, so that a mistake in them costs no time."""
         if self._config.tensorboard and self._rank == 0:
             require("tensorboard: true", "tensorboard", "tensorboard")
-            from olmo_resume.tracking.tensorboard import TensorBoardSink
+            from olmo_resume.runs.sinks.tensorboard import TensorBoardSink
 
             self._custom.append(TensorBoardSink(Path(self._config.save_folder)))
         for number, entry in enumerate(self._config.sinks if self._rank == 0 else []):

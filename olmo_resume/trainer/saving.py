@@ -137,7 +137,7 @@ class Checkpointer:
     def _describe(self, *, probe: bool = False) -> Description:
         """Everything but the tensors. With `probe`, also what a resume needs to check itself."""
         state, engine, epoch = self.state, self.engine, self.state.progress.epoch
-        with engine.world.together():  # Before any rank writes.
+        with engine.world.raise_on_all_ranks():  # Before any rank writes.
             self.store.check_folder()
         self.custom.before_save(state.progress.step)
         of_engine: dict[str, Any] = {"optimizer": engine.optimizer, "trainable": engine.trainable}

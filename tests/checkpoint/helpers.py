@@ -74,7 +74,7 @@ def loader(world):
         seed = source.description.progress.step + 1000 * source.description.parts["tag"]
         expected = split(whole_state(seed), world.rank, world.size)
         targets = {name: s.holding(torch.zeros_like(s.local)) for name, s in expected.items()}
-        with world.together():
+        with world.raise_on_all_ranks():
             source.load(targets)
         for name, shard in expected.items():
             assert torch.equal(targets[name].local, shard.local), name

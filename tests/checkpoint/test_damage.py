@@ -10,6 +10,7 @@ from olmo_resume.checkpoint import manifest
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.shardfile import ShardFile, block_checksums
 from olmo_resume.checkpoint.source import Description
+from olmo_resume.commands.inspect.describe import inspect
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import (
     CheckpointError,
@@ -18,7 +19,6 @@ from olmo_resume.errors import (
     StorageError,
 )
 from olmo_resume.progress import Progress
-from olmo_resume.tools.inspect import inspect
 from tests.checkpoint.helpers import (
     fill,
     flip,

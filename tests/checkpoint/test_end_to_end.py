@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from olmo_resume.checkpoint.layout import local_steps
-from olmo_resume.cli.main import main as command
+from olmo_resume.commands.main import main as command
 from olmo_resume.train import main
 from tests.checkpoint.helpers import flip, is_native
 from tests.checkpoint.proxy import proxy_to

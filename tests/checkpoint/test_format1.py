@@ -9,7 +9,7 @@ import pytest
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.launch.local import LocalJob
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 from olmo_resume.train import main
 from tests.checkpoint.helpers import SHAPES, fill, flip, whole_state
 from tests.checkpoint.make_format1 import FIXTURE

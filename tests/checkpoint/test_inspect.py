@@ -3,7 +3,7 @@ import os
 import subprocess
 import sys
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from tests.checkpoint.helpers import fill, flip, go_back, make_store
 
 
@@ -29,9 +29,8 @@ def test_check_finds_what_a_glance_cannot_and_needs_no_torch(world, tmp_path):
     flip(tmp_path / "step1/shard-00000.safetensors")
     assert main(["inspect", str(tmp_path)]) == 0
     assert main(["inspect", str(tmp_path / "step2"), "--check"]) == 0
-    script = (
-        "import sys; sys.modules['torch'] = None; import olmo_resume.cli.main as m; exit(m.main())"
-    )
+    script = "import sys; sys.modules['torch'] = None\n"
+    script += "import olmo_resume.commands.main as m; exit(m.main())"
     command = [sys.executable, "-c", script, "inspect", "--check", str(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stderr) == (1, "")

@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 
 from olmo_resume.checkpoint import layout
-from olmo_resume.tools.inspect import inspect
+from olmo_resume.commands.inspect.describe import inspect
 from tests.checkpoint.helpers import fill, go_back, loader, make_store, names, resume, save
 from tests.ranks import on_ranks
 

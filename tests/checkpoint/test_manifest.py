@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from olmo_resume.checkpoint.manifest import decode, read_manifest, seal
-from olmo_resume.cli.common import as_json, as_size
+from olmo_resume.commands.common import as_json, as_size
 from olmo_resume.errors import CheckpointError, DamagedCheckpointError
 from tests.checkpoint.make_format1 import FIXTURE
 

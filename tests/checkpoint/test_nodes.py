@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from olmo_resume.checkpoint import nodes
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.errors import DamagedCheckpointError, StorageError
 from tests.checkpoint.helpers import fill, flip, go_back, loader, make_store, names, resume, save
 from tests.ranks import on_ranks

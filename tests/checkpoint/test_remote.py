@@ -8,10 +8,10 @@ import pytest
 
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.background import uploads
+from olmo_resume.commands.gather.joining import gather
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
+from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage import remote
-from olmo_resume.tools.gather import gather
-from olmo_resume.tracking.runlog import RunLog
 from olmo_resume.trainer.resume import logs
 from tests.checkpoint.helpers import (
     fill,

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 from tests.cluster.conftest import until
 from tests.runs import Lab, assert_same_run
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.compat.detect import open_foreign
 from tests.compat.support import train_in_classic
 from tests.runs import Lab

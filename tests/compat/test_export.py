@@ -10,14 +10,14 @@ import yaml
 from safetensors.torch import load_file
 
 from olmo_resume.checkpoint.source import TensorSpec
-from olmo_resume.cli.main import main
+from olmo_resume.commands.export import writing as tool
+from olmo_resume.commands.main import main
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.olmo.config import read_config
 from olmo_resume.compat.olmo.writer import write_unsharded
 from olmo_resume.config import load_config
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
 from olmo_resume.storage import drafts
-from olmo_resume.tools import export as tool
 from tests.compat.support import FORMATS, OLMO2, InMemory, assert_same_bits, edit, tensors_of
 
 KINDS = ["safetensors", "olmo", "hf"]

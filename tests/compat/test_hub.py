@@ -11,13 +11,13 @@ import tokenizers
 import torch
 import transformers
 
-from olmo_resume.cli.main import main as command
+from olmo_resume.commands.export.writing import open_any
+from olmo_resume.commands.main import main as command
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.config import load_config
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import StorageError
 from olmo_resume.storage.hub import Snapshot
-from olmo_resume.tools.export import open_any
-from olmo_resume.tools.prepare import prepare
 from olmo_resume.train import main as train
 from tests.compat.test_hugging_face import published
 from tests.data.servers import Handler, serving, use_hub

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers.models import WordLevel
 
+from olmo_resume.commands.export.writing import export
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import hub
 from olmo_resume.compat.huggingface import writer as hf_writer
@@ -24,7 +25,6 @@ from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
 from olmo_resume.model.transformer import Transformer
 from olmo_resume.storage import remote
-from olmo_resume.tools.export import export
 from tests.compat.support import (
     OLMO1,
     OLMO2,

@@ -11,7 +11,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface.reader import model_of
 from olmo_resume.compat.huggingface.writer import write_hf

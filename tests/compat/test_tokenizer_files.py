@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.tokenizer_choice import choose_tokenizer
 from olmo_resume.errors import UserError
-from olmo_resume.tools.prepare import prepare
 from tests.compat.support import OLMO2, InMemory
 from tests.data.helpers import surveyed
 from tests.prepare.helpers import ids_of, word_tokenizer

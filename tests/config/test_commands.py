@@ -1,6 +1,5 @@
 """The dispatcher, and `init`."""
 
-import importlib
 import re
 import shlex
 import subprocess
@@ -11,13 +10,13 @@ import numpy as np
 import pytest
 
 from olmo_resume import __version__
-from olmo_resume.cli import main as cli
-from olmo_resume.cli import plan
+from olmo_resume.commands import main as cli
+from olmo_resume.commands.init.starter import write_starter
+from olmo_resume.commands.plan import command as plan
 from olmo_resume.config import load_config
 from olmo_resume.config.validate import check_trainable, notices
 from olmo_resume.errors import ConfigError, StorageError, TrainingError
-from olmo_resume.tools.starter import write_starter
-from olmo_resume.tracking.history import read_rows
+from olmo_resume.runs.history import read_rows
 from tests.conftest import ROOT
 
 
@@ -29,7 +28,7 @@ def test_help_has_an_example_that_parses(command, capsys):
         rf"^olmo-resume {command} .*", (ROOT / "docs/commands.md").read_text(), re.MULTILINE
     )
     assert documented
-    module = importlib.import_module(f"olmo_resume.cli.{command}")
+    module = cli.command_module(command)
     for line in [*module.EXAMPLE.splitlines(), *documented]:
         assert cli._parse(shlex.split(line, comments=True)[1:])[0] is module
 

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from tests.conftest import ROOT
 
 

@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.config import DataConfig, TrainConfig, config_to_yaml
 from olmo_resume.data.order import shuffled
-from olmo_resume.tracking.runlog import RunLog
+from olmo_resume.runs.runlog import RunLog
 from tests.data.helpers import model, surveyed, write
 
 TEXT = b"\x1b[31mred" + b"".join(b"text %03d" % number for number in range(1, 10))
@@ -69,7 +69,7 @@ def test_other_data_on_an_abandoned_branch_does_not_count(run, capsys):
 
 def test_text_is_escaped_and_needs_no_torch(run):
     script = "import sys; sys.modules['torch'] = None"
-    script += "; from olmo_resume.cli.main import main; sys.exit(main(sys.argv[1:]))"
+    script += "; from olmo_resume.commands.main import main; sys.exit(main(sys.argv[1:]))"
     command = [sys.executable, "-c", script, "data", run, "--step", "4", "--text"]
     shown = subprocess.run(command, capture_output=True, text=True, check=True, timeout=600).stdout
     assert "step 4: 0 9 1" in shown and f"instance 9: {run}/a.npy, from token 72" in shown

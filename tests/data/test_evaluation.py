@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.config import DataConfig, EvaluatorConfig, TrainConfig
 from olmo_resume.config.sections import CustomDatasetConfig, InstanceFilterConfig
 from olmo_resume.errors import ConfigError, OlmoResumeError

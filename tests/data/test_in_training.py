@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from tests.data.servers import serving
 from tests.runs import LENGTH, Lab, saved_bytes, write_tokens
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.config import DataConfig
 from olmo_resume.data import arrays, identity
 from olmo_resume.data.dataset import survey
 from olmo_resume.data.hashes import hasher, remote_files
 from olmo_resume.data.hashes.claims import compare_copies, with_hashes
 from olmo_resume.errors import DataError, StorageError
-from olmo_resume.tools.prepare import prepare
 from olmo_resume.train import main
 from olmo_resume.trainer import data_hashes
 from olmo_resume.trainer.data_hashes import DataHashes

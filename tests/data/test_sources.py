@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.config import DataConfig, TrainConfig, config_from_dict, load_config
 from olmo_resume.data import corpus, identity
 from olmo_resume.data.batch import IGNORED

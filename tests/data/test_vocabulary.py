@@ -6,9 +6,9 @@ import shutil
 import pytest
 import tokenizers
 
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import DataError
-from olmo_resume.tools.prepare import prepare
 from tests.data.helpers import surveyed
 from tests.prepare.test_tokenizers import some_text, train
 

@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.data.order import shuffled
 from olmo_resume.launch.local import LocalJob
-from olmo_resume.tools.prepare import prepare
 from tests.prepare.helpers import as_jsonl, word_tokenizer
 from tests.runs import BATCH, LENGTH, Lab
 

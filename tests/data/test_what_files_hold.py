@@ -11,12 +11,12 @@ import tarfile
 import pytest
 
 from olmo_resume.checkpoint.source import Description
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.compat.olmo.writer import limits_in_olmo
 from olmo_resume.config import DataConfig, config_from_dict
 from olmo_resume.data import checks
 from olmo_resume.data.dataset import survey
 from olmo_resume.errors import DataError
-from olmo_resume.tools.prepare import prepare
 from tests.data.helpers import EOS, dataset, model, surveyed, tokens, with_a_header, write
 from tests.data.servers import serving
 from tests.prepare.helpers import as_jsonl, as_table, word_tokenizer

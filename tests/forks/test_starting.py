@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.cli.main import main as cli
+from olmo_resume.commands.main import main as cli
 from olmo_resume.model.custom.origins import match
 from tests.forks.test_models import HERE, _each_in_turn, bigram, flags, run_all
 from tests.runs import Lab, assert_same_run, saved_bytes

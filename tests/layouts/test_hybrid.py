@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from olmo_resume.analysis.timeline import Timeline
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.engine.state_digests import outvoted
+from olmo_resume.runs.timeline import Timeline
 from olmo_resume.train import main
 from tests.layouts.watching import notes, watched
 from tests.runs import Lab, assert_same_run

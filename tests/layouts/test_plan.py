@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
+from olmo_resume.commands.plan.layouts import Chooser
+from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import config_from_dict
-from olmo_resume.tools.layouts import Chooser
-from olmo_resume.tools.rehearsal import rehearse
 from tests.runs import SETTINGS, Lab, merged
 
 WIDE = {"d_model": 256, "n_heads": 4, "n_layers": 1, "mlp_hidden_size": 1024}

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
+from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import load_config, stage_configs
-from olmo_resume.tools.rehearsal import rehearse
 from tests.conftest import ROOT
 
 TUNED = ("olmo2-1b-tuned.yaml", "olmo2-7b-tuned.yaml", "olmo3-7b.yaml")

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import load_config
 from olmo_resume.engine import parallel
 from olmo_resume.errors import UserError
 from olmo_resume.model.sizes import parameter_count
-from olmo_resume.tools.rehearsal import rehearse
 from tests.conftest import ROOT
 
 # Many small blocks and a short batch, so that weights outweigh activations.

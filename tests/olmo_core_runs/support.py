@@ -9,12 +9,12 @@ from safetensors.torch import load_file
 
 from olmo_resume import train
 from olmo_resume.checkpoint.reader import open_checkpoint
+from olmo_resume.commands.import_.config import write_config
 from olmo_resume.compat.layers import tensor_parts
 from olmo_resume.compat.olmo_core.model import FUSED_NAMES, NAMES
 from olmo_resume.config import load_config
 from olmo_resume.launch.local import LocalJob, free_port
-from olmo_resume.tools.importing import write_config
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 
 
 def imported(checkpoint, output, *overrides, **options):

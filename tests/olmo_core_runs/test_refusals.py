@@ -7,9 +7,9 @@ import shutil
 import pytest
 import torch
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.config import load_config
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 from tests.olmo_core_runs.support import edited, imported, train_each
 
 MIXER, OPTIM = "model.block.sequence_mixer", "train_module.optim"

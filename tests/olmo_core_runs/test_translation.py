@@ -10,6 +10,7 @@ import torch
 from olmo_core.nn.rope import ABFRoPEScalingConfig, YaRNRoPEScalingConfig
 from olmo_core.nn.transformer import TransformerConfig
 
+from olmo_resume.commands.export.writing import export
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.layers import tensor_parts
 from olmo_resume.compat.olmo_core import model
@@ -18,7 +19,6 @@ from olmo_resume.config import config_from_dict, load_config
 from olmo_resume.errors import UserError
 from olmo_resume.model.rotary import frequencies
 from olmo_resume.storage import remote
-from olmo_resume.tools.export import export
 from tests.olmo_core_runs.support import edited, imported
 from tests.s3 import s3, use_environment  # noqa: F401
 

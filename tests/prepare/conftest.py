@@ -1,6 +1,6 @@
 import pytest
 
-from olmo_resume.tools.prepare import prepare
+from olmo_resume.commands.prepare import prepare
 
 
 @pytest.fixture

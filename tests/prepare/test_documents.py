@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
+from olmo_resume.commands.prepare import documents, pieces, prepare, task
 from olmo_resume.errors import DataError, UserError
-from olmo_resume.tools.prepare import documents, pieces, prepare, task
 from tests.data.helpers import damage
 from tests.prepare.helpers import as_jsonl, as_table, byte_ids, ids_of
 

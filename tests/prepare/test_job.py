@@ -12,12 +12,12 @@ import signal
 import numpy as np
 import pytest
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
+from olmo_resume.commands.prepare import pieces, prepare, progress, task
 from olmo_resume.config import load_config
 from olmo_resume.data.dataset import survey
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage.files import locking
-from olmo_resume.tools.prepare import pieces, prepare, progress, task
 from tests.data.helpers import surveyed
 from tests.prepare.helpers import as_jsonl, as_table, byte_ids, ids_of
 

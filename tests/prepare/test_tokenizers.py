@@ -11,10 +11,10 @@ import pytest
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
+from olmo_resume.commands.prepare import documents, pieces, task
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.storage import hub
-from olmo_resume.tools.prepare import documents, pieces, task
 from tests.prepare.helpers import as_jsonl, byte_ids, ids_of, word_tokenizer
 
 EOS = "<|endoftext|>"

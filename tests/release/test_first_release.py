@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import olmo_resume
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.config import config_from_dict, config_to_dict
 from tests.conftest import ROOT, unavailable
 from tests.release import first, jobs

@@ -7,7 +7,7 @@ import pytest
 import torch
 import yaml
 
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from tests.conftest import unavailable
 from tests.data.helpers import tokens, with_a_header
 from tests.release import first, jobs

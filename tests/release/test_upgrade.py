@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.tracking.history import read_events
+from olmo_resume.runs.history import read_events
 from tests.conftest import ROOT, unavailable
 from tests.release import first, jobs, own_loop
 from tests.release.test_first_release import assert_includes, source_of_release

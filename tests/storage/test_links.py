@@ -5,11 +5,11 @@ import subprocess
 
 import pytest
 
-from olmo_resume.analysis.status import _is_locked
+from olmo_resume.commands.status.state import _is_locked
 from olmo_resume.errors import StorageError
+from olmo_resume.runs import history
+from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage.links import sign_lock
-from olmo_resume.tracking import history
-from olmo_resume.tracking.runlog import RunLog
 from olmo_resume.trainer.resume import folder as run_folder
 from tests.runs import Lab
 from tests.trainer.test_bad_input import contents

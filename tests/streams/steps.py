@@ -17,6 +17,7 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from olmo_resume.checkpoint.snapshot import Snapshot
+from olmo_resume.commands.plan.rehearsal import fake_rank
 from olmo_resume.config import load_config
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import StepData
@@ -25,7 +26,6 @@ from olmo_resume.distributed.shards import share_out
 from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
-from olmo_resume.tools.rehearsal import fake_rank
 from tests.streams.cases import FAULTS, LAYOUTS, LENGTH, RANKS_PER_NODE, SETTINGS
 from tests.streams.device import Device
 

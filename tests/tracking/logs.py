@@ -4,7 +4,7 @@ import math
 import random
 
 from olmo_resume.config import config_from_dict, config_to_yaml
-from olmo_resume.tracking.runlog import RunLog
+from olmo_resume.runs.runlog import RunLog
 
 CE, Z = "train/CrossEntropyLoss", "train/ZLoss"
 ENVIRONMENT = {"device": "cpu", "torch": "2.13.0", "threads": 1, "determinism": "portable"}

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 SCRIPT = """
 import logging, random, sys
-from olmo_resume.tracking.console import Console, setup_logging
+from olmo_resume.runs.sinks.console import Console, setup_logging
 
 setup_logging(0)
 setup_logging(rank := int(sys.argv[1]))

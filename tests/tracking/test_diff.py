@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from olmo_resume.analysis.diff import diff_runs
-from olmo_resume.analysis.variance import compare_variance, detrended_variance, rolling_variance
-from olmo_resume.cli.main import main
+from olmo_resume.commands.diff.compare import diff_runs
+from olmo_resume.commands.main import main
 from olmo_resume.errors import OlmoResumeError
+from olmo_resume.runs.variance import compare_variance, detrended_variance, rolling_variance
 from tests.tracking.logs import CE, ENVIRONMENT, FakeRun, Z, damage, row
 
 OTHER_STATE = {"state/digest": "other"}
@@ -220,7 +220,7 @@ def test_damaged_runs_give_only_clear_errors(a, b):
 
 def test_diff_and_report_import_no_torch(a, b, tmp_path):
     script = (
-        "import sys; from olmo_resume.cli.main import main\n"
+        "import sys; from olmo_resume.commands.main import main\n"
         "assert main(['diff', 'a', 'b']) == main(['report', 'a']) == 0\n"
         "assert 'torch' not in sys.modules"
     )

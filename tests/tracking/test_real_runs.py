@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from olmo_resume.analysis.diff import diff_runs
-from olmo_resume.analysis.report.page import write_report
+from olmo_resume.commands.diff.compare import diff_runs
+from olmo_resume.commands.report.page import write_report
 from olmo_resume.train import main
 from tests.deadlines import until
 from tests.runs import Lab
@@ -40,7 +40,7 @@ def forgetting_adam(arguments):
 
 
 def dying_after_step_13(arguments):
-    from olmo_resume.tracking.wandb_sink import WandbSink
+    from olmo_resume.runs.sinks.wandb_sink import WandbSink
 
     send = WandbSink.row
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from olmo_resume.analysis.report import curves
-from olmo_resume.analysis.report.page import write_report
-from olmo_resume.analysis.report.spikes import describe_spikes
-from olmo_resume.analysis.timeline import Timeline
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
+from olmo_resume.commands.report import curves
+from olmo_resume.commands.report.page import write_report
+from olmo_resume.commands.report.spikes import describe_spikes
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError
+from olmo_resume.runs.timeline import Timeline
 from tests.conftest import unavailable
 from tests.tracking.logs import CE, FakeRun, damage
 

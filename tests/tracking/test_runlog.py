@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from olmo_resume.errors import DataError, OlmoResumeError, StorageError
-from olmo_resume.tracking import history, jsonl
-from olmo_resume.tracking.columns import present, read_columns
-from olmo_resume.tracking.compare import first_mismatch
-from olmo_resume.tracking.runlog import RunLog
+from olmo_resume.runs import history, jsonl
+from olmo_resume.runs.columns import present, read_columns
+from olmo_resume.runs.compare import first_mismatch
+from olmo_resume.runs.runlog import RunLog
 from tests.tracking.logs import CE, FakeRun, damage, row
 
 

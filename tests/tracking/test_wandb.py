@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from olmo_resume.config import config_from_dict
-from olmo_resume.tracking import wandb_sink
-from olmo_resume.tracking.runlog import RunLog
-from olmo_resume.tracking.wandb_sink import WandbSink
+from olmo_resume.runs.runlog import RunLog
+from olmo_resume.runs.sinks import wandb_sink
+from olmo_resume.runs.sinks.wandb_sink import WandbSink
 from tests.deadlines import until
 from tests.tracking import wandb_files
 from tests.tracking.logs import CE, row
@@ -183,7 +183,8 @@ def test_a_login_made_later_brings_the_run_online_with_every_row(tmp_path, serve
     (tmp_path / "wandb").mkdir()
     script = """
 import os, sys
-from olmo_resume.tracking import history, wandb_worker
+from olmo_resume.runs import history
+from olmo_resume.runs.sinks import wandb_worker
 
 job = dict(id="abc123", name="n", project="p", entity="me", group=None, tags=[], config={})
 client = wandb_worker.Client(job | dict(folder=os.getcwd(), log_interval=1), sys.stdout)

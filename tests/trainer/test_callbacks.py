@@ -13,12 +13,12 @@ import torch
 
 from olmo_resume import Callback, Sink, UserError
 from olmo_resume.checkpoint.source import Description
+from olmo_resume.commands.replay.rerun import replay
 from olmo_resume.config.imports import instantiate
 from olmo_resume.config.sections import CustomConfig
 from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.stateful import load_parts, save_parts
 from olmo_resume.errors import CheckpointError, ConfigError
-from olmo_resume.tools.replay import replay
 from olmo_resume.trainer.callbacks.base import Occasion
 from olmo_resume.trainer.callbacks.saved import CallbackState
 from tests.conftest import ROOT

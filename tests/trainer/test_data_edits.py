@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from olmo_resume.cli.main import main as command
+from olmo_resume.commands.main import main as command
 from olmo_resume.config import load_config
 from tests.compat.support import GoldenLab
 from tests.release import first

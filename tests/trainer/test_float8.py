@@ -12,7 +12,7 @@ import torch
 import torchao
 from torch import nn
 
-from olmo_resume.cli.main import main as cli
+from olmo_resume.commands.main import main as cli
 from olmo_resume.config import TrainConfig, config_from_dict
 from olmo_resume.config.sections import Float8Config
 from olmo_resume.engine import float8

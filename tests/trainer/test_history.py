@@ -8,9 +8,9 @@ from functools import partial
 import psutil
 import pytest
 
-from olmo_resume.analysis.diff import diff_runs
-from olmo_resume.cli.main import main as command
-from olmo_resume.tools.inspect import inspect
+from olmo_resume.commands.diff.compare import diff_runs
+from olmo_resume.commands.inspect.describe import inspect
+from olmo_resume.commands.main import main as command
 from olmo_resume.train import main
 from tests.checkpoint.test_end_to_end import on_disks
 from tests.runs import Lab, assert_same_run, exact_rows, wait_until, write_tokens

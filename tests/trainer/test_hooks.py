@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 from olmo_resume import Callback, LogSpacedSaves
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.cli.main import main
+from olmo_resume.commands.export.writing import export
+from olmo_resume.commands.main import main
 from olmo_resume.errors import CheckpointError
 from olmo_resume.launch.local import LocalJob
-from olmo_resume.tools.export import export
 from tests.runs import LENGTH, Lab, assert_same_run, saved_bytes, write_tokens
 from tests.trainer import faults
 

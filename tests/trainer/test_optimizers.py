@@ -10,7 +10,7 @@ import torch
 
 from examples.new_optimizer import NoisyRowNorm
 from olmo_resume.checkpoint.reader import open_checkpoint
-from olmo_resume.cli.main import main
+from olmo_resume.commands.main import main
 from olmo_resume.distributed.randomness import all_keyed
 from tests.forks import plain
 from tests.runs import Lab, assert_same_run, merged

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from olmo_resume.cli.main import main as cli
-from olmo_resume.tools.export import open_any
+from olmo_resume.commands.export.writing import open_any
+from olmo_resume.commands.main import main as cli
 from olmo_resume.train import main
 from olmo_resume.trainer.callbacks.speed import peak_flops
 from olmo_resume.trainer.microbatch import search

@@ -1,8 +1,8 @@
 import json
 import shutil
 
-from olmo_resume.cli.main import main
-from olmo_resume.tools.replay import replay
+from olmo_resume.commands.main import main
+from olmo_resume.commands.replay.rerun import replay
 from tests.trainer.test_bad_input import contents
 
 

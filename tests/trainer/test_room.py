@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from olmo_resume.commands.plan.rehearsal import fake_rank, rehearse
 from olmo_resume.config import config_from_dict, load_config, stage_configs
 from olmo_resume.engine.kernel_choice import UsableKernels
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.memory import least_memory
-from olmo_resume.tools.rehearsal import fake_rank, rehearse
 from olmo_resume.train import main
 from olmo_resume.trainer import microbatch, room
 from tests.conftest import ROOT

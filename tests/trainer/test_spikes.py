@@ -11,9 +11,9 @@ from functools import partial
 import numpy as np
 import pytest
 
+from olmo_resume.commands.init.starter import write_sample_data
+from olmo_resume.commands.replay.rerun import replay
 from olmo_resume.data.order import EpochOrder
-from olmo_resume.tools.replay import replay
-from olmo_resume.tools.starter import write_sample_data
 from olmo_resume.train import main
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from tests.runs import Lab, assert_same_run, exact_rows, wait_until

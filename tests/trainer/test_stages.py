@@ -12,13 +12,13 @@ import torch
 
 from olmo_resume import train
 from olmo_resume.checkpoint.manifest import read_manifest
-from olmo_resume.cli.main import main as command
+from olmo_resume.commands.main import main as command
+from olmo_resume.commands.verify.runs import verify
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule
 from olmo_resume.progress import Progress
-from olmo_resume.tools.verify.runs import verify
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 from tests.trainer import faults
 

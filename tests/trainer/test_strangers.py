@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from olmo_resume import Callback, Sink, UserError, load_config
-from olmo_resume.cli.main import main as cli
+from olmo_resume.commands.main import main as cli
 from olmo_resume.config.consent import code_of, require_consent, typed_in
 from tests.data.servers import serving
 from tests.runs import Lab

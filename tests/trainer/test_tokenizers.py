@@ -6,11 +6,11 @@ import shutil
 import pytest
 import tokenizers
 
-from olmo_resume.cli.main import main as command
+from olmo_resume.commands.main import main as command
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.config import EvaluatorConfig, load_config
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import ConfigError, DataError
-from olmo_resume.tools.prepare import prepare
 from olmo_resume.train import main as train
 from olmo_resume.trainer.tokenizers import TokenizerCheck
 from tests.data.helpers import surveyed

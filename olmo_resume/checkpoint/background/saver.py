@@ -217,7 +217,7 @@ class Saver:
             if uploader:
                 done = uploader.wait(min(max(deadline - time.monotonic(), 0), 1.0))
             done, late = world.broadcast((done, time.monotonic() >= deadline))
-        with world.together():
+        with world.raise_on_all_ranks():
             self._tidy()
             self._prune_unsharded()
             if self._remote and uploader and not done:

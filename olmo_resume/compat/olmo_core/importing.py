@@ -11,7 +11,7 @@ from olmo_resume.compat.olmo_core.reader import CoreSource
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.dump import plain
 from olmo_resume.errors import CheckpointError, UserError
-from olmo_resume.tracking.text import printable
+from olmo_resume.runs.text import printable
 
 _ALWAYS_SHOWN = (
     *("name", "learning_rate", "weight_decay", "betas", "eps", "t_warmup", "alpha_f", "paths"),

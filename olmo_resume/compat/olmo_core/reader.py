@@ -18,10 +18,10 @@ from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.config import config_from_dict, config_to_dict
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.optim.olmo_core_schedule import import_olmo_core
+from olmo_resume.runs.text import printable
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.threads import in_threads
-from olmo_resume.tracking.text import printable
 
 FORMAT = "OLMo-core"
 _MOMENTS = ("exp_avg", "exp_avg_sq")

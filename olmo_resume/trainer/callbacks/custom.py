@@ -76,7 +76,7 @@ class UserCallbacks(Callback):
 
     def show_model(self) -> None:
         for part in self.parts:
-            with self._running(part, "on_model", None), self.engine.world.together():
+            with self._running(part, "on_model", None), self.engine.world.raise_on_all_ranks():
                 part.show_model(self.engine)
 
     def on_start(self, number: int) -> None:

@@ -11,7 +11,7 @@ from olmo_resume.data.identity import Survey
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.state import MixtureState, to_json
 from olmo_resume.engine.transformer import Measurement
-from olmo_resume.tracking import history
+from olmo_resume.runs import history
 from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder

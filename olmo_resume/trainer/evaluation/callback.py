@@ -11,7 +11,7 @@ from typing import Any
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.tracking.history import read_events
+from olmo_resume.runs.history import read_events
 from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Step
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch

@@ -123,14 +123,14 @@ def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
     if not config.evaluators:
         return []
     surveys: dict[int, Survey] = {}
-    with world.together():
+    with world.raise_on_all_ranks():
         downstream.check_tasks([own.label for own in config.evaluators if own.type != "lm"])
         for number, own in enumerate(config.evaluators):
             if own.type == "lm" and world.leads_node:
                 surveys[number] = _survey(config, own)
     by_node = [found for found in world.gather(surveys) if found]
     evaluators: list[Evaluator] = []
-    with world.together():
+    with world.raise_on_all_ranks():
         for number, own in enumerate(config.evaluators):
             if own.type != "lm":
                 evaluators.append(downstream.Task(config, own.label, *_limits(config, own)))

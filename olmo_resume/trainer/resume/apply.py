@@ -16,8 +16,8 @@ from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.optim.course import moves_the_schedule
+from olmo_resume.runs import history
 from olmo_resume.storage.files import is_url
-from olmo_resume.tracking import history
 from olmo_resume.trainer.data_edits import look_ahead
 from olmo_resume.trainer.data_hashes import Comparison
 from olmo_resume.trainer.resume import announce, copies, find, logs, one_shots, rollback_target

@@ -17,8 +17,8 @@ from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import CheckpointError
 from olmo_resume.launch.launcher import is_restartable, note_checkpoint
+from olmo_resume.runs import history
 from olmo_resume.storage.files import is_url, redact
-from olmo_resume.tracking import history
 from olmo_resume.trainer.resume.decide import Choice, Situation
 from olmo_resume.trainer.resume.folder import RunFolder
 
@@ -111,7 +111,7 @@ def load_choice(
 
 
 def _open_other(world: World, location: str) -> Source:
-    with world.together():
+    with world.raise_on_all_ranks():
         if (source := open_foreign(location)) is None:
             raise CheckpointError(
                 f"load_path {redact(location)} is not a checkpoint, nor a run folder that holds "

@@ -18,9 +18,9 @@ from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError, StorageError, UserError, from_os_error
+from olmo_resume.runs import history
 from olmo_resume.storage import activity, disks, links
 from olmo_resume.storage.files import Lock, locking, write_atomically
-from olmo_resume.tracking import history
 from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.resume import logs
@@ -146,7 +146,7 @@ class RunFolder:
         return Path(self.config.save_folder)
 
     def on_each_disk(self, work: Callable[[Path], T]) -> list[T]:
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             results = [work(self.path)] if self.recorder.keeps_folder else []
         return [result for theirs in self.world.gather(results) for result in theirs]
 
@@ -154,7 +154,7 @@ class RunFolder:
         return self.on_each_disk(lambda path: history.read_status(path) or {})
 
     def open(self, run_id: str, **status_fields: str) -> None:
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             self.store.check_folder()
         self.recorder.open(run_id, **status_fields)
         if self.recorder.log:
@@ -176,7 +176,7 @@ class RunFolder:
         self.on_each_disk(logs.pin_label)
         self.store.follow(run_id, branch, new)
         label = logs.Label(run_tag(run_id), branch)
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             if self.recorder.log:
                 logs.rewind(self.recorder.log, label, self.store.tree, step, name)
         return any(self.on_each_disk(lambda path: (path / history.ABANDONED / name).exists()))
@@ -185,7 +185,7 @@ class RunFolder:
         """Fill in each disk's log up to `step`, and say so if some rows are not to be had."""
         remote, tree = self.store.remote, self.store.tree
         url = remote.url if remote and from_remote else None
-        with self.world.together():
+        with self.world.raise_on_all_ranks():
             if self.recorder.log:  # Its files may be replaced. The next write opens them anew.
                 self.recorder.log.close()
         label = logs.Label(run_tag(run_id), self.store.branch)

@@ -20,11 +20,11 @@ from olmo_resume.checkpoint.branches import Tree
 from olmo_resume.checkpoint.nodes import Exchange, Incoming, Outgoing
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import StorageError
+from olmo_resume.runs import history, jsonl, merge
+from olmo_resume.runs.history import ABANDONED, EVENTS, INDICES, METRICS, Span, without
+from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact, write_atomically
-from olmo_resume.tracking import history, jsonl, merge
-from olmo_resume.tracking.history import ABANDONED, EVENTS, INDICES, METRICS, Span, without
-from olmo_resume.tracking.runlog import RunLog
 
 logger = logging.getLogger(__name__)
 
@@ -132,11 +132,11 @@ def fetch(
     world: World, folder: Path | None, url: str | None, label: Label, tree: Tree, step: int
 ) -> None:
     """Give each disk the rows up to `step` that it lacks. `folder` is None on most ranks."""
-    with world.together():
+    with world.raise_on_all_ranks():
         missing = without([(1, step)], history.logged_steps(folder)) if folder else []
     if not world.any(bool(missing)):
         return
-    with world.together():
+    with world.raise_on_all_ranks():
         pieces = list(_local_pieces(folder, world.rank, label, tree)) if folder else []
         pieces += _remote_pieces(url, label, tree) if url and world.rank == 0 else []
     pieces = [piece for theirs in world.gather(pieces) for piece in theirs]
@@ -144,7 +144,7 @@ def fetch(
     scratch = (folder or Path()) / f"{layout.FETCHING}logs"
     out, into = [], []
     orders = world.gather([piece for piece in wanted if piece.rank is not None])
-    with world.together():
+    with world.raise_on_all_ranks():
         for receiver, theirs in enumerate(orders):  # In one order on all ranks, as Exchange needs.
             for piece, name in ((piece, name) for piece in theirs for name in (*_ENDINGS, EVENTS)):
                 if piece.rank == world.rank != receiver:
@@ -157,9 +157,9 @@ def fetch(
             shutil.rmtree(scratch, ignore_errors=True)
         for number in range(len(wanted)):
             (scratch / str(number) / INDICES).parent.mkdir(parents=True)
-    with world.together():
+    with world.raise_on_all_ranks():
         Exchange(world.control, compressed=True).run(out, into, durable=False)
-    with world.together():
+    with world.raise_on_all_ranks():
         if folder and wanted:
             _take_in(folder, wanted, scratch, world.rank, url or "", label)
             shutil.rmtree(scratch)

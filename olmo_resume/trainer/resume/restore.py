@@ -159,7 +159,7 @@ class Restorer:
         generators = engine.load(source, parts, weights=not inherited, moments=moments)
         callbacks.check_loaded()
         self.state.after_load(saved)
-        with engine.world.together():
+        with engine.world.raise_on_all_ranks():
             if not one_shots.restarts_the_count(continuation.acting) and "order" in saved.parts:
                 self._check_order(source, saved.parts["order"], continuation.data.earlier)
         return generators

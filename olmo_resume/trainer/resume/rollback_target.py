@@ -63,7 +63,7 @@ def _copy_earlier(
             name: equal_share(spec.shape, getattr(torch, spec.dtype), rank, ranks)
             for name, spec in source.specs.items()
         }
-        with engine.world.together():
+        with engine.world.raise_on_all_ranks():
             source.load(tensors)
         return source, tensors, source.rank_state(engine.world.rank) or b""
 

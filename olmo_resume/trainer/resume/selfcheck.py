@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import OlmoResumeError, TrainingError
-from olmo_resume.tracking import history
-from olmo_resume.tracking.compare import causal_order, first_mismatch
+from olmo_resume.runs import history
+from olmo_resume.runs.compare import causal_order, first_mismatch
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
@@ -67,7 +67,7 @@ class SelfCheck(Callback):
         compiled = bool(self.engine.config.compile) if compiled is None else compiled
         start, size = self.timetable.next_start, self.engine.config.global_train_batch_size
         try:
-            with self.engine.world.together():
+            with self.engine.world.raise_on_all_ranks():
                 indices = self.data.order.batch_at(start, size)
                 batch = self.data.dataset.read(indices[: self.state.steering.microbatch_size])
         except OlmoResumeError:

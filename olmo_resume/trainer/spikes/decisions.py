@@ -7,7 +7,7 @@ from pathlib import Path
 from olmo_resume.checkpoint.branches import run_tag
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.distributed.digests import as_hex
-from olmo_resume.tracking import jsonl
+from olmo_resume.runs import jsonl
 from olmo_resume.trainer.resume import logs
 from olmo_resume.trainer.resume.decide import still_holds
 from olmo_resume.trainer.resume.folder import RunFolder

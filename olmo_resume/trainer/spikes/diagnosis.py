@@ -11,11 +11,11 @@ from torch import Tensor
 from olmo_resume.data.dataset import Dataset
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.listing import FileTable
+from olmo_resume.distributed.names import name_ranks
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.launch.watchdog import name_ranks
 from olmo_resume.progress import Progress
 from olmo_resume.trainer.state import TrainState
 
@@ -76,7 +76,7 @@ def weights_are_sound(
     stats = state.batch_stats
     if not stats.last_indices:
         return False, "there is no earlier batch to test the weights on"
-    with engine.world.together():
+    with engine.world.raise_on_all_ranks():
         earlier = dataset.read(np.array(stats.last_indices))
     now = engine.world.broadcast(float(np.mean(engine.probe(earlier, start))))
     sound = now <= stats.last_loss * math.exp(_HARMED_SIGMAS * state.detector.loss_noise())

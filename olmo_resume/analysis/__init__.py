@@ -1,1 +1,0 @@
-"""Reads the logs of runs. Imports no torch."""

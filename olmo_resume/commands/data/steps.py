@@ -1,0 +1,248 @@
+"""What a run's steps trained on."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from olmo_resume.checkpoint import upgrade
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.consent import read_run_config, with_variables
+from olmo_resume.config.loader import with_overrides
+from olmo_resume.data.arrays import ArrayFile, open_array
+from olmo_resume.data.corpus import Corpus, list_entries, open_parts
+from olmo_resume.data.identity import Survey, sample_hash, survey_parts
+from olmo_resume.data.mixture.listing import FileTable
+from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.data.mixture.state import Mixture
+from olmo_resume.data.mixture.unread import UnreadLists
+from olmo_resume.data.order import EpochOrder
+from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
+from olmo_resume.data.vocabulary import KnownTokenizer
+from olmo_resume.errors import DataError, UserError
+from olmo_resume.progress import Progress
+from olmo_resume.runs import history
+from olmo_resume.runs.timeline import Timeline
+from olmo_resume.storage.files import redact
+
+
+class _Data(NamedTuple):
+    survey: Survey
+    table: FileTable
+    order: MixtureOrder | None
+
+
+def _readings(location: str, dtype: str) -> dict[tuple[int, str], ArrayFile]:
+    """By length and sample: the file, and its raw reading if a run may have taken that."""
+    try:
+        array = open_array(location, dtype, "memmap_dtype")
+        return {(each.count, sample_hash(each)): each for each in (array, array.unparsed) if each}
+    except DataError:
+        return {}
+
+
+class RunData:
+    """Reads a run folder, and changes nothing in it. `overrides` apply to its config.yaml."""
+
+    def __init__(
+        self, folder: Path, overrides: Sequence[str] = (), *, import_code: bool = False
+    ) -> None:
+        self._folder, self._overrides, self._import_code = folder, overrides, import_code
+        self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
+        self._found: dict[tuple[str, int, str], ArrayFile] = {}
+        self._readings = cache(_readings)
+        self._recorded: dict[str, Tokenizer | None] = {}  # By fingerprint.
+        self._last: tuple[dict[str, Any], _Data] | None = None
+        if overrides:
+            self._config  # noqa: B018  A misspelt flag is reported even if no setting is needed.
+
+    def close(self) -> None:
+        self._lists.close()
+
+    def steps(self, first: int, last: int) -> Iterator[tuple[int, list[int]]]:
+        """Each step's global batch: as recorded, or else computed from the step's position."""
+        self._check_range(first, last)
+        recorded = history.read_indices(self._folder, first, last)
+        coming = next(recorded, None)
+        expected = first
+        for row in history.read_rows(self._folder, first):
+            if row["step"] > expected <= last:
+                raise DataError(
+                    f"The rows of {history.in_words([(expected, row['step'] - 1)])} are missing "
+                    f"from {self._folder / history.METRICS}. Try another node's folder."
+                )
+            if row["step"] > last:
+                return
+            expected = row["step"] + 1
+            while coming and coming[0] < row["step"]:
+                coming = next(recorded, None)
+            yield coming if coming and coming[0] == row["step"] else self._recompute(row)
+
+    def stage(self, step: int) -> int | None:
+        """None if the run had no stages."""
+        event = self._timeline.stage_of(step)
+        return event.stage if event else None
+
+    def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
+        """Each instance's file and its index there, and with `text` what it says."""
+        data, found = self._data_of(step), []
+        table, length = data.table, data.survey["sequence_length"]
+        if not all(0 <= index < table.starts[-1] for index in indices):
+            raise self._not_its_own(step)
+        tokenizer = self._tokenizer_of(data.survey) if text else None
+        for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
+            file, index = table.files[place], number - int(table.starts[place])
+            instance = {"path": file["path"], "index": index}
+            if "source" in file:
+                instance["source"] = file["source"]
+            if tokenizer:
+                array, start = self._open(file, step), index * length
+                decoded = tokenizer.decode(array.read(start, length).tolist())
+                instance |= {"path_now": array.name, "start": start, "text": decoded}
+            found.append(instance)
+        return found
+
+    def _check_range(self, first: int, last: int) -> None:
+        newest = history.last_row(self._folder) if self._folder.is_dir() else None
+        if newest is None:
+            raise UserError(f"{self._folder} holds no logged step. Give a run's save_folder.")
+        oldest = next(history.read_rows(self._folder))
+        if first < oldest["step"] or last > newest["step"]:
+            missing = first if not oldest["step"] <= first <= newest["step"] else last
+            raise UserError(
+                f"{self._folder} has no step {missing}. "
+                f"Choose from steps {oldest['step']} to {newest['step']}."
+            )
+
+    def _recompute(self, row: dict[str, Any]) -> tuple[int, list[int]]:
+        step = row["step"]
+        data = self._data_of(step)
+        place: list[Any] = [row.get(f"data/{key}") for key in ("epoch", "position", "batch_size")]
+        epoch, position, size = place
+        whole = all(type(number) is int and number >= 0 for number in place)
+        if not whole or not position < position + size <= data.survey["instances"]:
+            raise self._not_its_own(step)
+        if data.order is None:
+            shape = data.survey["instances"], self._seed(step), data.survey.get("chunk_size", 1)
+            return step, self._epoch_order(*shape).batch(epoch, position, size).tolist()
+        batch = row.get("data/batch")
+        if type(batch) is not int or batch < data.order.mixture.first_batch:
+            raise self._not_its_own(step)
+        start = Progress(step - 1, fast_forwarded=batch - step)
+        return step, data.order.batch_at(start, size).tolist()
+
+    def _not_its_own(self, step: int) -> DataError:
+        return DataError(
+            f"What {self._folder} has logged of step {step} does not fit its data. "
+            "Check that its logs and config.yaml are the run's own."
+        )
+
+    def _data_of(self, step: int) -> _Data:
+        if (logged := self._timeline.data_of(step)) is None:
+            logged, launch = self._configured, self._timeline.launch_of(step)
+            if launch and launch.start.data not in (None, logged["survey"]["fingerprint"]):
+                logged = self._configured_raw
+                if launch.start.data != logged["survey"]["fingerprint"]:
+                    raise self._other_files(step)
+        if self._last is None or self._last[0] is not logged:
+            try:
+                mixture = msgspec.convert(logged["mixture"], Mixture | None)
+                order = MixtureOrder(mixture, self._lists) if mixture else None
+                self._last = logged, _Data(logged["survey"], FileTable(logged["survey"]), order)
+            except (KeyError, TypeError, ValueError):
+                raise self._not_its_own(step) from None
+        return self._last[1]
+
+    def _other_files(self, step: int) -> DataError:
+        return DataError(
+            f"The files that {self._folder / 'config.yaml'} names are not the data that step "
+            f"{step} trained on. Name those files with {self._override}."
+        )
+
+    @property
+    def _override(self) -> str:
+        return f"--data.{'sources.NAME.' if self._config.data.listed_sources else ''}paths='[...]'"
+
+    def _open(self, file: dict[str, Any], step: int) -> ArrayFile:
+        """The file with this content: where it lay then, or else wherever the config has it."""
+        path, content, data = file["path"], (file["count"], file["sample"]), self._config.data
+        if (path, *content) in self._found:
+            return self._found[(path, *content)]
+        listed = [entry.path for entry in list_entries(data)]
+        signed = [location for location in listed if redact(location) == path]
+        for location in (*signed, path, *listed):
+            if array := self._readings(location, data.memmap_dtype).get(content):
+                return self._found.setdefault((path, *content), array)
+        raise DataError(
+            f"{path} is gone, or is not the file that step {step} trained on. "
+            f"If it has moved, pass {self._override}."
+        )
+
+    def _seed(self, step: int) -> int:
+        settings = {"seed": self._config.seed, "data.seed": self._config.data.seed}
+        settings |= {change.key: change.old for change in self._timeline.changes_after(step)}
+        return next(seed for seed in (settings["data.seed"], settings["seed"]) if seed is not None)
+
+    @cached_property
+    def _timeline(self) -> Timeline:
+        return Timeline(self._folder)
+
+    @cached_property
+    def _config(self) -> TrainConfig:
+        config = with_overrides(read_run_config(self._folder), self._overrides)
+        needed = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
+        return with_variables(
+            config, self._folder, needed=(*needed, "tokenizer"), consent=self._import_code
+        )
+
+    @cached_property
+    def _configured(self) -> dict[str, Any]:
+        """For a step whose files the log does not list."""
+        data, model = self._config.data, self._config.model
+        if data.custom_dataset is not None:
+            raise UserError(
+                f"{self._folder} uses data.custom_dataset, whose code this command does not run. "
+                "It shows the indices that save_data_indices recorded; look them up in that class."
+            )
+        if data.listed_sources:
+            raise DataError(
+                f"{self._folder / history.EVENTS} lacks the `data` event that lists the step's "
+                "files. Try another node's folder."
+            )
+        try:
+            parts = open_parts(list_entries(data), data.memmap_dtype, model.max_sequence_length)
+        except DataError as error:
+            raise DataError(f"{error} If the files have moved, pass {self._override}.") from None
+        corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
+        survey = survey_parts(corpus, whole=set()) | {"chunk_size": data.chunk_size}
+        return {"survey": survey, "mixture": None}
+
+    @cached_property
+    def _configured_raw(self) -> dict[str, Any]:
+        survey = self._configured["survey"]
+        raw = upgrade.with_headers_as_tokens(survey, upgrade.raw_samples(survey))
+        return {"survey": raw, "mixture": None}
+
+    def _tokenizer_of(self, survey: Survey) -> Tokenizer:
+        """The one that `prepare` recorded, unless it is gone or the user names another."""
+        known = KnownTokenizer.recorded_in(survey)
+        if known is None or any(each.startswith("--tokenizer") for each in self._overrides):
+            return self._tokenizer
+        if known.fingerprint not in self._recorded:
+            self._recorded[known.fingerprint] = known.open()
+        return self._recorded[known.fingerprint] or self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        identifier, vocab_size = self._config.tokenizer.identifier, self._config.model.vocab_size
+        tokenizer = load_tokenizer(identifier)
+        # Some configs round the vocabulary up, but none by a whole block of embeddings.
+        if not 0 <= vocab_size - tokenizer.vocab_size < 1024:
+            raise UserError(
+                f"The tokenizer {identifier} has {tokenizer.vocab_size:,} tokens and the model "
+                f"{vocab_size:,}. Name the one that made the data with --tokenizer.identifier=..."
+            )
+        return tokenizer

@@ -1,0 +1,206 @@
+"""Runs the evaluators on saved weights. Nothing is written."""
+
+import copy
+import gc
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from olmo_resume.checkpoint import layout
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.checkpoint.source import Source
+from olmo_resume.commands.export.writing import open_any
+from olmo_resume.compat.detect import foreign_checkpoints
+from olmo_resume.compat.ema import WithEMA, averages_in
+from olmo_resume.compat.huggingface.hub import is_hub_name
+from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
+from olmo_resume.compat.olmo.writer import config_of
+from olmo_resume.config import (
+    OptimizerConfig,
+    TrainConfig,
+    config_to_dict,
+    load_config,
+    stage_configs,
+)
+from olmo_resume.config.consent import (
+    datasets_of_evaluators,
+    require_consent,
+    typed_in,
+    with_variables,
+)
+from olmo_resume.config.loader import with_overrides
+from olmo_resume.config.secrets import reconciled
+from olmo_resume.config.sections import FSDPConfig
+from olmo_resume.data.checks import against_settings, against_training
+from olmo_resume.distributed.world import World, join_world
+from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.storage import hub
+from olmo_resume.storage.files import redact
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, surveys_of
+from olmo_resume.trainer.job import prepare_process
+from olmo_resume.trainer.resume.reconcile import refuse_other_model
+from olmo_resume.trainer.tokenizers import TokenizerCheck
+
+log = logging.getLogger(__name__)
+
+# What is scored. It comes from `--config`, or else from the newest of the checkpoints.
+_THE_TEST = "evaluators", "eval_subset_num_batches", "device_eval_batch_size", "tokenizer", "seed"
+_NEEDED = ("model", "evaluators", "tokenizer")
+
+
+def checkpoints_of(run: str) -> list[str]:
+    """One location for each saved step of a run's history, oldest first."""
+    found = [] if run.startswith("hf://") else Catalog([layout.find(run)]).current
+    by_step = {} if found else dict(reversed(list(foreign_checkpoints(run))))
+    by_step |= {checkpoint.step: checkpoint.location for checkpoint in reversed(found)}
+    return [by_step[step] for step in sorted(by_step)] or [run]
+
+
+def evaluate_checkpoints(
+    locations: Sequence[str],
+    overrides: Sequence[str] = (),
+    config_path: Path | None = None,
+    ema: str | None = None,
+    import_code: bool = False,
+) -> Iterator[tuple[Source, dict[str, float]]]:
+    """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
+    given = load_config(config_path, unneeded=("save_folder", "load_path")) if config_path else None
+    # Ranks fetch a hub model between them, so they must meet before any can read its settings.
+    meets_first = is_hub_name(locations[-1]) and int(os.environ.get("WORLD_SIZE", "1")) > 1
+    newest = None if meets_first else open_any(locations[-1])
+    last = _settings(newest, given, overrides) if newest else TrainConfig()
+    prepare_process(replace(last, determinism="portable"))  # An earlier checkpoint may need it.
+    scorer, failure = None, None
+    with join_world(last.hang_timeout) as world:
+        try:
+            if newest is None:
+                with world.raise_on_all_ranks():
+                    newest = open_any(locations[-1])
+                    prepare_process(_settings(newest, given, overrides))
+            usual = config_of(newest)
+            usual.tokenizer.on_mismatch = "refuse"  # What a run accepted says nothing of a score.
+            for location in locations:
+                with world.raise_on_all_ranks():
+                    source = open_any(location)
+                    if ema is not None and location != locations[-1] and not averages_in(source):
+                        continue  # The average began later.
+                    source = source if ema is None else WithEMA(source, ema)
+                    config = _settings(source, given, overrides, usual)
+                    if not import_code:
+                        _check_code_is_given(source, config, given, overrides)
+                    config = with_variables(
+                        config, redact(source.location), needed=_NEEDED, consent=import_code
+                    )
+                hub.pin(source.description.environment.get("hub", {}))
+                if scorer is None or scorer.engine.config != config:
+                    scorer = None
+                    gc.collect()  # Two models may not fit.
+                    scorer = _Scorer(config, world)
+                yield source, scorer.score(source)
+        except OlmoResumeError as error:  # Every rank has met it, so they can part in order.
+            failure = error
+    if failure:
+        raise failure
+
+
+def _settings(
+    source: Source,
+    given: TrainConfig | None,
+    overrides: Sequence[str],
+    newest: TrainConfig | None = None,
+) -> TrainConfig:
+    """The checkpoint's settings, any of which a fork's model may read, less what only trains."""
+    saved = config_of(source)
+    arithmetic = given if given and (_has_one_precision(given) or not saved.precision) else saved
+    config = replace(
+        saved,
+        stages=[],
+        callbacks=[],
+        sinks=[],
+        float8=None,
+        precision=arithmetic.precision,
+        fsdp=copy.deepcopy(arithmetic.fsdp),
+        **{key: copy.deepcopy(getattr(given or newest or saved, key)) for key in _THE_TEST},
+        optimizer=OptimizerConfig(learning_rate=saved.optimizer.learning_rate),  # Little state.
+    )
+    if given and _is_same_model(given, saved):  # The file has the secrets that were not stored.
+        config.model = replace(config.model, custom=given.model.custom)
+    if config.fsdp is not None:  # The replicas of a hybrid layout may not fit these ranks.
+        config.fsdp.sharding_strategy = "FULL_SHARD"
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))  # They need not be those that trained it.
+    if ranks % config.context_parallel:
+        config.context_parallel = 1
+    if config.single.device == "cuda":
+        config.single.device = "auto"
+    if config.distributed_strategy == "single" and ranks > 1:
+        config.distributed_strategy, config.fsdp = "fsdp", FSDPConfig(precision=None)
+    if source.format == HUGGING_FACE and config.tokenizer == TrainConfig().tokenizer:
+        config.tokenizer.identifier = source.location  # It states none, and comes with its own.
+    config.precision = config.precision or "fp32"
+    config = with_overrides(config, overrides)
+    if not config.evaluators:
+        raise ConfigError(
+            f"{source.location} names no evaluators. Pass a config that has some as --config, or "
+            "an override such as --evaluators='[{label: held, data: {paths: [held.npy]}}]'."
+        )
+    return config
+
+
+def _has_one_precision(config: TrainConfig) -> bool:
+    """Otherwise only each checkpoint can say which was in force."""
+    return bool(config.precision) and len({each.precision for each in stage_configs(config)}) == 1
+
+
+def _is_same_model(given: TrainConfig, saved: TrainConfig) -> bool:
+    ours, theirs = (config_to_dict(each)["model"]["custom"] for each in (given, saved))
+    return reconciled(theirs, ours) == ours
+
+
+def _check_code_is_given(
+    source: Source, config: TrainConfig, given: TrainConfig | None, overrides: Sequence[str]
+) -> None:
+    names = typed_in(overrides)
+    if given and given.model.custom and given.model.custom == config.model.custom:
+        names.add(given.model.custom.name)
+    datasets = [] if given else datasets_of_evaluators(config)
+    require_consent(config, redact(source.location), names, datasets)
+
+
+class _Scorer:
+    def __init__(self, config: TrainConfig, world: World) -> None:
+        self.evaluators = build_evaluators(config, world)
+        self.engine = TransformerEngine(config, world)
+        self.engine.check_kernels()
+
+    def score(self, source: Source) -> dict[str, float]:
+        """With the kernels and threads that trained it, so the scores are those in its log."""
+        engine, environment = self.engine, source.description.environment
+        for note in source.notes if engine.world.rank == 0 else ():
+            log.info("%s: %s", source.location, note)
+        refuse_other_model(engine, source, [], "Leave out the overrides of the model's shape.")
+        with engine.world.raise_on_all_ranks():
+            for line in self._doubts(source) if engine.world.rank == 0 else ():
+                log.warning("%s", line)
+        torch.set_num_threads(engine.config.threads or environment.get("threads", 1))
+        torch.use_deterministic_algorithms(engine.config.determinism != "off")
+        engine.use_kernels(environment)
+        with engine.world.raise_on_all_ranks():
+            source.load(engine.weights)
+        with engine.evaluating():
+            return evaluate(self.evaluators, engine.forward, engine.world) or {}
+
+    def _doubts(self, source: Source) -> Iterator[str]:
+        """Raises if the scores would mean nothing."""
+        config = self.engine.config
+        ids = TokenizerCheck.of_checkpoint(config, source)
+        yield from ids.score_tasks(config)
+        for number, survey in surveys_of(self.evaluators).items():
+            yield from ids.score_on(survey)
+            own, key = config.evaluators[number], f"evaluators.{number}.data"
+            yield from against_settings(survey, own.data, config.model, key)
+            yield from against_training(survey, source.description.data, own.label)

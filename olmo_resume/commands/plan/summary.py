@@ -1,0 +1,155 @@
+"""What a config would do, worked out with no network and no weights made."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from olmo_resume.commands.plan.data import count_files, count_instances, path_problems, plan_sources
+from olmo_resume.config import TrainConfig, load_config, stage_configs
+from olmo_resume.config.meaning import doubtful
+from olmo_resume.config.validate import notices, obstacles
+from olmo_resume.model.sizes import flops_per_token, parameter_shapes
+from olmo_resume.optim.course import check_course, rate_of, tokens_by
+from olmo_resume.optim.groups import parameter_groups
+from olmo_resume.optim.schedule import Span, last_step, spans
+from olmo_resume.progress import Progress
+
+# Their resolvers look at the cluster's disks and buckets, and no figure here depends on them.
+_PLACES = ("save_folder", "remote_save_folder", "load_path")
+_FP32_BYTES = 4
+
+
+def plan(
+    path: Path,
+    overrides: Sequence[str],
+    ranks: int | None,
+    instances: int | None,
+    *,
+    ranks_per_node: int = 8,
+    device: str | None = None,
+    nodes: int = 1,
+) -> dict[str, Any]:
+    """The figures of a fresh run, as JSON. None where one needs the data's size, unknown here.
+
+    With a `device`, it also chooses a layout for so many `nodes`.
+    """
+    unmatched: list[str] = []
+    config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=unmatched)
+    if instances is None:
+        instances = count_instances(config)
+    batch_size = config.global_train_batch_size
+    tokens_per_step = batch_size * config.model.max_sequence_length
+    max_steps, rest = last_step(config, Progress(), instances), spans(config, Progress(), instances)
+    parameters, trained, state, flops = _sizes(config)
+    weight_bytes = _FP32_BYTES * parameters
+    optimizer_bytes = _FP32_BYTES * state
+    microbatch_size = config.device_train_microbatch_size
+    microbatches = -(-batch_size // microbatch_size) if isinstance(microbatch_size, int) else None
+
+    notes = [
+        *notices(config),
+        *doubtful(stage_configs(config)),
+        *(f"Before training: {problem}" for problem in obstacles(config)),
+    ]
+    if instances is not None and instances < batch_size:
+        notes.append(f"Before training: the data's {instances} instances do not fill one batch.")
+    notes += check_course(config, Progress(), instances)
+    sources, of_sources = plan_sources(config, instances)
+    notes += of_sources
+    notes += [f"Before training: {problem}" for problem in path_problems(config)]
+    notes += [f"Before training: {problem}." for problem in unmatched]
+    if config.optimizer.custom:
+        notes.append("optimizer.custom's state is taken to be AdamW's size. --ranks N counts it.")
+    per_rank = layout = None
+    if ranks:
+        from olmo_resume.commands.plan.rehearsal import rehearse  # It needs torch.
+
+        per_rank = rehearse(config, ranks, ranks_per_node, notes)
+    if device:
+        from olmo_resume.commands.plan.layouts import Chooser, device_bytes
+
+        capacity, held = device_bytes(device), _FP32_BYTES * (parameters + trained + state)
+        layout = Chooser(config, nodes, ranks_per_node, parameters, held).choose(capacity)
+        if config.stages:
+            notes.append("The layout is the first stage's. For another, give its settings.")
+    if per_rank and "peak_bytes" not in per_rank:
+        notes.append(
+            "The model's passes depend on values, so its peak and traffic are not counted."
+        )
+    return {
+        "run_name": config.run_name,
+        "parameters": parameters,
+        "flops_per_token": flops,
+        "data_paths": count_files(config),
+        "instances": instances,
+        "sources": sources,
+        "steps_per_epoch": None if instances is None else instances // batch_size,
+        "global_batch": batch_size,
+        "microbatches": microbatches,
+        "tokens_per_step": tokens_per_step,
+        "max_steps": max_steps,
+        "stop_at": config.stop_at,
+        "tokens": None if max_steps is None else tokens_by(rest, max_steps),
+        "lr": _learning_rates(rest, max_steps, instances),
+        "stages": [_stage(span, config) for span in rest] if config.stages else [],
+        "checkpoint_bytes": weight_bytes + optimizer_bytes,
+        "memory": {
+            "weight_bytes": weight_bytes,
+            "gradient_bytes": _FP32_BYTES * trained,
+            "optimizer_bytes": optimizer_bytes,
+        },
+        "ranks": ranks,
+        "per_rank": per_rank,
+        "layout": layout,
+        "notes": notes,
+    }
+
+
+def _sizes(config: TrainConfig) -> tuple[int, int, int, float]:
+    """The parameters, those that train, the values of their optimizer, and the FLOPs a token."""
+    if config.model.custom is None:
+        counts = {name: math.prod(shape) for name, shape in parameter_shapes(config.model).items()}
+        trained, roles, flops = counts, None, flops_per_token(config.model)
+    else:  # Only this needs torch.
+        from olmo_resume.engine.roles import roles_of
+        from olmo_resume.model.custom.model import CustomModel
+
+        model = CustomModel(config)
+        parameters, flops = dict(model.module.named_parameters()), model.flops_per_token
+        counts = {name: each.numel() for name, each in parameters.items()}
+        trained = {name: counts[name] for name, each in parameters.items() if each.requires_grad}
+        roles = roles_of(model.module, config.model)
+    state = sum(
+        trained.get(name, 0) * (1 if group.rule in ("lionw", "muon") else 2)
+        for group in parameter_groups(counts, config.optimizer, roles)
+        for name in group.names
+    )
+    return sum(counts.values()), sum(trained.values()), state, flops
+
+
+def _learning_rates(
+    rest: list[Span], max_steps: int | None, instances: int | None
+) -> dict[str, float | None]:
+    steps = {1, 1000, 100_000, *(span.start.step + 1 for span in rest)}
+    if max_steps:
+        steps |= {max_steps // 2, max_steps}
+    settings = rest[0].config.scheduler
+    warmup = int(settings.t_warmup)
+    if settings.units == "tokens":  # The first step that reaches it.
+        warmup = bisect_left(range(warmup), warmup, key=partial(tokens_by, rest))
+    return {str(step): rate_of(rest, step, instances) for step in sorted((steps | {warmup}) - {0})}
+
+
+def _stage(span: Span, config: TrainConfig) -> dict[str, Any]:
+    return {
+        "stage": span.stage,
+        "first_step": span.start.step + 1,
+        "steps": span.steps,
+        "tokens_before": span.start.tokens,
+        "global_batch": span.config.global_train_batch_size,
+        "sequence_length": span.config.model.max_sequence_length,
+        "sets": list(config.stages[span.stage - 1].set) if span.stage else [],
+    }

@@ -1,0 +1,5 @@
+"""Turns text into OLMo's token files."""
+
+from olmo_resume.commands.prepare.run import prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,1 @@
+"""Where rows and events are shown: the console, TensorBoard, and Weights & Biases."""
