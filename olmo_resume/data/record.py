@@ -1,6 +1,9 @@
-"""What `prepare` leaves beside its token files: their lengths, and the tokenizer that made them.
+"""What `prepare` leaves beside its token files: their lengths, documents, masks and tokenizer.
 
-It lies in a hidden folder, so that `FOLDER/*` names token files alone.
+It lies in a hidden folder, so that `FOLDER/*` names token files alone. For part-00000.npy, that has
+- part-00000.ends: where each document ends, in tokens from the part's start, as little-endian
+  int64. They rise, and the last is the part's length.
+- part-00000.mask, unless every token is a target: one byte a token, 1 for a token to predict.
 """
 
 import fnmatch
@@ -11,8 +14,9 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 
-from olmo_resume.data.arrays import ArrayFile
+from olmo_resume.data.arrays import ArrayFile, hash_values
 from olmo_resume.data.vocabulary import KnownTokenizer, Vocabulary
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import remote
@@ -23,6 +27,18 @@ log = logging.getLogger(__name__)
 
 FOLDER, FILE = ".prepared", "record.json"
 PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"
+ENDS_DTYPE, MASK_DTYPE = "<i8", "uint8"
+
+# A text may be split anywhere. A chat must be seen from its start, and has a mask.
+Kind = Literal["text", "chats"]
+
+
+class SideFile(msgspec.Struct, frozen=True):
+    """A part's document ends, or its mask."""
+
+    name: str  # In the hidden folder.
+    count: int
+    hash: str  # Of its values, as `ArrayFile.hash_whole` gives it.
 
 
 class Content(msgspec.Struct):
@@ -30,6 +46,8 @@ class Content(msgspec.Struct):
 
     hash: str  # Of its values.
     largest_id: int
+    ends: SideFile | None = None  # Without them, documents end at the EOS.
+    mask: SideFile | None = None
 
 
 class Record(msgspec.Struct):
@@ -43,6 +61,7 @@ class Record(msgspec.Struct):
     parts: dict[str, int]  # Tokens, by file name.
     contents: dict[str, Content] = {}  # By file name.
     vocabulary: Vocabulary | None = None
+    kind: Kind = "text"
 
 
 def read_record(folder: remote.Location) -> Record | None:
@@ -64,6 +83,44 @@ class RecordedPart(NamedTuple):
     folder: str
     record: Record
     content: Content | None
+
+    @property
+    def ends(self) -> SideFile | None:
+        return self.content.ends if self.content else None
+
+    @property
+    def mask(self) -> SideFile | None:
+        return self.content.mask if self.content else None
+
+    def locate(self, file: SideFile) -> str:
+        """Where its `ends` or its `mask` lie. One that is missing or cut short is refused."""
+        location = str(remote.join(self.folder, FOLDER, file.name))
+        dtype = ENDS_DTYPE if file == self.ends else MASK_DTYPE
+        try:
+            size = remote.size(location)
+        except FileNotFoundError:
+            raise self._refusal(location, "is missing") from None
+        if size != (written := file.count * np.dtype(dtype).itemsize):
+            raise self._refusal(location, f"holds {size:,} bytes, and `prepare` wrote {written:,}")
+        return location
+
+    def read_ends(self) -> np.ndarray | None:
+        """Where each document ends, checked against the record."""
+        if (file := self.ends) is None:
+            return None
+        location, size = self.locate(file), file.count * np.dtype(ENDS_DTYPE).itemsize
+        ends = np.frombuffer(remote.read_range(location, 0, size), ENDS_DTYPE)
+        # The hash is of the lower 32 bits. Damage to the others breaks the order.
+        is_ordered = ends[-1] == self.array.count and (np.diff(ends, prepend=0) > 0).all()
+        if hash_values(ends) != file.hash or not is_ordered:
+            raise self._refusal(location, "has changed since `prepare` wrote it")
+        return ends
+
+    def _refusal(self, location: str, fault: str) -> DataError:
+        return DataError(
+            f"{redact(location)}, which belongs to {self.array.name}, {fault}. Copy all of "
+            f"{FOLDER}/ along with the token files, or run `olmo-resume prepare` again."
+        )
 
 
 def recorded_parts(arrays: Sequence[ArrayFile]) -> list[RecordedPart]:
