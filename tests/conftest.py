@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,11 @@ from tests.s3 import close_clouds
 
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
 close_clouds()
+
+# Ranks outnumber cores here. A thread of gloo's that wakes would interrupt the one that holds its
+# lock, and then spin. Under this policy, which every child inherits, it waits for its turn.
+with suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them anew.
 
