@@ -13,6 +13,7 @@ config or input; 3 a fault of training that would recur; 75 signalled, in a rest
 """
 
 import atexit
+import gc
 import logging
 import os
 import sys
@@ -51,7 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return error.exit_code
 
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it once: faster large tensors.
+    # What is imported stays for good, so no garbage collection need look at it, now or later.
+    gc.disable()
     from olmo_resume.trainer.job import Crash, run_job
+
+    gc.freeze()
+    gc.enable()
 
     try:
         return run_job(config, watcher)

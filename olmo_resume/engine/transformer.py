@@ -121,7 +121,6 @@ class TransformerEngine(Engine[Optimizer]):
         del self.model, self.trainable, self.custom
         if self.config.compile:
             torch.compiler.reset()  # A resume would begin with no graphs too.
-        gc.unfreeze()  # The loop has put the model out of the collector's sight.
         gc.collect()
         torch.cuda.empty_cache()  # NCCL makes a new layout's buffers outside torch's allocator.
         with randomness.undisturbed(self.world.device):

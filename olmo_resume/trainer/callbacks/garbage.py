@@ -14,7 +14,6 @@ class GarbageCollector(Callback):
     def on_start(self, number: int) -> None:
         if self._interval is not None:
             gc.disable()
-            gc.freeze()
 
     def after_step(self, step: Step) -> None:
         if self._interval is not None and step.number % self._interval == 0:
