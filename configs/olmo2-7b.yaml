@@ -1,7 +1,7 @@
 # The architecture and first-stage recipe of OLMo 2 7B. It names no data:
 #
-#   olmo-resume plan configs/olmo2-7b.yaml --ranks 64
-#   sbatch --nodes=8 scripts/slurm/train.sbatch configs/olmo2-7b.yaml \
+#   olmo-resume plan THIS_FILE --ranks 64
+#   sbatch --nodes=8 scripts/slurm/train.sbatch THIS_FILE \
 #       '--data.paths=${path.glob:/data/tokens/*.npy}'
 run_name: olmo2-7b
 seed: 6198

@@ -27,7 +27,7 @@ LAYERS = [
     {"kernels"},
     {"config"},
     {"storage"},
-    {"progress", "errors"},
+    {"progress", "errors", "shipped"},
     {"__version__"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

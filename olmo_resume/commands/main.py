@@ -31,13 +31,15 @@ COMMANDS = (
     "replay",
     "report",
     "status",
+    "docs",
 )
 _ABOUT = "Tools around a trainer whose runs resume bit for bit, on any number of ranks."
 _EPILOG = """\
 to train:
   torchrun --nproc-per-node=2 -m olmo_resume.train CONFIG.yaml [--key.sub=value ...]
 
-`olmo-resume COMMAND --help` shows a command's options and an example."""
+`olmo-resume COMMAND --help` shows a command's options and an example, and
+`olmo-resume docs` has the manual."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from olmo_resume.config.dump import plain, unescape
 from olmo_resume.config.loader import config_from_dict, load_config
+from olmo_resume.config.reading.extends import is_stored_config, read_files
 from olmo_resume.config.reading.yaml_reader import read_yaml
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.secrets import HIDDEN, Keys, leaves, missing_secrets, with_leaves
@@ -20,7 +21,6 @@ FLAG = "--import-code"
 
 _ADVICE = f"If it is your own run, or you trust it, add {FLAG} to this command."
 _MODELS = ("olmo_resume.from_transformers", "olmo_resume.build_transformer")
-_OF_A_RUN = ("events.jsonl", "metrics.jsonl", "status.json", "latest", "model.pt", "train.pt")
 _PLACES = ("save_folder", "remote_save_folder", "load_path")
 _INTERPOLATION = re.compile(r"(?<!\\)(\\\\)*\$\{")
 _VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*([^\s,{}]+)\s*(?:,([^{}]*))?\}")
@@ -34,18 +34,27 @@ def read_run_config(folder: Path) -> TrainConfig:
 
 
 def require_consent_to_load(path: Path, overrides: Sequence[str], *, trains: bool) -> None:
-    """For a command that takes a config file, which may be the one that a run has stored."""
-    if path.name != "config.yaml" or not any(path.with_name(name).exists() for name in _OF_A_RUN):
+    """For a command that takes a config file, which may be or extend one that a run has stored."""
+    files = read_files(path)
+    if not (stored := [file for file in files if is_stored_config(file.path)]):
         return
-    for keys, value in leaves(read_yaml(path)):
-        if _INTERPOLATION.search(str(value)):
-            key = ".".join(map(str, keys))
-            raise UserError(f"{path} takes {key} from a variable or a resolver. {_ADVICE}")
+    for file in stored:
+        for keys, value in leaves(file.values):
+            if _INTERPOLATION.search(str(value)):
+                key = ".".join(map(str, keys))
+                raise UserError(f"{file.path} takes {key} from a variable or a resolver. {_ADVICE}")
     config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=[])
     names = datasets_of_evaluators(config)
     if trains:
         names += [*code_of(config.data), *(each.name for each in config.callbacks)]
-    require_consent(config, path, typed_in(overrides), names)
+    written = [
+        f"{keys[-1]}={value}"
+        for file in files
+        if not is_stored_config(file.path)
+        for keys, value in leaves(file.values)
+        if keys
+    ]
+    require_consent(config, stored[0].path, typed_in([*overrides, *written]), names)
 
 
 def with_variables(

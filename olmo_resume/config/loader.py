@@ -1,4 +1,4 @@
-"""Defaults, then the file, then overrides; interpolations last."""
+"""Defaults, then the files that a config extends, its own, and overrides; interpolations last."""
 
 import json
 import os
@@ -8,11 +8,11 @@ from typing import Any
 
 from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.keys import Keys, first_null, flattened, value_at, with_value, without_files
+from olmo_resume.config.reading.extends import ConfigFile, merge, read_files
 from olmo_resume.config.reading.limits import check_limits
 from olmo_resume.config.reading.origins import DEFAULT, Origins, SizeLimit
 from olmo_resume.config.reading.overrides import apply_overrides
 from olmo_resume.config.reading.typed import with_defaults
-from olmo_resume.config.reading.yaml_reader import read_file
 from olmo_resume.config.schema import TrainConfig, Written
 from olmo_resume.config.stages import checked_config, keys_set_by, refuse_null_sources
 
@@ -29,9 +29,9 @@ def load_config(
     Interpolations under the top-level keys in `unneeded` stay as text. Given the list
     `unmatched_globs`, a pattern that matches no file adds a message to it, and is no error.
     """
-    values, origins = read_file(path)
+    values, origins = merge([_without_stored_acceptance(file) for file in read_files(path)])
     config = _load(
-        _without_stored_acceptance(values),
+        values,
         origins,
         overrides=overrides,
         unneeded=unneeded,
@@ -86,10 +86,11 @@ def _load(
     return replace(config, from_environment=variables, written=staged)
 
 
-def _without_stored_acceptance(values: dict[str, Any]) -> dict[str, Any]:
+def _without_stored_acceptance(file: ConfigFile) -> ConfigFile:
     """A run's own config.yaml states every default, and `on_mismatch: warn` there is no choice."""
     keys = ("checkpoint", "on_mismatch")
-    is_stored = values.keys() >= {"device_train_grad_accum", "reduce_group_size"}
-    if is_stored and value_at(values, keys) == "warn":
-        return with_value(values, keys, TrainConfig().checkpoint.on_mismatch)
-    return values
+    is_stored = file.values.keys() >= {"device_train_grad_accum", "reduce_group_size"}
+    if is_stored and value_at(file.values, keys) == "warn":
+        default = TrainConfig().checkpoint.on_mismatch
+        return replace(file, values=with_value(file.values, keys, default))
+    return file

@@ -11,7 +11,6 @@ import pytest
 
 from olmo_resume import __version__
 from olmo_resume.commands import main as cli
-from olmo_resume.commands.init.starter import write_starter
 from olmo_resume.commands.plan import command as plan
 from olmo_resume.config import load_config
 from olmo_resume.config.validate import check_trainable, notices
@@ -89,11 +88,28 @@ def test_init_writes_a_config_and_the_text_it_trains_on(tmp_path, monkeypatch, c
 
 
 def test_the_starter_learns(tmp_path):
-    config = write_starter(tmp_path)
-    command = [sys.executable, "-m", "olmo_resume.train", config.name, "--stop_at=20"]
+    assert cli.main(["init", str(tmp_path)]) == 0
+    command = [sys.executable, "-m", "olmo_resume.train", "tiny.yaml", "--stop_at=20"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=600)
     losses = [row["train/CrossEntropyLoss"] for row in read_rows(tmp_path / "runs/tiny")]
     assert len(losses) == 20 and max(losses[-5:]) < 0.65 * losses[0]
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/olmo*.yaml")), ids=lambda at: at.stem)
+def test_init_writes_any_shipped_config_with_its_bases_and_the_slurm_scripts(tmp_path, path):
+    assert cli.main(["init", str(tmp_path), "--config", path.stem]) == 0
+    assert load_config(tmp_path / path.name) == load_config(path)
+    written, shipped = (
+        {script.name: script.read_text() for script in top.glob("scripts/slurm/*")}
+        for top in (tmp_path, ROOT)
+    )
+    assert written == shipped and "train.sbatch" in written
+
+
+def test_init_says_when_a_base_that_it_keeps_is_not_the_shipped_one(tmp_path, caplog):
+    (tmp_path / "olmo2-7b.yaml").write_text("seed: 1")
+    assert cli.main(["init", str(tmp_path), "--config=olmo2-1b"]) == 0
+    assert "olmo2-7b.yaml, which differs" in caplog.text
 
 
 def test_init_overwrites_nothing(tmp_path):

@@ -12,6 +12,7 @@ from olmo_resume.errors import ConfigError
 
 # Names from other trainers, which no spelling distance would find.
 _ELSEWHERE = {
+    **dict.fromkeys(("extend", "base", "_base_", "defaults", "include", "inherit"), "extends"),
     "lr": "optimizer.learning_rate",
     "max_steps": "max_duration",
     "batch_size": "global_train_batch_size",
@@ -59,7 +60,9 @@ def unknown_key(origin: str, parent: Keys, name: str, section: type) -> ConfigEr
         for key in anywhere
         if key.rpartition(".")[2] == name and ("_" in name or not parent or "." not in key)
     ]
-    if name in here:
+    if name == "extends":
+        advice = "Write `extends` at the top level of a config file of your own."
+    elif name in here:
         advice = "In a file, write each part of a dotted name as its own indented key."
     elif len(same_name) == 1 or name in _ELSEWHERE:
         advice = f"Did you mean {_ELSEWHERE.get(name) or same_name[0]}?"
@@ -68,7 +71,7 @@ def unknown_key(origin: str, parent: Keys, name: str, section: type) -> ConfigEr
     elif guess := " or ".join(same_name) or _misspelt(name, anywhere):
         advice = f"Did you mean {guess}?"
     else:
-        advice = "Remove it; docs/config.md lists every setting."
+        advice = "Remove it; `olmo-resume docs config` lists every setting."
         if "custom.args" in here:
             advice += f" Those of your own code go under {shown_key((*parent, 'custom', 'args'))}."
     key = shown_key((*parent, *name.split(".", MAX_DEPTH)))
