@@ -48,6 +48,7 @@ class Content(msgspec.Struct):
     largest_id: int
     ends: SideFile | None = None  # Without them, documents end at the EOS.
     mask: SideFile | None = None
+    ends_at_eos: bool = False  # Whether the record's EOS and the part's end give just those ends.
 
 
 class Record(msgspec.Struct):
