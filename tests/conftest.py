@@ -11,6 +11,8 @@ from tests.gpu import selection
 from tests.s3 import close_clouds
 
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
+# Or each rank that compiles would spend ten seconds on learning that g++ knows AVX.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 close_clouds()
 
 # Ranks outnumber cores here. A thread of gloo's that wakes would interrupt the one that holds its
@@ -18,7 +20,9 @@ close_clouds()
 with suppress(AttributeError, OSError):  # Only Linux has it, and a sandbox may refuse.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-launch.PRELOADED += ["pytest", "tests.runs"]  # Or every rank would import them anew.
+launch.PRELOADED.insert(0, "tests.preloaded")
+
+gc.set_threshold(20_000)  # At the usual 700, Python searches all of torch's objects too often.
 
 # A forked child must not collect earlier tests' garbage: a gloo group would wait for threads
 # that the child does not have.

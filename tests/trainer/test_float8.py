@@ -76,7 +76,8 @@ def test_fp8_changes_the_bits_but_no_name_and_only_then_does_torchaos_version_co
 
 
 def without_torchao(work, argv):
-    sys.modules["torchao"] = None
+    for name in ["torchao", *(name for name in sys.modules if name.startswith("torchao."))]:
+        sys.modules[name] = None
     return work(argv)
 
 
