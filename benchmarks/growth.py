@@ -21,10 +21,10 @@ from olmo_resume.checkpoint.manifest import MANIFEST, FileEntry, Head, Manifest,
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.commands.inspect.describe import inspect
 from olmo_resume.config import TrainConfig
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.edits import edited
 from olmo_resume.data.mixture.forecast import Phase, forecast
-from olmo_resume.data.mixture.listing import Survey
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.progress import Progress
@@ -147,7 +147,7 @@ def timeline_of_jobs(folder: Path, jobs: int) -> Work:
     return work
 
 
-def _sources(count: int, *, version: str = "") -> Survey:
+def _sources(count: int, *, version: str = "") -> DataIndex:
     """Of 1,000 instances each, with one pass and unequal weights, so that they run out in turn."""
     names = [f"source{number}" for number in range(count)]
     files = [
@@ -155,15 +155,15 @@ def _sources(count: int, *, version: str = "") -> Survey:
         for name in names
     ]
     settings = {name: {"weight": 1 + n / count, "max_passes": 1} for n, name in enumerate(names)}
-    return {"files": files, "sequence_length": 16, "sources": settings}
+    return DataIndex(files=files, sequence_length=16, sources=settings)
 
 
-def _train_on(survey: Survey, *, share: float) -> object:
+def _train_on(index: DataIndex, *, share: float) -> object:
     """Forecast a run through this share of the data, and find its last batch."""
-    steps = int(share * 1000 * len(survey["files"])) // BATCH
-    forecast(None, survey, [Phase(survey, Progress(), steps, BATCH)], seed=0)
+    steps = int(share * 1000 * len(index.files)) // BATCH
+    forecast(None, index, [Phase(index, Progress(), steps, BATCH)], seed=0)
     lists = UnreadLists(None)
-    mixture, _ = edited(None, Progress(), survey, survey, seed=0, batch_size=BATCH, lists=lists)
+    mixture, _ = edited(None, Progress(), index, index, seed=0, batch_size=BATCH, lists=lists)
     return len(MixtureOrder(mixture, lists).batch_at(Progress(step=steps - 1), BATCH))
 
 
@@ -192,13 +192,13 @@ def edit_after_edits(folder: Path, edits: int, tokens: int = 6_000_000) -> Work:
     lists = UnreadLists(folder)
     state: dict[str, Any] = {"mixture": None, "progress": Progress()}
 
-    def survey(number: int) -> Survey:
+    def index(number: int) -> DataIndex:
         length = (16, 32)[number % 2]
-        return {"files": [file], "sequence_length": length, "instances": tokens // length}
+        return DataIndex(files=[file], sequence_length=length, instances=tokens // length)
 
     def edit(number: int) -> object:
-        old, new = survey(number), survey(number + 1)
-        now = state["progress"].after_step(BATCH, old["sequence_length"])
+        old, new = index(number), index(number + 1)
+        now = state["progress"].after_step(BATCH, old.sequence_length)
         state["mixture"], state["progress"] = edited(
             state["mixture"], now, old, new, seed=0, batch_size=BATCH, lists=lists
         )

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from olmo_resume.data.index import DataIndex
 from olmo_resume.progress import Progress
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ class Description:
     data: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def data_index(self) -> DataIndex:
+        """Empty where other software saved it."""
+        return DataIndex.from_json(self.data or {})
 
 
 class Source(ABC):
@@ -68,7 +74,7 @@ class Source(ABC):
                 found = self.read_rows(name, shard.first_row, shard.first_row + rows)
                 shard.local.copy_(found.reshape(shard.local.shape))
 
-    def data_differences(self, survey: Mapping[str, Any]) -> list[str]:
+    def data_differences(self, index: DataIndex) -> list[str]:
         """How these files differ from another trainer's own record of its data."""
         return []
 

@@ -20,7 +20,8 @@ from olmo_resume.config.keys import is_under, value_at
 from olmo_resume.config.secrets import without_secrets
 from olmo_resume.config.sections import StageConfig
 from olmo_resume.config.stages import SOURCES, path_of
-from olmo_resume.data.identity import Survey, fingerprint
+from olmo_resume.data.identity import fingerprint
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.optim.regrouping import places
 from olmo_resume.storage.files import is_url
@@ -274,9 +275,9 @@ def unlabelled_log(
 # Custom datasets
 
 
-def drift_of_padding(saved: Description, survey: Survey) -> list[str]:
+def drift_of_padding(saved: Description, index: DataIndex) -> list[str]:
     """Up to 0.2.0, what filled up a short item with no mask was trained on."""
-    if "custom" in saved.data and "bare_padding" in survey and "bare_padding" not in saved.data:
+    if saved.data_index.custom and index.bare_padding and not saved.data_index.bare_padding:
         return ["the padding of short items was trained on, and is no target now"]
     return []
 
@@ -285,37 +286,37 @@ def drift_of_padding(saved: Description, survey: Survey) -> list[str]:
 # run's data counts in that reading, and means nothing in another, so the run keeps it.
 
 
-def samples_read_raw(saved: Description | None, survey: Survey) -> frozenset[str]:
+def samples_read_raw(saved: Description | None, index: DataIndex) -> frozenset[str]:
     """For `with_headers_as_tokens`. Other trainers list no files, and read every one raw."""
     if not (saved and saved.progress):
         return frozenset()
     if not saved.data:
-        return raw_samples(survey)
-    return frozenset(file["sample"] for file in saved.data.get("files", []))
+        return raw_samples(index)
+    return frozenset(file["sample"] for file in saved.data_index.files)
 
 
-def raw_samples(survey: Survey) -> frozenset[str]:
+def raw_samples(index: DataIndex) -> frozenset[str]:
     """The sample of each file with a header, read raw."""
-    return frozenset(f["unparsed"]["sample"] for f in survey.get("files", []) if "unparsed" in f)
+    return frozenset(f["unparsed"]["sample"] for f in index.files if "unparsed" in f)
 
 
-def with_headers_as_tokens(survey: Survey, samples: frozenset[str]) -> Survey:
-    """The survey in which each file whose raw reading has one of these samples is read so."""
-    if not samples & raw_samples(survey):
-        return survey
+def with_headers_as_tokens(index: DataIndex, samples: frozenset[str]) -> DataIndex:
+    """The index in which each file whose raw reading has one of these samples is read so."""
+    if not samples & raw_samples(index):
+        return index
     files = [
         file | file["unparsed"] if file.get("unparsed", {}).get("sample") in samples else file
-        for file in survey["files"]
+        for file in index.files
     ]
-    length = survey["sequence_length"] * survey.get("chunk_size", 1)
-    mixed = "sources" in survey
-    digest = fingerprint(length if mixed else survey["sequence_length"], files, mixed)
-    found = survey | {"files": files, "fingerprint": digest}
-    return found | {"instances": sum(sizes_of(found))}
+    length = index.sequence_length * index.chunk_size
+    mixed = bool(index.sources)
+    digest = fingerprint(length if mixed else index.sequence_length, files, mixed)
+    found = replace(index, files=files, fingerprint=digest)
+    return replace(found, instances=sum(sizes_of(found)))
 
 
-def note_on_headers(survey: Survey, location: str) -> str | None:
-    files = survey.get("files", [])
+def note_on_headers(index: DataIndex, location: str) -> str | None:
+    files = index.files
     if not (raw := [f["path"] for f in files if "unparsed" in f and not f["offset_bytes"]]):
         return None
     return (

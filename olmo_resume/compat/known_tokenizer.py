@@ -28,7 +28,7 @@ def shown_by(source: Source) -> KnownTokenizer | None:
     """The one that the checkpoint records, or that lies beside a Hugging Face model."""
     if source.format == HUGGING_FACE:
         return published_with(source.location)
-    return KnownTokenizer.recorded_in(source.description.data or {})
+    return KnownTokenizer.recorded_in(source.description.data_index)
 
 
 def published_with(place: str) -> KnownTokenizer | None:

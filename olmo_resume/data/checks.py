@@ -1,27 +1,27 @@
-"""Where surveyed data does not suit the config, or other data.
+"""Where indexed data does not suit the config, or other data.
 
 Each function raises for what cannot be meant, and yields warnings of the rest.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import WINDOW_VALUES, WINDOWS
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.errors import DataError
 
 _TOKENS_THAT_HOLD_AN_EOS = 1 << 22  # In any corpus of documents.
 
 
 def against_settings(
-    survey: Survey, data: DataConfig, model: ModelConfig, key: str
+    index: DataIndex, data: DataConfig, model: ModelConfig, key: str
 ) -> Iterator[str]:
     """`key` is the place of `data` in the config."""
-    yield from _of_documents(survey, data, model.eos_token_id, key)
-    yield from _of_masks(survey.get("files", []), key)
-    recorded = survey.get("tokenizer")
-    unchecked = any(not (file["whole"] or "prepared" in file) for file in survey.get("files", []))
+    yield from _of_documents(index, data, model.eos_token_id, key)
+    yield from _of_masks(index.files, key)
+    recorded = index.tokenizer
+    unchecked = any(not (file["whole"] or "prepared" in file) for file in index.files)
     if recorded and unchecked and model.vocab_size < recorded["vocab_size"]:
         yield (
             f"model.vocab_size is {model.vocab_size}, but {_origin(recorded)}, which has "
@@ -29,12 +29,12 @@ def against_settings(
         )
 
 
-def _origin(recorded: dict[str, Any]) -> str:
+def _origin(recorded: Mapping[str, Any]) -> str:
     return f"{recorded['file']} was prepared with {recorded['identifier']}"
 
 
-def _of_documents(survey: Survey, data: DataConfig, eos_id: int, key: str) -> Iterator[str]:
-    files, recorded = survey.get("files", []), survey.get("tokenizer")
+def _of_documents(index: DataIndex, data: DataConfig, eos_id: int, key: str) -> Iterator[str]:
+    files, recorded = index.files, index.tokenizer
     remedy = f"Set it to the id that ends every document, or turn {key}.generate_doc_lengths off."
     if recorded and recorded["eos_ids"] != [eos_id]:
         ids = " or ".join(map(str, recorded["eos_ids"]))
@@ -42,7 +42,7 @@ def _of_documents(survey: Survey, data: DataConfig, eos_id: int, key: str) -> It
         if data.generate_doc_lengths:
             raise DataError(f"{problem}: {_origin(recorded)}. {remedy}")
         yield f"{problem}: {_origin(recorded)}."
-    has_eos = any(file["has_eos"] for file in files) if files else survey.get("has_eos", True)
+    has_eos = any(file["has_eos"] for file in files) if files else index.has_eos is not False
     if not data.generate_doc_lengths or has_eos or recorded:
         return
     problem = (
@@ -57,7 +57,7 @@ def _of_documents(survey: Survey, data: DataConfig, eos_id: int, key: str) -> It
     yield f"{what} {problem}. {remedy}"
 
 
-def _of_masks(files: list[dict[str, Any]], key: str) -> Iterator[str]:
+def _of_masks(files: Sequence[IndexedFile], key: str) -> Iterator[str]:
     if uneven := [file for file in files if file.get("mask", file)["count"] != file["count"]]:
         file, mask = uneven[0], uneven[0]["mask"]
         raise DataError(
@@ -74,9 +74,9 @@ def _of_masks(files: list[dict[str, Any]], key: str) -> Iterator[str]:
         yield f"No target was found in {len(unused):,} label mask(s), such as {unused[0]['path']}."
 
 
-def against_training(held_out: Survey, training: Survey, label: str) -> Iterator[str]:
-    trained = {(file["count"], file["sample"]): file for file in training.get("files", [])}
-    pairs = [(f, trained.get((f["count"], f["sample"]))) for f in held_out.get("files", [])]
+def against_training(held_out: DataIndex, training: DataIndex, label: str) -> Iterator[str]:
+    trained = {(file["count"], file["sample"]): file for file in training.files}
+    pairs = [(f, trained.get((f["count"], f["sample"]))) for f in held_out.files]
     if shared := [(file["path"], twin["path"]) for file, twin in pairs if twin]:
         path, twin = shared[0]
         yield (

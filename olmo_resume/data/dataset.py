@@ -14,7 +14,8 @@ from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths
 from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, list_entries
 from olmo_resume.data.custom import CustomRows
 from olmo_resume.data.hashes.claims import files_in
-from olmo_resume.data.identity import Survey, survey_files
+from olmo_resume.data.identity import index_files
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import numbering
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.errors import DataError
@@ -50,11 +51,11 @@ class Dataset(ABC):
 
     @property
     def arrays(self) -> dict[str, ArrayFile]:
-        """Its token files and masks, by their paths in the survey."""
+        """Its token files and masks, by their paths in the index."""
         return {}
 
-    def use_hashes(self, survey: Survey) -> None:  # noqa: B027
-        """Take the hashes that the survey has gained, so that a `touch` need not end the job."""
+    def use_hashes(self, data_index: DataIndex) -> None:  # noqa: B027
+        """Take the hashes that the index has gained, so that a `touch` need not end the job."""
 
     def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
         data, model, numbers = self._data, self._model, np.array(indices, np.int64)
@@ -120,8 +121,8 @@ class FileDataset(Dataset):
     def arrays(self) -> dict[str, ArrayFile]:
         return {array.name: array for part in self._corpus.parts for array in part.arrays}
 
-    def use_hashes(self, survey: Survey) -> None:
-        hashes = {file["path"]: file["whole"] for file in files_in(survey)}
+    def use_hashes(self, data_index: DataIndex) -> None:
+        hashes = {file["path"]: file["whole"] for file in files_in(data_index)}
 
         def hashed(array: ArrayFile) -> ArrayFile:
             whole = hashes[array.name]
@@ -161,10 +162,10 @@ class CustomDataset(Dataset):
         return {self.source.name: len(list(indices))}
 
 
-def survey(data: DataConfig, model: ModelConfig) -> Survey:
-    """Check the data and describe its identity, as JSON. One rank a node is enough."""
+def index_data(data: DataConfig, model: ModelConfig) -> DataIndex:
+    """Check the data and describe its identity. One rank a node is enough."""
     if data.custom_dataset is None:
-        return survey_files(data, model)
+        return index_files(data, model)
     source = CustomRows(data, model)
     indices = sorted(set(np.linspace(0, source.length - 1, _CUSTOM_SAMPLES, dtype=int).tolist()))
 
@@ -181,13 +182,14 @@ def survey(data: DataConfig, model: ModelConfig) -> Survey:
     is_padded = not data.generate_attention_mask and any(
         _has_bare_padding(source.read([index])) for index in indices
     )
-    return {
-        "fingerprint": f"{sum(digests, source.length) % 2**64:016x}",
-        "instances": source.length,
-        "sequence_length": model.max_sequence_length,
-        "custom": source.name,
-        "has_eos": not rows or rows.doc_lens is not None or model.eos_token_id in rows.input_ids,
-    } | ({"bare_padding": True} if is_padded else {})
+    return DataIndex(
+        fingerprint=f"{sum(digests, source.length) % 2**64:016x}",
+        instances=source.length,
+        sequence_length=model.max_sequence_length,
+        custom=source.name,
+        has_eos=not rows or rows.doc_lens is not None or model.eos_token_id in rows.input_ids,
+        bare_padding=is_padded,
+    )
 
 
 def _has_bare_padding(rows: Rows) -> bool:
@@ -196,8 +198,8 @@ def _has_bare_padding(rows: Rows) -> bool:
     return not is_masked and rows.unpadded is not None and not rows.unpadded.all()
 
 
-def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Dataset:
-    """Open the data that was surveyed, without touching a token file."""
+def open_dataset(data: DataConfig, model: ModelConfig, data_index: DataIndex) -> Dataset:
+    """Open the data that was indexed, without touching a token file."""
     if data.custom_dataset is not None:
         return CustomDataset(data, model)
 
@@ -211,6 +213,6 @@ def open_dataset(data: DataConfig, model: ModelConfig, survey: Survey) -> Datase
             opened(entry.mask_path, found["mask"]) if entry.mask_path else None,
             entry.label,
         )
-        for entry, found in zip(list_entries(data), survey["files"], strict=True)
+        for entry, found in zip(list_entries(data), data_index.files, strict=True)
     ]
-    return FileDataset(data, model, [parts[place] for place in numbering(survey)])
+    return FileDataset(data, model, [parts[place] for place in numbering(data_index)])

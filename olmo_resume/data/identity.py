@@ -8,7 +8,8 @@ compared when both sides have it.
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ from olmo_resume.data.corpus import (
     list_entries,
     open_parts,
 )
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.listing import check_sources, with_weights
 from olmo_resume.data.record import RecordedPart, recorded_parts, recorded_tokenizer
 from olmo_resume.errors import DataError
@@ -47,8 +49,6 @@ WHOLE_FILE_BYTES, WHOLE_TOTAL_BYTES = 256 << 20, 2 << 30
 SPREAD_WINDOWS, SPREAD_VALUES, SPREAD_FILES = 128, 256, 128
 _CHUNK_VALUES = 1 << 18
 _SHOWN = 5
-
-Survey = dict[str, Any]
 
 
 class Sampler:
@@ -80,7 +80,7 @@ class Sampler:
         return dict(self.known[key])
 
 
-def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = None) -> Survey:
+def index_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = None) -> DataIndex:
     """Measure, check and fingerprint the config's token files."""
     sampler = sampler or Sampler(data, model)
     length, parts = model.max_sequence_length, sampler.parts
@@ -88,20 +88,17 @@ def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None =
     tokenizer = recorded_tokenizer(prepared)
     corpus = Corpus(parts, length, model.vocab_size, data.chunk_size)
     found = _summary(corpus, sampler.describe())
-    _add_what_prepare_found(found["files"], prepared, model.vocab_size)
-    if tokenizer:
-        found["tokenizer"] = tokenizer
-    if data.chunk_size > 1:
-        found["chunk_size"], length = data.chunk_size, length * data.chunk_size
+    _add_what_prepare_found(found.files, prepared, model.vocab_size)
+    found = replace(found, tokenizer=tokenizer or None, chunk_size=data.chunk_size)
+    length *= data.chunk_size
     short = [part.tokens for part in parts if part.tokens.count < length]
     if data.listed_sources:
-        for file, part in zip(found["files"], parts, strict=True):
+        for file, part in zip(found.files, parts, strict=True):
             file["source"] = part.label
-        found = with_weights(found, data) | {
-            "fingerprint": fingerprint(length, found["files"], True)
-        }
+        digest = fingerprint(length, found.files, in_any_order=True)
+        found = replace(with_weights(found, data), fingerprint=digest)
         check_sources(found)
-    if found["instances"] == 0:
+    if found.instances == 0:
         raise DataError(
             f"No data file holds one instance of {length:,} tokens: {short[0].name} has "
             f"{short[0].count:,}. Add data, or lower model.max_sequence_length."
@@ -112,7 +109,7 @@ def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None =
             "tokens and give no instance."
         )
     tokens = sum(part.tokens.count for part in parts)
-    if (lost := tokens - found["instances"] * model.max_sequence_length) > tokens / 20:
+    if (lost := tokens - found.instances * model.max_sequence_length) > tokens / 20:
         log.info(f"The tails of the files, {lost / tokens:.0%} of the tokens, fill no instance.")
     if other := [p.tokens for p in parts if p.tokens.dtype != data.memmap_dtype]:
         log.info(
@@ -123,7 +120,7 @@ def survey_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None =
 
 
 def _add_what_prepare_found(
-    files: list[dict[str, Any]], prepared: list[RecordedPart], vocab_size: int
+    files: Sequence[IndexedFile], prepared: list[RecordedPart], vocab_size: int
 ) -> None:
     contents = {part.array.name: part.content for part in prepared}
     for file in files:
@@ -137,22 +134,22 @@ def _add_what_prepare_found(
                 )
 
 
-def survey_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = None) -> Survey:
+def index_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = None) -> DataIndex:
     """Sample every file, and read those in `whole` to their end."""
     describe = partial(_describe_part, whole, corpus.vocab_size, eos_id)
     return _summary(corpus, in_threads(describe, corpus.parts, CONCURRENT_READS))
 
 
-def _summary(corpus: Corpus, files: list[dict[str, Any]]) -> Survey:
-    return {
-        "fingerprint": fingerprint(corpus.sequence_length, files),
-        "instances": len(corpus),
-        "sequence_length": corpus.sequence_length,
-        "files": files,
-    }
+def _summary(corpus: Corpus, files: list[dict[str, Any]]) -> DataIndex:
+    return DataIndex(
+        fingerprint=fingerprint(corpus.sequence_length, files),
+        instances=len(corpus),
+        sequence_length=corpus.sequence_length,
+        files=files,
+    )
 
 
-def fingerprint(length: int, files: list[dict], in_any_order: bool = False) -> str:
+def fingerprint(length: int, files: Sequence[IndexedFile], in_any_order: bool = False) -> str:
     keys = [_key(file) for file in files]
     text = json.dumps([length, sorted(keys, key=str) if in_any_order else keys])
     return xxhash.xxh3_64_hexdigest(text.encode())
@@ -226,16 +223,14 @@ def _key(file: dict[str, Any]) -> tuple:
     return file["count"], file["sample"], _key(file["mask"]) if "mask" in file else None
 
 
-def differences(old: Survey, new: Survey) -> list[str]:
+def differences(old: DataIndex, new: DataIndex) -> list[str]:
     """How the data has changed, in words. Empty if the content is the same, even if it moved."""
-    if "custom" in old or "custom" in new:
+    if old.custom or new.custom:
         return _custom_differences(old, new)
     found = []
-    if old["sequence_length"] != new["sequence_length"]:
-        found.append(
-            f"the sequence length was {old['sequence_length']} and is {new['sequence_length']}"
-        )
-    return found + shortened(_file_differences(old["files"], new["files"]))
+    if old.sequence_length != new.sequence_length:
+        found.append(f"the sequence length was {old.sequence_length} and is {new.sequence_length}")
+    return found + shortened(_file_differences(old.files, new.files))
 
 
 def shortened(changes: list[str]) -> list[str]:
@@ -244,7 +239,7 @@ def shortened(changes: list[str]) -> list[str]:
     return changes
 
 
-def _file_differences(old: list[dict], new: list[dict]) -> list[str]:
+def _file_differences(old: Sequence[IndexedFile], new: Sequence[IndexedFile]) -> list[str]:
     old_keys, new_keys = Counter(map(_key, old)), Counter(map(_key, new))
     if len(old) != len(new):
         added = _extra_paths(new, old, new_keys - old_keys)
@@ -274,7 +269,9 @@ def file_change(before: dict, now: dict) -> str | None:
     return _change(before["mask"], now["mask"], "mask entries") if "mask" in now else None
 
 
-def _extra_paths(files: list[dict], others: list[dict], counts: Counter) -> list[str]:
+def _extra_paths(
+    files: Sequence[IndexedFile], others: Sequence[IndexedFile], counts: Counter
+) -> list[str]:
     """Of several copies, one whose path the others lack is the extra one."""
     paths, shared = [], {file["path"] for file in others}
     for file in sorted(files, key=lambda file: file["path"] not in shared)[::-1]:
@@ -294,10 +291,10 @@ def _change(before: dict, now: dict, unit: str) -> str | None:
     return None
 
 
-def _custom_differences(old: Survey, new: Survey) -> list[str]:
-    before, now = (survey.get("custom", "token files") for survey in (old, new))
-    if ("custom" in old) != ("custom" in new):
+def _custom_differences(old: DataIndex, new: DataIndex) -> list[str]:
+    before, now = (index.custom or "token files" for index in (old, new))
+    if bool(old.custom) != bool(new.custom):
         return [f"the data came from {before} and comes from {now}"]
-    if old["instances"] != new["instances"]:
-        return [f"{now} held {old['instances']:,} instances and holds {new['instances']:,}"]
-    return [f"{now} gives other instances"] if old["fingerprint"] != new["fingerprint"] else []
+    if old.instances != new.instances:
+        return [f"{now} held {old.instances:,} instances and holds {new.instances:,}"]
+    return [f"{now} gives other instances"] if old.fingerprint != new.fingerprint else []

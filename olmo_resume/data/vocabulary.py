@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from olmo_resume.data.index import DataIndex
 from olmo_resume.errors import OlmoResumeError, require
 
 if TYPE_CHECKING:
@@ -46,9 +47,8 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         )
 
     @classmethod
-    def recorded_in(cls, survey: Mapping[str, Any]) -> KnownTokenizer | None:
-        """From a survey of token files, or a checkpoint's account of its data."""
-        return msgspec.convert(found, cls) if (found := survey.get("tokenizer")) else None
+    def recorded_in(cls, index: DataIndex) -> KnownTokenizer | None:
+        return msgspec.convert(index.tokenizer, cls) if index.tokenizer else None
 
     def plain(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)

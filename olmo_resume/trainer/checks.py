@@ -11,7 +11,7 @@ from olmo_resume.data import checks
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.model.custom.huggingface import published_at
 from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.evaluation.evaluators import Evaluator, build_evaluators, surveys_of
+from olmo_resume.trainer.evaluation.evaluators import Evaluator, build_evaluators, indexes_of
 from olmo_resume.trainer.hub_commits import describe_origin
 from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.tokenizers import TokenizerCheck
@@ -35,18 +35,18 @@ class MeaningCheck:
         found, ids = doubtful(stage_configs(stages.declared)), TokenizerCheck(stages.config)
 
         def check(config: TrainConfig, scorers: list[Evaluator]) -> None:
-            training = data.survey_of(config)
+            training = data.index_of(config)
             with world.raise_on_all_ranks():
                 if world.rank == 0:
                     found.extend(
                         checks.against_settings(training, config.data, config.model, "data")
                     )
                     found.extend([*ids.train_on(training), *ids.score_tasks(config)])
-                    for number, survey in surveys_of(scorers).items():
+                    for number, index in indexes_of(scorers).items():
                         own, key = config.evaluators[number], f"evaluators.{number}.data"
-                        found.extend(ids.score_on(survey))
-                        found.extend(checks.against_settings(survey, own.data, config.model, key))
-                        found.extend(checks.against_training(survey, training, own.label))
+                        found.extend(ids.score_on(index))
+                        found.extend(checks.against_settings(index, own.data, config.model, key))
+                        found.extend(checks.against_training(index, training, own.label))
 
         with world.raise_on_all_ranks():
             if world.rank == 0:
@@ -61,15 +61,15 @@ class MeaningCheck:
 
     def _meet_the_data(self, source: Source | None, found: list[str]) -> TokenizerCheck:
         """Compare the weights with this stage's files, and add the warnings to `found`."""
-        config, survey = self.stages.config, self.data.survey
+        config, index = self.stages.config, self.data.index
         if source is None:
             published = next(iter(published_at(self.engine.model.module)), None)
             ids, only_data = TokenizerCheck.of_new_model(config, published), published is None
-        elif only_data := source.description.data.get("fingerprint") == survey["fingerprint"]:
+        elif only_data := source.description.data_index.fingerprint == index.fingerprint:
             ids = TokenizerCheck.of_same_data(config, source)
         else:
             ids = TokenizerCheck.of_checkpoint(config, source)
-        if "tokenizer" not in survey and not only_data:
+        if not index.tokenizer and not only_data:
             found.extend(ids.against_name())
-        found.extend([*ids.train_on(survey, only_data=only_data), *ids.note_on_name(survey)])
+        found.extend([*ids.train_on(index, only_data=only_data), *ids.note_on_name(index)])
         return ids

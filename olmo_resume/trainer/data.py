@@ -4,6 +4,7 @@ import os
 import shutil
 import uuid
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -11,9 +12,10 @@ from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.corpus import list_entries, open_parts
-from olmo_resume.data.dataset import open_dataset, survey
+from olmo_resume.data.dataset import index_data, open_dataset
 from olmo_resume.data.hashes.claims import with_hashes
-from olmo_resume.data.identity import Sampler, Survey, survey_files
+from olmo_resume.data.identity import Sampler, index_files
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import FileTable, instances_in_use, with_weights
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
@@ -41,10 +43,10 @@ class TrainingData:
         cleanup.callback(self.hashes.close)
         self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
         # The edits that are not in the log yet: the data before each, and what changed.
-        self.edits: list[tuple[Survey, list[str]]] = []
+        self.edits: list[tuple[DataIndex, list[str]]] = []
         # What the weights take ids for: by their origin, and by all the data that they have met.
         self.tokenizer: KnownTokenizer | None = None
-        self._surveys: dict[object, Survey] = {}
+        self._indexes: dict[object, DataIndex] = {}
         self._unparsed: frozenset[str] = frozenset()
         spare = Path(os.environ.get("TMPDIR") or "/tmp", world.broadcast(f"order-{uuid.uuid4()}"))
         if world.leads_node:
@@ -58,77 +60,78 @@ class TrainingData:
 
     def reopen(self) -> None:
         """Open what the config now names. Collective."""
-        config, self.survey = self.config, self.survey_of(self.config)
+        config, self.index = self.config, self.index_of(self.config)
         with self.world.raise_on_all_ranks():
-            self.dataset = open_dataset(config.data, config.model, self.survey)
+            self.dataset = open_dataset(config.data, config.model, self.index)
         self._pass_hashes_on()
-        self.instances = instances_in_use(self.survey)  # In an epoch.
-        self.table = FileTable(self.survey) if "sources" in self.survey else None
-        if own := KnownTokenizer.recorded_in(self.survey):
+        self.instances = instances_in_use(self.index)  # In an epoch.
+        self.table = FileTable(self.index) if self.index.sources else None
+        if own := KnownTokenizer.recorded_in(self.index):
             may_differ = config.tokenizer.on_mismatch == "continue"
             self.tokenizer = (
                 self.tokenizer.followed_by(own) if self.tokenizer and not may_differ else own
             )
 
     def begin_hashing(self, comparison: Comparison) -> None:
-        """Once the start has surveyed the stages to come. Collective."""
-        surveys = [self.survey, *self._surveys.values()]
+        """Once the start has indexed the stages to come. Collective."""
+        indexes = [self.index, *self._indexes.values()]
         self.hashes.begin(
-            surveys, comparison, accepts_changes=self.config.data.on_change == "continue"
+            indexes, comparison, accepts_changes=self.config.data.on_change == "continue"
         )
         self._pass_hashes_on()
 
-    def describe(self) -> Survey:
-        """For a checkpoint: the survey, with its hashes and the weights' tokenizer. Collective."""
-        described = self.hashes.describe(self.survey)
+    def describe(self) -> DataIndex:
+        """For a checkpoint: the index, with its hashes and the weights' tokenizer. Collective."""
+        described = self.hashes.describe(self.index)
         self._pass_hashes_on()
-        return described | ({"tokenizer": self.tokenizer.plain()} if self.tokenizer else {})
+        return replace(described, tokenizer=self.tokenizer.plain()) if self.tokenizer else described
 
     def _pass_hashes_on(self) -> None:
-        if self.hashes.known and "files" in self.survey:
-            self.dataset.use_hashes(with_hashes(self.survey, self.hashes.known))
+        if self.hashes.known and self.index.files:
+            self.dataset.use_hashes(with_hashes(self.index, self.hashes.known))
 
     def read_headers_as_in(self, saved: Description | None) -> bool:
         """Read each file as this checkpoint did. Say if that changes anything. Collective."""
-        samples = upgrade.samples_read_raw(saved, self.survey)
+        samples = upgrade.samples_read_raw(saved, self.index)
         before, self._unparsed = self._unparsed, samples
-        if changes := self.world.any(bool((before ^ samples) & upgrade.raw_samples(self.survey))):
+        if changes := self.world.any(bool((before ^ samples) & upgrade.raw_samples(self.index))):
             self.reopen()
         return changes
 
-    def survey_of(self, config: TrainConfig) -> Survey:
+    def index_of(self, config: TrainConfig) -> DataIndex:
         """The sizes and fingerprints of the files of any stage, read once a job. Collective."""
         data, length = config.data, config.model.max_sequence_length
         with self.world.raise_on_all_ranks():
             key = length, data.chunk_size, data.custom_dataset is None and (*list_entries(data),)
-        if self.world.any(key not in self._surveys):
-            self._surveys[key] = _survey(config, self.world)
-        as_read = upgrade.with_headers_as_tokens(self._surveys[key], self._unparsed)
+        if self.world.any(key not in self._indexes):
+            self._indexes[key] = _index(config, self.world)
+        as_read = upgrade.with_headers_as_tokens(self._indexes[key], self._unparsed)
         found = with_weights(as_read, data)
         if (instances := instances_in_use(found)) < config.global_train_batch_size:
             raise DataError(
                 f"The data holds {instances:,} instances of {length:,} tokens, less than one "
                 f"batch of {config.global_train_batch_size:,}. Add to "
-                f"data.{'sources' if 'sources' in found else 'paths'}, or lower "
+                f"data.{'sources' if found.sources else 'paths'}, or lower "
                 "global_train_batch_size."
             )
         return found
 
     def follow(self, mixture: Mixture | None) -> None:
         """Take the batches from this mixture, or with None in OLMo's order."""
-        self.order = MixtureOrder(mixture, self.lists) if mixture else self.plain_order(self.survey)
+        self.order = MixtureOrder(mixture, self.lists) if mixture else self.plain_order(self.index)
 
-    def plain_order(self, found: Survey) -> EpochOrder:
-        seed, chunk_size = self.config.data_seed, found.get("chunk_size", 1)
-        return self._epoch_order(found["instances"], seed, chunk_size)
+    def plain_order(self, found: DataIndex) -> EpochOrder:
+        seed, chunk_size = self.config.data_seed, found.chunk_size
+        return self._epoch_order(found.instances, seed, chunk_size)
 
 
-def _survey(config: TrainConfig, world: World) -> Survey:
+def _index(config: TrainConfig, world: World) -> DataIndex:
     """One rank of each node sizes the files, and all must have found the same content.
 
     The nodes share out the opening and reading of those files that they have in common.
     """
-    data, model, sampler, opened, mine = config.data, config.model, None, {}, {}
+    data, model, sampler, opened = config.data, config.model, None, {}
+    mine: DataIndex | None = None
     reads, nodes = world.leads_node and data.custom_dataset is None, len(set(world.nodes))
     with world.raise_on_all_ranks():
         if reads and nodes > 1:
@@ -144,10 +147,11 @@ def _survey(config: TrainConfig, world: World) -> Survey:
     with world.raise_on_all_ranks():
         if sampler:
             sampler.known |= known
-            mine = survey_files(data, model, sampler)
+            mine = index_files(data, model, sampler)
         elif world.leads_node:
-            mine = survey(data, model)
+            mine = index_data(data, model)
     first = world.broadcast(mine)
+    assert first is not None
     refuse_other_data(first, mine, world)
-    # Equal tokens may lie at other paths or offsets. A survey is large, so only those travel.
-    return world.gather(mine if mine != first else {})[world.nodes.index(world.node)] or first
+    # Equal tokens may lie at other paths or offsets. An index is large, so only those travel.
+    return world.gather(mine if mine != first else None)[world.nodes.index(world.node)] or first

@@ -1,6 +1,6 @@
 """Carries the run's place over to the data in force, and says what that will lead to."""
 
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.edits import edited
 from olmo_resume.data.mixture.forecast import Outlook, Phase, forecast
@@ -10,12 +10,12 @@ from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.state import Timetable, TrainState
 
 
-def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
+def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> None:
     """Go on in `data` from a state that counts in `old`. Collective.
 
     A resume and a stage both come here, which is why the one equals the other.
     """
-    config, new, before = data.config, data.survey, state.mixture.current
+    config, new, before = data.config, data.index, state.mixture.current
     size = config.global_train_batch_size
     with data.world.raise_on_all_ranks():
         after = edited(
@@ -30,7 +30,7 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
     # Paths tell copies of a file apart, and another node may have others.
     state.mixture.current, state.progress = data.world.broadcast(after)
     data.follow(state.mixture.current)
-    if "files" not in old or "files" not in new:
+    if not old.files or not new.files:
         return
     changes = data.world.broadcast(changes_between(old, new))
     stats, tokens = state.batch_stats, state.mixture.tokens
@@ -43,7 +43,7 @@ def carry_over(data: TrainingData, state: TrainState, old: Survey) -> None:
     if changes.files or changes.weights:
         stats.reset()  # What was usual need not be now.
     else:
-        paths = ([survey["files"][n]["path"] for n in numbering(survey)] for survey in (old, new))
+        paths = ([index.files[n]["path"] for n in numbering(index)] for index in (old, new))
         stats.rename_sources(dict(zip(*paths, strict=True)))
 
 
@@ -51,8 +51,8 @@ def look_ahead(timetable: Timetable) -> dict[str, Outlook]:
     """Open the data of each stage to come, and refuse a run that it cannot fill. Collective."""
     data, config = timetable.data, timetable.config
     phases = [
-        Phase(data.survey_of(each), start, steps or 0, each.global_train_batch_size)
+        Phase(data.index_of(each), start, steps or 0, each.global_train_batch_size)
         for each, start, steps, _ in spans(config, timetable.next_start, data.instances)
     ]
-    now = timetable.state.mixture.current, data.survey
+    now = timetable.state.mixture.current, data.index
     return forecast(*now, phases, config.data_seed, timetable.skipped_ranges)

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,6 @@ from olmo_resume.data.arrays import ArrayFile
 from olmo_resume.data.hashes import remote_files
 from olmo_resume.data.hashes.claims import (
     Claim,
-    File,
     compare_copies,
     confirmed_in,
     copy_of,
@@ -21,7 +21,7 @@ from olmo_resume.data.hashes.claims import (
 )
 from olmo_resume.data.hashes.hasher import Hasher
 from olmo_resume.data.hashes.ledger import read_ledger, write_ledger
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
@@ -76,7 +76,12 @@ class DataHashes:
         return [*self._doubts, f"{len(paths):,} data file(s), such as {paths[0]}, must be hashed"]
 
     def compare(
-        self, saved: Survey, now: Survey, arrays: Mapping[str, ArrayFile], step: int, location: str
+        self,
+        saved: DataIndex,
+        now: DataIndex,
+        arrays: Mapping[str, ArrayFile],
+        step: int,
+        location: str,
     ) -> Comparison:
         """Compare with the checkpoint at `location`. A changed file gets its hash in `now`."""
         world = self._world
@@ -103,10 +108,10 @@ class DataHashes:
         )
 
     def begin(
-        self, surveys: Sequence[Survey], comparison: Comparison, *, accepts_changes: bool
+        self, indexes: Sequence[DataIndex], comparison: Comparison, *, accepts_changes: bool
     ) -> None:
-        """Start to hash the local files of these surveys, and refuse what is known to differ."""
-        files = [file for survey in surveys for file in files_in(survey)]
+        """Start to hash the local files of these indexes, and refuse what is known to differ."""
+        files = [file for index in indexes for file in files_in(index)]
         self._accepts_changes, self._doubts = accepts_changes, list(comparison.doubts)
         self._has_begun = True
         self._claims = {
@@ -126,20 +131,20 @@ class DataHashes:
                 self._wait(START_SECONDS)
         read_whole = {copy_of(file): file["whole"] for file in files if file["whole"]}
         self._check_claims(self.known | read_whole)
-        self._compare_nodes(surveys[0])
+        self._compare_nodes(indexes[0])
 
-    def describe(self, survey: Survey) -> Survey:
-        """The survey as a checkpoint holds it. It raises if a hash has shown a change."""
-        if not self._is_active or "files" not in survey:
-            return survey
+    def describe(self, index: DataIndex) -> DataIndex:
+        """The index as a checkpoint holds it. It raises if a hash has shown a change."""
+        if not self._is_active or not index.files:
+            return index
         self._wait_and_check(0)
-        self._compare_nodes(survey)
-        copies = {copy_of(file) for file in files_in(survey) if not file["whole"]}
+        self._compare_nodes(index)
+        copies = {copy_of(file) for file in files_in(index) if not file["whole"]}
         waiting = {c: self._claims[c] for c in (copies & self._claims.keys()) - self.known.keys()}
         expected = {copy: claim.whole for copy, claim in waiting.items()}
-        described = with_hashes(survey, self.known | expected)
+        described = with_hashes(index, self.known | expected)
         unconfirmed = {copy: claim._asdict() for copy, claim in self._pooled(waiting).items()}
-        return described | {"unconfirmed": unconfirmed} if unconfirmed else described
+        return replace(described, unconfirmed=unconfirmed)
 
     def wait_briefly(self) -> None:
         """So that a short job's last checkpoint has the hashes that are nearly done."""
@@ -157,7 +162,7 @@ class DataHashes:
         self._hasher.close()
 
     def _queue(
-        self, files: Sequence[File], arrays: Mapping[str, ArrayFile], *, only_if_quick: bool
+        self, files: Sequence[IndexedFile], arrays: Mapping[str, ArrayFile], *, only_if_quick: bool
     ) -> bool:
         """Give each copy to the least busy of the nodes that see it. Say if any was given out."""
         world, taken = self._world, self.known.keys() | self._jobs.keys()
@@ -217,12 +222,12 @@ class DataHashes:
         if any(each.since is not None for each in broken.values()):
             self._doubts.append(problem)
 
-    def _compare_nodes(self, survey: Survey) -> None:
+    def _compare_nodes(self, index: DataIndex) -> None:
         """Each may read copies of its own."""
         world = self._world
-        if max(world.nodes) and len(self.known) > self._hashes_compared and "files" in survey:
-            self._hashes_compared, mine = len(self.known), with_hashes(survey, self.known)
-            refuse_other_data(world.broadcast(mine), mine if world.leads_node else {}, world)
+        if max(world.nodes) and len(self.known) > self._hashes_compared and index.files:
+            self._hashes_compared, mine = len(self.known), with_hashes(index, self.known)
+            refuse_other_data(world.broadcast(mine), mine if world.leads_node else None, world)
 
     def _read_ledgers(self, *folders: Path) -> None:
         mine: dict[str, str] = {}
@@ -238,8 +243,8 @@ def pooled(mine: Mapping[Any, Any], world: World) -> dict[Any, Any]:
     return {key: value for share in world.gather(mine) for key, value in share.items()}
 
 
-def refuse_other_data(first: Survey, mine: Survey, world: World) -> None:
-    """`first` is what rank 0 sees, and `mine` is empty on a rank that has not looked."""
+def refuse_other_data(first: DataIndex, mine: DataIndex | None, world: World) -> None:
+    """`first` is what rank 0 sees, and `mine` is None on a rank that has not looked."""
     with world.raise_on_all_ranks():
         if mine and mine != first and (found := changes_between(first, mine).in_words):
             raise DataError(

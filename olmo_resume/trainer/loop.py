@@ -118,7 +118,7 @@ class Loop:
     def _begin_stage(self) -> None:
         self._write_row()
         stages, progress = self.stages, self.state.progress
-        data, earlier = self.timetable.data, self.timetable.data.survey
+        data, earlier = self.timetable.data, self.timetable.data.index
         changes = stages.begin(progress)
         carry_over(data, self.state, earlier)
         log.info(

@@ -154,5 +154,5 @@ class Checkpointer:
             parts |= {"owes_evaluation": True, "partial_evaluation": state.partial_evaluation}
         config, environment = config_to_dict(self.config), dict(self.environment)
         return Description(
-            state.progress, state.run_id, config, self.data.describe(), environment, parts
+            state.progress, state.run_id, config, self.data.describe().to_json(), environment, parts
         )

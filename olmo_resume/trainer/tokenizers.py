@@ -10,7 +10,7 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat import known_tokenizer
 from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.config import TrainConfig, config_to_dict
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import ConfigError, DataError
 
@@ -70,12 +70,12 @@ class TokenizerCheck:
                 self.known = self.claimed = self._claim = None
                 yield line
 
-    def train_on(self, survey: Survey, *, only_data: bool = False) -> Iterator[str]:
+    def train_on(self, index: DataIndex, *, only_data: bool = False) -> Iterator[str]:
         """From here on the weights also know these files' tokens.
 
         If this is the `only_data` that they have met, its record counts before any name.
         """
-        if (own := KnownTokenizer.recorded_in(survey)) is None:
+        if (own := KnownTokenizer.recorded_in(index)) is None:
             return
         if self.known or not only_data:
             for line in self._compare(own, f"{own.file} was prepared with"):
@@ -85,8 +85,8 @@ class TokenizerCheck:
             self.whose = f"{own.file} was prepared with"
         self.known = self.known.followed_by(own) if self.known else own
 
-    def score_on(self, survey: Survey) -> Iterator[str]:
-        if own := KnownTokenizer.recorded_in(survey):
+    def score_on(self, index: DataIndex) -> Iterator[str]:
+        if own := KnownTokenizer.recorded_in(index):
             yield from self._compare(own, f"{own.file} was prepared with")
 
     def score_tasks(self, config: TrainConfig) -> Iterator[str]:
@@ -105,9 +105,9 @@ class TokenizerCheck:
                 f"{size:,}. Downstream evaluators need the model's own: set tokenizer.identifier."
             )
 
-    def note_on_name(self, survey: Survey) -> Iterator[str]:
+    def note_on_name(self, index: DataIndex) -> Iterator[str]:
         """Training, `eval` and `export` go by the files' record, whatever the config names."""
-        own = KnownTokenizer.recorded_in(survey)
+        own = KnownTokenizer.recorded_in(index)
         name = known_tokenizer.name_in(settings := config_to_dict(self.config))
         if own and name != own.identifier and _is_at_hand(name):
             named = known_tokenizer.named_by(settings | {"model": {}})

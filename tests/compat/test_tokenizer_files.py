@@ -25,7 +25,9 @@ def trained_on(tmp_path, tokenizer, **model):
     (tmp_path / "a.txt").write_text("red fox runs")
     prepared = prepare([tmp_path / "a.txt"], tokenizer, tmp_path / "data")
     source = InMemory(OLMO2 | {"eos_token_id": 1, "pad_token_id": 1} | model)
-    source.description = replace(source.description, data=surveyed(prepared.paths, length=2))
+    source.description = replace(
+        source.description, data=surveyed(prepared.paths, length=2).to_json()
+    )
     return source, prepared
 
 

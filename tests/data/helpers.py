@@ -1,9 +1,11 @@
+import json
 import struct
 
 import numpy as np
 
 from olmo_resume.config import DataConfig, ModelConfig
-from olmo_resume.data.dataset import open_dataset, survey
+from olmo_resume.data.dataset import index_data, open_dataset
+from olmo_resume.data.index import DataIndex
 
 EOS, PAD, VOCABULARY = 0, 1, 1000
 
@@ -34,12 +36,16 @@ def with_a_header(form, ids):
 
 
 def surveyed(paths, length=8, **settings):
-    return survey(DataConfig(paths=list(map(str, paths)), **settings), model(length))
+    return index_data(DataConfig(paths=list(map(str, paths)), **settings), model(length))
+
+
+def as_stored(index):
+    return DataIndex.from_json(json.loads(json.dumps(index.to_json())))
 
 
 def dataset(paths=None, length=8, **settings):
     data = DataConfig(paths=paths and list(map(str, paths)), **settings)
-    return open_dataset(data, model(length), survey(data, model(length)))
+    return open_dataset(data, model(length), index_data(data, model(length)))
 
 
 def damage(content, random):

@@ -122,7 +122,7 @@ def check_store(base, tmp_path):
         remote.upload(path, remote.join(base, name))
     assert remote.list_names(base) == [*names, "folder"]
     url = remote.join(base, names[0])
-    assert surveyed([url])["fingerprint"] == surveyed([path])["fingerprint"]
+    assert surveyed([url]).fingerprint == surveyed([path]).fingerprint
     assert dataset([url]).read([3, 99]).digest == dataset([path]).read([3, 99]).digest
     remote.upload(write(tmp_path / "a", list(CONTENT), "uint8"), url)
     assert remote.size(url) == 200

@@ -1,5 +1,5 @@
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +7,7 @@ import torch
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.config.sections import CollateConfig, CustomDatasetConfig, DataConfig
-from olmo_resume.data.dataset import survey
+from olmo_resume.data.dataset import index_data
 from olmo_resume.data.identity import differences
 from olmo_resume.errors import DataError, UserError
 from tests.data.helpers import PAD, dataset, model
@@ -53,12 +53,12 @@ def test_padding_is_no_target_and_a_run_that_trained_on_it_is_told_so():
     labels = dataset(length=4, custom_dataset=config.custom_dataset).read([0, 1]).labels
     assert labels.tolist() == [[3, PAD, 5, -100], [6, -100, -100, -100]]
 
-    now = survey(config, model(4))
-    before = {key: value for key, value in now.items() if key != "bare_padding"}
-    assert upgrade.drift_of_padding(SimpleNamespace(data=before), now)
-    assert not upgrade.drift_of_padding(SimpleNamespace(data=now), now)
-    full = survey(DataConfig(custom_dataset=custom([[2, 3, 4, 5]])), model(4))
-    assert not upgrade.drift_of_padding(SimpleNamespace(data=before), full)
+    now = index_data(config, model(4))
+    before = replace(now, bare_padding=False)
+    assert upgrade.drift_of_padding(SimpleNamespace(data_index=before), now)
+    assert not upgrade.drift_of_padding(SimpleNamespace(data_index=now), now)
+    full = index_data(DataConfig(custom_dataset=custom([[2, 3, 4, 5]])), model(4))
+    assert not upgrade.drift_of_padding(SimpleNamespace(data_index=before), full)
 
 
 def test_collate_config_names_the_fields():
@@ -102,18 +102,18 @@ def test_collate_fn_replaces_the_collator():
 )
 def test_mistakes_are_found_at_start(config, message):
     with pytest.raises(UserError, match=message):
-        survey(DataConfig(custom_dataset=config), model())
+        index_data(DataConfig(custom_dataset=config), model())
 
 
 def test_a_dataset_that_is_not_a_function_of_the_index_is_refused():
     config = CustomDatasetConfig(name=f"{__name__}.Restless")
     with pytest.raises(DataError, match="no resume could be exact"):
-        survey(DataConfig(custom_dataset=config), model())
+        index_data(DataConfig(custom_dataset=config), model())
 
 
 def test_a_changed_custom_dataset_is_noticed():
     old, same, other, longer = (
-        survey(DataConfig(custom_dataset=custom(items)), model())
+        index_data(DataConfig(custom_dataset=custom(items)), model())
         for items in ([[2], [3]], [[2], [3]], [[3], [2]], [[2], [3], [4]])
     )
     assert differences(old, same) == []

@@ -27,7 +27,7 @@ def run(tmp_path):
     config.tokenizer.identifier = "bytes"
     (tmp_path / "config.yaml").write_text(config_to_yaml(config))
     log = RunLog(tmp_path)
-    log.event("start", 2, data=surveyed([path])["fingerprint"])
+    log.event("start", 2, data=surveyed([path]).fingerprint)
     for step, place in PLACES.items():
         row = dict(zip(("data/epoch", "data/position", "data/batch_size"), place, strict=True))
         log.append({"step": step, **row}, [0, 9, 1] if step == 4 else None)

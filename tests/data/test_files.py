@@ -16,7 +16,7 @@ from olmo_resume.data.batch import BatchTotals
 from olmo_resume.data.identity import differences
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.errors import ConfigError, DataError, OlmoResumeError, StorageError
-from tests.data.helpers import EOS, PAD, damage, dataset, surveyed, tokens, write
+from tests.data.helpers import EOS, PAD, as_stored, damage, dataset, surveyed, tokens, write
 from tests.deadlines import give_up_at_the_first_fault
 
 
@@ -250,11 +250,11 @@ def test_thousands_of_files_need_few_descriptors(tmp_path):
 
 def test_each_change_of_the_data_is_named(tmp_path):
     a, b, c = (write(tmp_path / name, tokens(80, seed)) for seed, name in enumerate("abc"))
-    before = json.loads(json.dumps(surveyed([a, b])))
+    before = as_stored(surveyed([a, b]))
 
     def changes(paths, **settings):
         now = surveyed(paths, **settings)
-        assert (now["fingerprint"] == before["fingerprint"]) == (not differences(before, now))
+        assert (now.fingerprint == before.fingerprint) == (not differences(before, now))
         return "; ".join(differences(before, now))
 
     assert changes([shutil.copy(a, tmp_path / "moved"), f"file://{b}"]) == ""

@@ -12,14 +12,14 @@ import pytest
 from olmo_resume.commands.prepare import prepare
 from olmo_resume.config import DataConfig
 from olmo_resume.data import arrays, identity
-from olmo_resume.data.dataset import survey
+from olmo_resume.data.dataset import index_data
 from olmo_resume.data.hashes import hasher, remote_files
 from olmo_resume.data.hashes.claims import compare_copies, with_hashes
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.train import main
 from olmo_resume.trainer import data_hashes
 from olmo_resume.trainer.data_hashes import DataHashes
-from tests.data.helpers import dataset, model, surveyed, tokens, write
+from tests.data.helpers import as_stored, dataset, model, surveyed, tokens, write
 from tests.data.servers import serving
 from tests.data.test_remote import Mirrors
 from tests.runs import Lab, assert_same_run
@@ -97,7 +97,7 @@ def test_a_change_that_is_found_late_ends_the_job_and_its_steps_are_not_kept(tmp
 def test_prepared_parts_are_held_to_their_recorded_hashes(tmp_path):
     (tmp_path / "a.txt").write_bytes((ids() % 26 + 97).astype("uint8").tobytes())
     (path,) = prepare([tmp_path / "a.txt"], "bytes", tmp_path / "data").paths
-    assert (found := surveyed([path])["files"][0])["prepared"] == found["whole"]
+    assert (found := surveyed([path]).files[0])["prepared"] == found["whole"]
     shape = {"vocab_size": 258, "embedding_size": 264, "eos_token_id": 256}
     lab = Lab(tmp_path, data={"paths": [str(path)]}, model=shape, max_duration=2)
     lab.train("run", "--stop_at=1", work=huge, ranks=1)  # It takes no hash itself.
@@ -111,13 +111,13 @@ def test_an_id_beyond_the_vocabulary_is_known_from_the_record(tmp_path, monkeypa
     (path,) = prepare([tmp_path / "a.txt"], "bytes", tmp_path / "data", eos_id=10).paths
     monkeypatch.setattr(identity, "WHOLE_FILE_BYTES", 0)
     with pytest.raises(DataError, match="holds the token id 195, says its record"):
-        survey(DataConfig(paths=[str(path)]), model(vocab_size=195))
-    assert survey(DataConfig(paths=[str(path)]), model(vocab_size=196))
+        index_data(DataConfig(paths=[str(path)]), model(vocab_size=195))
+    assert index_data(DataConfig(paths=[str(path)]), model(vocab_size=196))
 
 
 def test_a_new_date_with_no_earlier_hash_is_a_doubt_and_no_refusal(tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "WHOLE_FILE_BYTES", 0)
-    saved = json.loads(json.dumps(surveyed([path := write(tmp_path / "a", tokens(TOKENS))])))
+    saved = as_stored(surveyed([path := write(tmp_path / "a", tokens(TOKENS))]))
     assert not compare_copies(saved, surveyed([path]), 5, {}).doubts
     flip(path)
     assert not identity.differences(saved, surveyed([path]))  # As the other tests assume.
@@ -161,7 +161,7 @@ def test_a_mirrors_etag_is_no_replacement():
         server.files["/a"] = tokens(TOKENS).tobytes()
         saved = surveyed(paths := [f"{server.url}/a"])
         now = json.loads(json.dumps(saved))
-        now["files"][0]["stamp"]["version"] = "another mirror's"
+        now.files[0]["stamp"]["version"] = "another mirror's"
         found = compare_copies(saved, now, 5, {})
         assert found.earlier_etags and not remote_files.replaced(found, dataset(paths).arrays)
 

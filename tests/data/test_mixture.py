@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import xxhash
 
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture import order as order_module
 from olmo_resume.data.mixture import shuffles, unread
 from olmo_resume.data.mixture.changes import changes_between
@@ -48,7 +49,7 @@ def survey(sources, length=LENGTH, **settings):
         given = {name: settings.get(name, 1) for name in sources}
         pairs = {name: x if isinstance(x, tuple) else (x, None) for name, x in given.items()}
         found["sources"] = {n: {"weight": w, "max_passes": m} for n, (w, m) in pairs.items()}
-    return found
+    return DataIndex(**found)
 
 
 class Run:
@@ -69,7 +70,7 @@ class Run:
         if self.mixture:
             self.order = MixtureOrder(self.mixture, self.lists)
         else:
-            self.order = EpochOrder(None, new["instances"], self.seed)
+            self.order = EpochOrder(None, new.instances, self.seed)
 
     def draw(self, steps):
         """Each instance's file, by its key, and its index there."""
@@ -80,7 +81,7 @@ class Run:
             files = self.table.files_of(indices)
             within = (indices - self.table.starts[files]).tolist()
             found += zip((self.keys[file] for file in files), within, strict=True)
-            self.progress = start.after_step(self.size, self.survey["sequence_length"])
+            self.progress = start.after_step(self.size, self.survey.sequence_length)
         return found
 
 
@@ -130,7 +131,7 @@ def check_edit_sequence(seed, folder):
         run = Run(survey(sources), seed=seed)
     else:
         run = Run(survey(pool[:3]), folder, seed, choose.randint(1, 3))
-        for key, index in run.draw(choose.randint(0, run.survey["instances"] // run.size)):
+        for key, index in run.draw(choose.randint(0, run.survey.instances // run.size)):
             seen.setdefault(key, set()).add(index)
             total[key] += 1
     for _ in range(4):
@@ -272,7 +273,7 @@ def test_a_file_keeps_its_place_when_its_copy_goes_and_comes_back(tmp_path, plai
     def listed(*names):
         files = ["a:30"] * len(names)
         found = survey(files if plain else {"x": files})
-        for file, name in zip(found["files"], names, strict=True):
+        for file, name in zip(found.files, names, strict=True):
             file["path"] = name
         return found
 
@@ -305,7 +306,7 @@ def test_another_sequence_length_repeats_no_token(small_pieces, tmp_path, plain,
         run.edit(each)
         tokens = {
             (key, index): {(key, index * length + token) for token in range(length)}
-            for key, file in zip(keys_of(each), each["files"], strict=True)
+            for key, file in zip(keys_of(each), each.files, strict=True)
             for index in range(file["count"] // length)
         }
         free = {instance for instance, own in tokens.items() if own.isdisjoint(read)}

@@ -190,7 +190,7 @@ def test_a_remote_copy_is_the_same_data(server, tmp_path):
     path, url = write(tmp_path / "a", tokens(100_000)), f"{server.url}/t.npy?key=hunter2"
     server.files["/t.npy"] = tokens(100_000).tobytes()
     here, there = surveyed([path]), surveyed([url])
-    assert here["fingerprint"] == there["fingerprint"] and differences(here, there) == []
+    assert here.fingerprint == there.fingerprint and differences(here, there) == []
     data = dataset([url])
     assert data.read([7, 12_499]).digest == dataset([path]).read([7, 12_499]).digest
     assert "hunter2" not in str([there, data.sources([0])])

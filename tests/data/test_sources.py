@@ -13,10 +13,11 @@ from olmo_resume.commands.main import main
 from olmo_resume.config import DataConfig, TrainConfig, config_from_dict, load_config
 from olmo_resume.data import corpus, identity
 from olmo_resume.data.batch import IGNORED
-from olmo_resume.data.dataset import open_dataset, survey
+from olmo_resume.data.dataset import index_data, open_dataset
 from olmo_resume.data.identity import differences
+from olmo_resume.data.index import DataIndex
 from olmo_resume.errors import ConfigError, DataError
-from olmo_resume.trainer.data import _survey
+from olmo_resume.trainer.data import _index
 from tests.compat.support import serving
 from tests.data.helpers import model, tokens, write
 from tests.ranks import on_ranks
@@ -25,7 +26,7 @@ from tests.runs import Lab
 
 def opened(sources):
     data = config_from_dict({"data": {"sources": sources}}).data
-    return open_dataset(data, model(), survey(data, model()))
+    return open_dataset(data, model(), index_data(data, model()))
 
 
 @pytest.fixture
@@ -97,11 +98,11 @@ def survey_as_a_node(world, folder, paths):
     os.chdir(folder / f"node{world.node}")
     opens = corpus.open_part = mock.Mock(wraps=corpus.open_part)
     reads = identity._describe_part = mock.Mock(wraps=identity._describe_part)
-    found = _survey(TrainConfig(model=model(), data=DataConfig(paths)), world)
+    found = _index(TrainConfig(model=model(), data=DataConfig(paths)), world)
     counts = opens.call_count, reads.call_count
     with pytest.raises(DataError, match="sees other data"):
-        _survey(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world)
-    return found["fingerprint"], *counts
+        _index(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world)
+    return found.fingerprint, *counts
 
 
 def test_nodes_share_out_the_files_that_they_have_in_common(tmp_path):
@@ -110,7 +111,7 @@ def test_nodes_share_out_the_files_that_they_have_in_common(tmp_path):
         (folder := tmp_path / f"node{node}").mkdir()
         write(folder / "own.npy", tokens(80, 10 + node))
         copy = write(folder / "copy.npy", tokens(80, 9))
-    expected = survey(DataConfig([*paths, copy]), model())["fingerprint"]
+    expected = index_data(DataConfig([*paths, copy]), model()).fingerprint
     found = on_ranks(2, survey_as_a_node, tmp_path, [*paths, "copy.npy"], ranks_per_node=1)
     assert found == [(expected, 4, 4)] * 2
 
@@ -119,7 +120,7 @@ def test_comparing_many_files_takes_work_in_proportion(monkeypatch):
     files = [{"path": f"{n}", "count": 8, "sample": f"{n}", "whole": None} for n in range(2000)]
     comparisons, real = [], Counter.__eq__
     monkeypatch.setattr(Counter, "__eq__", lambda *pair: comparisons.append(1) or real(*pair))
-    assert not differences(*[{"files": files, "sequence_length": 8}] * 2)
+    assert not differences(*[DataIndex(files=files, sequence_length=8)] * 2)
     assert len(comparisons) <= 1
 
 

@@ -9,7 +9,7 @@ import tokenizers
 from olmo_resume.commands.prepare import prepare
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import DataError
-from tests.data.helpers import surveyed
+from tests.data.helpers import as_stored, surveyed
 from tests.prepare.test_tokenizers import some_text, train
 
 BASE = train("gpt2").to_str()
@@ -92,7 +92,7 @@ def test_files_mix_if_one_tokenizer_only_appends_to_the_other(tmp_path, pair, ag
     shorter, longer = (made(tmp_path, *each) for each in zip(pair, ages, strict=True))
     for paths in ([shorter, longer], [longer, shorter]):
         if pair in AGREE:
-            assert surveyed(paths)["tokenizer"]["file"] == str(longer)
+            assert surveyed(paths).tokenizer["file"] == str(longer)
         else:
             with pytest.raises(DataError, match="one tokenizer for both"):
                 surveyed(paths)
@@ -100,7 +100,7 @@ def test_files_mix_if_one_tokenizer_only_appends_to_the_other(tmp_path, pair, ag
 
 def test_appended_tokens_are_recognized_when_every_file_is_gone(tmp_path):
     base, two, other = (
-        KnownTokenizer.recorded_in(json.loads(json.dumps(surveyed([made(tmp_path, variant)]))))
+        KnownTokenizer.recorded_in(as_stored(surveyed([made(tmp_path, variant)])))
         for variant in ("base", "two special", "other special")
     )
     shutil.rmtree(tmp_path)

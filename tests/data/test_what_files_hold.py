@@ -15,7 +15,7 @@ from olmo_resume.commands.prepare import prepare
 from olmo_resume.compat.olmo.writer import limits_in_olmo
 from olmo_resume.config import DataConfig, config_from_dict
 from olmo_resume.data import checks
-from olmo_resume.data.dataset import survey
+from olmo_resume.data.dataset import index_data
 from olmo_resume.errors import DataError
 from tests.data.helpers import EOS, dataset, model, surveyed, tokens, with_a_header, write
 from tests.data.servers import serving
@@ -36,7 +36,7 @@ def test_a_header_is_read_as_it_says(tmp_path, form):
 
 def test_an_export_for_olmo_warns_that_olmo_reads_headers_as_tokens(tmp_path):
     (path := tmp_path / "a.bin").write_bytes(with_a_header("llm.c", tokens(80)))
-    saved = Description(None, None, {}, surveyed([path]))
+    saved = Description(None, None, {}, surveyed([path]).to_json())
     assert f"header of {path}" in " ".join(limits_in_olmo(saved, config_from_dict({})))
 
 
@@ -69,7 +69,7 @@ def test_a_file_that_holds_no_ids_is_refused_though_any_two_bytes_would_be_one(t
     content, message = NO_IDS[name]
     (tmp_path / name).write_bytes(content + b"\n" * (len(content) % 2))
     with pytest.raises(DataError, match=f"{name} {message}"):
-        survey(DataConfig(paths=[str(tmp_path / name)]), model(vocab_size=1 << 16))
+        index_data(DataConfig(paths=[str(tmp_path / name)]), model(vocab_size=1 << 16))
 
 
 def test_text_is_a_token_file_for_a_model_of_bytes(tmp_path):
@@ -93,7 +93,7 @@ def made(tmp_path):
 def test_files_of_different_tokenizers_are_refused_wherever_they_lie(tmp_path, made):
     one, same, other = made("one"), made("same"), made("other", words=["fox", "red"])
     foreign = write(tmp_path / "part-00000.npy", tokens(80))
-    assert surveyed([foreign, one, same])["tokenizer"]["identifier"].endswith("one.json")
+    assert surveyed([foreign, one, same]).tokenizer["identifier"].endswith("one.json")
     (link := tmp_path / "link").symlink_to(other)
     with serving() as server:
         server.files |= {
@@ -119,12 +119,12 @@ def test_a_part_that_is_not_as_recorded_is_refused(made):
     with pytest.raises(DataError, match=r"record\.json is damaged"):
         surveyed([path])
     (path.parent / ".prepared/record.json").unlink()
-    assert surveyed([path])["instances"] == 6
+    assert surveyed([path]).instances == 6
 
 
 def warnings_of(paths, settings=(), **data_settings):
     data, shape = DataConfig(paths=list(map(str, paths)), **data_settings), model(**dict(settings))
-    return "\n".join(checks.against_settings(survey(data, shape), data, shape, "data"))
+    return "\n".join(checks.against_settings(index_data(data, shape), data, shape, "data"))
 
 
 def test_settings_that_do_not_suit_the_data_are_named(tmp_path, made):
@@ -152,7 +152,7 @@ def test_the_files_of_a_mixture_get_the_same_checks(tmp_path, made):
     def mixed(first, second, **more):
         sources = {"a": {"paths": [str(first)]}, "b": {"paths": [str(second)], **more}}
         data = config_from_dict({"data": {"sources": sources}}).data
-        found = survey(data, model())
+        found = index_data(data, model())
         return found, "".join(checks.against_settings(found, data, model(eos_token_id=2), "data"))
 
     one, other = made("one"), made("other", words=["fox", "red"])
@@ -162,7 +162,7 @@ def test_the_files_of_a_mixture_get_the_same_checks(tmp_path, made):
         mixed(one, tmp_path / "a.jsonl")
     (headed := tmp_path / "a.bin").write_bytes(with_a_header("llm.c", tokens(80)))
     found, said = mixed(one, headed, label_mask_paths=[write(tmp_path / "m", [0] * 80, bool)])
-    assert found["instances"] == 660 // 8 + 10
+    assert found.instances == 660 // 8 + 10
     assert "No target was found" in said and "documents end with 0" in said
     assert "also in the training" in next(checks.against_training(surveyed([headed]), found, "v"))
 

@@ -15,7 +15,7 @@ import pytest
 from olmo_resume.commands.main import main
 from olmo_resume.commands.prepare import pieces, prepare, progress, task
 from olmo_resume.config import load_config
-from olmo_resume.data.dataset import survey
+from olmo_resume.data.dataset import index_data
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage.files import locking
 from tests.data.helpers import surveyed
@@ -217,7 +217,7 @@ def test_the_command_prints_a_config_that_fits_its_files(tmp_path, capsys):
     (tmp_path / "c.yaml").write_text("# Wrote" + capsys.readouterr().out.split("# Wrote")[-1])
     config = load_config(tmp_path / "c.yaml", ["model.max_sequence_length=2"])
     assert np.fromfile(config.data.paths[0], "uint16").tolist() == byte_ids(["a.txt", "b/2.txt"])
-    assert survey(config.data, config.model)["instances"] == 7
+    assert index_data(config.data, config.model).instances == 7
     assert main(command) == 2
 
 
@@ -233,7 +233,7 @@ def test_the_last_task_prints_a_config_with_the_evaluator(corpus, tmp_path, caps
     assert (
         config.evaluators[0].data.paths == json.loads(capsys.readouterr().out)["validation_paths"]
     )
-    assert survey(config.evaluators[0].data, config.model)["tokenizer"]["identifier"] == "bytes"
+    assert index_data(config.evaluators[0].data, config.model).tokenizer["identifier"] == "bytes"
     for wrong in (
         "--task=3/2",
         "--task=1",

@@ -78,7 +78,9 @@ def test_prepare_and_the_export_have_the_ids_of_transformers(run, folder, tmp_pa
 
     folder.rename(tmp_path / "gone")
     source = InMemory(OLMO2)
-    source.description = replace(source.description, data=surveyed(prepared.paths, length=2))
+    source.description = replace(
+        source.description, data=surveyed(prepared.paths, length=2).to_json()
+    )
     model = source.config.model
     write_hf(source, model, choose_tokenizer(source, model), tmp_path / "hf")
     back = AutoTokenizer.from_pretrained(tmp_path / "hf")

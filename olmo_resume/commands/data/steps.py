@@ -1,6 +1,7 @@
 """What a run's steps trained on."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from olmo_resume.config.consent import read_run_config, with_variables
 from olmo_resume.config.loader import with_overrides
 from olmo_resume.data.arrays import ArrayFile, open_array
 from olmo_resume.data.corpus import Corpus, list_entries, open_parts
-from olmo_resume.data.identity import Survey, sample_hash, survey_parts
+from olmo_resume.data.identity import index_parts, sample_hash
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import FileTable
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
@@ -30,7 +32,7 @@ from olmo_resume.storage.files import redact
 
 
 class _Data(NamedTuple):
-    survey: Survey
+    data_index: DataIndex
     table: FileTable
     order: MixtureOrder | None
 
@@ -89,10 +91,10 @@ class RunData:
     def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
         """Each instance's file and its index there, and with `text` what it says."""
         data, found = self._data_of(step), []
-        table, length = data.table, data.survey["sequence_length"]
+        table, length = data.table, data.data_index.sequence_length
         if not all(0 <= index < table.starts[-1] for index in indices):
             raise self._not_its_own(step)
-        tokenizer = self._tokenizer_of(data.survey) if text else None
+        tokenizer = self._tokenizer_of(data.data_index) if text else None
         for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
             file, index = table.files[place], number - int(table.starts[place])
             instance = {"path": file["path"], "index": index}
@@ -123,10 +125,10 @@ class RunData:
         place: list[Any] = [row.get(f"data/{key}") for key in ("epoch", "position", "batch_size")]
         epoch, position, size = place
         whole = all(type(number) is int and number >= 0 for number in place)
-        if not whole or not position < position + size <= data.survey["instances"]:
+        if not whole or not position < position + size <= data.data_index.instances:
             raise self._not_its_own(step)
         if data.order is None:
-            shape = data.survey["instances"], self._seed(step), data.survey.get("chunk_size", 1)
+            shape = data.data_index.instances, self._seed(step), data.data_index.chunk_size
             return step, self._epoch_order(*shape).batch(epoch, position, size).tolist()
         batch = row.get("data/batch")
         if type(batch) is not int or batch < data.order.mixture.first_batch:
@@ -150,8 +152,11 @@ class RunData:
         if self._last is None or self._last[0] is not logged:
             try:
                 mixture = msgspec.convert(logged["mixture"], Mixture | None)
+                data_index = DataIndex.from_json(logged["survey"])
+                if not (data_index.files and data_index.sequence_length):
+                    raise self._not_its_own(step)
                 order = MixtureOrder(mixture, self._lists) if mixture else None
-                self._last = logged, _Data(logged["survey"], FileTable(logged["survey"]), order)
+                self._last = logged, _Data(data_index, FileTable(data_index), order)
             except (KeyError, TypeError, ValueError):
                 raise self._not_its_own(step) from None
         return self._last[1]
@@ -217,18 +222,18 @@ class RunData:
         except DataError as error:
             raise DataError(f"{error} If the files have moved, pass {self._override}.") from None
         corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
-        survey = survey_parts(corpus, whole=set()) | {"chunk_size": data.chunk_size}
-        return {"survey": survey, "mixture": None}
+        data_index = replace(index_parts(corpus, whole=set()), chunk_size=data.chunk_size)
+        return {"survey": data_index.to_json(), "mixture": None}
 
     @cached_property
     def _configured_raw(self) -> dict[str, Any]:
-        survey = self._configured["survey"]
-        raw = upgrade.with_headers_as_tokens(survey, upgrade.raw_samples(survey))
-        return {"survey": raw, "mixture": None}
+        data_index = DataIndex.from_json(self._configured["survey"])
+        raw = upgrade.with_headers_as_tokens(data_index, upgrade.raw_samples(data_index))
+        return {"survey": raw.to_json(), "mixture": None}
 
-    def _tokenizer_of(self, survey: Survey) -> Tokenizer:
+    def _tokenizer_of(self, data_index: DataIndex) -> Tokenizer:
         """The one that `prepare` recorded, unless it is gone or the user names another."""
-        known = KnownTokenizer.recorded_in(survey)
+        known = KnownTokenizer.recorded_in(data_index)
         if known is None or any(each.startswith("--tokenizer") for each in self._overrides):
             return self._tokenizer
         if known.fingerprint not in self._recorded:

@@ -10,6 +10,7 @@ from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.config import config_from_dict, config_to_dict, read_yaml
 from olmo_resume.config.changes import LAYOUT, compare
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.runs import history, noise
 from olmo_resume.runs.columns import Columns, present, read_columns, select
@@ -220,7 +221,10 @@ def _explain(
 
 def _different_data(runs: tuple[Timeline, Timeline], step: int) -> list[str]:
     a, b = (run.data_of(step) for run in runs)
-    return changes_between(a["survey"], b["survey"]).in_words if a and b else []
+    if not (a and b):
+        return []
+    old, new = DataIndex.from_json(a["survey"]), DataIndex.from_json(b["survey"])
+    return changes_between(old, new).in_words
 
 
 def _different_settings(runs: tuple[Timeline, Timeline], step: int) -> list[SettingChange]:

@@ -41,7 +41,7 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.storage import hub
 from olmo_resume.storage.files import redact
-from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, surveys_of
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, indexes_of
 from olmo_resume.trainer.job import prepare_process
 from olmo_resume.trainer.resume.reconcile import refuse_other_model
 from olmo_resume.trainer.tokenizers import TokenizerCheck
@@ -199,8 +199,8 @@ class _Scorer:
         config = self.engine.config
         ids = TokenizerCheck.of_checkpoint(config, source)
         yield from ids.score_tasks(config)
-        for number, survey in surveys_of(self.evaluators).items():
-            yield from ids.score_on(survey)
+        for number, index in indexes_of(self.evaluators).items():
+            yield from ids.score_on(index)
             own, key = config.evaluators[number], f"evaluators.{number}.data"
-            yield from against_settings(survey, own.data, config.model, key)
-            yield from against_training(survey, source.description.data, own.label)
+            yield from against_settings(index, own.data, config.model, key)
+            yield from against_training(index, source.description.data_index, own.label)

@@ -9,6 +9,7 @@ import numpy as np
 from olmo_resume.config import DataConfig, TrainConfig, stage_configs
 from olmo_resume.data.arrays import open_array
 from olmo_resume.data.corpus import Entry, list_entries, open_part
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture import listing
 from olmo_resume.data.mixture.forecast import Phase, cautions, forecast
 from olmo_resume.errors import ConfigError, DataError, OlmoResumeError
@@ -25,8 +26,8 @@ def count_files(config: TrainConfig) -> int:
 
 
 def count_instances(config: TrainConfig) -> int | None:
-    survey = _sizes(config)
-    return listing.instances_in_use(survey) if survey else None
+    index = _sizes(config)
+    return listing.instances_in_use(index) if index else None
 
 
 def path_problems(config: TrainConfig) -> list[str]:
@@ -74,23 +75,23 @@ def plan_sources(config: TrainConfig, instances: int | None) -> tuple[dict[str, 
         for name, source in sources.items():
             found[name] = {"share": source.weight / total, "instances": None, "passes": None}
     phases = [
-        Phase(survey, start, steps, each.global_train_batch_size)
+        Phase(index, start, steps, each.global_train_batch_size)
         for each, start, steps, _ in (rest if found else ())
-        if (survey := _sizes(each)) and steps is not None
+        if (index := _sizes(each)) and steps is not None
     ]
     if len(phases) == len(rest):
         try:
             for phase in phases:
-                if "sources" in phase.survey:
-                    listing.check_sources(phase.survey)
-            outlooks = forecast(None, phases[0].survey, phases, 0, config.data.skip_ranges)
+                if phase.data.sources:
+                    listing.check_sources(phase.data)
+            outlooks = forecast(None, phases[0].data, phases, 0, config.data.skip_ranges)
         except DataError as error:
             return found, [f"Before training: {error}"]
         found, notes = {name: each._asdict() for name, each in outlooks.items()}, cautions(outlooks)
     return found, notes
 
 
-def _sizes(config: TrainConfig) -> listing.Survey | None:
+def _sizes(config: TrainConfig) -> DataIndex | None:
     """If all files are on this machine. A header counts as tokens, and a path as the content."""
     try:
         entries = list_entries(config.data)
@@ -103,9 +104,10 @@ def _sizes(config: TrainConfig) -> listing.Survey | None:
         file = {"path": entry.path, "sample": os.path.realpath(path)}
         source = {"source": entry.label} if config.data.listed_sources else {}
         files.append(file | source | {"count": os.path.getsize(path) // width})
-    cut = {
-        "sequence_length": config.model.max_sequence_length,
-        "chunk_size": config.data.chunk_size,
-    }
-    survey = listing.with_weights({"files": files, **cut}, config.data)
-    return survey | {"instances": sum(listing.sizes_of(survey))}
+    index = DataIndex(
+        files=files,
+        sequence_length=config.model.max_sequence_length,
+        chunk_size=config.data.chunk_size,
+    )
+    index = listing.with_weights(index, config.data)
+    return replace(index, instances=sum(listing.sizes_of(index)))

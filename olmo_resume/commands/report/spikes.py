@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from olmo_resume.config import config_from_dict, read_yaml
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError
@@ -22,8 +23,8 @@ def describe_spikes(timeline: Timeline, tokenizer: str | None) -> list[dict[str,
 
     def decoder(step: int) -> tuple[str | None, Tokenizer | None]:
         """The one that made the step's files, unless it is gone or the user names another."""
-        survey = (timeline.data_of(step) or {}).get("survey", {})
-        if tokenizer is not None or (known := KnownTokenizer.recorded_in(survey)) is None:
+        index = DataIndex.from_json((timeline.data_of(step) or {}).get("survey", {}))
+        if tokenizer is not None or (known := KnownTokenizer.recorded_in(index)) is None:
             return named()
         if known.fingerprint not in recorded:
             recorded[known.fingerprint] = known.open()

@@ -73,7 +73,7 @@ def write_for_text(
     """
     ids: dict[str, Any] = {"eos_token_id": model.eos_token_id}
     if tokenizer:
-        recorded = KnownTokenizer.recorded_in(source.description.data or {})
+        recorded = KnownTokenizer.recorded_in(source.description.data_index)
         ids = write_tokenizer(
             folder,
             tokenizer,

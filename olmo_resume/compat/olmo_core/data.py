@@ -19,6 +19,7 @@ from olmo_resume.compat.olmo_core.configs import (
     decode,
     only,
 )
+from olmo_resume.data.index import DataIndex
 from olmo_resume.storage.files import is_url
 
 
@@ -30,8 +31,8 @@ class Fingerprint:
     preamble: str
     paths: list[str]
 
-    def differences(self, survey: Json) -> list[str]:
-        files = survey.get("files") or []
+    def differences(self, index: DataIndex) -> list[str]:
+        files = index.files
         if len(files) != len(self.paths):
             return [f"it was trained on {len(self.paths):,} files, and there are {len(files):,}"]
         text = self.preamble

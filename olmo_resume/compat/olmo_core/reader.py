@@ -16,6 +16,7 @@ from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
 from olmo_resume.compat.stored import Span, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.config import config_from_dict, config_to_dict
+from olmo_resume.data.index import DataIndex
 from olmo_resume.errors import CheckpointError, ConfigError
 from olmo_resume.optim.olmo_core_schedule import import_olmo_core
 from olmo_resume.runs.text import printable
@@ -33,8 +34,8 @@ class CoreSource(ForeignSource):
     is_converted: bool  # From another format, so it never had more than weights.
     fingerprint: data.Fingerprint | None
 
-    def data_differences(self, survey: Mapping[str, Any]) -> list[str]:
-        return self.fingerprint.differences(dict(survey)) if self.fingerprint else []
+    def data_differences(self, index: DataIndex) -> list[str]:
+        return self.fingerprint.differences(index) if self.fingerprint else []
 
 
 def open_core(location: str) -> CoreSource:

@@ -2,15 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import xxhash
 
-from olmo_resume.data.mixture.listing import Survey, keys_after, keys_of
+from olmo_resume.data.index import DataIndex, IndexedFile
+from olmo_resume.data.mixture.listing import keys_after, keys_of
 from olmo_resume.storage.remote import local_path
-
-File = dict[str, Any]  # A survey's entry for tokens, or for a mask.
 
 
 class Claim(NamedTuple):
@@ -28,8 +27,8 @@ class Findings:
     claims: dict[str, Claim] = field(default_factory=dict)  # By copy.
     earlier_hashes: dict[str, str] = field(default_factory=dict)  # Of files that have changed,
     new_hashes: dict[str, str] = field(default_factory=dict)  # and of what they have become.
-    to_hash: list[File] = field(default_factory=list)  # Their hashes will decide.
-    unproven: list[File] = field(default_factory=list)  # Other copies, with no hash to go by.
+    to_hash: list[IndexedFile] = field(default_factory=list)  # Their hashes will decide.
+    unproven: list[IndexedFile] = field(default_factory=list)  # With no hash to go by.
     earlier_etags: dict[str, str] = field(default_factory=dict)  # Of those at the same URL.
     misread: list[Claim] = field(default_factory=list)  # Trained on, and then found to differ.
 
@@ -55,16 +54,16 @@ class Findings:
         return found
 
 
-def files_in(survey: Survey) -> Iterator[File]:
-    for file in survey.get("files", []):
+def files_in(index: DataIndex) -> Iterator[IndexedFile]:
+    for file in index.files:
         yield from (file, file["mask"]) if "mask" in file else (file,)
 
 
-def is_local(file: File) -> bool:
+def is_local(file: IndexedFile) -> bool:
     return local_path(file["path"]) is not None
 
 
-def copy_of(file: File) -> str:
+def copy_of(file: IndexedFile) -> str:
     """A name that changes whenever the content may have. Empty if nothing would tell."""
     stamp = file.get("stamp") or {}
     if not (stamp.get("version") or "changed_ns" in stamp):
@@ -73,37 +72,39 @@ def copy_of(file: File) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
 
 
-def is_settled(survey: Survey) -> bool:
+def is_settled(index: DataIndex) -> bool:
     """Whether each file was read whole, and is as `prepare` left it."""
-    return "unconfirmed" not in survey and all(
+    return not index.unconfirmed and all(
         file.get("whole") and file.get("prepared") in (None, file["whole"])
-        for file in files_in(survey)
+        for file in files_in(index)
     )
 
 
-def unconfirmed_in(saved: Survey) -> dict[str, Claim]:
+def unconfirmed_in(saved: DataIndex) -> dict[str, Claim]:
     """The copies that a checkpoint's job was reading, and had not hashed yet."""
-    return {copy: Claim(**claim) for copy, claim in saved.get("unconfirmed", {}).items()}
+    return {copy: Claim(**claim) for copy, claim in saved.unconfirmed.items()}
 
 
-def confirmed_in(saved: Survey) -> dict[str, str]:
+def confirmed_in(saved: DataIndex) -> dict[str, str]:
     """The hash of each copy that was read whole."""
     hashes = {copy_of(file): file["whole"] for file in files_in(saved) if file.get("whole")}
-    unconfirmed = saved.get("unconfirmed", {})
+    unconfirmed = saved.unconfirmed
     return {copy: whole for copy, whole in hashes.items() if copy and copy not in unconfirmed}
 
 
-def with_hashes(survey: Survey, hashes: Mapping[str, str]) -> Survey:
-    """The survey, with the hash of each of these copies filled in."""
+def with_hashes(index: DataIndex, hashes: Mapping[str, str]) -> DataIndex:
+    """The index, with the hash of each of these copies filled in."""
 
-    def filled(file: File) -> File:
+    def filled(file: IndexedFile) -> IndexedFile:
         mask = {"mask": filled(file["mask"])} if "mask" in file else {}
         return file | mask | {"whole": hashes.get(copy_of(file), file.get("whole"))}
 
-    return survey | {"files": list(map(filled, survey["files"]))}
+    return replace(index, files=list(map(filled, index.files)))
 
 
-def compare_copies(saved: Survey, now: Survey, step: int, known: Mapping[str, str]) -> Findings:
+def compare_copies(
+    saved: DataIndex, now: DataIndex, step: int, known: Mapping[str, str]
+) -> Findings:
     """`saved` is the data of the checkpoint of `step`, and `known` the hashes of copies."""
     found, unconfirmed = Findings(), unconfirmed_in(saved)
     found.misread = [
@@ -132,10 +133,10 @@ def compare_copies(saved: Survey, now: Survey, step: int, known: Mapping[str, st
     return found
 
 
-def _pairs(saved: Survey, now: Survey) -> Iterator[tuple[File, File]]:
+def _pairs(saved: DataIndex, now: DataIndex) -> Iterator[tuple[IndexedFile, IndexedFile]]:
     """Each file and mask, and what it was before, if its length and its samples have stayed."""
-    earlier = dict(zip(keys := keys_of(saved), saved["files"], strict=True))
-    for key, file in zip(keys_after(saved, keys, now), now["files"], strict=True):
+    earlier = dict(zip(keys := keys_of(saved), saved.files, strict=True))
+    for key, file in zip(keys_after(saved, keys, now), now.files, strict=True):
         if before := earlier.get(key):
             yield before, file
             old, new = before.get("mask"), file.get("mask")

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from olmo_resume.data.arrays import ArrayFile
 from olmo_resume.data.corpus import CONCURRENT_READS
-from olmo_resume.data.hashes.claims import File, Findings, copy_of, is_local
+from olmo_resume.data.hashes.claims import Findings, copy_of, is_local
+from olmo_resume.data.index import IndexedFile
 from olmo_resume.storage.threads import in_threads
 
 MOST_FETCHED_BYTES = 2 << 30
 
 
-def worth_fetching(found: Findings) -> list[File]:
+def worth_fetching(found: Findings) -> list[IndexedFile]:
     """Those that a hash would vouch for, unless that takes a large download."""
     files = [
         file for file in found.unproven if not is_local(file) and copy_of(file) in found.claims

@@ -1,9 +1,10 @@
-"""How the data of two surveys differs, in words."""
+"""How the data of two indexes differs, in words."""
 
 from typing import NamedTuple
 
 from olmo_resume.data.identity import differences, file_change, shortened
-from olmo_resume.data.mixture.listing import Survey, keys_after, keys_of, sources_of
+from olmo_resume.data.index import DataIndex
+from olmo_resume.data.mixture.listing import keys_after, keys_of, sources_of
 from olmo_resume.data.mixture.state import Source
 
 
@@ -18,14 +19,14 @@ class DataChanges(NamedTuple):
         return [*self.files, *self.weights, *renamed]
 
 
-def changes_between(old: Survey, new: Survey) -> DataChanges:
-    if "custom" in old or "custom" in new or not ("sources" in old or "sources" in new):
+def changes_between(old: DataIndex, new: DataIndex) -> DataChanges:
+    if old.custom or new.custom or not (old.sources or new.sources):
         return DataChanges(differences(old, new), [], {})
     before, now = sources_of(old), sources_of(new)
     became = _successors(before, now)
     files = []
-    if (length := old["sequence_length"]) != new["sequence_length"]:
-        files.append(f"the sequence length was {length} and is {new['sequence_length']}")
+    if (length := old.sequence_length) != new.sequence_length:
+        files.append(f"the sequence length was {length} and is {new.sequence_length}")
     files += [f"{_name(source)} was removed" for source in before if source not in became]
     successors = set(became.values())
     files += [f"{_name(source)} was added" for source in now if source not in successors]
@@ -61,9 +62,9 @@ def _successors(before: tuple[Source, ...], now: tuple[Source, ...]) -> dict[Sou
     return became
 
 
-def _file_changes(old: Survey, new: Survey, names: dict[str | None, str | None]) -> list[str]:
-    before = dict(zip(keys := keys_of(old), old["files"], strict=True))
-    now = dict(zip(keys_after(old, keys, new), new["files"], strict=True))
+def _file_changes(old: DataIndex, new: DataIndex, names: dict[str | None, str | None]) -> list[str]:
+    before = dict(zip(keys := keys_of(old), old.files, strict=True))
+    now = dict(zip(keys_after(old, keys, new), new.files, strict=True))
     found = [f"{file['path']} was removed" for key, file in before.items() if key not in now]
     for key, file in now.items():
         source = file.get("source", "data.paths")

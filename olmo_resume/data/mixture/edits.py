@@ -7,8 +7,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import (
-    Survey,
     keys_after,
     keys_of,
     numbering,
@@ -30,8 +30,8 @@ class Measurer(Protocol):
 def edited(
     mixture: Mixture | None,
     progress: Progress,
-    old: Survey,
-    new: Survey,
+    old: DataIndex,
+    new: DataIndex,
     *,
     seed: int,
     batch_size: int,
@@ -43,11 +43,11 @@ def edited(
     batch size differ, the instances come just as they would have.
     """
     untouched = mixture is None and progress.epoch == progress.position == 0
-    if mixture is None and "sources" not in new and (untouched or _same_order(old, new)):
+    if mixture is None and not new.sources and (untouched or _same_order(old, new)):
         return None, progress
     keys = keys_after(old, _keys_in(mixture, old), new)
     sizes, sources = sizes_of(new), sources_of(new, keys)
-    wanted = [Cursor(keys[n], new["sequence_length"], sizes[n]) for n in numbering(new)]
+    wanted = [Cursor(keys[n], new.sequence_length, sizes[n]) for n in numbering(new)]
     if mixture is None:
         plain, known = (None, []) if untouched else _leaving_plain(old, progress, seed)
     elif _recipe(mixture.sources, mixture.files) == _recipe(sources, wanted):
@@ -82,18 +82,18 @@ def cursors_at(mixture: Mixture, progress: Progress) -> list[Cursor]:
     return order.cursors_at(mixture.place_of(progress.next_batch))
 
 
-def _keys_in(mixture: Mixture | None, survey: Survey) -> list[str]:
-    """The keys that the mixture has for its survey's files, in the config's order."""
+def _keys_in(mixture: Mixture | None, index: DataIndex) -> list[str]:
+    """The keys that the mixture has for its index's files, in the config's order."""
     if mixture is None:
-        return keys_of(survey)
-    cursors = dict(zip(numbering(survey), mixture.files, strict=True))
+        return keys_of(index)
+    cursors = dict(zip(numbering(index), mixture.files, strict=True))
     return [cursors[place].key for place in sorted(cursors)]
 
 
-def _same_order(old: Survey, new: Survey) -> bool:
-    if "custom" in old or "custom" in new:
+def _same_order(old: DataIndex, new: DataIndex) -> bool:
+    if old.custom or new.custom:
         return True  # Such a run takes no edit.
-    same_cut = all(old.get(key) == new.get(key) for key in ("sequence_length", "chunk_size"))
+    same_cut = (old.sequence_length, old.chunk_size) == (new.sequence_length, new.chunk_size)
     return same_cut and keys_of(old) == keys_of(new)
 
 
@@ -103,10 +103,12 @@ def _recipe(sources: Sequence[Source], files: Sequence[Cursor]) -> tuple[list, s
     return shares, {(cursor.key, cursor.length, cursor.size) for cursor in files}
 
 
-def _leaving_plain(old: Survey, progress: Progress, seed: int) -> tuple[PlainEpoch, list[Cursor]]:
-    sizes, length = sizes_of(old), old["sequence_length"]
+def _leaving_plain(
+    old: DataIndex, progress: Progress, seed: int
+) -> tuple[PlainEpoch, list[Cursor]]:
+    sizes, length = sizes_of(old), old.sequence_length
     position = min(progress.position, sum(sizes))
-    plain = PlainEpoch(seed, sum(sizes), old.get("chunk_size", 1), progress.epoch, position)
+    plain = PlainEpoch(seed, sum(sizes), old.chunk_size, progress.epoch, position)
     starts, cursors = itertools.accumulate(sizes, initial=0), []
     for key, size, start in zip(keys_of(old), sizes, starts, strict=False):
         earlier = (Reading(length, size, plain_start=start),) if position else ()

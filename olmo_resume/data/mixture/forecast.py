@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.edits import edited
-from olmo_resume.data.mixture.listing import Survey
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch
 from olmo_resume.data.mixture.unread import UnreadLists
@@ -21,7 +21,7 @@ MANY_PASSES = 4
 class Phase(NamedTuple):
     """Steps that have the same data and batch size."""
 
-    survey: Survey
+    data: DataIndex
     start: Progress
     steps: int
     batch_size: int
@@ -38,25 +38,25 @@ class Outlook(NamedTuple):
 
 def forecast(
     mixture: Mixture | None,
-    survey: Survey,
+    index: DataIndex,
     phases: Sequence[Phase],
     seed: int,
     skip: Sequence[tuple[int, int]] = (),
 ) -> dict[str, Outlook]:
     """Each source's outlook. Refuses a run that max_passes would leave without data."""
     found: dict[str, Outlook] = {}
-    if not any("sources" in phase.survey for phase in phases):
+    if not any(phase.data.sources for phase in phases):
         return found
     skipped = 0
     for phase in phases:
         start = replace_progress(phase.start, fast_forwarded=phase.start.fast_forwarded + skipped)
         size, lists = phase.batch_size, _Estimates()
         mixture, _ = edited(
-            mixture, start, survey, phase.survey, seed=seed, batch_size=size, lists=lists
+            mixture, start, index, phase.data, seed=seed, batch_size=size, lists=lists
         )
-        survey, end = phase.survey, _batch_after(start.next_batch, phase.steps, skip)
+        index, end = phase.data, _batch_after(start.next_batch, phase.steps, skip)
         skipped += end - start.next_batch - phase.steps
-        if mixture is None or "sources" not in survey:
+        if mixture is None or not index.sources:
             continue
         order, first = MixtureOrder(mixture, UnreadLists(None)), mixture.place_of(start.next_batch)
         last = mixture.place_of(end)

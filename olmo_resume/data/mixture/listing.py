@@ -1,49 +1,50 @@
-"""The files and sources that a survey lists, known by their content and not by their names."""
+"""The files and sources that an index lists, known by their content and not by their names."""
 
 import itertools
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from olmo_resume.config import DataConfig
+from olmo_resume.data.index import DataIndex, SourceSettings
 from olmo_resume.data.mixture.state import Source
 from olmo_resume.errors import DataError
 
-Survey = dict[str, Any]
-_PLAIN = {None: {"weight": 1.0, "max_passes": None}}
+_PLAIN = {None: SourceSettings(weight=1.0, max_passes=None)}
 
 
-def with_weights(survey: Survey, data: DataConfig) -> Survey:
-    """The survey of this config's files, with its sources' settings."""
+def with_weights(index: DataIndex, data: DataConfig) -> DataIndex:
+    """The index of this config's files, with its sources' settings."""
     if not data.listed_sources:
-        return survey
+        return index
     sources = {
-        name: {"weight": source.weight, "max_passes": source.max_passes}
+        name: SourceSettings(weight=source.weight, max_passes=source.max_passes)
         for name, source in data.listed_sources.items()
     }
-    return survey | {"sources": sources}
+    return replace(index, sources=sources)
 
 
-def keys_of(survey: Survey) -> list[str]:
+def keys_of(index: DataIndex) -> list[str]:
     """Each file's key, in the config's order. A file that is listed twice has two."""
     keys, mentions = [], Counter[str]()
-    for file in survey["files"]:
+    for file in index.files:
         content = f"{file['sample']}-{file['count']}"
         mentions[content] += 1
         keys.append(f"{content}-{mentions[content]}")
     return keys
 
 
-def keys_after(old: Survey, old_keys: list[str], new: Survey) -> list[str]:
+def keys_after(old: DataIndex, old_keys: list[str], new: DataIndex) -> list[str]:
     """As `keys_of(new)`, but where a content gains or loses a copy, the others keep their keys."""
     before, keys = _by_content(old), keys_of(new)
     for content, places in _by_content(new).items():
-        left = {old_keys[n]: _paths(old["files"][n]) for n in before.get(content, ())}
+        left = {old_keys[n]: _paths(old.files[n]) for n in before.get(content, ())}
         unused = (f"{content}-{number}" for number in itertools.count(1))
         held, kept = set(left), {}
         for place in places if len(places) != len(left) else ():
-            paths = _paths(new["files"][place])
+            paths = _paths(new.files[place])
             if key := next((key for key in left if left[key] == paths), None):
                 kept[place] = key
                 del left[key]
@@ -53,9 +54,9 @@ def keys_after(old: Survey, old_keys: list[str], new: Survey) -> list[str]:
     return keys
 
 
-def _by_content(survey: Survey) -> dict[str, list[int]]:
+def _by_content(index: DataIndex) -> dict[str, list[int]]:
     places: dict[str, list[int]] = {}
-    for place, key in enumerate(keys_of(survey)):
+    for place, key in enumerate(keys_of(index)):
         places.setdefault(key.rpartition("-")[0], []).append(place)
     return places
 
@@ -64,53 +65,51 @@ def _paths(file: dict[str, Any]) -> tuple[str, str | None]:
     return file["path"], file.get("mask", {}).get("path")
 
 
-def numbering(survey: Survey) -> list[int]:
+def numbering(index: DataIndex) -> list[int]:
     """The order in which the listed files' instances are numbered.
 
     That of `data.sources` follows the content, so that no name or listing changes a digest.
     """
-    places = range(len(survey["files"]))
-    return sorted(places, key=keys_of(survey).__getitem__) if "sources" in survey else list(places)
+    places = range(len(index.files))
+    return sorted(places, key=keys_of(index).__getitem__) if index.sources else list(places)
 
 
-def sizes_of(survey: Survey) -> list[int]:
+def sizes_of(index: DataIndex) -> list[int]:
     """Each file's instances, in the config's order."""
-    chunk = survey.get("chunk_size", 1)
-    return [
-        file["count"] // (survey["sequence_length"] * chunk) * chunk for file in survey["files"]
-    ]
+    chunk = index.chunk_size
+    return [file["count"] // (index.sequence_length * chunk) * chunk for file in index.files]
 
 
-def sources_of(survey: Survey, keys: list[str] | None = None) -> tuple[Source, ...]:
+def sources_of(index: DataIndex, keys: list[str] | None = None) -> tuple[Source, ...]:
     """The files of `data.paths` are one source, with no name."""
     members: dict[str | None, list[str]] = {}
-    for file, key in zip(survey["files"], keys or keys_of(survey), strict=True):
+    for file, key in zip(index.files, keys or keys_of(index), strict=True):
         members.setdefault(file.get("source"), []).append(key)
     found = (
         Source(name, each["weight"], each["max_passes"], tuple(sorted(members[name])))
-        for name, each in survey.get("sources", _PLAIN).items()
+        for name, each in (index.sources or _PLAIN).items()
     )
     return tuple(sorted(found, key=lambda source: source.files))
 
 
-def instances_in_use(survey: Survey) -> int:
+def instances_in_use(index: DataIndex) -> int:
     """The size of an epoch: all instances, but for those of sources with no weight."""
-    if "sources" not in survey:
-        return survey["instances"]
-    pairs = zip(survey["files"], sizes_of(survey), strict=True)
-    return sum(size for file, size in pairs if survey["sources"][file["source"]]["weight"])
+    if not index.sources:
+        return index.instances
+    pairs = zip(index.files, sizes_of(index), strict=True)
+    return sum(size for file, size in pairs if index.sources[file["source"]]["weight"])
 
 
 class FileTable:
     """Which file, and so which source, each instance number belongs to."""
 
-    def __init__(self, survey: Survey) -> None:
-        places, sizes = numbering(survey), sizes_of(survey)
-        self.files = [survey["files"][place] for place in places]
-        self.names = sorted(survey.get("sources", ()))
+    def __init__(self, index: DataIndex) -> None:
+        places, sizes = numbering(index), sizes_of(index)
+        self.files = [index.files[place] for place in places]
+        self.names = sorted(index.sources)
         self.starts = np.cumsum([0, *(sizes[place] for place in places)])
         numbers = {name: number for number, name in enumerate(self.names)}
-        self._sources = np.array([numbers.get(file.get("source"), -1) for file in self.files])
+        self._sources = np.array([numbers.get(file.get("source", ""), -1) for file in self.files])
 
     def files_of(self, indices: np.ndarray) -> np.ndarray:
         return np.searchsorted(self.starts, indices, side="right") - 1
@@ -120,11 +119,11 @@ class FileTable:
         return self._sources[self.files_of(indices)]
 
 
-def check_sources(survey: Survey) -> None:
+def check_sources(index: DataIndex) -> None:
     """Refuse a file in two sources, and a source with no instance."""
     first: dict[tuple[str, int], dict[str, Any]] = {}
     instances = Counter[str]()
-    for file, size in zip(survey["files"], sizes_of(survey), strict=True):
+    for file, size in zip(index.files, sizes_of(index), strict=True):
         instances[file["source"]] += size
         other = first.setdefault((file["sample"], file["count"]), file)
         hashes = ((other.get(key), file.get(key)) for key in ("whole", "spread"))
@@ -134,9 +133,9 @@ def check_sources(survey: Survey) -> None:
                 f"{other['path']} is in the source {other['source']} and{copy} in "
                 f"{file['source']}. A file may be in only one source: remove it from the other."
             )
-    for name in survey["sources"]:
+    for name in index.sources:
         if not instances[name]:
             raise DataError(
                 f"data.sources.{name} is empty: none of its files holds one instance of "
-                f"{survey['sequence_length']:,} tokens. Add data to it, or remove it."
+                f"{index.sequence_length:,} tokens. Add data to it, or remove it."
             )

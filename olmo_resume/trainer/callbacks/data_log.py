@@ -1,13 +1,13 @@
 """Puts into the run's log which files its steps read, and how each source fares."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.state import MixtureState, to_json
 from olmo_resume.engine.transformer import Measurement
@@ -33,24 +33,24 @@ class DataLog(Callback):
 
     def after_step(self, step: Step) -> None:
         data = self.data
-        if self._logged is data.order or "files" not in data.survey:
+        if self._logged is data.order or not data.index.files:
             return
         self._logged = data.order
         earlier = history.read_events(self.recorder.log.folder) if self.recorder.log else ()
         known = {e.get(key) for e in earlier if e["event"] == "data" for key in ("id", "data")}
         edits, data.edits = data.edits, []
         old = edits[0][0] if edits else None
-        if old and "sources" not in old and old["fingerprint"] not in known and step.number > 1:
+        if old and not old.sources and old.fingerprint not in known and step.number > 1:
             self._log(step, old, None, known)  # The log has no list of what came before.
         told = [line for _, lines in edits for line in lines]
         detail = {"detail": "; ".join(told)} if told else {}
-        self._log(step, data.survey, to_json(self.mixture.current), known, **detail)
+        self._log(step, data.index, to_json(self.mixture.current), known, **detail)
 
-    def _log(self, step: Step, survey: Survey, mixture: Any, known: set, **fields: Any) -> None:
-        content = {"survey": survey | {"files": list(map(_brief, survey["files"]))}}
+    def _log(self, step: Step, index: DataIndex, mixture: Any, known: set, **fields: Any) -> None:
+        content = {"survey": replace(index, files=list(map(_brief, index.files))).to_json()}
         content["mixture"] = mixture
         name = xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
-        fields |= {"id": name, "data": survey["fingerprint"]}
+        fields |= {"id": name, "data": index.fingerprint}
         fields |= {} if name in known else {"content": content}
         self.recorder.event("data", step.number - 1, **fields)
 
@@ -72,6 +72,6 @@ def count_sources(
     for name, count, loss in zip(table.names, counts, losses, strict=True):
         if count:
             row[f"sources/{name}/loss"] = loss / count
-        tokens[name] = tokens.get(name, 0) + count * data.survey["sequence_length"]
+        tokens[name] = tokens.get(name, 0) + count * data.index.sequence_length
         row[f"sources/{name}/tokens"] = tokens[name]
     return row

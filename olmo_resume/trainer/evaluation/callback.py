@@ -20,7 +20,7 @@ from olmo_resume.trainer.evaluation.evaluators import (
     Tally,
     build_evaluators,
     evaluate,
-    surveys_of,
+    indexes_of,
 )
 from olmo_resume.trainer.evaluation.swap import swapped_in
 from olmo_resume.trainer.recorder import Recorder
@@ -86,7 +86,7 @@ class Evaluation(Callback):
         settings = config_to_dict(self.config)
         keys = "evaluators", "eval_subset_num_batches", "device_eval_batch_size", "tokenizer"
         batches = [evaluator.batches for evaluator in self.evaluators]
-        data = [survey["fingerprint"] for survey in surveys_of(self.evaluators).values()]
+        data = [index.fingerprint for index in indexes_of(self.evaluators).values()]
         return as_hex([settings[key] for key in keys], batches, data, self.state.steering.branch)
 
     def _saved_tallies(self) -> dict[str, Tally]:

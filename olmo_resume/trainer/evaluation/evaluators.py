@@ -17,8 +17,8 @@ from torch import Tensor
 
 from olmo_resume.config import EvaluatorConfig, TrainConfig
 from olmo_resume.data.batch import IGNORED, Batch
-from olmo_resume.data.dataset import open_dataset, survey
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.dataset import index_data, open_dataset
+from olmo_resume.data.index import DataIndex
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.storage.threads import ThreadPool
@@ -41,9 +41,9 @@ class Evaluator(Protocol):
 class LanguageModelEvaluator:
     """The loss on held-out token files."""
 
-    def __init__(self, config: TrainConfig, own: EvaluatorConfig, found: Survey) -> None:
+    def __init__(self, config: TrainConfig, own: EvaluatorConfig, found: DataIndex) -> None:
         self._label, self._dataset = own.label, open_dataset(own.data, config.model, found)
-        self.survey = found
+        self.index = found
         self._size, most = _limits(config, own)
         order = torch.arange(len(self._dataset))
         if most is not None and most * self._size < len(order):
@@ -122,20 +122,20 @@ def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
     """Collective. Whatever is wrong with an evaluator is found here, before training."""
     if not config.evaluators:
         return []
-    surveys: dict[int, Survey] = {}
+    indexes: dict[int, DataIndex] = {}
     with world.raise_on_all_ranks():
         downstream.check_tasks([own.label for own in config.evaluators if own.type != "lm"])
         for number, own in enumerate(config.evaluators):
             if own.type == "lm" and world.leads_node:
-                surveys[number] = _survey(config, own)
-    by_node = [found for found in world.gather(surveys) if found]
+                indexes[number] = _index(config, own)
+    by_node = [found for found in world.gather(indexes) if found]
     evaluators: list[Evaluator] = []
     with world.raise_on_all_ranks():
         for number, own in enumerate(config.evaluators):
             if own.type != "lm":
                 evaluators.append(downstream.Task(config, own.label, *_limits(config, own)))
                 continue
-            if len({found[number]["fingerprint"] for found in by_node}) > 1:
+            if len({found[number].fingerprint for found in by_node}) > 1:
                 raise ConfigError(
                     f"The nodes see different data for the evaluator {own.label}. "
                     "Give every node the same files."
@@ -144,14 +144,14 @@ def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
     return evaluators
 
 
-def surveys_of(evaluators: Sequence[Evaluator]) -> dict[int, Survey]:
+def indexes_of(evaluators: Sequence[Evaluator]) -> dict[int, DataIndex]:
     """The data of those that read token files, by their place in the config."""
-    return {n: e.survey for n, e in enumerate(evaluators) if isinstance(e, LanguageModelEvaluator)}
+    return {n: e.index for n, e in enumerate(evaluators) if isinstance(e, LanguageModelEvaluator)}
 
 
-def _survey(config: TrainConfig, own: EvaluatorConfig) -> Survey:
+def _index(config: TrainConfig, own: EvaluatorConfig) -> DataIndex:
     try:
-        return survey(own.data, config.model)
+        return index_data(own.data, config.model)
     except OlmoResumeError as error:
         raise type(error)(f"Evaluator {own.label}: {error}") from None
 

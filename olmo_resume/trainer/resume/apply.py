@@ -317,7 +317,7 @@ class Start:
             environment=self.restorer.environment,
             nodes=[node for node in world.gather(world.leads_node and self._node()) if node],
             run_id=plan.run_id,
-            data=self.restorer.data.survey["fingerprint"],
+            data=self.restorer.data.index.fingerprint,
             microbatch_size=self.state.steering.microbatch_size,
             job_ns=time_ns,
             branch=plan.branch,

@@ -13,7 +13,8 @@ from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import Change
 from olmo_resume.config.keys import value_at
 from olmo_resume.data.hashes.claims import with_hashes
-from olmo_resume.data.identity import Survey, fingerprint
+from olmo_resume.data.identity import fingerprint
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import DataChanges, changes_between
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.errors import DataError, StorageError
@@ -29,7 +30,7 @@ _NOTHING = DataChanges([], [], {})
 
 
 class DataChange(NamedTuple):
-    earlier: Survey  # What the checkpoint's position counts in.
+    earlier: DataIndex  # What the checkpoint's position counts in.
     changes: DataChanges = _NOTHING
     settings: tuple[Change, ...] = ()  # The same, as the config's old and new values.
     refused: tuple[str, ...] = ()  # Why the position cannot be kept.
@@ -53,29 +54,28 @@ def compare_data(
     """`changes` are those of the settings. Collective."""
     saved, now = source.description, config_to_dict(data.config)
     if saved.progress is None:
-        return DataChange(data.survey)
+        return DataChange(data.index)
     reorders = [change for change in changes if change.kind == "data"]
     told = tuple(f"{c.key} was {c.old!r} and is now {c.new!r}" for c in reorders)
-    has_files = "files" in data.survey and ("files" in saved.data or bool(paths_in(saved.config)))
+    has_files = bool(data.index.files and (saved.data_index.files or paths_in(saved.config)))
     can_edit = has_files and all(change.key in _CUTS for change in reorders)
     if told and not (can_edit and may_edit):
-        return DataChange(data.survey, refused=told, is_edit=can_edit)
-    earlier = saved.data
-    if not earlier and not (
+        return DataChange(data.index, refused=told, is_edit=can_edit)
+    if not saved.data and not (
         can_edit and may_edit and (told or paths_in(saved.config) != paths_in(now))
     ):
         return _by_name(source, data)._replace(is_edit=can_edit)
-    earlier = earlier or _survey_earlier(source, data, warn)
+    earlier = saved.data_index if saved.data else _index_earlier(source, data, warn)
     if unlike := data.world.broadcast(source.data_differences(earlier)):
-        return DataChange(data.survey, refused=tuple(unlike))
+        return DataChange(data.index, refused=tuple(unlike))
     hashes = Comparison()
-    if "files" in saved.data and "files" in data.survey:
+    if saved.data_index.files and data.index.files:
         arrays, step = data.dataset.arrays, saved.progress.step
-        hashes = data.hashes.compare(earlier, data.survey, arrays, step, source.location)
+        hashes = data.hashes.compare(earlier, data.index, arrays, step, source.location)
         earlier = with_hashes(earlier, hashes.earlier_hashes) if hashes.earlier_hashes else earlier
-    found = data.world.broadcast(changes_between(earlier, data.survey))
+    found = data.world.broadcast(changes_between(earlier, data.index))
     if (refused := (*found.files, *hashes.objections)) and not (can_edit and may_edit):
-        return DataChange(data.survey, refused=refused, is_edit=can_edit)
+        return DataChange(data.index, refused=refused, is_edit=can_edit)
     values = ((key, value_at(saved.config, key), value_at(now, key)) for key in FILE_SETTINGS)
     settings = tuple(Change(*each, "data") for each in values if each[1] != each[2])
     return DataChange(
@@ -83,9 +83,9 @@ def compare_data(
     )
 
 
-def check_for_outage(earlier: Survey, now: Survey) -> None:
+def check_for_outage(earlier: DataIndex, now: DataIndex) -> None:
     """A pattern leaves out a file that is away. In a requeued job that is not the user's doing."""
-    was, listed = ({file["path"] for file in each.get("files", [])} for each in (earlier, now))
+    was, listed = ({file["path"] for file in each.files} for each in (earlier, now))
     for path in sorted(was - listed) if is_requeued() else ():
         if (local := local_path(path)) and not os.path.exists(local):
             raise StorageError(
@@ -98,7 +98,7 @@ def _by_name(source: Source, data: TrainingData) -> DataChange:
     """Compare with a checkpoint of other software, which holds no fingerprints."""
     saved, config, found = source.description, data.config, []
     old, new = _file_names(saved.config), _file_names(config_to_dict(config))
-    if "sources" in data.survey:
+    if data.index.sources:
         found.append("it was not trained on data.sources")
     elif old and new and len(old) != len(new):
         found.append(f"data.paths had {len(old)} files and now has {len(new)}")
@@ -106,11 +106,11 @@ def _by_name(source: Source, data: TrainingData) -> DataChange:
         found.append("the files of data.paths are in another order")
     if saved.progress and saved.progress.position > data.instances + config.global_train_batch_size:
         found.append(f"it has read {saved.progress.position:,} of {data.instances:,} instances")
-    found = found or source.data_differences(data.survey)
+    found = found or source.data_differences(data.index)
     pairs = [*zip(paths_in(saved.config), paths_in(config_to_dict(config)), strict=False)]
     found = found or data.world.on_rank_zero(lambda: _unlike_the_originals(pairs))
     renamed = tuple((was, now) for was, now in zip(old, new, strict=False) if was != now)
-    return DataChange(data.survey, refused=tuple(found), renamed=renamed)
+    return DataChange(data.index, refused=tuple(found), renamed=renamed)
 
 
 def _unlike_the_originals(pairs: list[tuple[str, str]]) -> list[str]:
@@ -145,14 +145,14 @@ def _file_names(settings: Mapping[str, Any]) -> list[str]:
     return [path.split("/", shared)[-1] for path in paths]
 
 
-def _survey_earlier(source: Source, data: TrainingData, warn: Callable[..., None]) -> Survey:
+def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]) -> DataIndex:
     """What the checkpoint's position counts in. Collective.
 
     Its order depends on the size of every file, so those that the config has dropped are read too.
     """
     saved, config = source.description.config, data.config
     paths, names = paths_in(saved), _file_names(saved)
-    listed = {file["path"]: file for file in data.survey["files"]}
+    listed = {file["path"]: file for file in data.index.files}
     found, moved = data.world.broadcast(_among(listed, paths, names))
     if moved:
         warn(
@@ -167,20 +167,21 @@ def _survey_earlier(source: Source, data: TrainingData, warn: Callable[..., None
         )
         model = replace(config.model, max_sequence_length=length)
         try:
-            more = data.survey_of(
-                replace(config, data=only, model=model, global_train_batch_size=0)
-            )
+            more = data.index_of(replace(config, data=only, model=model, global_train_batch_size=0))
         except DataError as error:
             raise DataError(
                 f"The order of {source.location} depends on the size of each file that it was "
                 f"trained on, so all must be there for this one start. {error}"
             ) from None
-        found |= dict(zip(others, more["files"], strict=True))
+        found |= dict(zip(others, more.files, strict=True))
     files = [{k: v for k, v in found[path].items() if k != "source"} for path in paths]
-    survey = {"fingerprint": fingerprint(length, files), "sequence_length": length, "files": files}
-    if (chunk_size := saved["data"].get("chunk_size", 1)) > 1:
-        survey["chunk_size"] = chunk_size
-    return survey | {"instances": sum(sizes_of(survey))}
+    index = DataIndex(
+        fingerprint=fingerprint(length, files),
+        sequence_length=length,
+        files=files,
+        chunk_size=saved["data"].get("chunk_size", 1),
+    )
+    return replace(index, instances=sum(sizes_of(index)))
 
 
 def _among(

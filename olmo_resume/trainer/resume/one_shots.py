@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.trainer.data_edits import carry_over
@@ -37,13 +37,13 @@ def apply(
     state: TrainState,
     timetable: Timetable,
     optimizer: Optimizer,
-    earlier_data: Survey,
+    earlier_data: DataIndex,
 ) -> None:
     """Act on a state that has just been loaded or made, and that counts in `earlier_data`."""
     if restarts_the_count(acting):
         size = state.steering.microbatch_size
         state.reset()
-        earlier_data = timetable.data.survey
+        earlier_data = timetable.data.index
         state.steering.microbatch_size = size
     if "reset_optimizer_state" in acting:
         optimizer.reset()

@@ -140,13 +140,13 @@ def reconcile(
     if saved.progress is None:
         acting |= {"reset_trainer_state": True, "reset_optimizer_state": True}
     if one_shots.restarts_the_count(acting):
-        other_data = DataChange(data.survey)
+        other_data = DataChange(data.index)
     elif source.obstacles:
         raise CheckpointError(
             f"Cannot continue {source.location}: its {'; '.join(source.obstacles)}. {_FRESH_DATA}"
         )
     if other_data.refused:
-        check_for_outage(saved.data, data.survey)
+        check_for_outage(saved.data_index, data.index)
         raise DataError(
             f"Cannot resume {source.location} at its data position: "
             f"{'; '.join(other_data.refused)}. Put back what it was trained on"
@@ -172,9 +172,9 @@ def reconcile(
     if training or acting or not steering:
         digest = as_hex(digest, saved.progress and saved.progress.step, training, acting)
     if other_data.alters_training:
-        mixed = [(each.files, each.weight, each.max_passes) for each in sources_of(data.survey)]
+        mixed = [(each.files, each.weight, each.max_passes) for each in sources_of(data.index)]
         digest = as_hex(
-            digest, saved.progress and saved.progress.step, data.survey["fingerprint"], mixed
+            digest, saved.progress and saved.progress.step, data.index.fingerprint, mixed
         )
     return Continuation(
         data=other_data,
@@ -184,7 +184,7 @@ def reconcile(
         spent=spent,
         drift=[
             *_drift(environment, saved.environment, source),
-            *upgrade.drift_of_padding(saved, data.survey),
+            *upgrade.drift_of_padding(saved, data.index),
         ],
         microbatch_size=size if isinstance(size, int) else 0,
         threads=threads,

@@ -9,7 +9,7 @@ import torch
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.data.identity import Survey
+from olmo_resume.data.index import DataIndex
 from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, DataError
@@ -54,7 +54,7 @@ class Restorer:
         self.state.steering.microbatch_size = size if isinstance(size, int) else 0
         wanted = one_shots.set_in(config)  # There is nothing to reset yet, only data to pass over.
         acting = {key: value for key, value in wanted.items() if key not in one_shots.RESETS}
-        one_shots.apply(acting, self.state, self.timetable, engine.optimizer, self.data.survey)
+        one_shots.apply(acting, self.state, self.timetable, engine.optimizer, self.data.index)
         engine.seed_generators(0)
         engine.take_digests()
 
@@ -94,7 +94,7 @@ class Restorer:
         steering = state.steering
         self._use_threads(continuation.threads)
         self.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
-        if note := upgrade.note_on_headers(self.data.survey, source.location):
+        if note := upgrade.note_on_headers(self.data.index, source.location):
             self.warn("%s", note)
         self.beat("load")
         generators = self._load(source, continuation)
@@ -179,8 +179,8 @@ class Restorer:
         torch.set_num_threads(threads)
         self.environment["threads"] = threads
 
-    def _check_order(self, source: Source, saved: Mapping[str, Any], survey: Survey) -> None:
-        if self.data.plain_order(survey).checksum(saved["epoch"]) != saved["checksum"]:
+    def _check_order(self, source: Source, saved: Mapping[str, Any], index: DataIndex) -> None:
+        if self.data.plain_order(index).checksum(saved["epoch"]) != saved["checksum"]:
             raise DataError(
                 f"Epoch {saved['epoch']} is shuffled differently here than when {source.location} "
                 f"was saved, with NumPy {source.description.environment.get('numpy')}. Install "

@@ -1,0 +1,43 @@
+"""What a run's data is, wherever it lies. Checkpoints and logs store it as JSON."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, TypedDict
+
+IndexedFile = dict[str, Any]  # Tokens or a mask: its path, its `ArrayFile.layout` and its hashes.
+
+
+class SourceSettings(TypedDict):
+    weight: float
+    max_passes: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataIndex:
+    """The sizes and fingerprints of token files, or of a custom dataset."""
+
+    fingerprint: str = ""
+    instances: int = 0
+    sequence_length: int = 0
+
+    # Of token files.
+    files: Sequence[IndexedFile] = field(default_factory=list)
+    tokenizer: Mapping[str, Any] | None = None  # As `KnownTokenizer.plain` gives it.
+    chunk_size: int = 1
+    sources: Mapping[str, SourceSettings] = field(default_factory=dict)
+    # In a checkpoint: the copies that its job was reading, and had not hashed yet.
+    unconfirmed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    # Of a custom dataset.
+    custom: str | None = None  # Its name.
+    has_eos: bool | None = None
+    bare_padding: bool = False  # A short item comes with no mask for what fills it up.
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "DataIndex":
+        return cls(**{each.name: stored[each.name] for each in fields(cls) if each.name in stored})
+
+    def to_json(self) -> dict[str, Any]:
+        """Fields that have their defaults are left out, so a new one changes no stored index."""
+        defaults = vars(DataIndex())
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
