@@ -11,6 +11,7 @@ import itertools
 import logging
 import os
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -124,17 +125,43 @@ class RecordedPart(NamedTuple):
         )
 
 
-def recorded_parts(arrays: Sequence[ArrayFile]) -> list[RecordedPart]:
-    """Those of the files that `prepare` made. One that disagrees with its record is refused."""
-    places = [(array, *_folder_and_name(array.location)) for array in arrays]
-    places = [place for place in places if fnmatch.fnmatch(place[2], PARTS)]
-    folders = list(dict.fromkeys(folder for _, folder, _ in places))
+class Listing(NamedTuple):
+    """The record of a file's folder, found before the file is opened."""
+
+    folder: str
+    name: str
+    record: Record
+
+    def of(self, array: ArrayFile) -> RecordedPart | None:
+        """None if `prepare` did not make the file. One that disagrees is refused."""
+        folder, name, record = self
+        if not _describes(record, array, folder, name):
+            return None
+        return RecordedPart(array, folder, record, record.contents.get(name))
+
+
+def find_listings(locations: Sequence[str]) -> list[Listing | None]:
+    """Each folder's record is read once."""
+    places = [_folder_and_name(location) for location in locations]
+    places = [(folder if fnmatch.fnmatch(name, PARTS) else "", name) for folder, name in places]
+    folders = list(dict.fromkeys(folder for folder, _ in places if folder))
     records = dict(zip(folders, in_threads(_probe, folders), strict=True))
     return [
-        RecordedPart(array, folder, record, record.contents.get(name))
-        for array, folder, name in places
-        if (record := records[folder]) and _describes(record, array, folder, name)
+        Listing(folder, name, record) if (record := records.get(folder)) else None
+        for folder, name in places
     ]
+
+
+def recorded_parts(arrays: Sequence[ArrayFile]) -> list[RecordedPart]:
+    """Those of the files that `prepare` made. One that disagrees with its record is refused."""
+    listings = find_listings([array.location for array in arrays])
+    pairs = zip(listings, arrays, strict=True)
+    return [part for listing, array in pairs if listing and (part := listing.of(array))]
+
+
+def side_file_of(location: str, name: str) -> str:
+    """Where the file of this name lies, which the record names for the part at `location`."""
+    return remote.join(_folder_and_name(location)[0], FOLDER, name)
 
 
 def recorded_tokenizer(parts: Sequence[RecordedPart]) -> dict[str, Any] | None:
@@ -185,8 +212,13 @@ def _probe(folder: str) -> Record | None:
     try:
         return read_record(folder)
     except (StorageError, PermissionError) as error:  # A signed URL opens one file alone.
-        log.info("Going on without a record of the files' tokenizer. %s", error)
+        _tell_once(f"Going on without a record of the files' tokenizer. {error}")
         return None
+
+
+@cache
+def _tell_once(line: str) -> None:
+    log.info("%s", line)
 
 
 def _describes(record: Record, array: ArrayFile, folder: str, name: str) -> bool:
