@@ -1,6 +1,7 @@
 """Waits for events, and lets time run out after a fault: a short timeout could end before it."""
 
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 from olmo_resume.storage import retry
@@ -31,7 +32,9 @@ def close_after_a_failed_upload(store, fault_was_met=lambda: True):
         lambda: uploader.wait(0) or (uploader.last_error and fault_was_met()),
         lambda: "The upload neither ended nor met the fault.",
     )
-    store._config.checkpoint.upload_timeout = 0.0
+    config = store._saver._config
+    impatient = replace(config.checkpoint, upload_timeout=0.0)
+    store._saver._config = replace(config, checkpoint=impatient)
     try:
         store.close()
     finally:

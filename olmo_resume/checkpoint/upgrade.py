@@ -18,7 +18,7 @@ from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.config.keys import is_under, value_at
 from olmo_resume.config.secrets import without_secrets
-from olmo_resume.config.sections import StageConfig
+from olmo_resume.config.sections import Stage
 from olmo_resume.config.stages import SOURCES, path_of
 from olmo_resume.data.identity import fingerprint
 from olmo_resume.data.index import DataIndex
@@ -61,7 +61,7 @@ def _roster(callbacks: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return roster
 
 
-def stages(source: Source, declared: Sequence[StageConfig]) -> None:
+def stages(source: Source, declared: Sequence[Stage]) -> None:
     """Up to 0.2.0, a stage that named a source with a dot was stored as setting all the sources.
 
     Which of their keys it did set is taken from the config's stage at the same point.

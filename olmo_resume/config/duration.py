@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Literal, NamedTuple
 
 from olmo_resume.errors import ConfigError
+from olmo_resume.progress import Progress
 
 _DURATION = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?(?:[eE]\+?[0-9]{1,2})?)\s*(T|ep|)")
 _TIME = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*([a-z]+)\s*")
@@ -35,6 +36,12 @@ def parse_duration(value: int | str) -> Duration:
         f"{str(value)[:60]!r} is not a duration. "
         "Write a whole number of steps (1000), tokens (2e12T) or epochs (2ep)."
     )
+
+
+def has_reached(progress: Progress, point: int | str) -> bool:
+    """Whether a stage with this `at` applies to the next step."""
+    amount, unit = parse_duration(point)
+    return (progress.step if unit == "steps" else progress.tokens) >= amount
 
 
 def parse_seconds(value: str) -> float:

@@ -15,8 +15,11 @@ T = TypeVar("T")
 
 
 class Entry(Protocol):
-    name: str
-    args: dict[str, Any] | None
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def args(self) -> dict[str, Any] | None: ...
 
 
 def import_name(dotted: str, setting: str, default_module: str = "") -> Any:

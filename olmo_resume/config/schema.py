@@ -32,7 +32,7 @@ class Written:
     defaults: frozenset[tuple[str | int, ...]]  # The keys at or under it that neither states.
 
 
-@dataclass
+@dataclass(frozen=True)
 class TrainConfig:
     run_name: str | None = operational(None)
     seed: int = data_order(6198, least=0)
@@ -42,7 +42,7 @@ class TrainConfig:
     optimizer: sections.OptimizerConfig = training(sections.OptimizerConfig)
     scheduler: sections.SchedulerConfig = training(sections.SchedulerConfig)
     data: sections.DataConfig = training(sections.DataConfig)
-    stages: list[sections.StageConfig] = training([])  # New.
+    stages: list[sections.Stage] = training([])  # New.
     tokenizer: sections.TokenizerConfig = operational(sections.TokenizerConfig)
 
     # The step.

@@ -28,7 +28,7 @@ from olmo_resume.config.reading.overrides import assign, require_known
 from olmo_resume.config.reading.settings import conflict_error, to_config, with_changes
 from olmo_resume.config.reading.typed import with_defaults
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.sections import StageConfig
+from olmo_resume.config.sections import Stage
 from olmo_resume.config.validate import conflicts
 from olmo_resume.errors import ConfigError
 
@@ -94,7 +94,7 @@ def path_of(key: str) -> Keys:
     return split_key(key)
 
 
-def keys_set_by(stages: Iterable[StageConfig]) -> list[Keys]:
+def keys_set_by(stages: Iterable[Stage]) -> list[Keys]:
     return list(dict.fromkeys(path_of(key) for stage in stages for key in stage.set))
 
 
@@ -107,7 +107,7 @@ def optional_section(keys: Keys) -> Keys | None:
     return None
 
 
-def remade_sections(stages: Sequence[StageConfig]) -> list[list[Keys]]:
+def remade_sections(stages: Sequence[Stage]) -> list[list[Keys]]:
     """For each stage, what an earlier one set to null, and this one makes anew."""
     nulls: dict[Keys, None] = {}
     found = []
@@ -170,10 +170,10 @@ def _fold(first: TrainConfig, values: Any, origins: Origins, edits: Edits) -> li
     origins, config = copy.deepcopy(origins), first
     assignments = _assignments(first, origins)
     remade = remade_sections(
-        [StageConfig(0, {dotted(each.keys): each.value for each in own}) for own in assignments]
+        [Stage(0, {dotted(each.keys): each.value for each in own}) for own in assignments]
     )
     last_setter = {each.keys: n for n, own in enumerate(assignments, 1) for each in own}
-    stages: list[StageConfig] = []
+    stages: list[Stage] = []
     found: list[InForce] = []
     for number in range(len(assignments) + 1):
         own = assignments[number - 1] if number else []
@@ -188,7 +188,7 @@ def _fold(first: TrainConfig, values: Any, origins: Origins, edits: Edits) -> li
         if number:
             at = _point(first.stages[number - 1].at, ("stages", number - 1, "at"), origins, stages)
             settings = _as_set(config, used) | {dotted(each.keys): each.value for each in unused}
-            stages.append(StageConfig(at, settings))
+            stages.append(Stage(at, settings))
         for keys, value in edits.get(number, {}).items():
             new = with_value(new, keys, value)
         config, values = with_changes(config, old=values, new=new, origins=origins), new
@@ -285,7 +285,7 @@ def _in_force(config: TrainConfig, values: Any, origins: Origins, later: list[Ke
         problem, kept = problem or str(error), with_value(kept, section, None)
 
 
-def _point(at: int | str, keys: Keys, origins: Origins, earlier: list[StageConfig]) -> int | str:
+def _point(at: int | str, keys: Keys, origins: Origins, earlier: list[Stage]) -> int | str:
     try:
         amount, unit = parse_duration(at)
     except ConfigError:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from olmo_resume.config import TrainConfig, stage_configs
-from olmo_resume.config.duration import parse_duration
-from olmo_resume.config.sections import StageConfig
+from olmo_resume.config.duration import has_reached, parse_duration
+from olmo_resume.config.sections import Stage
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim import olmo_core_schedule
 from olmo_resume.progress import Progress
@@ -59,14 +59,8 @@ def _tokens_per_step(config: TrainConfig) -> int:
     return config.global_train_batch_size * config.model.max_sequence_length
 
 
-def has_reached(progress: Progress, point: int | str) -> bool:
-    """Whether a stage with this `at` applies to the next step."""
-    amount, unit = parse_duration(point)
-    return (progress.step if unit == "steps" else progress.tokens) >= amount
-
-
 def _course(
-    config: TrainConfig, stages: list[StageConfig], now: Progress, instances: int | None
+    config: TrainConfig, stages: list[Stage], now: Progress, instances: int | None
 ) -> list[tuple[int, Progress, Progress | None]]:
     """The number, the start and the end of each stage that the run has still to train in."""
     length = config.model.max_sequence_length

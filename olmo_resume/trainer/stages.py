@@ -10,11 +10,11 @@ from typing import Any
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig, config_to_dict, stage_configs
 from olmo_resume.config.changes import Change
+from olmo_resume.config.duration import has_reached
 from olmo_resume.config.keys import Keys, dotted, is_under, names_files, value_at, without_files
 from olmo_resume.config.passed import Passed
 from olmo_resume.config.stages import SOURCES, STAGED, fold, keys_set_by, parts_using, path_of
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.schedule import has_reached
 from olmo_resume.progress import Progress
 
 Stage = dict[str, Any]  # As `config_to_dict` gives it.
@@ -172,7 +172,8 @@ class Stages:
         old, target = self._values(paths), self._folded[passed.count].config
         for keys in paths:
             _copy_setting(keys, source=target, destination=self.config)
-        self._passed, self.config.stages = passed, target.stages
+        self._passed = passed
+        object.__setattr__(self.config, "stages", target.stages)
         pairs = ((key, old[key], new) for key, new in self._values(paths).items())
         changes = [Change(key, was, new, "training") for key, was, new in pairs if was != new]
         stale = {part for change in changes for part in parts_using(change.key)}
@@ -187,7 +188,7 @@ def _copy_setting(keys: Keys, *, source: Any, destination: Any) -> None:
     name = str(keys[0])
     if keys[1:] and None not in (getattr(source, name), getattr(destination, name)):
         source, destination, name = getattr(source, name), getattr(destination, name), str(keys[1])
-    setattr(destination, name, copy.deepcopy(getattr(source, name)))
+    object.__setattr__(destination, name, copy.deepcopy(getattr(source, name)))
 
 
 def in_words(changes: Iterable[Change]) -> str:

@@ -1,6 +1,7 @@
 """A made-up training state that is a function of the step, and short ways to save and load it."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -105,9 +106,9 @@ def go_back(store, step, name, run_id="run"):
 
 def start_over(store, run_id="new", overwrite=True):
     """Do to the folders what a start from new weights does."""
-    store._config.save_overwrite = overwrite
+    config = replace(store._config, save_overwrite=overwrite)
     catalog = store.catalog()
-    plan = decide(catalog, store._config, Situation(store.shared_now_ns(), run_id), None)
+    plan = decide(catalog, config, Situation(store.shared_now_ns(), run_id), None)
     store.follow(plan.run_id, plan.branch, plan.new)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import olmo_eval
 import pytest
@@ -25,8 +26,9 @@ KEYS = {
 
 def configured(length=200, vocab_size=258):
     config = TrainConfig(model=model(length, vocab_size=vocab_size), device_eval_batch_size=7)
-    config.tokenizer.identifier, config.eval_subset_num_batches = "bytes", 25
-    config.evaluators = [EvaluatorConfig(label, "downstream") for label in KEYS]
+    tokenizer = replace(config.tokenizer, identifier="bytes")
+    config = replace(config, tokenizer=tokenizer, eval_subset_num_batches=25)
+    config = replace(config, evaluators=[EvaluatorConfig(label, "downstream") for label in KEYS])
     return config
 
 

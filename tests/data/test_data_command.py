@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -24,7 +25,7 @@ def run(tmp_path):
     """A run from step 3 on, which recorded the indices of step 4 alone."""
     path = write(tmp_path / "a.npy", list(TEXT), "uint16")
     config = TrainConfig(model=model(vocab_size=258), data=DataConfig([path]), seed=7)
-    config.tokenizer.identifier = "bytes"
+    config = replace(config, tokenizer=replace(config.tokenizer, identifier="bytes"))
     (tmp_path / "config.yaml").write_text(config_to_yaml(config))
     log = RunLog(tmp_path)
     log.event("start", 2, data=surveyed([path]).fingerprint)

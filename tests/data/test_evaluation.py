@@ -4,7 +4,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -61,11 +61,12 @@ def test_each_instance_counts_once_with_the_same_bits_on_any_rank_count(tmp_path
     paths = {"a": [write(tmp_path / "a", a)], "b": [write(tmp_path / "b", b)]}
     mask = write(tmp_path / "m", np.arange(24) % 8 < 4)
     config = TrainConfig(model=model(), device_eval_batch_size=4, seed=5)
-    config.evaluators = [
+    evaluators = [
         EvaluatorConfig("unused", data=DataConfig(datasets=paths, drop_last=True)),
         EvaluatorConfig("masked", data=DataConfig(paths["b"], label_mask_paths=[mask])),
         EvaluatorConfig("some", "lm", DataConfig(paths["a"]), 3, subset_num_batches=2),
     ]
+    config = replace(config, evaluators=evaluators)
     results = [each for ranks in (1, 2, 3) for each in on_ranks(ranks, evaluated, config)]
     assert all(each == results[0] for each in results)
     sampled = list(torch.utils.data.DistributedSampler(range(11), 1, 0, seed=5))[:6]
@@ -100,7 +101,9 @@ def test_a_score_is_the_mean_over_targets_whatever_takes_the_others_out(tmp_path
         "nothing": DataConfig([only_repeating], instance_filter=rule),
     }
     config = TrainConfig(model=model(), device_eval_batch_size=1)
-    config.evaluators = [EvaluatorConfig(label, data=data) for label, data in settings.items()]
+    config = replace(
+        config, evaluators=[EvaluatorConfig(label, data=data) for label, data in settings.items()]
+    )
     (scores,) = on_ranks(1, evaluated, config)
     losses = {label: scores[f"eval/{label}/CrossEntropyLoss"] for label in settings}
     uneven = (2 * mean_loss(ids[0], slice(2)) + 7 * mean_loss(ids[1])) / 9
@@ -123,7 +126,7 @@ def test_a_stopped_evaluation_keeps_a_few_numbers_and_every_bit(tmp_path):
     mask = write(tmp_path / "m", tokens(1600, 1) % 3 > 0)
     data = DataConfig([write(tmp_path / "a", tokens(1600))], label_mask_paths=[mask])
     config = TrainConfig(model=model(), device_eval_batch_size=20)
-    config.evaluators = [EvaluatorConfig("held-out", data=data)]
+    config = replace(config, evaluators=[EvaluatorConfig("held-out", data=data)])
     ((same, most_kept),) = on_ranks(1, stopped_at_each_batch, config)
     assert same and 0 < most_kept <= 4
 
@@ -153,7 +156,9 @@ def cut_by_an_instance(world, config):
 
 def test_one_ranks_bad_data_is_every_ranks_error(tmp_path):
     config = TrainConfig(model=model(), device_eval_batch_size=1)
-    config.evaluators = [EvaluatorConfig("held-out", data=DataConfig([str(tmp_path / "a")]))]
+    config = replace(
+        config, evaluators=[EvaluatorConfig("held-out", data=DataConfig([str(tmp_path / "a")]))]
+    )
     for message in on_ranks(2, evaluated, config):
         assert "Evaluator held-out" in message and "does not exist" in message
     write(tmp_path / "a", tokens(32))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -161,7 +162,7 @@ def test_an_average_is_of_one_tokenizer_and_one_model(lab, tmp_path, capsys, mon
 def test_downstream_tasks_are_scored_with_the_weights_own_tokenizer(lab):
     def scored(name, known):
         config = load_config(lab.config, [f"--tokenizer.identifier={lab / name}.json"])
-        config.evaluators = [EvaluatorConfig("piqa", "downstream")]
+        config = replace(config, evaluators=[EvaluatorConfig("piqa", "downstream")])
         return list(TokenizerCheck(config, known).score_tasks(config))
 
     known = KnownTokenizer.recorded_in(surveyed([lab / "longer/part-00000.npy"]))

@@ -1,6 +1,5 @@
 """Runs the evaluators on saved weights. Nothing is written."""
 
-import copy
 import gc
 import logging
 import os
@@ -83,7 +82,8 @@ def evaluate_checkpoints(
                     newest = open_any(locations[-1])
                     prepare_process(_settings(newest, given, overrides))
             usual = config_of(newest)
-            usual.tokenizer.on_mismatch = "refuse"  # What a run accepted says nothing of a score.
+            # What a run accepted says nothing of a score.
+            usual = replace(usual, tokenizer=replace(usual.tokenizer, on_mismatch="refuse"))
             for location in locations:
                 with world.raise_on_all_ranks():
                     source = open_any(location)
@@ -124,24 +124,25 @@ def _settings(
         sinks=[],
         float8=None,
         precision=arithmetic.precision,
-        fsdp=copy.deepcopy(arithmetic.fsdp),
-        **{key: copy.deepcopy(getattr(given or newest or saved, key)) for key in _THE_TEST},
+        fsdp=arithmetic.fsdp,
+        **{key: getattr(given or newest or saved, key) for key in _THE_TEST},
         optimizer=OptimizerConfig(learning_rate=saved.optimizer.learning_rate),  # Little state.
     )
     if given and _is_same_model(given, saved):  # The file has the secrets that were not stored.
-        config.model = replace(config.model, custom=given.model.custom)
+        config = replace(config, model=replace(config.model, custom=given.model.custom))
     if config.fsdp is not None:  # The replicas of a hybrid layout may not fit these ranks.
-        config.fsdp.sharding_strategy = "FULL_SHARD"
+        config = replace(config, fsdp=replace(config.fsdp, sharding_strategy="FULL_SHARD"))
     ranks = int(os.environ.get("WORLD_SIZE", "1"))  # They need not be those that trained it.
     if ranks % config.context_parallel:
-        config.context_parallel = 1
+        config = replace(config, context_parallel=1)
     if config.single.device == "cuda":
-        config.single.device = "auto"
+        config = replace(config, single=replace(config.single, device="auto"))
     if config.distributed_strategy == "single" and ranks > 1:
-        config.distributed_strategy, config.fsdp = "fsdp", FSDPConfig(precision=None)
+        config = replace(config, distributed_strategy="fsdp", fsdp=FSDPConfig(precision=None))
     if source.format == HUGGING_FACE and config.tokenizer == TrainConfig().tokenizer:
-        config.tokenizer.identifier = source.location  # It states none, and comes with its own.
-    config.precision = config.precision or "fp32"
+        # It states none, and comes with its own.
+        config = replace(config, tokenizer=replace(config.tokenizer, identifier=source.location))
+    config = replace(config, precision=config.precision or "fp32")
     config = with_overrides(config, overrides)
     if not config.evaluators:
         raise ConfigError(

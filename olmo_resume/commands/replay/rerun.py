@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -89,9 +90,10 @@ def replay(
         given, names = typed_in(overrides), [each.name for each in config.callbacks]
         unasked = [name for name in names if name not in given and not is_built_in(name)]
         left_out = [] if import_code else unasked
-        config.callbacks = [each for each in config.callbacks if each.name not in left_out]
+        kept = [each for each in config.callbacks if each.name not in left_out]
+        config = replace(config, callbacks=kept)
         if all(is_built_in(each.name) for each in config.callbacks):  # Others may act on scores.
-            config.evaluators = []
+            config = replace(config, evaluators=[])
         if not import_code:
             environment = read_manifest(str(earlier[start])).description.environment
             needed = [each["name"] for each in environment.get(TRAINING_CALLBACKS, [])]

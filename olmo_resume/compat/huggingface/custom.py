@@ -35,7 +35,7 @@ def write_custom_hf(
     theirs = transformers_config(config, **custom.args or {})
     of_text, origin = theirs.get_text_config(), None
     model = replace(config.model, embedding_size=of_text.vocab_size)
-    model.vocab_size = min(model.vocab_size, of_text.vocab_size)
+    model = replace(model, vocab_size=min(model.vocab_size, of_text.vocab_size))
     if published := pretrained_in(source.description.config):
         origin = Origin.read(model_folder(published)[0], theirs.model_type)
         origin = replace(origin, config=of_text.to_dict())  # With the user's own settings.

@@ -34,20 +34,19 @@ def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
     """Settings that go on training the model at `location`, and notes on them."""
     stated = source.description.config["model"]
     model, notes = model_of(stated), list(source.notes)
-    model.max_sequence_length = min(model.max_sequence_length, _FIRST_LENGTH)
-    model.flash_attention = not model.alibi
+    length = min(model.max_sequence_length, _FIRST_LENGTH)
+    model = replace(model, max_sequence_length=length, flash_attention=not model.alibi)
     tokens = model.vocab_size
     try:
         tokenizer = open_tokenizer(location)
         tokens = tokenizer.vocab_size
         rows = range(model.embedding_rows)  # A tokenizer's settings may name further tokens.
-        if (
-            tokenizer.eos_id is not None and tokenizer.eos_id in rows
-        ):  # As `prepare` ends a document.
-            model.eos_token_id = tokenizer.eos_id
+        if tokenizer.eos_id is not None and tokenizer.eos_id in rows:
+            model = replace(model, eos_token_id=tokenizer.eos_id)  # As `prepare` ends a document.
         if "pad_token_id" not in stated:
             pad_id = tokenizer.pad_id
-            model.pad_token_id = pad_id if pad_id and pad_id in rows else model.eos_token_id
+            pad_id = pad_id if pad_id and pad_id in rows else model.eos_token_id
+            model = replace(model, pad_token_id=pad_id)
     except UserError as error:
         notes.append(f"{error} Check data.memmap_dtype and model.eos_token_id.")
     notes.append(

@@ -1,6 +1,7 @@
 """A `config.json` of `transformers` 4 or 5, to our `model` settings and back."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from olmo_resume.compat.huggingface.mapping import FAMILIES, Family
@@ -159,7 +160,7 @@ def _rope_from_hf(config: Json, family: Family, windows: list[int | None]) -> Js
     if sliding_scaling not in (None, scaling):
         raise ConfigError("its rope_parameters scale the sliding layers unlike the others")
     if scaling:
-        scaling.full_attention_only = not (any(windows) and sliding_scaling)
+        scaling = replace(scaling, full_attention_only=not (any(windows) and sliding_scaling))
     return {
         "rope_theta": theta,
         "sliding_rope_theta": None if sliding_theta == theta else sliding_theta,
@@ -177,10 +178,10 @@ def _scaling(rope: Json, config: Json) -> RopeScalingConfig | None:
     rope = rope | {"original_length": config.get(key) or rope.get(key) or longest}
     rope["factor"] = rope.get("factor") or longest / rope["original_length"]
     scaling = RopeScalingConfig(kind, **{k: rope[k] for k in _SCALING_KEYS[kind] if rope.get(k)})
-    amplitude, scaling.attention_factor = scaling.attention_factor, None
+    amplitude, scaling = scaling.attention_factor, replace(scaling, attention_factor=None)
     if kind == "yarn" and not amplitude and rope.get("mscale") and rope.get("mscale_all_dim"):
         growth = 0.1 * math.log(scaling.factor)
         amplitude = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
     if amplitude and not math.isclose(amplitude, scaling.amplitude, rel_tol=1e-12):
-        scaling.attention_factor = amplitude
+        return replace(scaling, attention_factor=amplitude)
     return scaling

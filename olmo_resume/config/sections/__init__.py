@@ -31,7 +31,7 @@ from olmo_resume.config.sections.run import (
     SingleConfig,
     SpeedMonitorConfig,
     SpikesConfig,
-    StageConfig,
+    Stage,
     WandbConfig,
 )
 
@@ -63,7 +63,7 @@ __all__ = [
     "SourceConfig",
     "SpeedMonitorConfig",
     "SpikesConfig",
-    "StageConfig",
+    "Stage",
     "TokenizerConfig",
     "WandbConfig",
 ]

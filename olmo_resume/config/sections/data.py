@@ -19,14 +19,14 @@ from olmo_resume.config.ranges import parse_range
 TOKEN_DTYPES = ("uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64")
 
 
-@dataclass
+@dataclass(frozen=True)
 class InstanceFilterConfig:
     repetition_min_period: int = training(1, least=1)
     repetition_max_period: int = training(13, least=1)
     repetition_max_count: int = training(32, least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CollateConfig:
     """The keys under which a custom dataset's items hold each field."""
 
@@ -40,7 +40,7 @@ class CollateConfig:
     metadata_field: str | None = obsolete("training reads no metadata", None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CustomDatasetConfig:
     name: str = training()
     module: str | None = training(None)
@@ -50,7 +50,7 @@ class CustomDatasetConfig:
     collate_config: CollateConfig | None = training(CollateConfig)
 
 
-@dataclass
+@dataclass(frozen=True)
 class SourceConfig:
     """A resume compares these by the files' content, in data/mixture/changes.py."""
 
@@ -60,7 +60,7 @@ class SourceConfig:
     max_passes: float | None = training(None, above=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig:
     # Files may move, so their names are operational. It is their content that must not change.
     paths: list[str] | None = operational(None, path=True)
@@ -97,7 +97,7 @@ class DataConfig:
         return sorted(parse_range(each) for each in self.skip)
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvaluatorConfig:
     label: str = operational()
     type: str = operational("lm", "lm", "downstream")
@@ -106,7 +106,7 @@ class EvaluatorConfig:
     subset_num_batches: int | None = operational(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class TokenizerConfig:
     identifier: str = operational("gpt2", path=True)
     truncate_direction: str = obsolete("training truncates no text", "right", "right", "left")

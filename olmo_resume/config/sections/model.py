@@ -22,7 +22,7 @@ from olmo_resume.config.fields import (
 _NO_SUCH_INIT = "OLMo names it but has no code for it"
 
 
-@dataclass
+@dataclass(frozen=True)
 class RopeScalingConfig:
     """New: slower rotations, for sequences longer than the model first trained on."""
 
@@ -43,7 +43,7 @@ class RopeScalingConfig:
         return self.attention_factor or usual
 
 
-@dataclass
+@dataclass(frozen=True)
 class CustomModelConfig:
     """New: the user's own model, made as `name(config, **args)`."""
 
@@ -51,7 +51,7 @@ class CustomModelConfig:
     args: dict[str, Any] | None = training(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
     d_model: int = structural(768, least=1, limit=MAX_WIDTH)
     n_heads: int = structural(12, least=1, limit=MAX_WIDTH)

@@ -9,7 +9,7 @@ from typing import Any
 from olmo_resume.config.fields import MAX_FACTOR, operational, training
 
 
-@dataclass
+@dataclass(frozen=True)
 class SkipStepConfig:
     """New: when OLMo-core's SkipStepAdamW drops an update, under its names."""
 
@@ -17,7 +17,7 @@ class SkipStepConfig:
     sigma_factor: int | float = training(6, least=0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CustomOptimizerConfig:
     """New: the user's own optimizer, made as `name(groups, lr=..., **args)`."""
 
@@ -25,7 +25,7 @@ class CustomOptimizerConfig:
     args: dict[str, Any] | None = training(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class GroupConfig:
     """New: parameters with settings of their own. Null leaves one to the optimizer's."""
 
@@ -39,7 +39,7 @@ class GroupConfig:
     args: dict[str, Any] | None = training(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimizerConfig:
     name: str = training("lionw", "lionw", "adamw", "muon")
     learning_rate: float = training(1e-4, least=0, limit=MAX_FACTOR)
@@ -74,7 +74,7 @@ class OptimizerConfig:
 MUON_SETTINGS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "adjust_lr_fn")
 
 
-@dataclass
+@dataclass(frozen=True)
 class SchedulerConfig:
     name: str = training(
         "cosine_with_warmup",

@@ -11,15 +11,15 @@ from olmo_resume.config.fields import MAX_SECONDS, obsolete, operational, traini
 PRECISIONS = ("amp_bf16", "amp_fp16", "fp32")
 
 
-@dataclass
-class StageConfig:
+@dataclass(frozen=True)
+class Stage:
     """New: settings that change after a step, or once so many tokens are seen."""
 
     at: int | str = training(least=0)
     set: dict[str, Any] = training()
 
 
-@dataclass
+@dataclass(frozen=True)
 class CustomConfig:
     """The user's own class, made as `name(**args)`."""
 
@@ -27,13 +27,13 @@ class CustomConfig:
     args: dict[str, Any] | None = operational(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CallbackConfig(CustomConfig):
     # The saved callback whose state it takes, or "nothing", where the names do not tell.
     state_from: str | None = operational(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class WandbConfig:
     project: str | None = operational(None)
     group: str | None = operational(None)
@@ -45,13 +45,13 @@ class WandbConfig:
     log_interval: int = operational(1, least=1)
 
 
-@dataclass
+@dataclass(frozen=True)
 class SpeedMonitorConfig:
     window_size: int = operational(100, least=1)
     gpu_flops_available: int | float | None = operational(None, above=0)  # The peak, for MFU.
 
 
-@dataclass
+@dataclass(frozen=True)
 class CompileConfig:
     mode: str | None = training(
         None, "default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"
@@ -61,7 +61,7 @@ class CompileConfig:
     dynamic: bool | None = training(None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Float8Config:
     """New: the matrix products of the blocks' linear layers run in fp8."""
 
@@ -69,7 +69,7 @@ class Float8Config:
     exclude: list[str] = training([])  # Patterns for the names of modules that stay in bf16.
 
 
-@dataclass
+@dataclass(frozen=True)
 class FSDPConfig:
     use_orig_params: bool = obsolete("FSDP2 always keeps the original parameters", True)
     sharding_strategy: str = training(
@@ -85,18 +85,18 @@ class FSDPConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class DDPConfig:
     grad_sync_mode: str = training("batch", "batch", "micro_batch")
     find_unused_params: bool = obsolete("every parameter is used in every step", False)
 
 
-@dataclass
+@dataclass(frozen=True)
 class SingleConfig:
     device: str = operational("auto", "auto", "cpu", "cuda")
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     """New: how checkpoints are written, and what a failed check at resume does."""
 
@@ -110,7 +110,7 @@ class CheckpointConfig:
     )  # Seconds that exit waits for uploads.
 
 
-@dataclass
+@dataclass(frozen=True)
 class SpikesConfig:
     """New: what counts as a loss spike, and what is done about one."""
 

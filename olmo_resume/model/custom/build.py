@@ -1,6 +1,5 @@
 """Calls the function that `model.custom` names, and takes the values out of what it returns."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,6 +10,7 @@ import torch
 from torch import nn
 
 from olmo_resume.config import ModelConfig, TrainConfig
+from olmo_resume.config.editable import editable_copy
 from olmo_resume.config.imports import call, import_name
 from olmo_resume.distributed import randomness
 from olmo_resume.errors import ConfigError, UserError
@@ -64,7 +64,7 @@ def build_custom(config: TrainConfig) -> tuple[nn.Module, dict[str, Rows]]:
     entry = config.model.custom
     assert entry is not None
     import_name(entry.name, "model.custom.name")  # Only the first build would run its top level.
-    own = _AuthorsConfig(**copy.deepcopy(vars(config)))  # So that its edits do not pile up.
+    own = _AuthorsConfig(**editable_copy(vars(config)))  # So that its edits do not pile up.
     with _repeatable(own):
         recording = Recording()
         with recording.running():
