@@ -1,24 +1,29 @@
-"""Random features, stops, kills, rollbacks and rank counts, against the run that never stopped.
+"""Every pair of features, under stops, kills, rollbacks and other rank counts, against the run
+that never stopped.
 
-A new feature joins by a line in FEATURES. The seeds deal them all out between them.
+A new feature joins by a line in FEATURES. If it rules others out, name it in ALTERNATIVES too.
 """
 
 import math
 import random
 import signal
-from functools import partial, reduce
+from functools import cache, partial, reduce
+from itertools import combinations
 
 import pytest
 
 from tests.runs import Lab, assert_same_run, merged, write_tokens
 from tests.trainer import faults
+from tests.trainer.mixes import cover_all_pairs, pairs_of, settings_by_key
 
 STEPS = 16
-# Each is merged into the config. Any of them must work beside any other.
+# Each is merged into the config. A default has a line where most mixes would otherwise lack it.
 FEATURES = {
+    "fp32": {"precision": "fp32"},
     "bf16": {"precision": "amp_bf16"},
     "fp8": {"precision": "amp_bf16", "float8": {"recipe": "tensorwise"}},
     "the fused loss": {"fused_loss": True},
+    "AdamW": {"optimizer": {"name": "adamw"}},
     "lion": {"optimizer": {"name": "lionw"}},
     "Muon for a group": {
         "optimizer": {"groups": [{"params": "*_proj.weight", "optimizer": "muon"}]}
@@ -38,11 +43,11 @@ FEATURES = {
         "model": {"sliding_windows": [5, -1], "rope_scaling": {"original_length": 8}}
         | {"head_dim": 10, "qkv_bias": True, "attention_layer_norm_by_head": True}
     },
-    "OLMo-core's skipped updates, loss and chunks": {
+    "OLMo-core's skipped updates and loss": {
         "optimizer": {"skip_step": {"rolling_interval_length": 6, "sigma_factor": 0.5}},
         "loss_denominator": "targets",
-        "data": {"chunk_size": 2},
     },
+    "OLMo-core's chunks": {"data": {"chunk_size": 2}},
     "stages under wsd": {
         "scheduler": {"name": "wsd", "t_decay": 4},
         "stages": [
@@ -60,10 +65,12 @@ FEATURES = {
             },
         }
     },
+    "whole sequences": {"context_parallel": 1},
     "context parallelism": {"context_parallel": 2},
     "skipped batches": {"data": {"skip": [[3, 4]]}},
     "a lower rate after a rollback": {"spikes": {"lr_factor": 0.5, "lr_steps": 3}},
     "ephemeral saves": {"save_interval_ephemeral": 2, "save_num_checkpoints_to_keep": 1},
+    "the built-in model": {"model": {"custom": None}},
     "a fork's experts": {
         "model": {"custom": {"name": "examples.new_block.build_model", "args": {"experts": 12}}}
     },
@@ -83,6 +90,50 @@ FEATURES = {
         ]
     },
 }
+# A mix has at most one of each group. Any other two features must work together.
+ALTERNATIVES = [
+    ("fp32", "bf16", "fp8"),
+    ("AdamW", "lion", "a random optimizer"),
+    ("the built-in model", "a fork's experts"),
+    ("whole sequences", "context parallelism"),
+    ("OLMo-core's chunks", "a mixture, of which one source runs out"),
+]
+
+
+@cache
+def mixes():
+    """Not a constant, since every rank imports this file."""
+    return cover_all_pairs(list(FEATURES), ALTERNATIVES, seed=0)
+
+
+def pytest_generate_tests(metafunc):
+    """The main tests run the two largest of the mixes that need few ranks."""
+    if "number" in metafunc.fixturenames:
+        main = [mix for mix in mixes() if "context parallelism" not in mix][:2]
+        cases = [
+            pytest.param(number, marks=() if mix in main else pytest.mark.slow)
+            for number, mix in enumerate(mixes())
+        ]
+        metafunc.parametrize("number", cases)
+
+
+def test_every_pair_of_features_meets_in_a_mix_or_is_ruled_out():
+    met = set().union(*map(pairs_of, mixes()))
+    ruled_out = set().union(*map(pairs_of, ALTERNATIVES))
+    assert met | ruled_out == pairs_of(FEATURES)
+    assert not met & ruled_out
+
+
+def test_no_feature_undoes_another_in_its_mix():
+    for mix in mixes():
+        for first, second in combinations(mix, 2):
+            both = settings_by_key(merged(FEATURES[first], FEATURES[second]))
+            undone = [
+                key
+                for key, value in settings_by_key(FEATURES[first]).items()
+                if key not in both or both[key] != value
+            ]
+            assert not undone, f"Put {first!r} and {second!r} in a group of ALTERNATIVES."
 
 
 def train(bad_batch, killed_after, argv):
@@ -90,17 +141,12 @@ def train(bad_batch, killed_after, argv):
     return faults.killed_after(killed_after, argv)
 
 
-@pytest.mark.parametrize(
-    "seed", [1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (0, 3, 4, 5))]
-)
-def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
-    names = random.Random(seed // 2).sample(list(FEATURES), len(FEATURES))[seed % 2 :: 2]
-    choose = random.Random(seed)
+def test_any_combination_equals_the_run_that_never_stopped(tmp_path, number):
+    names = mixes()[number]
+    choose = random.Random(number)
     base = {"max_duration": STEPS, "spikes": {"action": "rollback", "rollback_steps": 3}}
     base["checkpoint"] = {"on_mismatch": "stop"}
     settings = reduce(merged, (FEATURES[name] for name in names), base)
-    if "sources" in settings.get("data", {}):
-        settings["data"].pop("chunk_size", None)  # That is a property of OLMo-core's order.
     lab = Lab(tmp_path, **settings)
     write_tokens(lab / "held.npy", 8, seed=9)
     bad_batch = choose.randint(7, 12)
@@ -113,8 +159,9 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, seed):
 
     job("straight")
     assert lab.events("straight", "rollback")
-    for step in sorted(choose.sample(range(1, STEPS), 3)):
-        ranks, killed = choose.randint(1, 3), choose.random() < 0.5
+    steps = sorted(choose.sample(range(1, STEPS), 2))
+    rank_counts, kills = choose.sample([2, 3], 2), choose.sample([True, False], 2)
+    for step, ranks, killed in zip(steps, rank_counts, kills, strict=True):
         print(f"{'killed' if killed else 'stopped'} at step {step}, on {ranks} ranks")
         replicas = {
             "sharding_strategy": "HYBRID_SHARD",
