@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -145,3 +146,11 @@ def assert_same_run(reference, other):
     expected, found = saved_bytes(reference), saved_bytes(other)
     assert expected.keys() == found.keys()
     assert [name for name in expected if expected[name] != found[name]] == []
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def on_disks(disks, arguments):
+    return main([*arguments, f"--save_folder={disks[int(os.environ['GROUP_RANK'])]}"])

@@ -14,21 +14,15 @@ import olmo_resume
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.commands.main import main
 from olmo_resume.launch.local import LocalJob
+from tests.api_programs import INPUTS, layers, output_of
 from tests.conftest import ROOT
 from tests.optim.forks import Clipping
 from tests.runs import saved_bytes
-from tests.trainer.test_callbacks import Holding
+from tests.trainer.holding import Holding
 
 
 def example(folder, step):
     runpy.run_path(str(ROOT / "examples/own_model.py"))["train"](folder, step)
-
-
-def output_of(tmp_path, ranks, work, *arguments):
-    log = tmp_path / "log"
-    log.unlink(missing_ok=True)
-    assert LocalJob(ranks, work, *arguments, log=log).wait(200) == [0] * ranks, log.read_text()
-    return re.sub(r"(?m)^\[W.*\n", "", log.read_text())  # torch warns of a host with no name.
 
 
 def test_the_example_resumes_exactly_on_other_rank_counts(tmp_path):
@@ -104,9 +98,6 @@ class Average:
         self.state = state
 
 
-INPUTS = torch.randn(24, 5, generator=torch.Generator().manual_seed(0))
-
-
 def several_optimizers(model):
     first, second, third = model[::2]
     optimizers = [
@@ -116,11 +107,6 @@ def several_optimizers(model):
         torch.optim.AdamW(third.parameters(), lr=0.05),
     ]
     return optimizers, torch.optim.lr_scheduler.MultiStepLR(optimizers[0], [2, 5], 0.5)
-
-
-def layers():
-    linear, tanh = torch.nn.Linear, torch.nn.Tanh
-    return torch.nn.Sequential(linear(5, 7), tanh(), linear(7, 11), tanh(), linear(11, 1))
 
 
 def with_several_optimizers(folder, last_step):

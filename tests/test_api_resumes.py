@@ -12,10 +12,10 @@ from torch.optim import SGD, Adafactor, AdamW, lr_scheduler
 
 from olmo_resume import ExactRun, UserError, add_count
 from olmo_resume.engine.engine import Engine
+from tests.api_programs import INPUTS, layers, output_of
 from tests.optim.forks import Counting, Plain
 from tests.runs import saved_bytes
-from tests.test_api import INPUTS, layers, output_of
-from tests.trainer.test_callbacks import Holding
+from tests.trainer.holding import Holding
 
 
 def groups(model, order, rates=(0.05, 0.01, 0.02), decays=(0.3, 0.0, 0.1)):

@@ -22,7 +22,7 @@ from benchmarks.gpu_check.running import Outcome
 from olmo_resume.config import load_config
 from tests.conftest import ROOT
 from tests.deadlines import until
-from tests.gpu import test_resume
+from tests.gpu import cases
 
 H100 = Machine("an H100", gpu=True, without_fp8=None, without_core="the comparison with a peer.")
 SCRIPT = ROOT / "scripts/gpu_check.sh"
@@ -34,7 +34,7 @@ def test_the_limits_add_up_to_less_than_ten_minutes_and_every_part_has_one(tmp_p
     names = [part.name for group in groups for part in group.parts]
     assert {name.split("-")[0] for name in names} == set(parts.NAMES)
     resumed = [name.removeprefix("resume-") for name in names if name.startswith("resume-")]
-    assert resumed == list(test_resume.CASES)
+    assert resumed == list(cases.CASES)
 
 
 def test_the_profile_is_of_a_shipped_config_with_only_its_depth_and_vocabulary_cut(tmp_path):

@@ -2,6 +2,7 @@
 
 import ast
 import importlib.util
+import re
 import subprocess
 import sys
 
@@ -74,6 +75,11 @@ def test_imports_point_down():
 )
 def test_an_upward_or_sideways_import_is_found(source):
     assert len(upward_imports(source, "model/block.py")) == 1
+
+
+def test_no_test_file_is_imported_for_its_helpers():
+    importing = re.compile(r"^\s*(from|import) tests\b.*\btest_", re.MULTILINE)
+    assert [path for path in ROOT.glob("tests/**/*.py") if importing.search(path.read_text())] == []
 
 
 @pytest.fixture(scope="module")

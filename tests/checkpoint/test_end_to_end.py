@@ -15,7 +15,7 @@ from olmo_resume.train import main
 from tests.checkpoint.helpers import flip, is_native
 from tests.checkpoint.proxy import proxy_to
 from tests.conftest import ROOT
-from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
+from tests.runs import Lab, assert_same_run, exact_rows, on_disks, saved_bytes
 from tests.s3 import s3  # noqa: F401
 
 
@@ -61,10 +61,6 @@ def test_kills_in_a_save_leave_the_only_checkpoint_whole(lab):
         assert list(local_steps(lab / "killed")) == [2]
     assert "killed/step2" in lab.train("killed", *options)
     assert_same_run(lab / "straight", lab / "killed")
-
-
-def on_disks(disks, arguments):
-    return main([*arguments, f"--save_folder={disks[int(os.environ['GROUP_RANK'])]}"])
 
 
 def test_private_disks_swapped_and_then_one_wiped(lab):

@@ -19,7 +19,7 @@ from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import StorageError
 from olmo_resume.storage.hub import Snapshot
 from olmo_resume.train import main as train
-from tests.compat.test_hugging_face import published
+from tests.compat.published import published
 from tests.data.servers import Handler, serving, use_hub
 from tests.deadlines import give_up_at_the_first_fault
 from tests.prepare.helpers import as_jsonl, word_tokenizer

@@ -20,8 +20,8 @@ from olmo_resume.config.changes import compare
 from olmo_resume.config.dump import plain
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import OlmoResumeError
+from tests.compat.published import MODELS, QWEN_WINDOWS, exported, published
 from tests.compat.support import InMemory, assert_same_bits, serving
-from tests.compat.test_hugging_face import MODELS, QWEN_WINDOWS, exported, published
 from tests.conftest import ROOT, unavailable
 from tests.runs import LENGTH, Lab, assert_same_run
 from tests.trainer import faults

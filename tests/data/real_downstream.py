@@ -11,8 +11,8 @@ from olmo_resume.config import EvaluatorConfig, TrainConfig
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.errors import ConfigError
 from olmo_resume.trainer.evaluation import downstream
+from tests.data.evaluations import evaluated, table
 from tests.data.helpers import model
-from tests.data.test_evaluation import evaluated, table
 from tests.ranks import on_ranks
 
 KEYS = {

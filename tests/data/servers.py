@@ -96,3 +96,11 @@ def use_hub(patch, url, cache):
     patch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     assert hf_hub_url("a/b", "c").startswith(url)
+
+
+class Mirrors(Handler):
+    """Three answer in turn."""
+
+    def send_header(self, name, value):
+        mirror = len(self.server.requests) % 3
+        super().send_header(name, f'"{mirror}{value[1:]}' if name == "ETag" else value)

@@ -10,44 +10,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 from olmo_resume.commands.main import main
 from olmo_resume.config import DataConfig, EvaluatorConfig, TrainConfig
 from olmo_resume.config.sections import CustomDatasetConfig, InstanceFilterConfig
-from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.errors import ConfigError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.trainer.evaluation import downstream
 from olmo_resume.trainer.evaluation.evaluators import Tally, build_evaluators, evaluate
 from tests.conftest import ROOT
+from tests.data.evaluations import evaluated, table
 from tests.data.helpers import PAD, model, tokens, write
 from tests.ranks import on_ranks
 from tests.runs import Lab, write_tokens
-
-
-def table(size):
-    """A model whose logits depend on the last token alone."""
-    return torch.randn(size, size, generator=torch.Generator().manual_seed(0))
-
-
-def evaluated(world, config, between=None):
-    weights, calls = table(config.model.vocab_size), []
-
-    def forward(batch):
-        dist.barrier()  # As FSDP's forward, which hangs unless every rank joins it.
-        return weights[batch.input_ids]
-
-    random_state = torch.get_rng_state()
-    try:
-        evaluators = build_evaluators(config, world)
-        if between:
-            world.on_rank_zero(between)
-        metrics = evaluate(evaluators, forward, world, lambda: calls.append(1))
-    except OlmoResumeError as error:
-        return str(error)
-    assert torch.get_rng_state().equal(random_state) and len(set(world.gather(len(calls)))) == 1
-    return metrics
 
 
 def mean_loss(ids, mask=slice(None)):

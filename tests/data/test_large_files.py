@@ -20,8 +20,7 @@ from olmo_resume.train import main
 from olmo_resume.trainer import data_hashes
 from olmo_resume.trainer.data_hashes import DataHashes
 from tests.data.helpers import as_stored, dataset, model, surveyed, tokens, write
-from tests.data.servers import serving
-from tests.data.test_remote import Mirrors
+from tests.data.servers import Mirrors, serving
 from tests.runs import Lab, assert_same_run
 
 TOKENS, BETWEEN_SAMPLES = 400_000, 51_000

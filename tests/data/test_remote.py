@@ -9,7 +9,7 @@ from olmo_resume.data.identity import differences
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage import remote, retry, web
 from tests.data.helpers import dataset, surveyed, tokens, write
-from tests.data.servers import Handler, serving
+from tests.data.servers import Handler, Mirrors, serving
 from tests.deadlines import give_up_at_the_first_fault, until
 
 CONTENT = bytes(range(200))
@@ -91,14 +91,6 @@ class OddlyDated(Handler):
     def send_header(self, name, value):
         if name != "ETag":
             super().send_header(name, "last week" if name == "Last-Modified" else value)
-
-
-class Mirrors(Handler):
-    """Three answer in turn."""
-
-    def send_header(self, name, value):
-        mirror = len(self.server.requests) % 3
-        super().send_header(name, f'"{mirror}{value[1:]}' if name == "ETag" else value)
 
 
 @pytest.mark.parametrize("handler", [Chunked, OddlyDated, Mirrors])

@@ -10,7 +10,7 @@ from olmo_resume.commands.prepare import prepare
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import DataError
 from tests.data.helpers import as_stored, surveyed
-from tests.prepare.test_tokenizers import some_text, train
+from tests.prepare.trained import some_text, train
 
 BASE = train("gpt2").to_str()
 

@@ -7,7 +7,7 @@ import torch
 from olmo_resume import UserError, add_count
 from olmo_resume.engine.counts import CountTable
 from olmo_resume.model.custom.counts import Tally, counting
-from tests.forks.test_models import run_all
+from tests.forks.jobs import run_all
 from tests.runs import LENGTH, Lab, assert_same_run, write_tokens
 
 HYBRID = "--fsdp={sharding_strategy: HYBRID_SHARD, hybrid_sharding_num_model_replicas: 2}"

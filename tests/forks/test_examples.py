@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from tests.conftest import ROOT
-from tests.forks.test_models import run_all
+from tests.forks.jobs import run_all
 from tests.runs import Lab, assert_same_run
 
 PAGE = (ROOT / "docs/forking.md").read_text()

@@ -1,40 +1,16 @@
 """`model.custom`: the whole promise, for a model that is not the built-in one."""
 
-import json
-from functools import partial
-
 import pytest
 
 from tests.forks import plain
-from tests.runs import Lab, assert_same_run, main, merged, write_tokens
+from tests.forks.jobs import HERE, TRANSFORMERS, bigram, flags, run_all
+from tests.runs import Lab, assert_same_run, merged, write_tokens
 
-HERE = "tests.forks.models"
-SMALL = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 OWN = {
     "altered": {"name": "examples.new_block.build_model", "args": {"experts": 12}},
     "own": {"name": f"{HERE}.Own"},
     "new head": {"name": f"{HERE}.new_head"},
 }
-TRANSFORMERS = {
-    kind: {"name": "olmo_resume.from_transformers", "args": {"model_type": kind, **SMALL, **more}}
-    for kind, more in {"llama": {"tie_word_embeddings": True}, "mixtral": {}}.items()
-}
-
-
-def flags(name, custom, *more):
-    return [f"--save_folder={name}", f"--model.custom={json.dumps(custom)}", *more]
-
-
-def _each_in_turn(jobs, argv):
-    for job in jobs:
-        print(f"== {job[0]} ended with {main([*argv, *job])}", flush=True)
-    return 0
-
-
-def run_all(lab, jobs, ranks=1):
-    """Several jobs in the same processes, which then import their libraries once."""
-    return lab.resume("unused", work=partial(_each_in_turn, jobs), ranks=ranks, folder=lab.folder)
 
 
 def train_straight_and_moved(lab, models):
@@ -85,10 +61,6 @@ def test_the_built_in_model_returned_unchanged_keeps_its_bits(tmp_path):
     lab = Lab(tmp_path, max_duration=3, precision="amp_bf16", fused_loss=True)
     run_all(lab, [flags("stock", None), flags("custom", {"name": f"{HERE}.unchanged"})])
     assert_same_run(lab / "stock", lab / "custom")
-
-
-def bigram(fault):
-    return {"name": f"{HERE}.Bigram", "args": {"fault": fault}}
 
 
 MISTAKES = {

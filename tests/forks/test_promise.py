@@ -10,7 +10,7 @@ import pytest
 from olmo_resume import UserError, load_config
 from olmo_resume.config.validate import check_trainable
 from olmo_resume.distributed import determinism
-from tests.forks.test_models import bigram, flags
+from tests.forks.jobs import bigram, flags
 from tests.runs import Lab, main
 
 OFF = "--determinism=off"

@@ -8,7 +8,7 @@ import pytest
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.commands.main import main as cli
 from olmo_resume.model.custom.origins import match
-from tests.forks.test_models import HERE, _each_in_turn, bigram, flags, run_all
+from tests.forks.jobs import HERE, bigram, each_in_turn, flags, run_all
 from tests.runs import Lab, assert_same_run, saved_bytes
 from tests.trainer import faults
 
@@ -19,7 +19,7 @@ LOAD, FRESH = "--load_path=base/step2", "--reset_optimizer_state"
 
 def with_a_bad_batch(jobs, argv):
     faults.poison(4, math.nan)
-    return _each_in_turn(jobs, argv)
+    return each_in_turn(jobs, argv)
 
 
 @pytest.fixture(scope="module")

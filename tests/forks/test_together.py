@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests.forks import plain
-from tests.forks.test_models import run_all
+from tests.forks.jobs import run_all
 from tests.runs import Lab, assert_same_run, merged, write_tokens
 from tests.trainer import faults
 

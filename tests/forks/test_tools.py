@@ -12,8 +12,8 @@ from olmo_resume.commands.main import main as cli
 from olmo_resume.commands.verify.runs import verify
 from olmo_resume.config.consent import datasets_of_evaluators, require_consent
 from olmo_resume.errors import StorageError
+from tests.forks.jobs import HERE, TRANSFORMERS, bigram, flags, run_all
 from tests.forks.models import Own
-from tests.forks.test_models import HERE, TRANSFORMERS, bigram, flags, run_all
 from tests.runs import Lab, saved_bytes, write_tokens
 
 

@@ -19,7 +19,7 @@ from olmo_resume.kernels import digests, loss, norms, selection, sums
 from olmo_resume.kernels.kernel import expect_close, noise
 from olmo_resume.model.loss import LossSettings
 from olmo_resume.optim.optimizer import Optimizer
-from tests.model import test_loss
+from tests.model import losses
 from tests.model.build import assert_near
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
@@ -89,9 +89,9 @@ def test_an_update_is_the_same_at_any_offset_in_a_shard(fused, selective):
 
 @pytest.mark.parametrize("z_multiplier", [0.0, 0.01])
 def test_the_fused_loss_is_torchs_with_z_loss_on_and_off(fused, z_multiplier):
-    inputs = test_loss.head_inputs(DEVICE, tokens=7)
+    inputs = losses.head_inputs(DEVICE, tokens=7)
     settings = LossSettings(0.3, z_multiplier, fused=True)
-    assert_near(test_loss.ours(inputs, settings), test_loss.torchs(inputs, settings), 1e-5)
+    assert_near(losses.ours(inputs, settings), losses.torchs(inputs, settings), 1e-5)
 
 
 def test_rows_beyond_two_billion_elements_are_reached():

@@ -109,3 +109,10 @@ def random_options(generator):
     if options["block_type"] == "sequential":
         heads.append({"n_kv_heads": 2})
     return options | generator.choice(heads)
+
+
+def compiled(model, backend):
+    torch.compiler.reset()
+    for block in model.transformer.blocks:
+        block.compile(backend=backend, fullgraph=True, dynamic=False)
+    return model

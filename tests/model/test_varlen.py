@@ -24,12 +24,12 @@ from tests.model.build import (
     OLMO2,
     assert_near,
     assert_same_bits,
+    compiled,
     tiny_batch,
     tiny_config,
     tiny_model,
     train_once,
 )
-from tests.model.test_wrapped import compiled
 
 
 class GpuOperators:

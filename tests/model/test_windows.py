@@ -15,9 +15,16 @@ from olmo_resume.kernels.kernel import Mismatch
 from olmo_resume.model.attention import choice, kernels
 from olmo_resume.model.masks import build_visibility
 from olmo_resume.model.sizes import flops_per_token, parameter_shapes
-from tests.model.build import OLMO2, assert_near, tiny_batch, tiny_config, tiny_model, train_once
-from tests.model.test_attention import CPU, FlashAttn3OnCpu, FlashAttnOnCpu
-from tests.model.test_wrapped import compiled
+from tests.model.build import (
+    OLMO2,
+    assert_near,
+    compiled,
+    tiny_batch,
+    tiny_config,
+    tiny_model,
+    train_once,
+)
+from tests.model.flash import CPU, FlashAttn3OnCpu, FlashAttnOnCpu
 
 LENGTH = 270  # Four bands and a short one.
 DOC_LENS = torch.tensor([[5, 1, 200], [LENGTH, 0, 0], [130, 9, 0]])

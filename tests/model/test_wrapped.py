@@ -13,6 +13,7 @@ from tests.model.build import (
     OLMO2,
     assert_near,
     assert_same_bits,
+    compiled,
     tiny_batch,
     tiny_config,
     tiny_model,
@@ -44,13 +45,6 @@ def test_fsdp_changes_no_bit_with_a_wrapped_head_or_a_tied_one():
     # Both ranks train on one batch, so the mean of their gradients is exact.
     for found, expected in on_ranks(2, sharded_and_whole)[0]:
         assert_same_bits(found, expected)
-
-
-def compiled(model, backend):
-    torch.compiler.reset()
-    for block in model.transformer.blocks:
-        block.compile(backend=backend, fullgraph=True, dynamic=False)
-    return model
 
 
 @pytest.mark.parametrize(

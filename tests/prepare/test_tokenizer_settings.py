@@ -13,7 +13,7 @@ from olmo_resume.errors import ConfigError
 from tests.compat.support import OLMO2, InMemory
 from tests.data.helpers import surveyed
 from tests.prepare.helpers import ids_of
-from tests.prepare.test_tokenizers import EOS, train
+from tests.prepare.trained import EOS, train
 
 TEXT = "Random <think> variable </think>generators <end> <pad> <image>bytes<extra>"
 PLAIN = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS}

@@ -8,16 +8,15 @@ import copy
 import json
 import re
 import shutil
-import subprocess
 
 import pytest
-import torch
 
 import olmo_resume
 from olmo_resume.commands.main import main
 from olmo_resume.config import config_from_dict, config_to_dict
-from tests.conftest import ROOT, unavailable
+from tests.conftest import ROOT
 from tests.release import first, jobs
+from tests.release.checks import assert_includes, source_of_release
 from tests.runs import exact_rows, merged, saved_bytes
 
 RECORDED = json.loads((first.MADE / "recorded.json").read_text())
@@ -42,33 +41,10 @@ def today(tmp_path_factory):
     return train_all(ROOT, tmp_path_factory.mktemp("today"), ranks=2)
 
 
-def source_of_release(folder):
-    if not torch.__version__.startswith("2.13."):
-        pytest.skip("the first release runs only on torch 2.13")
-    try:
-        return first.unpack(folder)
-    except (OSError, subprocess.CalledProcessError):
-        unavailable(f"git does not have the first release, {first.COMMIT}")
-
-
 @pytest.fixture(scope="module")
 def release(tmp_path_factory):
     source = source_of_release(tmp_path_factory.mktemp("source"))
     return train_all(source, tmp_path_factory.mktemp("release"), ranks=1)
-
-
-def assert_includes(found, expected, place=""):
-    """A later release may add keys, and changes none."""
-    if isinstance(expected, dict):
-        assert expected.keys() <= found.keys(), place
-        for key, value in expected.items():
-            assert_includes(found[key], value, f"{place}/{key}")
-    elif isinstance(expected, list):
-        assert len(found) == len(expected), place
-        for index, value in enumerate(expected):
-            assert_includes(found[index], value, f"{place}/{index}")
-    else:
-        assert found == expected, place
 
 
 @pytest.mark.parametrize("name", RECORDED["rows"])

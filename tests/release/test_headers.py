@@ -11,7 +11,7 @@ from olmo_resume.commands.main import main
 from tests.conftest import unavailable
 from tests.data.helpers import tokens, with_a_header
 from tests.release import first, jobs
-from tests.release.test_first_release import assert_includes
+from tests.release.checks import assert_includes
 from tests.runs import Lab, exact_rows, merged, saved_bytes
 
 STOPPED_AND_WHOLE = f"""

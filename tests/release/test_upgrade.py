@@ -11,7 +11,7 @@ from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.runs.history import read_events
 from tests.conftest import ROOT, unavailable
 from tests.release import first, jobs, own_loop
-from tests.release.test_first_release import assert_includes, source_of_release
+from tests.release.checks import assert_includes, source_of_release
 from tests.runs import exact_rows, merged, saved_bytes
 
 SECOND_COMMIT = "882dc00"

@@ -11,8 +11,7 @@ from olmo_resume.runs import history
 from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage.links import sign_lock
 from olmo_resume.trainer.resume import folder as run_folder
-from tests.runs import Lab
-from tests.trainer.test_bad_input import contents
+from tests.runs import Lab, contents
 
 
 def link(original, copy):

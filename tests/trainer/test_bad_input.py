@@ -7,12 +7,8 @@ import numpy as np
 import pytest
 
 from olmo_resume.data import identity
-from tests.runs import Lab, saved_bytes, wait_until, write_tokens
+from tests.runs import Lab, contents, saved_bytes, wait_until, write_tokens
 from tests.trainer import faults
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def refused(lab, name, *overrides, saying):

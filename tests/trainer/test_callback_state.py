@@ -13,7 +13,7 @@ from olmo_resume.errors import ConfigError
 from olmo_resume.trainer.callbacks.matching import Identity, match, part_names
 from tests.conftest import ROOT
 from tests.forks.callbacks import Walk
-from tests.forks.test_models import run_all
+from tests.forks.jobs import run_all
 from tests.runs import Lab, assert_same_run, saved_bytes
 
 FAST, SLOW = (

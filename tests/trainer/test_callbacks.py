@@ -24,6 +24,7 @@ from olmo_resume.trainer.callbacks.saved import CallbackState
 from tests.conftest import ROOT
 from tests.runs import Lab
 from tests.trainer import faults
+from tests.trainer.holding import Holding
 
 LOSS, SMOOTHED = "train/CrossEntropyLoss", "train/SmoothedLoss"
 METRIC = "--callbacks=[{name: examples.my_fork.SmoothedLoss, args: {decay: 0.75}}]"
@@ -122,17 +123,6 @@ def test_a_sink_that_cannot_be_made_ends_every_rank_before_anything_is_written(t
 def test_a_bad_name_or_argument_is_named(name, args, message):
     with pytest.raises(ConfigError, match=message):
         instantiate(CustomConfig(name, args), Callback, "callbacks.0")
-
-
-class Holding(Callback):
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 def alone(callback):

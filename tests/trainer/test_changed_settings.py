@@ -9,7 +9,7 @@ import pytest
 
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes, write_tokens
 from tests.trainer import faults
-from tests.trainer.test_exact_resume import kill
+from tests.trainer.kills import kill
 
 RATE = "optim/learning_rate_group0"
 

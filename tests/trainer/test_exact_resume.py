@@ -3,7 +3,6 @@
 import os
 import random
 import shutil
-import signal
 from functools import partial
 
 import numpy as np
@@ -13,12 +12,7 @@ import torch
 from olmo_resume.train import main
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
 from tests.trainer import faults
-
-
-def kill(lab, name, step, *overrides, ranks=2):
-    work = partial(faults.killed_after, step)
-    options = {"ranks": ranks, "work": work, "exit_code": -signal.SIGKILL}
-    return lab.resume(name, *overrides, **options)
+from tests.trainer.kills import kill
 
 
 @pytest.mark.parametrize("precision", ["fp32", "amp_bf16"])

@@ -12,10 +12,16 @@ from olmo_resume.commands.diff.compare import diff_runs
 from olmo_resume.commands.inspect.describe import inspect
 from olmo_resume.commands.main import main as command
 from olmo_resume.train import main
-from tests.checkpoint.test_end_to_end import on_disks
-from tests.runs import Lab, assert_same_run, exact_rows, wait_until, write_tokens
+from tests.runs import (
+    Lab,
+    assert_same_run,
+    contents,
+    exact_rows,
+    on_disks,
+    wait_until,
+    write_tokens,
+)
 from tests.trainer import faults
-from tests.trainer.test_bad_input import contents
 
 RATE = "--optimizer.learning_rate=1e-3"
 STRICT = "--checkpoint.on_mismatch=stop"

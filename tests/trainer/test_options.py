@@ -12,10 +12,9 @@ from olmo_resume.commands.main import main as cli
 from olmo_resume.train import main
 from olmo_resume.trainer.callbacks.speed import peak_flops
 from olmo_resume.trainer.microbatch import search
-from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
+from tests.runs import Lab, assert_same_run, contents, exact_rows, saved_bytes
 from tests.trainer import faults
-from tests.trainer.test_bad_input import contents
-from tests.trainer.test_exact_resume import kill
+from tests.trainer.kills import kill
 
 MIXES = {
     "tied, checkpointed, datasets": {

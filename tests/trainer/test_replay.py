@@ -3,7 +3,7 @@ import shutil
 
 from olmo_resume.commands.main import main
 from olmo_resume.commands.replay.rerun import replay
-from tests.trainer.test_bad_input import contents
+from tests.runs import contents
 
 
 def test_a_step_is_replayed_and_the_run_is_untouched(lab, capsys):

@@ -15,7 +15,7 @@ from olmo_resume.runs.timeline import Timeline
 from olmo_resume.trainer.resume.code import digests_of, edits
 from tests.runs import Lab, exact_rows
 from tests.trainer import faults
-from tests.trainer.test_exact_resume import kill
+from tests.trainer.kills import kill
 
 CAUSES = [
     (faults.adam_count_reset, "optimizer"),

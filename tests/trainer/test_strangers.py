@@ -12,8 +12,7 @@ from olmo_resume import Callback, Sink, UserError, load_config
 from olmo_resume.commands.main import main as cli
 from olmo_resume.config.consent import code_of, require_consent, typed_in
 from tests.data.servers import serving
-from tests.runs import Lab
-from tests.trainer.test_bad_input import contents
+from tests.runs import Lab, contents
 
 SECRETS = {"WEBHOOK": "https://chat.invalid/hunter2-hook?x=1", "PHRASE": "plain hunter2 words"}
 
