@@ -14,7 +14,7 @@ test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not cluster and not slow"
 
 test-cluster: install
-	$(BIN)/python -m pytest -m cluster
+	$(BIN)/python -m pytest -m cluster tests/cluster
 
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow and not cluster"

@@ -4,6 +4,7 @@ Import it before torch, in a process of its own: it changes both for good. It ne
 """
 
 import ctypes
+import gc
 import os
 import subprocess
 import sys
@@ -26,6 +27,7 @@ with tempfile.TemporaryDirectory() as _folder:
     _command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", f"{_folder}/stub.so"]
     subprocess.run(_command, input=_NO_ACCELERATOR, check=True)
     ctypes.CDLL(f"{_folder}/stub.so", ctypes.RTLD_GLOBAL)
+gc.set_threshold(20_000)  # At the usual 700, Python searches all of torch's objects too often.
 
 import torch  # noqa: E402
 from torch._subclasses import fake_tensor  # noqa: E402

@@ -4,6 +4,7 @@ As a script, this runs the jobs that its arguments name, in the working director
 `olmo_resume` is on the path. Ranks are forked, so that torch is imported once for all of them.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -90,11 +91,14 @@ def run_ranks(arguments, ranks):
 
 
 if __name__ == "__main__":
+    gc.disable()  # Collections would take a third of the imports' time, and copy the forks' pages.
     import torch._dynamo
     import torch._inductor.config  # noqa: F401
 
     from olmo_resume import ExactRun  # noqa: F401
 
+    gc.freeze()
+    gc.enable()
     for each in sys.argv[2:]:
         print(f"== {each}", flush=True)
         run_job(each, ranks=int(sys.argv[1]))
