@@ -4,7 +4,7 @@ import resource
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from olmo_resume.engine.trainable import Trainable
 from olmo_resume.engine.trial import keeping_buffers
 from olmo_resume.errors import UserError
 from olmo_resume.model.custom.counts import Tally, counting, counting_inside
-from olmo_resume.optim.owned import OwnedOptimizer
+from olmo_resume.optim.rules import RuleSet
 from olmo_resume.progress import Progress
 
 # Runs one microbatch forward. It returns what to differentiate, and the losses to report or None.
@@ -36,21 +36,7 @@ from olmo_resume.progress import Progress
 Loss = Callable[[int | None], tuple[Tensor, Tensor | None]]
 
 
-class OptimizerState(Protocol):
-    """What the engine needs of an optimizer. Loading its parts makes room for `moments`."""
-
-    @property
-    def moments(self) -> dict[str, Shard]: ...
-
-    @property
-    def parts(self) -> Mapping[str, Stateful]:
-        """Further parts of a checkpoint, which may hold tensors of their own."""
-
-    @property
-    def owned(self) -> Sequence[OwnedOptimizer]: ...
-
-
-OptimizerT = TypeVar("OptimizerT", bound=OptimizerState)
+OptimizerT = TypeVar("OptimizerT", bound=RuleSet)
 
 
 @dataclass(frozen=True)
@@ -200,8 +186,7 @@ class Engine(Generic[OptimizerT]):
             for shards in held
         )
         found = torch.stack([Digester(shards, self.world.device).local() for shards in own])
-        for part in self.optimizer.owned:
-            found[1] += part.local_digest()
+        found[1] += self.optimizer.local_digest()
         return found
 
     def digest(self) -> str:

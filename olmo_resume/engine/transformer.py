@@ -41,7 +41,7 @@ from olmo_resume.model.loss import LossSettings
 from olmo_resume.model.pieces import Piece
 from olmo_resume.model.sizes import flops_per_token
 from olmo_resume.model.transformer import Transformer
-from olmo_resume.optim.optimizer import Optimizer
+from olmo_resume.optim.optimizer import Optimizer, OptimizerState
 from olmo_resume.progress import Progress
 
 
@@ -78,16 +78,22 @@ class TransformerEngine(Engine[Optimizer]):
         self.promise = Promise(config.determinism, world.rank)
         self._build(config, world, custom)
         self._spoiled = torch.zeros((), dtype=torch.int64, device=world.device)
-        module = self.model.module
+        self._roles = roles_of(self.model.module, config.model)
+        self._frozen = [name for name, trains in self.model.trainable.items() if not trains]
+        self.build_optimizer()
+
+    def build_optimizer(self, state: OptimizerState | None = None) -> None:
+        """From the config. It takes over `state`, if that is given."""
         self.optimizer = Optimizer(
-            config.optimizer,
+            self.config.optimizer,
             self.model.parameters,
-            fused=config.determinism == "off",
-            roles=roles_of(module, config.model),
-            frozen=[name for name, trains in self.model.trainable.items() if not trains],
+            fused=self.config.determinism == "off",
+            roles=self._roles,
+            frozen=self._frozen,
             owners=Owners.of(self.mesh),
-            world=world,
-            seed=config.seed,
+            world=self.world,
+            seed=self.config.seed,
+            state=state,
         )
 
     def _build(self, config: TrainConfig, world: World, custom: CustomModel | None = None) -> None:
@@ -117,8 +123,8 @@ class TransformerEngine(Engine[Optimizer]):
         """
         held = {name: shard.local.to("cpu") for name, shard in self.weights.items()}
         trainable = self.trainable.state_dict()
-        self.optimizer.parameters = {}
-        del self.model, self.trainable, self.custom
+        optimizer_state = self.optimizer.state
+        del self.optimizer, self.model, self.trainable, self.custom
         if self.config.compile:
             torch.compiler.reset()  # A resume would begin with no graphs too.
         gc.collect()
@@ -126,7 +132,7 @@ class TransformerEngine(Engine[Optimizer]):
         with randomness.undisturbed(self.world.device):
             self._build(self.config, self.world)
             self.check_kernels()
-        self.optimizer.configure(self.config.optimizer, self.model.parameters)
+        self.build_optimizer(optimizer_state)
         self.trainable.load_state_dict(trainable)
         for name, shard in self.weights.items():
             shard.local.copy_(held.pop(name))

@@ -14,7 +14,9 @@ class Role(NamedTuple):
     """A `vector` is a norm's weight, a bias or the like. A `kernel` is a convolution's."""
 
     kind: Literal["matrix", "vector", "embedding", "head", "kernel"]
-    split: tuple[int, ...] = ()  # The heights of the matrices that are fused in it.
+    # The heights of the matrices that are fused in it, or in each layer of a stack. Experts that
+    # lie one under another in a matrix are listed here too, and ranks may then cut through them.
+    split: tuple[int, ...] = ()
 
 
 class Group(NamedTuple):
@@ -26,6 +28,15 @@ class Group(NamedTuple):
     eps: float
     split: tuple[int, ...]  # In proportion. Empty leaves it to each parameter's role.
     args: dict[str, Any]
+
+
+class _GroupKey(NamedTuple):
+    """What a group's parameters have in common. Groups are sorted by it."""
+
+    number: int  # In `optimizer.groups`, or -1 for those that match no pattern.
+    spared: bool  # From weight decay.
+    has_another_rule: bool  # Than `optimizer.name`.
+    rule: str
 
 
 def role_by_name(name: str) -> Role:
@@ -79,29 +90,37 @@ def parameter_groups(
 ) -> list[Group]:
     """First those that match no pattern, the decayed before the others. None is empty."""
     ordered = sorted(names)
-    numbers, members = _matches(ordered, config), dict[tuple[int, bool, bool, str], list[str]]()
+    numbers = _matches(ordered, config)
+    members: dict[_GroupKey, list[str]] = {}
     for name in ordered:
         role, number = roles[name] if roles else role_by_name(name), numbers.get(name, -1)
-        own = config.groups[number] if number >= 0 else GroupConfig([])
-        spared = own.weight_decay is None and not _decays(role, config)
+        own = _settings_of(number, config)
         rule = own.optimizer or _rule(role, config)
-        members.setdefault((number, spared, rule != config.name, rule), []).append(name)
-    return [
-        _group(found, rule, spared, config.groups[n] if n >= 0 else GroupConfig([]), config)
-        for (n, spared, _, rule), found in sorted(members.items())
-    ]
+        key = _GroupKey(
+            number=number,
+            spared=own.weight_decay is None and not _decays(role, config),
+            has_another_rule=rule != config.name,
+            rule=rule,
+        )
+        members.setdefault(key, []).append(name)
+    return [_group(found, key, config) for key, found in sorted(members.items())]
 
 
-def _group(
-    names: list[str], rule: str, spared: bool, own: GroupConfig, config: OptimizerConfig
-) -> Group:
+def _settings_of(number: int, config: OptimizerConfig) -> GroupConfig:
+    return config.groups[number] if number >= 0 else GroupConfig([])
+
+
+def _group(names: list[str], key: _GroupKey, config: OptimizerConfig) -> Group:
+    own = _settings_of(key.number, config)
     decay = config.weight_decay
-    if rule == "custom" and config.custom:
+    if own.weight_decay is not None:
+        decay = own.weight_decay
+    elif key.rule == "custom" and config.custom:
         decay = (config.custom.args or {}).get("weight_decay", decay)
     return Group(
-        names,
-        rule,
-        weight_decay=0.0 if spared else decay if own.weight_decay is None else own.weight_decay,
+        names=names,
+        rule=key.rule,
+        weight_decay=0.0 if key.spared else decay,
         lr_factor=1.0 if own.learning_rate is None else own.learning_rate / config.learning_rate,
         betas=own.betas or config.betas,
         eps=config.eps if own.eps is None else own.eps,

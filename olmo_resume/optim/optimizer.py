@@ -1,13 +1,9 @@
-"""The optimizer of a config: AdamW and LionW on one rank's shards, Muon, or the user's own.
+"""The optimizer of a config: it gives each parameter its rule, clips, and counts the updates."""
 
-Every kernel here rounds an element alike wherever it lies in a shard, so the update does not
-depend on the rank count. torch's fused AdamW does not, and is kept for `determinism: off`.
-"""
-
-import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,34 +15,47 @@ from olmo_resume.distributed.norms import clip_factor
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import World
-from olmo_resume.errors import ConfigError
-from olmo_resume.kernels.adamw import adamw_update, digest_state, torch_adamw, update_in_pieces
 from olmo_resume.kernels.digests import digest
 from olmo_resume.optim.custom import CustomFactory
-from olmo_resume.optim.groups import Group, Role, parameter_groups, role_by_name
+from olmo_resume.optim.elementwise import AdamW, LionW
+from olmo_resume.optim.groups import Role, parameter_groups, role_by_name
 from olmo_resume.optim.muon import Muon
-from olmo_resume.optim.owned import OwnedOptimizer
-from olmo_resume.optim.trial import Findings
+from olmo_resume.optim.per_parameter import PART_NAME, PerParameterRule
+from olmo_resume.optim.rules import ElementwiseRule, RuleSet, RuleState, UpdateInputs, UpdateRule
 
-# The state that is sharded as the weights are.
+# By the name that a config gives each rule, its state that is sharded as the weights are.
 MOMENTS = {
-    "adamw": ("exp_avg", "exp_avg_sq"),
-    "lionw": ("exp_avg",),
-    "muon": ("momentum_buffer",),
-    "custom": (),
+    "adamw": AdamW.moment_names,
+    "lionw": LionW.moment_names,
+    "muon": Muon.moment_names,
+    "custom": PerParameterRule.moment_names,
 }
-OWNED = "owned_optimizer"  # The part of a checkpoint that holds the state of a custom one.
+
+_digest_key = cache(digest_key)
 
 
-class Optimizer:
+@dataclass
+class OptimizerState:
+    """All that an optimizer remembers. It holds no weights, and outlives a change of settings."""
+
+    rows: dict[str, range]  # Those of each parameter that this rank holds.
+    stateless: set[str]  # Frozen from the start. Each gets its moments with its first gradient.
+    updates: int = 0  # Adam's count, which is not the step: OLMo's own is one ahead.
+    missed: dict[str, int] = field(default_factory=dict)  # The updates with no gradient.
+    grad_norm_averages: dict[str, float] = field(default_factory=dict)
+    by_rule: dict[str, RuleState] = field(default_factory=lambda: defaultdict(RuleState))
+
+
+class Optimizer(RuleSet):
     """A parameter with no gradient is left as it is, with its state and its count of updates.
 
-    One that is `frozen` gets its state with its first gradient. `world` and `seed` are for a
-    custom optimizer.
+    Args:
+        fused: Allows a kernel whose bits depend on the rank count, where that is faster.
+        frozen: Parameters that get no state until their first gradient.
+        world, seed: Only a custom optimizer needs these.
+        state: That of an earlier optimizer, to go on from under these settings. It is taken over
+            without a copy, so the earlier one must not be used again.
     """
-
-    grad_norm_averages: dict[str, float]
-    _missed: dict[str, int]  # The updates in which each parameter had no gradient.
 
     def __init__(
         self,
@@ -59,118 +68,54 @@ class Optimizer:
         owners: Owners | None = None,
         world: World | None = None,
         seed: int = 0,
+        state: OptimizerState | None = None,
     ) -> None:
-        self.fused, self._frozen, self._owners = fused, set(frozen), owners or Owners()
-        self._roles = roles or {name: role_by_name(name) for name in parameters}
-        self.configure(config, parameters)
-        self.moments: dict[str, Shard] = {}
-        names = [f"model/{name}" for name in parameters]
-        names += [key for name in parameters for key in self._moment_names(name)]
-        self._digest_keys = {name: digest_key(name) for name in names}
-        self.parts: dict[str, OwnedOptimizer] = {}
-        self.custom: CustomFactory | None = None
-        if shapes := self._shapes("custom"):
-            assert world is not None
-            self.custom = CustomFactory(config, lambda name: self._group_of[name])
-            sizes = {name: parameters[name].numel for name in shapes}
-            sizes |= dict.fromkeys(self._frozen & sizes.keys(), 1)
-            self.parts[OWNED] = OwnedOptimizer(
-                self.custom, sizes, shapes, self._owners, world, seed
-            )
-        self.reset()
-
-    def configure(
-        self, config: OptimizerConfig, parameters: Mapping[str, Shard] | None = None
-    ) -> None:
-        """Take other rates and decays, or the same parameters in new memory. The state stays."""
-        self.config = config
-        if parameters is not None:
-            self.parameters = parameters
-        self.groups = parameter_groups(self.parameters, config, self._roles)
+        self.config, self.parameters, self._frozen = config, parameters, set(frozen)
+        roles = roles or {name: role_by_name(name) for name in parameters}
+        owners = owners or Owners()
+        rows = {n: range(s.first_row, s.first_row + len(s.local)) for n, s in parameters.items()}
+        self.state = state or OptimizerState(rows=rows, stateless=self._frozen)
+        if self.state.rows != rows:
+            raise ValueError("That optimizer state is of other shards. Load it from a checkpoint.")
+        self.groups = parameter_groups(parameters, config, roles)
         self._group_of = {name: group for group in self.groups for name in group.names}
-        shapes = self._shapes("muon")
-        self._muon = Muon(config, shapes, {n: self._split(n) for n in shapes}, self._owners)
+        self.custom: CustomFactory | None = None
 
-    def _shapes(self, rule: str) -> dict[str, tuple[int, ...]]:
-        return {n: s.shape for n, s in self.parameters.items() if self.rule_of(n) == rule}
-
-    def _split(self, name: str) -> tuple[int, ...]:
-        shape, shares = self.parameters[name].shape, self._group_of[name].split
-        if len(shape) < 2:
-            raise ConfigError(
-                f"optimizer.groups gives {name} to Muon, which needs a matrix, and its shape is "
-                f"{list(shape)}. Narrow the pattern."
+        def build(rule: str) -> UpdateRule:
+            groups = {n: self._group_of[n] for n in parameters if self.rule_of(n) == rule}
+            shapes = {name: parameters[name].shape for name in groups}
+            kept, selective = self.state.by_rule[rule], config.selective_updates
+            if rule == "adamw":
+                return AdamW(groups, selective=selective, allow_inexact=fused, state=kept)
+            if rule == "lionw":
+                return LionW(groups, selective=selective, state=kept)
+            if rule == "muon":
+                return Muon(config, groups, shapes=shapes, roles=roles, owners=owners, state=kept)
+            assert world is not None
+            self.custom = CustomFactory(config, groups, shapes)
+            return PerParameterRule(
+                self.custom, frozen=frozen, owners=owners, world=world, seed=seed, state=kept
             )
-        if not shares:
-            return self._roles[name].split
-        if len(shape) > 2 or any(shape[0] * share % sum(shares) for share in shares):
-            raise ConfigError(
-                f"optimizer.groups cannot split the rows of {name}, of shape {list(shape)}, as "
-                f"{list(shares)}. Give shares that divide them, or narrow the pattern."
-            )
-        return tuple(shape[0] * share // sum(shares) for share in shares)
 
-    @property
-    def owned(self) -> list[OwnedOptimizer]:
-        return list(self.parts.values())
+        used = {group.rule for group in self.groups}
+        self._rule_named = {rule: build(rule) for rule in MOMENTS if rule in used}
+        super().__init__(self._rule_named.values())
+        self._hold_moments(without=self.state.stateless)
 
     def rule_of(self, name: str) -> str:
         return self._group_of[name].rule
 
-    def try_custom(self, device: torch.device) -> Findings:
-        return self.custom.check(self._shapes("custom"), device) if self.custom else Findings()
+    @property
+    def updates(self) -> int:
+        return self.state.updates
 
-    def _moment_names(self, name: str) -> list[str]:
-        return [f"{moment}/{name}" for moment in MOMENTS[self.rule_of(name)]]
-
-    def _hold_moments(self, stateless: Collection[str]) -> None:
-        """Have moments for all parameters but these. New ones are zero."""
-        self._stateless, held = set(stateless) & self.parameters.keys(), self.moments
-        self.moments = {
-            key: held.get(key) or shard.holding(torch.zeros_like(shard.local))
-            for place in range(max(map(len, MOMENTS.values())))
-            for name, shard in self.parameters.items()
-            for key in self._moment_names(name)[place : place + 1]
-            if name not in self._stateless
-        }
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {"updates": self.updates, "grad_norm_averages": dict(self.grad_norm_averages)}
-        rare = {"missed": dict(self._missed), "stateless": sorted(self._stateless)}
-        return state | {key: value for key, value in rare.items() if value}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.updates = state["updates"]
-        self.grad_norm_averages = dict(state["grad_norm_averages"])
-        self._missed = dict(state.get("missed", {}))
-        self._hold_moments(state.get("stateless", ()))
-
-    def lacks(self, parts: Mapping[str, Any], tensors: Collection[str]) -> str | None:
-        """Something that this optimizer needs, and a checkpoint of these contents does not hold."""
-        if (state := parts.get("optimizer")) is None:
-            return "the step count"
-        stateless, missed = set(state.get("stateless", ())), state.get("missed", {})
-        for name in self.parameters:
-            keys = [] if name in stateless else self._moment_names(name)
-            if missing := [key for key in keys if key not in tensors]:
-                return missing[0]
-            owned = self.rule_of(name) == "custom" and state["updates"] > missed.get(name, 0)
-            if owned != (name in parts.get(OWNED, {})):
-                return f"{name}'s state under this optimizer"
-        return None
-
-    def reset(self) -> None:
-        self.updates = 0  # Adam's count, which is not the step: OLMo's own is one ahead.
-        self.grad_norm_averages, self._missed = {}, {}
-        for moment in self.moments.values():
-            moment.local.zero_()
-        self._hold_moments(self._frozen)
-        for part in self.parts.values():
-            part.reset()
+    @property
+    def grad_norm_averages(self) -> dict[str, float]:
+        return self.state.grad_norm_averages
 
     def count(self, name: str) -> int:
         """The updates that Adam's bias correction takes this parameter to have had."""
-        return self.updates - self._missed.get(name, 0)
+        return self.state.updates - self.state.missed.get(name, 0)
 
     def clip_fixed(self, total_norm: float, limit: float) -> dict[str, float]:
         """What to multiply each gradient by, to hold the global norm to the limit."""
@@ -191,117 +136,94 @@ class Optimizer:
     def step(
         self, gradients: Mapping[str, Shard], factors: Mapping[str, float], learning_rate: float
     ) -> Tensor:
-        """Multiply the gradients by their factors, which spends them, and update.
+        """Multiply the gradients by their factors, and update. The gradients are overwritten.
 
-        Return this rank's parts of the digests of the new weights and of the new moments.
+        Return this rank's parts of the digests of the new weights and of the new state.
         """
-        shard = next(iter(self.parameters.values()))
-        digests = torch.zeros(2, dtype=torch.int64, device=shard.local.device)
-        if not self._stateless.isdisjoint(gradients):
-            self._hold_moments(self._stateless - gradients.keys())
-        counts = self.config.step_increment_bugfix
-        others = []  # Those whose digests no kernel gives along with the update.
-        for group in self.groups:
-            by_count = defaultdict(list)
-            for name in group.names:
-                if name not in gradients and counts:
-                    self._missed[name] = self._missed.get(name, 0) + 1
-                if name in gradients and group.rule in ("adamw", "lionw"):
-                    by_count[self.count(name)].append(name)
-                else:
-                    others.append(name)
-            for count, names in by_count.items():
-                alike, rate = group._replace(names=names), learning_rate * group.lr_factor
-                self._update(alike, count, digests, gradients, factors, rate)
-        if others:
-            whole = {name: gradients[name] for name in others if name in gradients}
-            self._update_whole(whole, factors, learning_rate)
-            self._digest(digests, others)
-        self.updates += counts
+        state = self.state
+        if not state.stateless.isdisjoint(gradients):
+            self._hold_moments(without=state.stateless - gradients.keys())
+        update = UpdateInputs(
+            number=state.updates,
+            weights=self.parameters,
+            gradients=gradients,
+            clip_factors=factors,
+            learning_rates={n: learning_rate * g.lr_factor for n, g in self._group_of.items()},
+            missed=state.missed,
+        )
+        digests = next(iter(self.parameters.values())).local.new_zeros(2, dtype=torch.int64)
+        for rule in self.rules:
+            if (of_updated := rule.step(update)) is None:
+                self._add_digests(digests, rule, rule.names)
+            else:
+                digests += of_updated
+                self._add_digests(digests, rule, [n for n in rule.names if n not in gradients])
+        if self.config.step_increment_bugfix:
+            state.updates += 1
+            for name in self._group_of:
+                if name not in gradients:
+                    state.missed[name] = state.missed.get(name, 0) + 1
         return digests
 
-    def _update(
-        self,
-        group: Group,
-        count: int,
-        digests: Tensor,
-        gradients: Mapping[str, Shard],
-        factors: Mapping[str, float],
-        rate: float,
-    ) -> None:
-        names = group.names
-        moments = [f"{moment}/{name}" for moment in MOMENTS[group.rule] for name in names]
-        shards = [*map(self.parameters.__getitem__, names), *map(self.moments.__getitem__, moments)]
-        keys = [self._digest_keys[name] for name in (*(f"model/{n}" for n in names), *moments)]
-        state, first_rows = [s.local for s in shards], [s.first_row for s in shards[: len(names)]]
-        grads, scales = [gradients[name].local for name in names], [factors[name] for name in names]
-        settings = [rate, group.weight_decay, *group.betas, group.eps]
-        selective = self.config.selective_updates
-        if group.rule == "lionw":
-            update = partial(_lionw, settings=settings)
-        elif self.fused and not adamw_update.is_fused:
-            update = partial(torch_adamw, settings=settings, updates=count, fused=True)
-        else:
-            return adamw_update(
-                digests, grads, state, keys, first_rows, scales, settings, count, selective
-            )
-        update_in_pieces(update, grads, state, scales, selective)
-        digest_state(digests, state, keys, first_rows)
-
-    def _update_whole(
-        self, gradients: Mapping[str, Shard], factors: Mapping[str, float], rate: float
-    ) -> None:
-        """Update the parameters whose rule needs whole tensors."""
-        for name, gradient in gradients.items():
-            if factors[name] != 1.0:
-                gradient.local.mul_(factors[name])
-        matrices = {name: each for name, each in gradients.items() if self.rule_of(name) == "muon"}
-        momenta = {name: self.moments[f"momentum_buffer/{name}"] for name in matrices}
-        for name, direction in self._muon.directions(matrices, momenta).items():
-            group, weight = self._group_of[name], self.parameters[name]
-            self._muon.apply(name, weight, direction, rate * group.lr_factor, group.weight_decay)
-        if rest := {name: each for name, each in gradients.items() if name not in matrices}:
-            assert self.custom is not None
-            settings = partial(self.custom.settings, rate=rate)
-            self.parts[OWNED].step(self.parameters, rest, settings, self.updates)
-
-    def _digest(self, digests: Tensor, names: list[str]) -> None:
+    def _add_digests(self, digests: Tensor, rule: UpdateRule, names: list[str]) -> None:
+        if not names:
+            return
         weights = {f"model/{name}": self.parameters[name] for name in names}
-        keys = (key for name in names for key in self._moment_names(name))
-        moments = {key: self.moments[key] for key in keys if key in self.moments}
+        keys = (key for name in names for key in rule.moments_of(name))
+        moments = {key: rule.moments[key] for key in keys if key in rule.moments}
         for total, shards in zip(digests, (weights, moments), strict=True):
-            held = [shard.local for shard in shards.values()]
+            tensors = [shard.local for shard in shards.values()]
             first_rows = [shard.first_row for shard in shards.values()]
-            digest(total, held, [self._digest_keys[key] for key in shards], first_rows)
-        for part in self.parts.values():
-            digests[1] += part.local_digest()
+            digest(total, tensors, [_digest_key(key) for key in shards], first_rows)
+        digests[1] += rule.local_digest()
 
     def direction(self, name: str, gradient: Tensor) -> Tensor | None:
-        """The coming update of one shard, per unit of learning rate, before any sign or decay.
+        """As `ElementwiseRule.direction`, and None under a rule of the other kind."""
+        rule = self._rule_named[self.rule_of(name)]
+        if isinstance(rule, ElementwiseRule):
+            return rule.direction(name, gradient, self.count(name))
+        return None
 
-        None where that would take the update itself to find.
-        """
-        group = self._group_of[name]
-        if f"exp_avg/{name}" not in self.moments:
-            return None
-        (beta1, beta2), count = group.betas, self.count(name) + 1
-        mean = self.moments[f"exp_avg/{name}"].local.lerp(gradient, 1 - beta1)
-        if group.rule == "lionw":
-            return mean
-        square = self.moments[f"exp_avg_sq/{name}"].local.lerp(gradient.square(), 1 - beta2)
-        spread = square.sqrt_() / math.sqrt(1 - beta2**count) + group.eps
-        return mean / (1 - beta1**count) / spread * group.lr_factor
+    def _hold_moments(self, *, without: Iterable[str]) -> None:
+        self.state.stateless = set(without) & self.parameters.keys()
+        for rule in self.rules:
+            rule.hold_moments(self.parameters, without=self.state.stateless)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = self.state
+        usual = {"updates": state.updates, "grad_norm_averages": dict(state.grad_norm_averages)}
+        rare = {"missed": dict(state.missed), "stateless": sorted(state.stateless)}
+        return usual | {key: value for key, value in rare.items() if value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.state.updates = state["updates"]
+        self.state.grad_norm_averages = dict(state["grad_norm_averages"])
+        self.state.missed = dict(state.get("missed", {}))
+        self._hold_moments(without=state.get("stateless", ()))
+
+    def reset(self) -> None:
+        for rule in self.rules:
+            rule.reset()
+        self.load_state_dict({"updates": 0, "grad_norm_averages": {}, "stateless": self._frozen})
+
+    def lacks(self, parts: Mapping[str, Any], tensors: Collection[str]) -> str | None:
+        """Something that this optimizer needs, and a checkpoint of these contents does not hold."""
+        rules = {name: self.rule_of(name) for name in self.parameters}
+        return missing_state(rules, parts=parts, tensors=tensors)
 
 
-def _lionw(
-    grads: list[Tensor], weights: list[Tensor], means: list[Tensor], *, settings: list[float]
-) -> None:
-    rate, decay, beta1, beta2, _ = settings
-    # Products and sums are kept apart, so that no kernel can fuse them in its body alone.
-    signs = torch._foreach_mul(means, beta1)
-    torch._foreach_add_(signs, torch._foreach_mul(grads, 1 - beta1))
-    torch._foreach_sign_(signs)
-    torch._foreach_mul_(weights, 1 - rate * decay)
-    torch._foreach_add_(weights, signs, alpha=-rate)
-    torch._foreach_mul_(means, beta2)
-    torch._foreach_add_(means, torch._foreach_mul(grads, 1 - beta2))
+def missing_state(
+    rules: Mapping[str, str], *, parts: Mapping[str, Any], tensors: Collection[str]
+) -> str | None:
+    """In words, the first thing that these parameters' rules need and a checkpoint lacks."""
+    if (state := parts.get("optimizer")) is None:
+        return "the step count"
+    stateless, missed = set(state.get("stateless", ())), state.get("missed", {})
+    for name, rule in rules.items():
+        keys = [] if name in stateless else [f"{moment}/{name}" for moment in MOMENTS[rule]]
+        if missing := [key for key in keys if key not in tensors]:
+            return missing[0]
+        has_own_optimizer = rule == "custom" and state["updates"] > missed.get(name, 0)
+        if has_own_optimizer != (name in parts.get(PART_NAME, {})):
+            return f"{name}'s state under this optimizer"
+    return None

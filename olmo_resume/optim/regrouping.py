@@ -44,23 +44,23 @@ def places_by_members(
     return order
 
 
-def in_order(saved: Any, fresh: Any, order: Sequence[int], where: str, *, owned: bool) -> Any:
+def in_order(saved: Any, fresh: Any, order: Sequence[int], where: str, *, belongs: bool) -> Any:
     """A part's saved outline, with its lists by group in the groups' new order.
 
-    `fresh` is the outline of the part as this program has made it, and `owned` says that it
+    `fresh` is the outline of the part as this program has made it, and `belongs` says that it
     belongs to the optimizer whose groups have moved.
     """
     if isinstance(saved, Mapping) and isinstance(fresh, Mapping):
         result = {}
         for key, value in saved.items():
             place = f"{where}[{key!r}]"
-            if owned and key in _BY_GROUP and isinstance(value, list):
+            if belongs and key in _BY_GROUP and isinstance(value, list):
                 result[key] = [value[old] for old in order]
             elif key == "_schedulers":  # Of one that chains others.
                 pairs = zip(value, fresh[key], strict=True)
-                result[key] = [in_order(*pair, order, place, owned=owned) for pair in pairs]
+                result[key] = [in_order(*pair, order, place, belongs=belongs) for pair in pairs]
             else:
-                result[key] = in_order(value, fresh.get(key), order, place, owned=owned)
+                result[key] = in_order(value, fresh.get(key), order, place, belongs=belongs)
         return result
     if not isinstance(saved, list) or len(saved) != len(order) or saved == fresh:
         return saved

@@ -1,9 +1,8 @@
-"""Tries a user's optimizer on small stand-ins, to find what the owner method cannot keep."""
+"""Tries a user's optimizer on small test tensors, to find what could not be kept exact."""
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,26 +10,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from olmo_resume.config.imports import last_frame
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.packing import unpack
 from olmo_resume.errors import ConfigError, UserError
-from olmo_resume.optim.owned import Factory, Solo
+from olmo_resume.optim.per_parameter import (
+    LONGEST_TRIAL_SIDE,
+    WHY_NO_COUPLING,
+    OptimizerFactory,
+    PerParameterOptimizer,
+    PerParameterRule,
+)
+from olmo_resume.optim.user_optimizers import KNOWN_ELEMENTWISE, UserOptimizer
+from olmo_resume.optim.user_rules import CopyFactory
 
-LONGEST_SIDE = 128
 _FEW_STEPS, _STEPS, _MANY_STEPS = 4, 8, 132
-_NEEDS = "Only an optimizer that updates each parameter on its own can be exact on any rank count"
-
-Settings = Callable[[str], Mapping[str, Any]]
-
-
-def refuse_closure(kind: Any, label: str) -> None:
-    step = getattr(kind, "step", None)
-    closure = step and inspect.signature(step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise ConfigError(
-            f"{label} needs a closure, as one that couples parameters through the loss does. "
-            f"{_NEEDS}. Choose another."
-        )
 
 
 @dataclass
@@ -41,47 +35,75 @@ class Findings:
     unread: list[str] = field(default_factory=list)  # Of its groups' `lr` and `weight_decay`.
 
 
-def try_optimizer(
-    factory: Factory,
-    shapes: Mapping[str, tuple[int, ...]],
-    group_of: Callable[[str], object],
-    settings: Settings,
-    device: torch.device,
-    label: str,
-    *,
-    on_shards: bool = False,
-) -> Findings:
-    """Refuse one that couples parameters. One that steps `on_shards` must be elementwise too."""
-    alike: dict[object, list[str]] = {}
+def try_custom_optimizer(factory: OptimizerFactory, device: torch.device) -> Findings:
+    """Try a config's `optimizer.custom`, and refuse one that cannot be used."""
+    try:
+        with randomness.all_keyed(device, "trial"):
+            trial = _start_trial(factory, device)
+            if trial.has_evaluation_weights():
+                raise ConfigError(
+                    f"{factory.label} keeps other weights for its eval() mode, as schedule-free "
+                    "optimizers do. Evaluations and exports would get the weights that it trains "
+                    "at, which are not its result. Choose another optimizer, and average the "
+                    "weights with the olmo_resume.EMA callback; or train with ExactRun, where your "
+                    "loop calls eval(). To go on with the training weights, name a subclass of "
+                    "the same name that sets `eval = None`."
+                )
+            return _findings(trial, on_shards=False)
+    except (TypeError, ValueError) as error:  # How torch's refuse a value or a shape.
+        raise ConfigError(
+            f"{factory.label} failed in a trial step, with {type(error).__name__}: {error} "
+            f"(at {last_frame(error)}). Check optimizer.custom.args. To keep some parameters from "
+            "it, give them `optimizer: adamw` under optimizer.groups."
+        ) from None
+
+
+def try_user_optimizer(user: UserOptimizer) -> Findings:
+    """Collective. Try one of an `ExactRun`'s, and refuse one that cannot be used."""
+    if type(user.optimizer) in KNOWN_ELEMENTWISE:
+        return Findings()
+    if isinstance(user.rule, PerParameterRule):
+        factory = user.rule.factory
+    else:
+        factory = CopyFactory(user.optimizer, user.model.module)
+        factory.gather_initial_state(is_needed=lambda _: True)
+    device = user.model.world.device
+    with randomness.all_keyed(device, "trial"):
+        return _findings(_start_trial(factory, device), on_shards=not user.steps_whole_tensors)
+
+
+def _start_trial(factory: OptimizerFactory, device: torch.device) -> "_Trial":
+    """On two parameters of each kind, at sizes on which the optimizer has taken a step."""
+    shapes = factory.shapes
+    alike: dict[tuple[int, int], list[str]] = {}
     for name, shape in shapes.items():
-        alike.setdefault((group_of(name), len(shape)), []).append(name)
+        alike.setdefault((factory.group_of(name), len(shape)), []).append(name)
+
+    def stepped_once(chosen: Mapping[str, tuple[int, ...]]) -> _Trial:
+        trial = _Trial(factory, chosen, device)
+        with _NoCollectives(factory.label):
+            for name in chosen:
+                trial.alone(name, steps=1)
+        return trial
+
     small = {
-        name: tuple(min(n, LONGEST_SIDE) for n in shapes[name])
+        name: tuple(min(side, LONGEST_TRIAL_SIDE) for side in shapes[name])
         for names in alike.values()
         for name in names[:2]
     }
-    trial = _Trial(factory, small, settings, device)
-    with randomness.all_keyed(device, "trial"):
-        with _NoCollectives(label):
-            try:
-                for name in small:
-                    trial.alone(name, steps=1)
-            except Exception as error:
-                if small.items() <= shapes.items() or isinstance(error, UserError):
-                    raise
-                # It may know the model's sizes. If not, it fails again.
-                by_size = (
-                    sorted(each, key=lambda n: math.prod(shapes[n])) for each in alike.values()
-                )
-                smallest = {name: shapes[name] for names in by_size for name in names[:2]}
-                trial = _Trial(factory, smallest, settings, device)
-                for name in smallest:
-                    trial.alone(name, steps=1)
-        return _findings(trial, settings, label, on_shards)
+    try:
+        return stepped_once(small)
+    except Exception as error:
+        if small.items() <= shapes.items() or isinstance(error, UserError):
+            raise
+        # It may know the model's sizes. If not, it fails again.
+        by_size = (sorted(each, key=lambda n: math.prod(shapes[n])) for each in alike.values())
+        return stepped_once({name: shapes[name] for names in by_size for name in names[:2]})
 
 
-def _findings(trial: "_Trial", settings: Settings, label: str, on_shards: bool) -> Findings:
-    names = list(trial.shapes)
+def _findings(trial: "_Trial", *, on_shards: bool) -> Findings:
+    """Refuse one that couples parameters. One that steps `on_shards` must be elementwise too."""
+    names, label = list(trial.shapes), trial.factory.label
 
     @functools.cache
     def usual(name: str, steps: int) -> Tensor:
@@ -95,12 +117,12 @@ def _findings(trial: "_Trial", settings: Settings, label: str, on_shards: bool) 
         return Findings((f"{label} gives other bits each time that it is tried", advice))
     # Some estimate a step size, and leave their first guess only under a large rate.
     for rate in (None, 1.0):
-        together = trial.raise_on_all_ranks(None, rate)
+        together = trial.together(rate=rate)
         for name in dict.fromkeys((names[0], names[-1])):
-            if not _same(trial.raise_on_all_ranks(name, rate)[name], together[name]):
+            if not _same(trial.together(rate=rate, unchanged=name)[name], together[name]):
                 raise ConfigError(
                     f"{label} couples parameters: its update of {name} changed with the other "
-                    f"parameters' gradients. {_NEEDS}. Choose another, or turn off what "
+                    f"parameters' gradients. {WHY_NO_COUPLING}. Choose another, or turn off what "
                     "couples them. To clip by the global norm, use max_grad_norm."
                 )
     found = Findings()
@@ -119,7 +141,7 @@ def _findings(trial: "_Trial", settings: Settings, label: str, on_shards: bool) 
             "Without that method it is given whole tensors.",
         )
     for key in ("lr", "weight_decay"):
-        given, other = any(settings(name).get(key) for name in names), {key: 0.75}
+        given, other = any(trial.settings(name).get(key) for name in names), {key: 0.75}
         if given and not changes(other=other) and not changes(_MANY_STEPS, other=other):
             found.unread.append(key)
     return found
@@ -136,15 +158,15 @@ def _attributes(optimizer: torch.optim.Optimizer) -> dict[str, str]:
 
 class _Trial:
     def __init__(
-        self,
-        factory: Factory,
-        shapes: Mapping[str, tuple[int, ...]],
-        settings: Settings,
-        device: torch.device,
+        self, factory: OptimizerFactory, shapes: Mapping[str, tuple[int, ...]], device: torch.device
     ) -> None:
-        self._factory, self._settings, self._device = factory, settings, device
-        self.shapes = shapes
+        self.factory, self.shapes, self._device = factory, shapes, device
         self.has_own_attributes = False  # Whether the optimizer's steps have set any.
+
+    def settings(self, name: str) -> dict[str, Any]:
+        """At the peak rate. A scheduler may begin at zero, which would hide everything."""
+        settings = self.factory.settings(name)
+        return settings | ({"lr": settings["initial_lr"]} if "initial_lr" in settings else {})
 
     def _noise(self, name: str, number: int) -> Tensor:
         seed = randomness.key_of(name, number)
@@ -164,49 +186,75 @@ class _Trial:
         steps: int = _FEW_STEPS,
         *,
         reload: bool = False,
-        other: Mapping[str, float] = {},
+        other: dict[str, float] | None = None,
         lopsided: bool = False,
     ) -> Tensor:
         """The weight after so many steps. `lopsided` scales all but the gradient's first row."""
-        weight, solo = self._weight(name), None
+        weight, single = self._weight(name), None
+        settings = self.settings(name) | (other or {})
         for step in range(steps):
-            if solo is not None and reload and step < _FEW_STEPS:
-                solo = self._reloaded(solo)
+            if single is not None and reload and step < _FEW_STEPS:
+                single = self._reloaded(single)
             gradient = self._gradient(name, step)
             if lopsided:
                 gradient[1:] *= -300.0
             with randomness.all_keyed(self._device, "trial", step):
-                solo = solo or Solo(self._factory, name, weight)
-                before = _attributes(solo.optimizer) if step == 0 else None
-                weight = solo.step(weight.clone(), gradient, {**self._settings(name), **other})
-            if before is not None and _attributes(solo.optimizer) != before:
+                single = single or PerParameterOptimizer(self.factory, name, weight)
+                before = _attributes(single.optimizer) if step == 0 else None
+                weight = single.step(weight.clone(), gradient, settings)
+            if before is not None and _attributes(single.optimizer) != before:
                 self.has_own_attributes = True
-        assert solo is not None
-        solo.packed()
+        assert single is not None
+        single.packed()
         return weight
 
-    def _reloaded(self, solo: Solo) -> Solo:
-        packed = solo.packed()
+    def _reloaded(self, single: PerParameterOptimizer) -> PerParameterOptimizer:
+        packed = single.packed()
         room = unpack(packed, self._device, None)
         for name, shard in room.tensors.items():
             shard.local.copy_(packed.tensors[name].local)
-        fresh = Solo(self._factory, solo.name, torch.zeros_like(self._weight(solo.name)))
+        fresh = PerParameterOptimizer(
+            self.factory, single.name, torch.zeros_like(self._weight(single.name))
+        )
         fresh.load(room.finish())
         return fresh
 
-    def raise_on_all_ranks(self, kept: str | None, rate: float | None) -> dict[str, Tensor]:
-        """One optimizer for all. The gradients of all but `kept` are scaled, and half reversed."""
+    def together(self, *, rate: float | None, unchanged: str | None = None) -> dict[str, Tensor]:
+        """The weights after one optimizer has stepped them all.
+
+        If one is to be `unchanged`, the others' gradients are scaled, and half of them reversed.
+        """
         parameters = {name: nn.Parameter(self._weight(name)) for name in self.shapes}
+        self._step_together(parameters, rate=rate, unchanged=unchanged)
+        return {name: parameter.detach() for name, parameter in parameters.items()}
+
+    def has_evaluation_weights(self) -> bool:
+        """Whether the optimizer has an `eval` method that changes the weights."""
+        parameters = {name: nn.Parameter(self._weight(name)) for name in self.shapes}
+        evaluate = getattr(self._step_together(parameters), "eval", None)
+        if not callable(evaluate):
+            return False
+        trained = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        evaluate()
+        return not all(_same(parameters[name].detach(), trained[name]) for name in parameters)
+
+    def _step_together(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        *,
+        rate: float | None = None,
+        unchanged: str | None = None,
+    ) -> torch.optim.Optimizer:
         with randomness.all_keyed(self._device, "trial"):
-            optimizer = self._factory(parameters)
+            optimizer = self.factory.build(parameters)
             for group in optimizer.param_groups if rate else ():
                 group["lr"] = rate
             for step in range(_STEPS):
                 for name, parameter in parameters.items():
-                    factor = 1.0 if kept in (None, name) else 300.0 * (-1) ** step
+                    factor = 1.0 if unchanged in (None, name) else 300.0 * (-1) ** step
                     parameter.grad = self._gradient(name, step) * factor
                 optimizer.step()
-        return {name: parameter.detach() for name, parameter in parameters.items()}
+        return optimizer
 
 
 class _NoCollectives(TorchDispatchMode):

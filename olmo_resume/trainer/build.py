@@ -157,7 +157,7 @@ def build_trainer(
             raise ConfigError(f"One of the config's stages cannot run here. {error}") from None
     stages.rebuilds = {
         "reader": stepper.follow_stage,
-        "optimizer": lambda: engine.optimizer.configure(config.optimizer),
+        "optimizer": lambda: engine.build_optimizer(engine.optimizer.state),
         "data": data.reopen,
         "engine": lambda: _rebuild_engine(engine, custom, environment, beat),
         "evaluators": evaluation.follow_stage,

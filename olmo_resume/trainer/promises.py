@@ -8,6 +8,7 @@ from typing import Any
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
+from olmo_resume.optim.trial import try_custom_optimizer
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +28,9 @@ def check_optimizer(engine: TransformerEngine) -> None:
 
 
 def _check_custom(engine: TransformerEngine) -> None:
-    factory, found = engine.optimizer.custom, engine.optimizer.try_custom(engine.world.device)
+    factory = engine.optimizer.custom
     assert factory is not None
+    found = try_custom_optimizer(factory, engine.world.device)
     if found.inexact:
         engine.promise.report(*found.inexact)
     if "lr" in found.unread and engine.config.scheduler.name != "constant":
@@ -42,16 +44,8 @@ def _check_custom(engine: TransformerEngine) -> None:
             "set. Have it read that in each step, or pass --optimizer.weight_decay=0 and give it "
             "no other in optimizer.groups or its args."
         )
-    if engine.world.rank:
-        return
-    if "lr" in found.unread:
+    if "lr" in found.unread and engine.world.rank == 0:
         log.warning("%s does not read group['lr'], so it sets its own rate.", factory.label)
-    if factory.has_modes:
-        log.warning(
-            "%s stays in its train() mode, so evaluations and exports get the weights that it "
-            "trains at, and not those that its eval() would give.",
-            factory.label,
-        )
 
 
 def describe_devices(

@@ -100,6 +100,34 @@ class WithModes(Plain):
     def train(self):
         self.change = lambda weight, *_: weight.grad
 
+    def eval(self):
+        del self.change
+
+
+class Averaging(Plain):
+    """As a schedule-free one does, it trains at other weights than it is to be evaluated at."""
+
+    def change(self, weight, state, group):
+        state.setdefault("average", weight.clone()).lerp_(weight, 0.5)
+        return weight.grad
+
+    @torch.no_grad()
+    def eval(self):
+        for weight, state in self.state.items():
+            weight.copy_(state["average"])
+
+
+class AveragingUnused(Averaging):
+    eval = None
+
+
+class Relative(Plain):
+    """It remembers the rate that it was made with."""
+
+    def change(self, weight, state, group):
+        state.setdefault("sum", torch.zeros_like(weight)).add_(weight.grad)
+        return state["sum"] * (group["lr"] / self.defaults["lr"])
+
 
 class Unseeded(Plain):
     def change(self, weight, state, group):

@@ -19,7 +19,9 @@ from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.model.transformer import Transformer
 from olmo_resume.optim.groups import Role, parameter_groups
 from olmo_resume.optim.muon import orthogonalize
-from olmo_resume.optim.optimizer import OWNED, Optimizer
+from olmo_resume.optim.optimizer import Optimizer
+from olmo_resume.optim.per_parameter import PART_NAME
+from olmo_resume.optim.trial import try_custom_optimizer
 from tests.ranks import on_ranks
 
 RATE, DECAY, CLIP, STEPS = 0.02, 0.1, 0.5, 5
@@ -45,7 +47,9 @@ CONFIGS = {
     "bf16 state": custom("examples.new_optimizer.NoisyRowNorm", noise=0.0),
     "rotating": custom("Rotating"),
     "random": custom("Dicing"),
+    "relative": custom("Relative"),
 }
+STAGED = "muon", "adagrad", "bf16 state", "relative"
 
 
 def noise(step):
@@ -86,27 +90,27 @@ def whole(shards, world):
     }
 
 
-def moved_to_one_rank(optimizer, world):
+def moved_to_one_rank(optimizer, world, config=None):
     """Through JSON and whole tensors, as by a checkpoint."""
-    new = build(optimizer.config, world, Owners(), whole(optimizer.parameters, world))
+    new = build(config or optimizer.config, world, Owners(), whole(optimizer.parameters, world))
     new.load_state_dict(json.loads(json.dumps(optimizer.state_dict())))
     saved, targets, rooms = whole(optimizer.moments, world), dict(new.moments), []
     for part in optimizer.parts.values():
         packed = part.state_dict()
-        rooms.append(new.parts[OWNED].make_room(json.loads(json.dumps(packed))))
+        rooms.append(new.parts[PART_NAME].make_room(json.loads(json.dumps(packed))))
         saved, targets = saved | whole(packed.tensors, world), targets | rooms[0].tensors
     assert saved.keys() == targets.keys()
     for name, shard in targets.items():
         assert shard.local.dtype == saved[name].dtype
         shard.local.copy_(saved[name])
     for room in rooms:
-        new.parts[OWNED].load_state_dict(room.finish())
+        new.parts[PART_NAME].load_state_dict(room.finish())
     return new, sorted(saved)
 
 
 def refusal(config, world):
     try:
-        found = build(config, world, Owners()).try_custom(world.device)
+        found = try_custom_optimizer(build(config, world, Owners()).custom, world.device)
         return " ".join([*(found.inexact or ()), *(f"Unread: {key}" for key in found.unread)])
     except UserError as error:
         return f"Refused: {error}"
@@ -128,9 +132,50 @@ TRIALS = {
     "FittedAndCounting": "optimizer.custom: .*FittedAndCounting has hidden state",
     "Remembering": "$",
     "WithModes": "$",
+    "Averaging": "Refused: .*Averaging keeps other weights for its eval.. mode",
+    "AveragingUnused": "$",
     "Unseeded": "optimizer.custom: .*Unseeded gives other bits each time",
     **dict.fromkeys(("Rotating", "Dicing", "torch.optim.Adafactor", "torch.optim.NAdam"), "$"),
 }
+
+
+def state_tensors(optimizer):
+    at_owner = [shard for part in optimizer.parts.values() for shard in part.tensors.values()]
+    # A count is a tensor too, and torch makes that anew.
+    return [shard.local for shard in (*optimizer.moments.values(), *at_owner) if shard.shape]
+
+
+def after_a_stage(config, world, owners):
+    """The weights of one that takes over the state, and of one that loads it under the new rate."""
+    first, later = build(config, world, owners), replace(config, learning_rate=2 * RATE)
+    train(first, owners, range(2))
+    loaded, _ = moved_to_one_rank(first, world, later)
+    before = state_tensors(first)
+    second = Optimizer(
+        later, first.parameters, roles=ROLES, owners=owners, world=world, state=first.state
+    )
+    was_copied = [t.data_ptr() for t in before] != [t.data_ptr() for t in state_tensors(second)]
+    train(second, owners, range(2, STEPS))
+    train(loaded, Owners(), range(2, STEPS))
+    expected = {name: shard.local for name, shard in loaded.parameters.items()}
+    return whole(second.parameters, world), expected, any(world.gather(was_copied))
+
+
+def experts_under_muon(world, owners):
+    """Four experts of two matrices each: as a stack, as a matrix that ranks cut, and apart."""
+    found = []
+    for shape, split in (((4, 10, 6), (7, 3)), ((40, 6), (7, 3) * 4)):
+        weight, gradient = (noise(step)["qkv"][:, :6].reshape(shape) for step in (-1, 0))
+        shards, roles = rows_of({"experts": weight}, owners), {"experts": Role("matrix", split)}
+        optimizer = Optimizer(MUON, shards, roles=roles, owners=owners)
+        optimizer.step(rows_of({"experts": gradient}, owners), {"experts": CLIP}, RATE)
+        found.append(whole(shards, world)["experts"].view(40, 6))
+    weights, gradients = (
+        rows_of(dict(zip("abcdefgh", each.split(split), strict=True)), Owners())
+        for each in (weight, gradient)
+    )
+    Optimizer(MUON, weights).step(gradients, dict.fromkeys(weights, CLIP), RATE)
+    return *found, torch.cat([shard.local for shard in weights.values()])
 
 
 def everything(world):
@@ -146,7 +191,9 @@ def everything(world):
         found[label] = [*weights, whole(three.parameters, world)], digests, saved
     names = list(TRIALS)[world.rank :: world.size]
     trials = {name: refusal(custom(name), world) for name in names}
-    return found, {name: text for each in world.gather(trials) for name, text in each.items()}
+    trials = {name: text for each in world.gather(trials) for name, text in each.items()}
+    stages = {label: after_a_stage(CONFIGS[label], world, spread) for label in STAGED}
+    return found, trials, stages, experts_under_muon(world, spread)
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +207,24 @@ def test_three_ranks_and_a_move_between_rank_counts_give_the_bits_of_one(results
     assert all(torch.equal(other[name], one[name]) for other in others for name in SHAPES)
     assert digests[0].tolist() == digests[1].tolist() == digests[2].tolist()
     assert not [name for name in saved if name.endswith("/wide")]  # It has had no gradient yet.
+
+
+@pytest.mark.parametrize("label", STAGED)
+def test_new_settings_take_over_the_state_uncopied_and_go_on_as_a_resume_would(results, label):
+    taken_over, loaded, was_copied = results[2][label]
+    assert all(torch.equal(taken_over[name], loaded[name]) for name in SHAPES)
+    assert not was_copied
+
+
+def test_the_state_of_other_shards_is_not_taken_over():
+    state = build(MUON, None, Owners(rank=0, size=2)).state
+    with pytest.raises(ValueError, match="of other shards"):
+        Optimizer(MUON, rows_of(noise(-1), Owners()), roles=ROLES, state=state)
+
+
+def test_each_expert_is_its_own_matrix_however_the_ranks_cut_it(results):
+    stacked, cut, apart = results[3]
+    assert torch.equal(stacked, apart) and torch.equal(cut, apart)
 
 
 def plain_torch(config):

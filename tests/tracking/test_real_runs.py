@@ -32,7 +32,7 @@ def forgetting_adam(arguments):
 
     def faulty(restorer, *rest):
         digests = restore(restorer, *rest)
-        restorer.engine.optimizer.updates = 0
+        restorer.engine.optimizer.state.updates = 0
         return digests
 
     Restorer.restore = faulty
