@@ -33,7 +33,7 @@ from olmo_resume.engine.parallel import make_plan, prepare_layers
 from olmo_resume.model.attention import kernels
 from olmo_resume.model.block import Block
 from olmo_resume.model.masks import build_visibility
-from olmo_resume.model.pieces import Piece
+from olmo_resume.model.pieces import SequencePiece
 from olmo_resume.model.rotary import Rotation
 from olmo_resume.model.transformer import Transformer
 
@@ -91,7 +91,7 @@ def write_block(config: TrainConfig, index: int) -> tuple[str, fake_inductor.Wri
             doc_lens=np.full((size, 1), length // 3) if config.data.generate_doc_lengths else None,
             window=window,
             form=kernels.mask_form(kernel),
-        ).for_piece(Piece(0, pieces, "pieces") if pieces > 1 else None)
+        ).for_piece(SequencePiece(0, pieces, "pieces") if pieces > 1 else None)
         rotation = Rotation(model, length, device, window) if model.rope else None
         shape = size, length // pieces, model.d_model
         x = torch.empty(shape, dtype=dtype, device=device, requires_grad=True)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.engine.roles import roles_of
+from olmo_resume.model.roles import roles_of
 from olmo_resume.optim.muon import orthogonalize, rate_factor
 
 

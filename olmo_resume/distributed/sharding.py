@@ -159,6 +159,11 @@ class ShardedModel:
         if not self._views_checked:
             self._check_views()
 
+    def gather_for(self, loss: Tensor) -> None:
+        """Call it with a loss that arises inside a unit, and is not among the unit's outputs."""
+        if self.passes:
+            self.passes.gather_for(loss)
+
     def _check_views(self) -> None:
         """An FSDP that moved the shards at its first pass would leave the updates unseen."""
         self._views_checked = True

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from olmo_resume.distributed.digests import Digester
 from olmo_resume.distributed.sharding import ShardedModel
@@ -18,6 +18,23 @@ _ADVICE = (
     "eval(); or register a mere cache with persistent=False."
 )
 _STEPS_WATCHED = 4  # Of each job. A look at the caches waits for the device.
+
+
+@contextmanager
+def keeping_buffers(model: nn.Module) -> Iterator[None]:
+    """Whatever a pass does to the buffers that are saved, they end as they began."""
+    kept = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for module, name, buffer, values in kept:
+                module._buffers[name] = buffer.copy_(values)
 
 
 def _digests(model: ShardedModel) -> dict[str, Tensor]:
@@ -36,7 +53,7 @@ class BufferWatch:
 
     def __init__(self, model: ShardedModel, promise: Promise) -> None:
         self._model, self._promise = model, promise
-        # The built-in model has none, and one finding is enough for a run that accepts it.
+        # A regular model changes none, and one finding is enough for a run that accepts it.
         self._watches = model.passes is not None and not promise.broken_by
         self._before = _digests(model) if self._watches else {}
         self._changed: dict[str, Tensor] = {}

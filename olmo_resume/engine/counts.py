@@ -9,7 +9,7 @@ from torch import Tensor
 from olmo_resume.distributed.transfer import send
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import UserError
-from olmo_resume.model.custom.counts import CountKey
+from olmo_resume.model.counts import CountKey
 
 
 class Counts(dict[str, Tensor]):

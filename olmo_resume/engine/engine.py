@@ -20,14 +20,13 @@ from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.transfer import Fetch, send
-from olmo_resume.engine.buffers import BufferWatch, compare_buffers
+from olmo_resume.engine.buffers import BufferWatch, compare_buffers, keeping_buffers
 from olmo_resume.engine.counts import Counts, CountTable
 from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.stateful import Stateful, load_parts, save_parts, tensors_in
 from olmo_resume.engine.trainable import Trainable
-from olmo_resume.engine.trial import keeping_buffers
 from olmo_resume.errors import UserError
-from olmo_resume.model.custom.counts import Tally, counting, counting_inside
+from olmo_resume.model.counts import Tally, counting, counting_inside
 from olmo_resume.optim.rules import RuleSet
 from olmo_resume.progress import Progress
 

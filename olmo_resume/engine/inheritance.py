@@ -1,39 +1,29 @@
-"""Starts a user's model from the checkpoint of the model that it adds to."""
+"""Starts a model from the checkpoint of the model that it adds to."""
 
 from collections.abc import Mapping
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.model.custom import origins
+from olmo_resume.model.spec import ModelShapes
 
 
-def inheritance(engine: TransformerEngine, source: Source) -> dict[str, str] | None:
-    """The saved name of each weight that has one, if the model only adds to what is saved.
-
-    None if it is the very same model, or lacks or has resized something.
-    """
-    ours = {name.removeprefix("model/"): shard.shape for name, shard in engine.weights.items()}
+def inheritance(shapes: ModelShapes, source: Source) -> dict[str, str] | None:
+    """The saved name of each weight that has one, if the model only adds to what is saved."""
     saved = {
         name.removeprefix("model/"): tuple(spec.shape)
         for name, spec in source.specs.items()
         if name.startswith("model/")
     }
-    if engine.custom is None or ours == saved:
-        return None
-    built_in = not source.description.config.get("model", {}).get("custom")
-    found = origins.match(ours, engine.custom.origins, saved, saved_as_built=built_in)
-    fits = all(ours[name] == saved[old] for name, old in found.items())
-    return found if fits and set(found.values()) == saved.keys() else None
+    return shapes.inherited_names(saved, source.description.config)
 
 
 def inherit(engine: TransformerEngine, source: Source, saved_names: Mapping[str, str]) -> None:
     """Load these weights, and give the other parameters the values that their author gave."""
-    assert engine.custom is not None
     weights, waiting = engine.weights, dict(saved_names)
     with engine.world.raise_on_all_ranks():
         shards = engine.model.parameters.items()
-        engine.custom.initialize({name: s for name, s in shards if name not in waiting})
-    engine.custom.forget_initial_values()
+        engine.spec.initialize({name: s for name, s in shards if name not in waiting})
+    engine.spec.forget_initial_values()
     while waiting:  # Again for those of one origin, as a teacher's and its student's are.
         turn = {old: name for name, old in waiting.items()}
         with engine.world.raise_on_all_ranks():

@@ -11,17 +11,13 @@ from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.compilation import compile_layers
-from olmo_resume.engine.ends import gather_for_forward_only, plain_ends
 from olmo_resume.engine.float8 import compiler_options, use_float8
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.attention.choice import candidates
-from olmo_resume.model.custom.model import CustomModel
-from olmo_resume.model.custom.units import separable
-from olmo_resume.model.transformer import Transformer
+from olmo_resume.model.ends import gather_for_forward_only, plain_ends
+from olmo_resume.model.spec import ModelSpec
 
 _DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
-_ONE_IN = {"one_in_two": 2, "one_in_three": 3, "one_in_four": 4, "one_in_five": 5}
-_SMALLEST_UNIT_BY_SIZE = 100_000_000  # Parameters; the threshold of FSDP's size-based policy.
 
 
 @dataclass(frozen=True)
@@ -150,32 +146,20 @@ def _note_on_traffic(config: TrainConfig, world: World) -> list[str]:
     ]
 
 
-def build_model(config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
+def shard_model(spec: ModelSpec, config: TrainConfig, world: World, plan: Plan) -> ShardedModel:
     """The model's shards, with no values in them yet. No rank ever holds the whole."""
-    with torch.device("meta"):
-        model = Transformer(
-            config.model,
-            attention=plan.attention[0],
-            activation_checkpointing=config.activation_checkpointing,
-        )
-    blocks = list(model.transformer.blocks)
-    prepare_layers(config, world, plan, model, blocks)
-    return _shard(model, _units(config, model, blocks), world, plan, regular=True)
-
-
-def shard_custom(config: TrainConfig, world: World, plan: Plan, model: CustomModel) -> ShardedModel:
-    prepare_layers(config, world, plan, model.module, model.layers)
-    units = separable(_units(config, model.module, model.layers), model.module)
-    return _shard(model.module, units, world, plan, regular=False)
-
-
-def _shard(
-    model: nn.Module, units: list[nn.Module], world: World, plan: Plan, *, regular: bool
-) -> ShardedModel:
-    ends = plain_ends(model, units)
-    sharded = ShardedModel(model, units, world, plan.layout, regular=regular)
+    spec.use_attention(plan.attention[0])
+    prepare_layers(config, world, plan, spec.module, spec.layers)
+    units = spec.units()
+    ends = plain_ends(spec.module, units)
+    sharded = ShardedModel(spec.module, units, world, plan.layout, regular=spec.regular)
     gather_for_forward_only(ends)
     return sharded
+
+
+def sharding_settings(config: TrainConfig) -> list[object]:
+    """What `shard_model` reads of a config, besides what is in its plan and its spec."""
+    return [config.float8, config.compile, config.fsdp]
 
 
 def prepare_layers(
@@ -186,15 +170,3 @@ def prepare_layers(
     if config.compile is not None:
         needed = compiler_options(config.float8, world.device)
         compile_layers(layers, config.compile, repeatable=plan.determinism != "off", needed=needed)
-
-
-def _units(config: TrainConfig, model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
-    """The modules that are gathered apart from the rest. Ordered sums ignore the choice."""
-    strategy = (config.fsdp and config.fsdp.wrapping_strategy) or "by_block"
-    units = blocks[:: _ONE_IN.get(strategy, 1)]
-    if "size" in strategy and isinstance(model, Transformer) and not config.model.weight_tying:
-        units += [model.transformer.wte, model.transformer.ff_out]
-    if strategy == "size_based":
-        sizes = {unit: sum(p.numel() for p in unit.parameters()) for unit in units}
-        return [unit for unit in units if sizes[unit] >= _SMALLEST_UNIT_BY_SIZE]
-    return units

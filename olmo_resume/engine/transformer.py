@@ -1,12 +1,13 @@
 """The engine with the model, loss and optimizer that a config describes."""
 
+import copy
 import gc
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,21 +27,15 @@ from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.float8 import choose_linears
 from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, usable_attention
 from olmo_resume.engine.named_losses import LossTable
-from olmo_resume.engine.parallel import build_model, make_plan, shard_custom
+from olmo_resume.engine.parallel import make_plan, shard_model, sharding_settings
 from olmo_resume.engine.promise import Promise
-from olmo_resume.engine.roles import roles_of
 from olmo_resume.engine.state_digests import Digests
-from olmo_resume.engine.trial import try_passes
-from olmo_resume.errors import ConfigError
 from olmo_resume.kernels import selection
-from olmo_resume.model.custom import splitting
-from olmo_resume.model.custom.losses import collecting
-from olmo_resume.model.custom.model import CustomModel
-from olmo_resume.model.init import initial_rows
+from olmo_resume.model.build import build_spec
 from olmo_resume.model.loss import LossSettings
-from olmo_resume.model.pieces import Piece
-from olmo_resume.model.sizes import flops_per_token
-from olmo_resume.model.transformer import Transformer
+from olmo_resume.model.named_losses import collecting
+from olmo_resume.model.pieces import SequencePiece
+from olmo_resume.model.spec import ModelSpec
 from olmo_resume.optim.optimizer import Optimizer, OptimizerState
 from olmo_resume.progress import Progress
 
@@ -59,7 +54,7 @@ class Measurement:
     flagged: bool  # Some rank has a request or an error to share.
     peak_bytes: int
     marks: tuple[Sequence[Tensor], ...]
-    named_losses: dict[str, float] = field(default_factory=dict)  # Those of a `model.custom`.
+    named_losses: dict[str, float] = field(default_factory=dict)  # What was given to `add_loss`.
     counts: Counts = field(default_factory=Counts)  # What was given to `add_count`.
 
     @property
@@ -71,15 +66,11 @@ class TransformerEngine(Engine[Optimizer]):
     digests: Digests  # As of the last `take_digests` or `update`.
     kernels: UsableKernels  # As `check_kernels` found them.
 
-    def __init__(
-        self, config: TrainConfig, world: World, custom: CustomModel | None = None
-    ) -> None:
-        """`custom` is the config's `model.custom`, if that is built already."""
-        self.promise = Promise(config.determinism, world.rank)
-        self._build(config, world, custom)
+    def __init__(self, config: TrainConfig, world: World, spec: ModelSpec | None = None) -> None:
+        """`spec` is the config's model, if that is built already."""
+        self.config, self.promise = config, Promise(config.determinism, world.rank)
+        self._shard(world, spec)
         self._spoiled = torch.zeros((), dtype=torch.int64, device=world.device)
-        self._roles = roles_of(self.model.module, config.model)
-        self._frozen = [name for name, trains in self.model.trainable.items() if not trains]
         self.build_optimizer()
 
     def build_optimizer(self, state: OptimizerState | None = None) -> None:
@@ -88,33 +79,48 @@ class TransformerEngine(Engine[Optimizer]):
             self.config.optimizer,
             self.model.parameters,
             fused=self.config.determinism == "off",
-            roles=self._roles,
-            frozen=self._frozen,
+            roles=self.spec.shapes.roles,
+            frozen=self.spec.shapes.frozen,
             owners=Owners.of(self.mesh),
             world=self.world,
             seed=self.config.seed,
             state=state,
         )
 
-    def _build(self, config: TrainConfig, world: World, custom: CustomModel | None = None) -> None:
-        self.config, self.plan = config, make_plan(config, world)
-        pieces = config.context_parallel
-        self.piece = Piece.among(world.subgroup(pieces)) if pieces > 1 else None
-        if config.model.custom and custom is None:
+    def _shard(self, world: World, spec: ModelSpec | None = None) -> None:
+        config, pieces = self.config, self.config.context_parallel
+        self.plan = make_plan(config, world)
+        self.piece = SequencePiece.among(world.subgroup(pieces)) if pieces > 1 else None
+        if spec is None:
             with world.raise_on_all_ranks():
-                custom = CustomModel(config)
-        self.custom, self._named = custom, LossTable(world)
-        built = config, world, self.plan
-        model = shard_custom(*built, custom) if custom else build_model(*built)
-        super().__init__(model, config.seed, self.promise)
-        self._z_multiplier = 0.0
-        if config.softmax_auxiliary_loss:
-            multiplier = config.auxiliary_loss_multiplier
-            self._z_multiplier = 1e-4 if multiplier is None else multiplier
+                spec = build_spec(config)
+        self.spec, self._named = spec, LossTable(world)
+        super().__init__(shard_model(spec, config, world, self.plan), config.seed, self.promise)
 
     @property
     def flops_per_token(self) -> float:
-        return self.custom.flops_per_token if self.custom else flops_per_token(self.config.model)
+        return self.spec.flops_per_token
+
+    def keeps_model_under(self, config: TrainConfig) -> bool:
+        """Whether `successor` would keep the sharded model, with its compiled graphs."""
+        plan = make_plan(config, self.world)
+        return (
+            self.spec.serves(config)
+            and replace(plan, notes=()) == replace(self.plan, notes=())
+            and sharding_settings(config) == sharding_settings(self.config)
+        )
+
+    def successor(self, config: TrainConfig) -> Self:
+        """The engine of another config, with this one's state. This one cannot be used again."""
+        keeps_model, engine = self.keeps_model_under(config), copy.copy(self)
+        vars(self).clear()  # Whoever still holds it must not keep its model on the device.
+        engine.config = config
+        if keeps_model:
+            engine.plan = make_plan(config, engine.world)
+            engine.build_optimizer(engine.optimizer.state)
+        else:
+            engine.rebuild()
+        return engine
 
     def rebuild(self) -> None:
         """Build the model anew from the config, around the same state, as a resume would.
@@ -122,22 +128,20 @@ class TransformerEngine(Engine[Optimizer]):
         The weights wait on the host, so that the device never holds two models.
         """
         held = {name: shard.local.to("cpu") for name, shard in self.weights.items()}
-        trainable = self.trainable.state_dict()
-        optimizer_state = self.optimizer.state
-        del self.optimizer, self.model, self.trainable, self.custom
+        trainable, optimizer_state = self.trainable.state_dict(), self.optimizer.state
+        del self.optimizer, self.model, self.trainable, self.spec
         if self.config.compile:
             torch.compiler.reset()  # A resume would begin with no graphs too.
         gc.collect()
         torch.cuda.empty_cache()  # NCCL makes a new layout's buffers outside torch's allocator.
         with randomness.undisturbed(self.world.device):
-            self._build(self.config, self.world)
+            self._shard(self.world)
             self.check_kernels()
         self.build_optimizer(optimizer_state)
         self.trainable.load_state_dict(trainable)
         for name, shard in self.weights.items():
             shard.local.copy_(held.pop(name))
-        if self.custom:
-            self.custom.forget_initial_values()
+        self.spec.forget_initial_values()
 
     def check_kernels(self) -> None:
         fused = check_fused(self.world)
@@ -146,29 +150,18 @@ class TransformerEngine(Engine[Optimizer]):
     def check_float8(self, later: TrainConfig) -> None:
         """Refuse a later stage whose `float8` does not fit this model."""
         if later.float8:
-            module: Any = self.model.module
-            layers = self.custom.layers if self.custom else list(module.transformer.blocks)
-            choose_linears(later.float8, module, layers, self.world.device)
+            choose_linears(later.float8, self.spec.module, self.spec.layers, self.world.device)
 
     def use_kernels(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Use those that this environment records, or else the fastest. Return the new record."""
         choice = self.kernels.choose(recorded)
         selection.use(self.kernels.fused_under(choice))
-        for module in self.model.module.modules():
-            if isinstance(module, Transformer):
-                module.use_attention(choice["attention"])
+        self.spec.use_attention(choice["attention"])
         return choice
 
     def initialize(self) -> None:
-        if self.custom:
-            with self.world.raise_on_all_ranks():
-                return self.custom.initialize(self.model.parameters)
-        for name, shard in self.model.parameters.items():
-            if rows := len(shard.local):
-                span = shard.first_row, shard.first_row + rows
-                shard.local.copy_(
-                    initial_rows(self.config.model, self.config.seed, name, shard.shape, *span)
-                )
+        with self.world.raise_on_all_ranks():
+            self.spec.initialize(self.model.parameters)
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""
@@ -202,12 +195,12 @@ class TransformerEngine(Engine[Optimizer]):
         self._share_digests(self.optimizer.step(gradients, factors, learning_rate))
 
     def forward(
-        self, batch: Batch, loss: LossSettings | None = None, piece: Piece | None = None
+        self, batch: Batch, loss: LossSettings | None = None, piece: SequencePiece | None = None
     ) -> Any:
         """The logits, or with `loss` the losses: of whole sequences, or of a piece of them."""
         batch, dtype, lengths = batch.to(self.world.device), self.plan.autocast, batch.doc_lens
         with torch.autocast(self.world.device.type, dtype, enabled=dtype is not None):
-            return (self.custom or self.model.module)(
+            return self.spec.forward(
                 batch.input_ids,
                 attention_mask=batch.attention_mask,
                 attention_bias=batch.attention_bias,
@@ -219,13 +212,20 @@ class TransformerEngine(Engine[Optimizer]):
                 piece=piece,
             )
 
+    @property
+    def _z_multiplier(self) -> float:
+        if not self.config.softmax_auxiliary_loss:
+            return 0.0
+        multiplier = self.config.auxiliary_loss_multiplier
+        return 1e-4 if multiplier is None else multiplier
+
     def loss_settings(self, scale: float, divisors: Tensor | None = None) -> LossSettings:
         return LossSettings(scale, self._z_multiplier, bool(self.config.fused_loss), divisors)
 
     def probe(self, batch: Batch, start: Progress) -> list[float]:
         """Each instance's mean loss, were this the first microbatch at `start`."""
         # A forward-only graph would have to be compiled first.
-        with self._eager(), self.observing(), self.dropout_of(start, 0):
+        with self.uncompiled(), self.observing(), self.dropout_of(start, 0):
             sums = self.forward(batch, self.loss_settings(1.0)).ce.tolist()
         return [total / self.config.model.max_sequence_length for total in sums]
 
@@ -249,18 +249,17 @@ class TransformerEngine(Engine[Optimizer]):
         own_group = [loss for piece in losses[first : first + pieces] for loss in piece]
         return [*own_group, *norms.values()]
 
-    def _eager(self) -> AbstractContextManager[Any]:
+    def uncompiled(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
 
     def _objective(
         self, batch: Batch, settings: LossSettings, share: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The objective, each instance's losses, and the named ones, of weight `share`."""
-        passes = self.model.passes
-        with collecting(passes.gather_for) if passes else nullcontext() as named:
+        with collecting(self.model.gather_for) as named:
             found = self.forward(batch, settings, self.piece)
         reported = torch.stack([found.ce, found.z])
-        if named is None:
+        if not named.values:
             return found.objective, reported, {}
         pieces = self.config.context_parallel
         values = {name: value / pieces for name, value in named.values.items()}
@@ -273,34 +272,6 @@ class TransformerEngine(Engine[Optimizer]):
                 objective, reported, _ = self._objective(batch, self.loss_settings(0.0), 0.0)
                 objective.backward()
         return reported.detach()
-
-    def try_custom_model(self, blank: Batch) -> None:
-        """Refuse a model that cannot be trained, or not as exactly as is promised."""
-        if self.custom is None:
-            return
-        self.custom.forget_initial_values()
-        if self.config.cuts_sequences:
-            self.check_cut()
-        with self._eager(), self.leaving_no_trace():
-            vocabulary = self.config.model.vocab_size
-            try_passes(self.model, self.try_batch, blank, vocabulary, self.promise)
-
-    def check_cut(self) -> None:
-        """Refuse a user's model that context parallelism would turn into another."""
-        if self.custom is None:
-            return
-
-        def logits_of(ids: Tensor, piece: Piece) -> Tensor:
-            return self.forward(replace(Batch.blank(*ids.shape), input_ids=ids), None, piece)
-
-        embedding = self.model.module.get_submodule("transformer.wte")
-        with self._eager(), self.evaluating():
-            found = splitting.obstacle(logits_of, embedding, self.config.model.max_sequence_length)
-        if found := self.world.broadcast(found):
-            raise ConfigError(
-                f"context_parallel cannot cut the sequence: the model of {self.custom.name} "
-                f"{found}. Set context_parallel to 1."
-            )
 
     def measure(
         self,
@@ -316,8 +287,12 @@ class TransformerEngine(Engine[Optimizer]):
         table.begin_step()
         counted_here = {} if self.piece and self.piece.index else data.microbatches
         if self.config.loss_denominator == "targets":
-            dealt = counted_here, microbatch_size, self.config.loss_groups
-            targets = TargetCounts(*dealt, self.world.device)
+            targets = TargetCounts(
+                counted_here,
+                width=microbatch_size,
+                groups=self.config.loss_groups,
+                device=self.world.device,
+            )
 
         def loss(index: int | None) -> tuple[Tensor, Tensor | None]:
             real = None if index is None else data.microbatches.get(index)
@@ -341,8 +316,15 @@ class TransformerEngine(Engine[Optimizer]):
 
         if self.config.spikes.recheck:
             self.model.start_checksums()
-        more = partial(table.rows, size) if self.custom else None
-        sums = self.backward(data.start, loss, (2, size), microbatch_size, counts, loss_scale, more)
+        sums = self.backward(
+            data.start,
+            loss,
+            shape=(2, size),
+            width=microbatch_size,
+            counts=counts,
+            loss_scale=loss_scale,
+            more_losses=partial(table.rows, size) if self.spec.adds_losses else None,
+        )
         (ce, z), (flags, digest, *counted) = sums.losses[:2], sums.counts
         kinds = len(BatchTotals())
 

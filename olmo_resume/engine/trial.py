@@ -1,6 +1,6 @@
-"""Passes that leave no trace, and those that try a user's model before it is trained."""
+"""Passes that try a model before it is trained."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from olmo_resume.config.imports import last_frame
 from olmo_resume.data.batch import Batch
-from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.engine import fingerprints
 from olmo_resume.engine.buffers import BufferWatch
 from olmo_resume.engine.fingerprints import GENERATOR, VALUE
-from olmo_resume.engine.promise import Promise
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
+from olmo_resume.model.pieces import SequencePiece
 
 _ON_GENERATORS = "Draw from torch's default generator, which is keyed by step and microbatch."
 _ON_STATE = (
@@ -23,21 +23,29 @@ _ON_STATE = (
 )
 
 
-@contextmanager
-def keeping_buffers(model: nn.Module) -> Iterator[None]:
-    """Whatever a pass does to the buffers that are saved, they end as they began."""
-    kept = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    ]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for module, name, buffer, values in kept:
-                module._buffers[name] = buffer.copy_(values)
+def try_model(engine: TransformerEngine, blank: Batch) -> None:
+    """Refuse a model that cannot be trained, or not as exactly as is promised. Collective."""
+    engine.spec.forget_initial_values()
+    if engine.config.cuts_sequences:
+        check_cut(engine)
+    if not engine.spec.regular:
+        with engine.uncompiled(), engine.leaving_no_trace():
+            _try_passes(engine, blank)
+
+
+def check_cut(engine: TransformerEngine) -> None:
+    """Refuse a model that context parallelism would turn into another. Collective."""
+
+    def logits_of(ids: Tensor, piece: SequencePiece) -> Tensor:
+        return engine.forward(replace(Batch.blank(*ids.shape), input_ids=ids), piece=piece)
+
+    with engine.uncompiled(), engine.evaluating():
+        found = engine.spec.obstacle_to_cutting(logits_of)
+    if found := engine.world.broadcast(found):
+        raise ConfigError(
+            f"context_parallel cannot cut the sequence: the model of {engine.spec.name} "
+            f"{found}. Set context_parallel to 1."
+        )
 
 
 @contextmanager
@@ -67,21 +75,16 @@ def refusing_ungathered(model: nn.Module) -> Iterator[None]:
         raise refusal(reached[0])
 
 
-def try_passes(
-    model: ShardedModel,
-    run_a_pass: Callable[[Batch], Tensor],
-    blank: Batch,
-    vocabulary: int,
-    promise: Promise,
-) -> None:
-    """Report what one pass leaves to the next. `run_a_pass` returns the losses, and draws the
-    same from torch each time. The first pass, on the blank, may fill caches."""
+def _try_passes(engine: TransformerEngine, blank: Batch) -> None:
+    """Report what one pass leaves to the next. Each draws the same from torch's generator, and the
+    first, on the blank, may fill caches."""
+    model, promise = engine.model, engine.promise
     watch = BufferWatch(model, promise)
     with refusing_ungathered(model.module):
-        run_a_pass(blank)
-    batch, losses, states = _filled(blank, vocabulary), [], []
+        engine.try_batch(blank)
+    batch, losses, states = _filled(blank, engine.config.model.vocab_size), [], []
     for _ in range(2):
-        losses.append(run_a_pass(batch).float().view(torch.int32))
+        losses.append(engine.try_batch(batch).float().view(torch.int32))
         states.append(fingerprints.of_model(model.module) | fingerprints.of_shared_generators())
     if model.world.any(bool(watch.changes())):
         watch.report()

@@ -10,7 +10,7 @@ from torch import Tensor
 from olmo_resume.config import ModelConfig
 from olmo_resume.errors import DataError
 from olmo_resume.kernels.kernel import to_device
-from olmo_resume.model.pieces import Piece
+from olmo_resume.model.pieces import SequencePiece
 
 _BAND_MULTIPLE = 64  # Of the queries in a band. GPU kernels want aligned masks.
 
@@ -35,9 +35,9 @@ class Visibility:
         self.window = window  # With either of those: how many keys a query sees, its own included.
         # For other kernels: the bias of each run of queries, over just the keys near enough.
         self.bands = bands
-        self.piece: Piece | None = None  # Of the sequence, where this rank holds only that.
+        self.piece: SequencePiece | None = None  # Of the sequence, where this rank holds only that.
 
-    def for_piece(self, piece: Piece | None) -> "Visibility":
+    def for_piece(self, piece: SequencePiece | None) -> "Visibility":
         """The mask of the heads that the holder of this piece attends with."""
         if piece is None:
             return self

@@ -38,7 +38,7 @@ _trade.register_autograd(
 
 
 @dataclass(frozen=True)
-class Piece:
+class SequencePiece:
     """Which of a sequence's `count` equal pieces this rank holds."""
 
     index: int
@@ -46,7 +46,7 @@ class Piece:
     group: str
 
     @classmethod
-    def among(cls, group: dist.ProcessGroup) -> "Piece":
+    def among(cls, group: dist.ProcessGroup) -> "SequencePiece":
         # Named alike on all ranks, so that they can share compiled kernels.
         _GROUPS[name := f"{group.size()} pieces"] = group
         return cls(group.rank(), group.size(), name)

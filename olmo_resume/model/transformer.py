@@ -11,7 +11,7 @@ from olmo_resume.model.block import RECOMPUTES_BLOCK, Block
 from olmo_resume.model.loss import Losses, LossSettings, compute_dtype, project
 from olmo_resume.model.masks import build_visibility
 from olmo_resume.model.norms import Norm
-from olmo_resume.model.pieces import Piece
+from olmo_resume.model.pieces import SequencePiece
 from olmo_resume.model.rotary import Rotation
 from olmo_resume.model.sizes import learns_positions
 
@@ -88,7 +88,7 @@ class Transformer(nn.Module):
         doc_lens: Tensor | np.ndarray | None = None,
         labels: Tensor | None = None,
         loss: LossSettings | None = None,
-        piece: Piece | None = None,
+        piece: SequencePiece | None = None,
     ) -> Tensor | Losses:
         """Give the logits or, where `labels[:, t]` is the target of position t, the losses.
 
@@ -125,7 +125,7 @@ class Transformer(nn.Module):
             return parts.ff_out(x) * logit_scale
         return parts.ff_out(x, logit_scale, labels, loss)
 
-    def _embed(self, input_ids: Tensor, piece: Piece | None) -> Tensor:
+    def _embed(self, input_ids: Tensor, piece: SequencePiece | None) -> Tensor:
         config, parts, length = self.config, self.transformer, input_ids.shape[1]
         x = parts.wte(piece.of(input_ids) if piece else input_ids)
         if config.embedding_layer_norm:

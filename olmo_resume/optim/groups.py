@@ -2,21 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from olmo_resume.config import OptimizerConfig
 from olmo_resume.config.reading.suggest import nearest
+from olmo_resume.config.roles import Role, role_by_name
 from olmo_resume.config.sections import GroupConfig
 from olmo_resume.errors import ConfigError
-
-
-class Role(NamedTuple):
-    """A `vector` is a norm's weight, a bias or the like. A `kernel` is a convolution's."""
-
-    kind: Literal["matrix", "vector", "embedding", "head", "kernel"]
-    # The heights of the matrices that are fused in it, or in each layer of a stack. Experts that
-    # lie one under another in a matrix are listed here too, and ranks may then cut through them.
-    split: tuple[int, ...] = ()
 
 
 class Group(NamedTuple):
@@ -37,16 +29,6 @@ class _GroupKey(NamedTuple):
     spared: bool  # From weight decay.
     has_another_rule: bool  # Than `optimizer.name`.
     rule: str
-
-
-def role_by_name(name: str) -> Role:
-    """In the built-in model."""
-    module, kind = ["", *name.split(".")][-2:]
-    if kind == "bias" or module == "ln_f" or module.endswith("norm"):
-        return Role("vector")
-    if module in ("wte", "wpe"):
-        return Role("embedding")
-    return Role("head" if name == "transformer.ff_out.weight" else "matrix")
 
 
 def _decays(role: Role, config: OptimizerConfig) -> bool:

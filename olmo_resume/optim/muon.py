@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from olmo_resume.config import OptimizerConfig
+from olmo_resume.config.roles import Role
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.groups import Group, Role
+from olmo_resume.optim.groups import Group
 from olmo_resume.optim.rules import RuleState, UpdateInputs, WholeTensorRule
 
 _SMALLEST_NORM = 1e-7

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from olmo_resume.config import OptimizerConfig
+from olmo_resume.config.roles import Role, role_by_name
 from olmo_resume.distributed.digests import digest_key
 from olmo_resume.distributed.norms import clip_factor
 from olmo_resume.distributed.owners import Owners
@@ -18,7 +19,7 @@ from olmo_resume.distributed.world import World
 from olmo_resume.kernels.digests import digest
 from olmo_resume.optim.custom import CustomFactory
 from olmo_resume.optim.elementwise import AdamW, LionW
-from olmo_resume.optim.groups import Role, parameter_groups, role_by_name
+from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.muon import Muon
 from olmo_resume.optim.per_parameter import PART_NAME, PerParameterRule
 from olmo_resume.optim.rules import ElementwiseRule, RuleSet, RuleState, UpdateInputs, UpdateRule

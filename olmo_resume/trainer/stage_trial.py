@@ -16,6 +16,7 @@ from olmo_resume.data.batch import Batch
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.engine.trial import try_model
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError, machine_fault
 from olmo_resume.trainer.stages import Stages
 
@@ -92,7 +93,7 @@ def _run_a_pass(config: TrainConfig, world: World) -> Shapes:
         attention_mask=config.data.generate_attention_mask,
         doc_lens=config.data.generate_doc_lengths,
     )
-    engine.try_custom_model(blank)
+    try_model(engine, blank)
     return _shapes_of(engine)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.config import load_config
 from olmo_resume.config.imports import import_name
-from olmo_resume.model.custom.losses import collecting
+from olmo_resume.model.named_losses import collecting
 from tests.runs import LENGTH
 
 # No dropout, and one group of parameters.

@@ -6,7 +6,7 @@ import torch
 
 from olmo_resume import UserError, add_count
 from olmo_resume.engine.counts import CountTable
-from olmo_resume.model.custom.counts import Tally, counting
+from olmo_resume.model.counts import Tally, counting
 from tests.forks.jobs import run_all
 from tests.runs import LENGTH, Lab, assert_same_run, write_tokens
 

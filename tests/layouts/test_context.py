@@ -15,6 +15,7 @@ from olmo_resume.config import config_from_dict
 from olmo_resume.data.batch import Rows, assemble, document_lengths
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.engine.trial import check_cut
 from olmo_resume.errors import ConfigError
 from olmo_resume.progress import Progress
 from tests.layouts.watching import notes, watched
@@ -94,11 +95,11 @@ def compare_with_whole_sequences(world):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
     one_step(world, 2, {}, unread=world.rank == 1)  # It must not hang.
 
-    engine_of(world, 2, VARIANTS["experts"]).check_cut()
+    check_cut(engine_of(world, 2, VARIANTS["experts"]))
     for kind, words in (("mixes", "mixes positions"), ("counts", "by its place")):
         custom = {"name": f"{__name__}.smeared", "args": {"kind": kind}}
         with pytest.raises(ConfigError, match=words):
-            engine_of(world, 2, {"model": {"custom": custom}}).check_cut()
+            check_cut(engine_of(world, 2, {"model": {"custom": custom}}))
     with pytest.raises(ConfigError, match="own head and forward"):
         engine_of(world, 2, {"model": {"custom": {"name": f"{__name__}.wrapped"}}})
 

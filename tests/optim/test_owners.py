@@ -10,14 +10,15 @@ from torch import nn
 
 from olmo_resume.config import ModelConfig, OptimizerConfig, config_from_dict
 from olmo_resume.config.imports import import_name
+from olmo_resume.config.roles import Role
 from olmo_resume.config.sections import CustomOptimizerConfig, GroupConfig
 from olmo_resume.distributed import owners as owners_module
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard
-from olmo_resume.engine.roles import roles_of
 from olmo_resume.errors import ConfigError, UserError
+from olmo_resume.model.roles import roles_of
 from olmo_resume.model.transformer import Transformer
-from olmo_resume.optim.groups import Role, parameter_groups
+from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.muon import orthogonalize
 from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.optim.per_parameter import PART_NAME

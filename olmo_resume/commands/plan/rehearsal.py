@@ -35,7 +35,7 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
 from olmo_resume.kernels import selection
 from olmo_resume.model.attention.varlen import backward_workspace_bytes
-from olmo_resume.model.custom.model import CustomModel
+from olmo_resume.model.build import build_spec
 
 MOST_RANKS = 65_536
 _PROCESSORS = 132  # An H100's. Attention's backward pass needs more memory on more of them.
@@ -62,10 +62,10 @@ def rehearse(
     size = min(size, batch_size) if isinstance(size, int) else 1
     terms = -(-batch_size // size) * config.context_parallel
     nodes = tuple(rank // ranks_per_node for rank in range(ranks))
-    custom, stepped = CustomModel(config) if config.model.custom else None, True
+    spec, stepped = build_spec(config), True
     with fake_rank(nodes, torch.device("cpu")) as world:
         with _Ledger(nodes) as ledger:
-            engine = TransformerEngine(config, world, custom)
+            engine = TransformerEngine(config, world, spec)
             rounds = sum(1 for _ in engine.model.assignment.rounds(terms, 0))
             try:
                 _step(engine, size, terms, ledger)

@@ -110,18 +110,17 @@ def plan(
 
 def _sizes(config: TrainConfig) -> tuple[int, int, int, float]:
     """The parameters, those that train, the values of their optimizer, and the FLOPs a token."""
+    flops: float
     if config.model.custom is None:
         counts = {name: math.prod(shape) for name, shape in parameter_shapes(config.model).items()}
         trained, roles, flops = counts, None, flops_per_token(config.model)
     else:  # Only this needs torch.
-        from olmo_resume.engine.roles import roles_of
-        from olmo_resume.model.custom.model import CustomModel
+        from olmo_resume.model.build import build_spec
 
-        model = CustomModel(config)
-        parameters, flops = dict(model.module.named_parameters()), model.flops_per_token
-        counts = {name: each.numel() for name, each in parameters.items()}
-        trained = {name: counts[name] for name, each in parameters.items() if each.requires_grad}
-        roles = roles_of(model.module, config.model)
+        spec = build_spec(config)
+        counts = {name: math.prod(shape) for name, shape in spec.shapes.parameters.items()}
+        trained = {name: count for name, count in counts.items() if name not in spec.shapes.frozen}
+        roles, flops = spec.shapes.roles, spec.flops_per_token
     state = sum(
         trained.get(name, 0) * (1 if group.rule in ("lionw", "muon") else 2)
         for group in parameter_groups(counts, config.optimizer, roles)

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from olmo_resume.model.pieces import Piece
+from olmo_resume.model.pieces import SequencePiece
 
 _LENGTH = 16
 _ROUNDING = 0.05  # Of 16-bit logits, relative to their length.
 
 
-class _Unattending(Piece):
+class _Unattending(SequencePiece):
     """Under it, attention passes nothing on."""
 
     def attend(self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:

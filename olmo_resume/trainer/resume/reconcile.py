@@ -109,7 +109,7 @@ def reconcile(
     if not training_alike(then, now):
         changes = [change for change in changes if change.key != "callbacks"]
         changes.append(Change("callbacks", then, now, "training"))
-    inherited = inheritance(engine, source)
+    inherited = inheritance(engine.spec.shapes, source)
     if inherited is None or any(change.kind == "structural" for change in changes):
         refuse_other_model(engine, source, changes, _SAME_MODEL)
 

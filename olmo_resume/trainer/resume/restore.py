@@ -12,6 +12,7 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.data.index import DataIndex
 from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.engine.trial import try_model
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.progress import Progress
 from olmo_resume.trainer.data import TrainingData
@@ -138,7 +139,7 @@ class Restorer:
 
     def try_model(self) -> None:
         size = min(self.state.steering.microbatch_size, self.engine.config.global_train_batch_size)
-        self.engine.try_custom_model(self.data.dataset.blank(size))
+        try_model(self.engine, self.data.dataset.blank(size))
         refuse_failed_stages(self.stage_trials, self.engine)
         self.environment |= self.engine.promise.record
 

@@ -3,9 +3,9 @@
 from torch import nn
 
 from olmo_resume.config import ModelConfig
+from olmo_resume.config.roles import Role, role_by_name
 from olmo_resume.model.block import Block
 from olmo_resume.model.transformer import Transformer
-from olmo_resume.optim.groups import Role, role_by_name
 
 
 def roles_of(model: nn.Module, config: ModelConfig) -> dict[str, Role]:

@@ -1,8 +1,8 @@
-"""A user's module, called as the built-in model is."""
+"""Makes the module that `model.custom` builds into a `ModelSpec`."""
 
 import inspect
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.distributed.shards import Shard
 from olmo_resume.errors import ConfigError
-from olmo_resume.model.custom import units
+from olmo_resume.model.custom import splitting, units
 from olmo_resume.model.custom.build import build_custom
-from olmo_resume.model.custom.losses import add_loss
 from olmo_resume.model.custom.origins import origins_in
 from olmo_resume.model.loss import Losses, LossSettings, losses_from_logits
+from olmo_resume.model.named_losses import add_loss
+from olmo_resume.model.pieces import SequencePiece
+from olmo_resume.model.spec import ModelSpec
 from olmo_resume.model.transformer import Head, Transformer
 
 log = logging.getLogger(__name__)
@@ -28,18 +29,17 @@ _SOURCES = {
 }
 
 
-class CustomModel:
-    """Shard `module` and its `layers`, then `initialize` the shards or load them."""
+class ModuleSpec(ModelSpec):
+    regular = False
+    adds_losses = True
 
     def __init__(self, config: TrainConfig) -> None:
         assert config.model.custom is not None
         self.name, self._vocabulary = config.model.custom.name, config.model.vocab_size
-        self._config = config
-        self.module, self._initial = build_custom(config)
-        self.origins = origins_in(self.module)
-        self.parameter_count = sum(each.numel() for each in self.module.parameters())
-        self.flops_per_token = getattr(self.module, "flops_per_token", 6 * self.parameter_count)
-        self.layers = units.find_layers(self.module)
+        module, self._initial = build_custom(config)
+        super().__init__(config, module, units.find_layers(module), origins_in(module))
+        count = sum(each.numel() for each in module.parameters())
+        self.flops_per_token = getattr(module, "flops_per_token", 6 * count)
         for key in ("compile", "activation_checkpointing"):
             if getattr(config, key) and not self.layers:
                 raise ConfigError(
@@ -65,23 +65,39 @@ class CustomModel:
         # Before FSDP2's hook, which must find the loss among the outputs.
         self.module.register_forward_hook(lambda _, __, out: self._finish and self._finish(out))
 
-    def initialize(self, shards: Mapping[str, Shard]) -> None:
-        if shards and not self._initial:  # A rollback, or a start that has rebuilt the model.
-            self._initial = build_custom(self._config)[1]
-        for name, shard in shards.items():
-            if count := len(shard.local):
-                values = self._initial[name](shard.first_row, shard.first_row + count)
-                if values.isnan().any():
-                    raise ConfigError(
-                        f"model.custom: {self.name} leaves {name} unfilled, or NaN. "
-                        "Give it values, with torch.nn.init for one."
-                    )
-                shard.local.copy_(values)
+    def initial_rows(self, name: str, start: int, stop: int) -> Tensor:
+        if not self._initial:  # They were forgotten, and a rollback has gone back to the start.
+            self._initial = build_custom(self.config)[1]
+        values = self._initial[name](start, stop)
+        if values.isnan().any():
+            raise ConfigError(
+                f"model.custom: {self.name} leaves {name} unfilled, or NaN. "
+                "Give it values, with torch.nn.init for one."
+            )
+        return values
 
     def forget_initial_values(self) -> None:
         self._initial = {}
 
-    def __call__(
+    def units(self) -> list[nn.Module]:
+        return units.separable(super().units(), self.module)
+
+    def obstacle_to_cutting(
+        self, logits_of: Callable[[Tensor, SequencePiece], Tensor]
+    ) -> str | None:
+        embedding = self.module.get_submodule("transformer.wte")
+        return splitting.obstacle(logits_of, embedding, self.config.model.max_sequence_length)
+
+    def settings_read(self, config: TrainConfig) -> list[object]:
+        """The user's function is given the whole config. It is called again for these too."""
+        losses = [
+            config.fused_loss,
+            config.softmax_auxiliary_loss,
+            config.auxiliary_loss_multiplier,
+        ]
+        return [*super().settings_read(config), *losses, config.data.generate_doc_lengths]
+
+    def forward(
         self, input_ids: Tensor, *, labels: Tensor | None, loss: LossSettings | None, **masks: Any
     ) -> Tensor | Losses:
         if self._has_built_in_head:

@@ -1,0 +1,143 @@
+"""All that the engine knows of a model. `builtin.py` and `custom/adapter.py` implement it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.roles import Role
+from olmo_resume.distributed.shards import Shard
+from olmo_resume.model.custom import origins
+from olmo_resume.model.loss import Losses, LossSettings
+from olmo_resume.model.pieces import SequencePiece
+from olmo_resume.model.roles import roles_of
+from olmo_resume.model.sizes import Shapes
+from olmo_resume.model.transformer import Transformer
+
+_ONE_IN = {"one_in_two": 2, "one_in_three": 3, "one_in_four": 4, "one_in_five": 5}
+_SMALLEST_UNIT_BY_SIZE = 100_000_000  # Parameters; the threshold of FSDP's size-based policy.
+
+
+@dataclass(frozen=True)
+class ModelShapes:
+    """A model's tensors by name, as plain values."""
+
+    parameters: Shapes
+    buffers: Shapes  # Those that are saved.
+    roles: Mapping[str, Role]
+    frozen: frozenset[str]
+    # For a model that may add to another: the names that its parameters had in that one.
+    origins: Mapping[str, str] | None
+
+    @property
+    def weights(self) -> Shapes:
+        """Under the names that they have in a checkpoint."""
+        return {f"model/{name}": shape for name, shape in (self.parameters | self.buffers).items()}
+
+    def inherited_names(
+        self, saved: Shapes, saved_config: Mapping[str, Any]
+    ) -> dict[str, str] | None:
+        """The saved name of each tensor that has one, if this model only adds to the saved one.
+
+        None if it is the very same model, or lacks or has resized something.
+        """
+        ours = self.parameters | self.buffers
+        if self.origins is None or ours == saved:
+            return None
+        built_in = not saved_config.get("model", {}).get("custom")
+        found = origins.match(ours, self.origins, saved, saved_as_built=built_in)
+        fits = all(ours[name] == saved[old] for name, old in found.items())
+        return found if fits and set(found.values()) == saved.keys() else None
+
+
+class ModelSpec(ABC):
+    """A config's model, with its parameters on the meta device. One engine shards it, in place."""
+
+    name: str  # For messages.
+    flops_per_token: float
+    # Whether every pass is known to call each layer once, use every parameter, and keep nothing.
+    # A model that is not is tried before it is trained, and watched while it is.
+    regular: bool
+    adds_losses: bool  # Whether a pass may call `add_loss`.
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        module: nn.Module,
+        layers: list[nn.Module],
+        origins: Mapping[str, str] | None = None,
+    ) -> None:
+        """`layers` are the parts that are compiled, and that run in fp8."""
+        self.config, self.module, self.layers = config, module, layers
+        parameters = dict(module.named_parameters())
+        self.shapes = ModelShapes(
+            parameters={name: tuple(each.shape) for name, each in parameters.items()},
+            buffers=_saved_buffers(module),
+            roles=roles_of(module, config.model),
+            frozen=frozenset(name for name, each in parameters.items() if not each.requires_grad),
+            origins=origins,
+        )
+
+    @abstractmethod
+    def initial_rows(self, name: str, start: int, stop: int) -> Tensor:
+        """These rows of a parameter's first values, whichever rank asks for them."""
+
+    @abstractmethod
+    def forward(
+        self, input_ids: Tensor, *, labels: Tensor | None, loss: LossSettings | None, **inputs: Any
+    ) -> Tensor | Losses:
+        """The logits, or with `labels` the losses. The arguments are `Transformer.forward`'s.
+
+        Further losses and counts go to `add_loss` and `add_count`.
+        """
+
+    def initialize(self, shards: Mapping[str, Shard]) -> None:
+        for name, shard in shards.items():
+            if count := len(shard.local):
+                start = shard.first_row
+                shard.local.copy_(self.initial_rows(name, start, start + count))
+
+    def forget_initial_values(self) -> None:  # noqa: B027
+        """Free any memory that `initial_rows` needs. It still works afterwards."""
+
+    def units(self) -> list[nn.Module]:
+        """The modules that are gathered apart from the rest. Ordered sums ignore the choice."""
+        config, module = self.config, self.module
+        strategy = (config.fsdp and config.fsdp.wrapping_strategy) or "by_block"
+        units = self.layers[:: _ONE_IN.get(strategy, 1)]
+        if "size" in strategy and isinstance(module, Transformer) and not config.model.weight_tying:
+            units += [module.transformer.wte, module.transformer.ff_out]
+        if strategy == "size_based":
+            sizes = {unit: sum(p.numel() for p in unit.parameters()) for unit in units}
+            return [unit for unit in units if sizes[unit] >= _SMALLEST_UNIT_BY_SIZE]
+        return units
+
+    def obstacle_to_cutting(
+        self, logits_of: Callable[[Tensor, SequencePiece], Tensor]
+    ) -> str | None:
+        """Why context parallelism would make another model of it, if so. It may run `logits_of`."""
+        return None
+
+    def use_attention(self, kernel: str) -> None:
+        for module in self.module.modules():
+            if isinstance(module, Transformer):
+                module.use_attention(kernel)
+
+    def serves(self, config: TrainConfig) -> bool:
+        """Whether that config would build this very model."""
+        return self.settings_read(config) == self.settings_read(self.config)
+
+    def settings_read(self, config: TrainConfig) -> list[object]:
+        return [config.model, config.seed, config.activation_checkpointing]
+
+
+def _saved_buffers(model: nn.Module) -> Shapes:
+    shapes = {}
+    for name, buffer in model.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        if attribute not in model.get_submodule(owner)._non_persistent_buffers_set:
+            shapes[name] = tuple(buffer.shape)
+    return shapes
