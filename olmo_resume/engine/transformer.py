@@ -56,6 +56,7 @@ class Measurement:
     marks: tuple[Sequence[Tensor], ...]
     named_losses: dict[str, float] = field(default_factory=dict)  # What was given to `add_loss`.
     counts: Counts = field(default_factory=Counts)  # What was given to `add_count`.
+    metrics: dict[str, Any] = field(default_factory=dict)  # The model's own entries in the row.
 
     @property
     def finite(self) -> bool:
@@ -190,8 +191,14 @@ class TransformerEngine(Engine[Optimizer]):
         self._spoiled.zero_()
 
     def update(
-        self, gradients: Mapping[str, Shard], factors: Mapping[str, float], learning_rate: float
+        self,
+        gradients: Mapping[str, Shard],
+        factors: Mapping[str, float],
+        learning_rate: float,
+        counts: Counts | None = None,
     ) -> None:
+        """`counts` are those of the measurement that gave the gradients."""
+        self.spec.after_update(counts or Counts())
         self._share_digests(self.optimizer.step(gradients, factors, learning_rate))
 
     def forward(
@@ -346,6 +353,7 @@ class TransformerEngine(Engine[Optimizer]):
             marks=sums.marks,
             named_losses=table.means(sums.losses[2:], counted[kinds:]),
             counts=sums.named_counts,
+            metrics=self.spec.metrics(data.start.step + 1, sums.named_counts),
         )
 
 

@@ -121,6 +121,13 @@ class ModelSpec(ABC):
         """Why context parallelism would make another model of it, if so. It may run `logits_of`."""
         return None
 
+    def metrics(self, step: int, counts: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Entries for that step's row, from its counts."""
+        return {}
+
+    def after_update(self, counts: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """Move the state that follows a step's counts, and not its gradients."""
+
     def use_attention(self, kernel: str) -> None:
         for module in self.module.modules():
             if isinstance(module, Transformer):
