@@ -4,12 +4,12 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from olmo_resume.runs.text import printable
-from olmo_resume.storage.files import spell_out_floats
+from olmo_resume.storage.files import redact, spell_out_floats
 
 
 def local_path(text: str) -> Path:
@@ -39,6 +39,21 @@ def show_result(result: Any, lines: Iterable[str], *, json: bool) -> None:
         print(as_json(result))
     else:
         show(*lines)
+
+
+def as_table(rows: Sequence[Sequence[str]], *, left: Collection[int] = (0,)) -> list[str]:
+    """The rows in columns, set to the right as numbers are, but for those in `left`."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def padded(place: int, cell: str) -> str:
+        return cell.ljust(widths[place]) if place in left else cell.rjust(widths[place])
+
+    return ["  ".join(padded(*each) for each in enumerate(row)).rstrip() for row in rows]
+
+
+def show_error(message: str) -> None:
+    print(f"error: {printable(redact(message))}", file=sys.stderr)
 
 
 def as_size(size_bytes: int) -> str:

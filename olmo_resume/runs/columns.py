@@ -1,6 +1,7 @@
 """A run's metrics as arrays, read at the speed that a million rows call for."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from pathlib import Path
@@ -19,10 +20,18 @@ Columns = dict[str, np.ndarray]
 _ABSENT_BITS = 0x7FF8_0000_0000_0ABC
 _ABSENT = float(np.int64(_ABSENT_BITS).view(np.float64))
 _CHUNK_BYTES = 1 << 20
+_UNREADABLE = ValueError, msgspec.DecodeError, RecursionError  # NaN, or damage.
+_NO_FIELD_NAME = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')  # msgspec takes none of these.
 
 
 def present(column: np.ndarray) -> np.ndarray:
     return column.view(np.int64) != _ABSENT_BITS
+
+
+def logged(columns: Columns, key: str) -> tuple[np.ndarray, np.ndarray]:
+    """The steps that have a value of this key, and those values."""
+    rows = present(columns[key])
+    return columns["step"][rows], columns[key][rows]
 
 
 def select(columns: Columns, rows: Any) -> Columns:
@@ -34,37 +43,55 @@ def between(columns: Columns, first: int, last: int) -> Columns:
     return select(columns, slice(*np.searchsorted(columns["step"], [first, last + 1])))
 
 
+def logged_keys(folder: Path) -> list[str]:
+    """Every key that any row has, in the order of their first rows."""
+    decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
+    found: dict[str, Any] = {}
+    for chunk in _chunks(Path(folder, METRICS)):
+        try:
+            rows: Iterable[Any] = decoder.decode_lines(chunk)
+        except _UNREADABLE:
+            rows = filter(None, map(jsonl.decode, chunk.splitlines()))
+        for row in rows:
+            found.update(row)
+    return list(found)
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with jsonl.reading(path) as file:
+        while chunk := file.read(_CHUNK_BYTES) + jsonl.read_line(file):
+            yield chunk
+
+
 def read_columns(folder: Path, keys: Iterable[str], log: str = METRICS) -> Columns:
     """`step`, and a float64 array for each key. A digest becomes a number that is only for `==`."""
     path = Path(folder, log)
     fields = {f"field{number}": key for number, key in enumerate(dict.fromkeys(keys))}
     specs: list[Any] = [
-        (name, str, None) if key.endswith("digest") else (name, float, _ABSENT)
+        (name, str, None) if _is_digest(key) else (name, float, _ABSENT)
         for name, key in fields.items()
     ]
-    row_type = msgspec.defstruct("Row", [("step", int), *specs], rename=fields, gc=False)
+    is_quick = not any(map(_NO_FIELD_NAME.search, fields.values()))
+    renamed = fields if is_quick else None
+    row_type = msgspec.defstruct("Row", [("step", int), *specs], rename=renamed, gc=False)
     decoder = msgspec.json.Decoder(row_type)
     chunks: dict[str, list[np.ndarray]] = {key: [np.empty(0)] for key in ("step", *fields.values())}
     damaged = 0
-    with jsonl.reading(path) as file:
-        while chunk := file.read(_CHUNK_BYTES) + jsonl.read_line(file):
-            try:
-                rows = decoder.decode_lines(chunk)
-                if any(abs(row.step) >= 2**53 for row in rows):  # type: ignore[attr-defined]
-                    raise ValueError("no step is that large")
-            except (ValueError, msgspec.DecodeError, RecursionError):  # NaN, or damage.
-                rows = []
-                for line in chunk.splitlines(keepends=True):
-                    if (record := jsonl.decode(line)) is None:
-                        damaged += jsonl.is_damage(line)
-                    else:
-                        values = [_value(key, record.get(key)) for key in fields.values()]
-                        rows.append(row_type(record["step"], *values))
-            for name, key in {"step": "step", **fields}.items():
-                items: Iterable[Any] = map(attrgetter(name), rows)
-                if key.endswith("digest"):
-                    items = [_ABSENT if text is None else hash(text) for text in items]
-                chunks[key].append(np.fromiter(items, np.float64, len(rows)))
+    for chunk in _chunks(path):
+        rows = _decoded(decoder, chunk) if is_quick else None
+        if rows is None:
+            rows = []
+            for line in chunk.splitlines(keepends=True):
+                if (record := jsonl.decode(line)) is None:
+                    damaged += jsonl.is_damage(line)
+                else:
+                    values = [_value(key, record.get(key)) for key in fields.values()]
+                    rows.append(row_type(record["step"], *values))
+        for name, key in {"step": "step", **fields}.items():
+            items: Iterable[Any] = map(attrgetter(name), rows)
+            if _is_digest(key):
+                items = [_ABSENT if text is None else hash(text) for text in items]
+            chunks[key].append(np.fromiter(items, np.float64, len(rows)))
     jsonl.warn_of_damage(path, damaged)
     columns = {key: np.concatenate(chunks.pop(key)) for key in list(chunks)}
     steps = columns["step"] = columns["step"].astype(np.int64)
@@ -76,8 +103,20 @@ def read_columns(folder: Path, keys: Iterable[str], log: str = METRICS) -> Colum
     return columns
 
 
+def _decoded(decoder: msgspec.json.Decoder, chunk: bytes) -> list[Any] | None:
+    try:
+        rows = decoder.decode_lines(chunk)
+    except _UNREADABLE:
+        return None
+    return rows if all(abs(row.step) < 2**53 for row in rows) else None
+
+
+def _is_digest(key: str) -> bool:
+    return key.startswith(("data/", "state/")) and key.endswith("digest")
+
+
 def _value(key: str, value: Any) -> Any:
-    if key.endswith("digest"):
+    if _is_digest(key):
         return None if value is None else str(value)
     if isinstance(value, int | float):
         with suppress(OverflowError):

@@ -66,6 +66,7 @@ class Event(Struct):
     data: Any = None
     run_id: str | None = None
     save_id: str | None = None
+    checkpoint: str | None = None
     exact: bool | None = None  # None while it is not shown.
     reasons: list[str] = field(default_factory=list)
     changes: list[SettingChange] = field(default_factory=list)
@@ -88,6 +89,7 @@ class Event(Struct):
     staged: dict[str, Any] | None = None  # The value in force of each key that a stage sets.
     id: str | None = None
     content: dict[str, Any] | None = None
+    scores: dict[str, float] = field(default_factory=dict)  # The log has each as a field.
 
 
 class Launch:
@@ -129,6 +131,8 @@ class Timeline:
             raise UserError(f"{folder} {problem}. Give a run's save_folder, on a local disk.")
         groups: list[list[Event]] = []
         for record in read_events(self.folder):
+            if record["event"] == "evaluation":
+                record["scores"] = {k: v for k, v in record.items() if k.startswith("eval/")}
             try:
                 event = msgspec.convert(record, Event)
             except (msgspec.ValidationError, UnicodeError) as error:

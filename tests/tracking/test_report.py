@@ -1,3 +1,4 @@
+import base64
 import json
 import math
 import random
@@ -10,8 +11,9 @@ from playwright.sync_api import sync_playwright
 
 from olmo_resume.commands.main import main
 from olmo_resume.commands.report import curves
+from olmo_resume.commands.report.charts import Chart, Curve
 from olmo_resume.commands.report.page import write_report
-from olmo_resume.commands.report.spikes import describe_spikes
+from olmo_resume.commands.report.sections.spikes import describe_spikes
 from olmo_resume.data.tokenizer import load_tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError
@@ -20,6 +22,7 @@ from tests.conftest import unavailable
 from tests.tracking.logs import CE, FakeRun, damage
 
 HOSTILE = "</script></pre><img src=x onerror=\"document.title='taken'\"> &amp; {{ 7 * 7 }} é"
+HELD, NAMES = "eval/held/CrossEntropyLoss", ("low", "high", "cooldown")
 QUIET_BROWSER = [
     "--disable-gpu",
     "--disable-quic",
@@ -148,6 +151,94 @@ def test_the_mix_and_each_sources_loss_are_drawn(tmp_path, browser):
     assert (losses["math"]["x"], set(losses["math"]["y"])) == (list(range(21, 31)), {1.5})
 
 
+def study(folder):
+    """Two rates, and a cooldown from step 60 of the first. The second's batch doubles there."""
+    runs = {}
+    for name, rate in ("low", 1e-3), ("high", 3e-3), ("cooldown", 1e-3):
+        settings = {"run_name": name, "optimizer": {"learning_rate": rate}}
+        settings["callbacks"] = [{"name": "a.B", "args": {"note": HOSTILE[:40] * (name == "high")}}]
+        settings["compile"] = {"mode": "default"} if name == "high" else None
+        runs[name] = FakeRun(folder / name, settings)
+    runs["cooldown"].step = 60
+    runs["cooldown"].note("resume", save_id="a", checkpoint="/moved/low/step60")
+    for name, run in runs.items():
+        for step in range(run.step + 1, 81 if name == "cooldown" else 101):
+            row = {"throughput/total_tokens": 10 * step + 10 * max(step - 60, 0) * (name == "high")}
+            row |= {HELD: len(name) / step} if step % 30 == 0 or step == 80 else {}
+            row |= {HOSTILE: step, "my/words": "text"} if name == "high" and step == 50 else {}
+            run.train(step, **row)
+            if step == 60:
+                run.note("save", save_id="a" if name == "low" else "b")
+    runs["high"].note("evaluation", **{"eval/downstream/piqa_acc": 0.5})
+    return [run.folder for run in runs.values()]
+
+
+def test_the_summary_has_the_settings_that_differ_the_last_scores_and_the_trunk(tmp_path):
+    low, high, cooldown = write_report(folders := study(tmp_path), tmp_path / "r.html")
+    keys = "optimizer.learning_rate", "compile", "callbacks[0].args.note"
+    assert low["settings"] == dict(zip(keys, (1e-3, None, ""), strict=True))
+    assert high["settings"] == dict(
+        zip(keys, (3e-3, {"mode": "default"}, HOSTILE[:40]), strict=True)
+    )
+    assert high["scores"] == {
+        HELD: {"step": 90, "value": 4 / 90},
+        "eval/downstream/piqa_acc": {"step": 100, "value": 0.5},
+    }
+    assert (low["trunk"], cooldown["trunk"]) == (None, {"name": "low", "step": 60})
+    with (folders[0] / "events.jsonl").open("a") as events:  # Step 60 is then another one.
+        events.write('{"step": 70, "event": "rollback", "to_step": 50}\n')
+    assert write_report(folders, tmp_path / "r.html")[2]["trunk"] is None
+
+
+def test_a_study_is_compared_in_chromium(tmp_path, browser):
+    write_report(study(tmp_path)[1:], output := tmp_path / "report.html")  # It finds the trunk.
+    with opened(browser, output) as page:
+        titles = page.locator("figcaption span").all_text_contents()
+        assert titles[1:3] + titles[-1:] == ["eval/downstream/piqa_acc", HELD, HOSTILE]
+        high = page.locator("#runs tbody tr").first.inner_text()
+        assert all(text in high for text in ("0.003", "{mode: default}", HOSTILE[:40], "at 90"))
+        assert page.locator("img").count() == 0
+        page.get_by_role("columnheader", name="learning_rate").click()
+        assert "from low at step 60" in page.locator("#runs tbody tr").first.inner_text()
+
+        def ends(chart="ce"):
+            found = traces(page, chart)
+            return [(found[name]["x"][0], found[name]["x"][-2]) for name in NAMES]
+
+        assert ends() == [(1, 60), (1, 100), (60, 80)]
+        assert ends(page.locator(".chart").nth(2).get_attribute("id"))[2] == (60, 80)
+        page.select_option("#axis", "tokens")
+        assert ends() == [(10, 600), (10, 1400), (600, 800)]
+        page.select_option("#axis", "time")
+        assert ends() == [(1, 60), (1, 100), (60, 80)]
+        page.locator("#smoothing").fill("100")
+        drawn = traces(page, "ce")
+        rough, smooth = (
+            np.diff(drawn[name]["y"][:-1]).std() for name in ("high", "high, smoothed")
+        )
+        assert smooth < rough / 5
+        assert drawn["cooldown, smoothed"]["y"][0] == drawn["low, smoothed"]["y"][-2]
+        page.get_by_role("button", name="high").click()
+        assert "high" not in traces(page, "ce")
+        page.set_viewport_size({"width": 380, "height": 800})
+        page.wait_for_function("() => document.documentElement.scrollWidth <= 380")
+
+
+def test_status_of_several_runs_is_a_table_that_one_bad_folder_does_not_hide(tmp_path, capsys):
+    folders = [*map(str, study(tmp_path))]
+    assert main(["status", *folders, "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert {run["run"]: run["step"] for run in found} == dict(
+        zip(folders, (100, 100, 80), strict=True)
+    )
+    assert main(["status", str(tmp_path / "none"), *folders]) == 2
+    printed = capsys.readouterr()
+    heading, *lines = printed.out.splitlines()
+    assert "none holds no log" in printed.err and [line.split()[0] for line in lines] == folders
+    end = heading.index("Loss") + 4
+    assert [line[end - 6 : end] for line in lines] == [f"{run['loss']:.4f}" for run in found]
+
+
 def test_one_high_step_in_a_million_is_still_drawn(tmp_path, browser):
     losses = np.random.default_rng(0).normal(3, 0.05, 1_000_000).round(3)
     losses[[123_456, 777_777]] = 9, 1
@@ -157,6 +248,7 @@ def test_one_high_step_in_a_million_is_still_drawn(tmp_path, browser):
     assert output.stat().st_size < 7e6
     with opened(browser, output) as page:
         line = traces(page, "ce")[tmp_path.name]
+        assert page.locator("figcaption span").all_text_contents()[1:] == ["Cross-entropy variance"]
     points = dict(zip(line["x"], line["y"], strict=True))
     assert (points[123_456], points[777_777]) == (9, 1) and len(points) < 2100
 
@@ -164,8 +256,24 @@ def test_one_high_step_in_a_million_is_still_drawn(tmp_path, browser):
 def test_thinning_keeps_gaps_and_every_step_near_an_event():
     steps, values = np.arange(300_007), np.random.default_rng(0).normal(size=300_007)
     values[5003] = math.nan
-    kept = curves.thin(steps, values, [200_000])
+    kept = curves.thin(steps, values, [200_000], 40_000)
     assert {0, 5003, *range(199_950, 200_050), 300_006} <= set(kept) and len(kept) < 41_000
+
+
+def test_a_small_share_of_the_page_keeps_each_spike_and_the_true_mean():
+    steps, values = np.arange(100_000), np.random.default_rng(0).normal(size=100_000)
+    spikes = [*range(500, 100_000, 1000), *range(503, 100_000, 1000)]
+    values[spikes] = np.linspace(10, 50, len(spikes))
+    packed = curves.pack(Curve(Chart("a", "A", smooth=True), steps, values), [], 4000)
+    drawn = np.frombuffer(base64.b64decode(packed["x"]), "<i4")
+    means = np.frombuffer(base64.b64decode(packed["means"]["y"]), "<f4")
+    assert set(spikes) <= set(drawn) and len(drawn) + len(means) <= 4000
+    assert means.mean() == pytest.approx(values.mean(), rel=1e-3)
+
+
+def test_a_runs_curves_share_its_points():
+    many = [Curve(Chart("a", "A"), np.arange(n), np.zeros(n)) for n in (10**5, 10, 10**5)]
+    assert sum(curves.share_out(many, 10_000)[::2]) == 10_000 - 10
 
 
 def test_time_and_steps_lost_add_up(tmp_path, capsys):

@@ -6,7 +6,7 @@ from olmo_resume.commands.common import as_size, local_path, show_result
 from olmo_resume.errors import require
 from olmo_resume.runs.history import in_words
 
-HELP = "draw curves, resumes, spikes and variance on one HTML page that works offline"
+HELP = "compare runs on one HTML page that works offline: settings, scores, curves and spikes"
 EXAMPLE = "olmo-resume report runs/first runs/second --output report.html"
 
 

@@ -1,6 +1,5 @@
-"use strict";
+// The charts, and the controls that change them.
 
-const BUCKETS = 1000; // About one for each pixel across.
 const SYMBOLS = {
   resume: "triangle-right",
   change: "diamond",
@@ -8,80 +7,104 @@ const SYMBOLS = {
   spike: "triangle-down",
   "non-finite": "x",
 };
-const runs = JSON.parse(document.getElementById("plots").textContent);
-const charts = [...document.querySelectorAll(".chart")];
+const TIME_UNITS = [["days", 86400], ["hours", 3600], ["minutes", 60], ["seconds", 1]];
+const DRAWN_UNSEEN = 30; // Further charts are drawn once they scroll into view.
+const all = (selector, within = document) => [...within.querySelectorAll(selector)];
+const charts = all(".chart");
 const style = getComputedStyle(document.documentElement);
 const color = (name) => style.getPropertyValue(`--${name === "non-finite" ? "spike" : name}`).trim();
 // Plotly reads some HTML in its labels, and names and settings are the user's text.
 const plain = (text) => text.replace(/[&<>]/g, (character) => `&#${character.charCodeAt(0)};`);
-const bytes = (base64) => Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
 
-let extent = [Infinity, -Infinity];
-for (const run of runs) {
-  for (const curve of [run.lines, ...run.branches].flatMap(Object.values)) {
-    curve.x = new Int32Array(bytes(curve.x).buffer);
-    curve.y = new Float32Array(bytes(curve.y).buffer);
-    if (curve.x.length) {
-      extent = [Math.min(extent[0], curve.x[0]), Math.max(extent[1], curve.x.at(-1))];
+const state = { axis: "steps", title: "step", unit: 1, whole: [0, 1], view: [0, 1], horizon: 0, hidden: new Set() };
+const placeOn = (track) => (step) => position(track, state.axis, step) / state.unit;
+const shownRuns = () => [...runs.entries()].filter(([index]) => !state.hidden.has(index));
+
+function extent(axis) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const track of runs.flatMap((run) => [run, ...run.branches])) {
+    const ends = Object.values(track.lines).flatMap(({ x }) => (x.length ? [x[0], x.at(-1)] : []));
+    for (const end of ends.map((step) => position(track, axis, step)).filter(Number.isFinite)) {
+      [low, high] = [Math.min(low, end), Math.max(high, end)];
     }
   }
-  const { x, y } = run.lines.ce;
-  y.forEach((value, i) => {
-    if (!Number.isFinite(value) && (i === 0 || Number.isFinite(y[i - 1]))) {
-      run.marks.push({ kind: "non-finite", step: x[i], text: `The loss is ${value}` });
-    }
-  });
-}
-const margin = Math.max((extent[1] - extent[0]) / 100, 1);
-const whole = extent[0] <= extent[1] ? [extent[0] - margin, extent[1] + margin] : [0, 1];
-let view = whole;
-
-// The lowest and highest point of each bucket in view, so that no spike falls between pixels.
-function thin({ x, y }, points) {
-  const width = (view[1] - view[0]) / BUCKETS;
-  const bucket = (i) => Math.floor((x[i] - view[0]) / width);
-  for (let i = 0; i < x.length; ) {
-    if (x[i + 1] < view[0] || x[i - 1] > view[1]) {
-      i++;
-      continue;
-    }
-    let [low, high] = [i, i];
-    for (const first = bucket(i); i < x.length && bucket(i) === first; i++) {
-      if (!Number.isFinite(y[i])) continue;
-      if (y[i] < y[low] || !Number.isFinite(y[low])) low = i;
-      if (y[i] > y[high] || !Number.isFinite(y[high])) high = i;
-    }
-    for (const j of new Set([Math.min(low, high), Math.max(low, high)])) {
-      points.x.push(x[j]);
-      points.y.push(Number.isFinite(y[j]) ? y[j] : null);
-    }
-  }
-  points.x.push(null);
-  points.y.push(null);
-  return points;
+  return low <= high ? [low, high] : [0, 1];
 }
 
-function line(curves, name, colorName) {
+function useAxis(axis) {
+  const [low, high] = extent(axis);
+  const [name, seconds] = TIME_UNITS.find(([, size]) => high >= 3 * size) ?? TIME_UNITS.at(-1);
+  const margin = Math.max((high - low) / 100, axis === "steps" ? 1 : high / 1000);
+  state.axis = axis;
+  state.title = { steps: "step", tokens: "tokens", time: `${name} of training` }[axis];
+  state.unit = axis === "time" ? seconds : 1;
+  state.whole = [(low - margin) / state.unit, (high + margin) / state.unit];
+  return show(state.whole);
+}
+
+// One trace for the curves of several tracks.
+function line(chart, pairs, name, colorName) {
+  const buckets = Math.min(chart.clientWidth || 400, 1000);
+  const points = { x: [], y: [], customdata: [] };
+  for (const [track, curve] of pairs) thin(curve, placeOn(track), state.view, buckets, points);
+  const sparse = pairs.length === 1 && pairs[0][1].x.length <= (chart.id.startsWith("metric") ? 25 : 1);
   return {
-    ...curves.reduce((points, curve) => thin(curve, points), { x: [], y: [] }),
-    mode: curves.length === 1 && curves[0].x.length === 1 ? "markers" : "lines",
+    ...points,
+    mode: sparse ? "lines+markers" : "lines",
     meta: plain(name),
     line: { color: color(colorName), width: 1.3, simplify: false },
-    hovertemplate: "%{meta}<br>step %{x:,}: %{y:.5g}<extra></extra>",
+    marker: { size: 5 },
+    hovertemplate: "%{meta}<br>step %{customdata:,}: %{y:.5g}<extra></extra>",
   };
+}
+
+function sharedLines(chart) {
+  const smooth = state.horizon && "smooth" in chart.dataset;
+  const [behind, front] = [[], []];
+  for (const [index, run] of shownRuns()) {
+    const tint = run.until === null ? `run${index % 20}` : "trunk";
+    const branches = run.branches.filter(({ lines }) => lines[chart.id]).map((at) => [at, at.lines[chart.id]]);
+    if (branches.length) behind.push(line(chart, branches, `${run.name}, abandoned`, "branch"));
+    if (!run.lines[chart.id]) continue;
+    const raw = line(chart, [[run, rawCurve(run, chart.id)]], run.name, tint);
+    if (smooth) {
+      behind.push({ ...raw, opacity: runs.length > 6 ? 0.15 : 0.25 }); // So that spikes still show.
+      const average = smoothCurve(run, chart.id, state.horizon);
+      front.push(line(chart, [[run, average]], `${run.name}, smoothed`, tint));
+    } else {
+      front.push(raw);
+    }
+  }
+  return [...behind.reverse(), ...front.reverse()]; // The first run is drawn on top.
+}
+
+function sectionLines(chart) {
+  const [run, stacked] = [runs[chart.dataset.run], "stacked" in chart.dataset];
+  return run.sections[chart.dataset.chart].map((curve, index) => ({
+    x: Array.from(curve.x, placeOn(run)),
+    y: Array.from(curve.y),
+    customdata: Array.from(curve.x),
+    name: plain(curve.name ?? ""),
+    mode: curve.x.length === 1 ? "markers" : "lines",
+    // The golden angle keeps any number of neighbours apart.
+    line: { color: `hsl(${Math.round(220 + 137.5 * index) % 360},65%,48%)`, width: stacked ? 0.5 : 1.3 },
+    ...(stacked && { stackgroup: "shares" }),
+    hovertemplate: `step %{customdata:,}: %{y:${stacked ? ".1%" : ".5g"}}`,
+  }));
 }
 
 // A faint rule through the chart for each event, and a symbol above it.
 function marks(kind, withSymbols) {
-  const found = runs.flatMap((run, index) =>
+  const found = shownRuns().flatMap(([index, run]) =>
     run.marks
-      .filter((mark) => mark.kind === kind && view[0] <= mark.step && mark.step <= view[1])
-      .map((mark) => ({ ...mark, run: run.name, target: `spike-${index}-${mark.number}` })),
+      .filter((mark) => mark.kind === kind)
+      .map((mark) => ({ ...mark, x: placeOn(run)(mark.step), run: run.name, target: `spike-${index}-${mark.number}` }))
+      .filter(({ x }) => state.view[0] <= x && x <= state.view[1]),
   );
   if (!found.length) return [];
   const height = kind === "resume" || kind === "rollback" ? 0.92 : 0.975;
   const rules = {
-    x: found.flatMap((mark) => [mark.step, mark.step, null]),
+    x: found.flatMap(({ x }) => [x, x, null]),
     y: found.flatMap(() => [0, withSymbols ? height : 1, null]),
     yaxis: "y2",
     mode: "lines",
@@ -91,18 +114,18 @@ function marks(kind, withSymbols) {
   };
   const symbols = {
     name: kind,
-    x: found.map((mark) => mark.step),
+    x: found.map(({ x }) => x),
     y: found.map(() => height),
     yaxis: "y2",
     mode: "markers",
     marker: { color: color(kind), symbol: SYMBOLS[kind], size: 10 },
     cliponaxis: false,
     customdata: found.map((mark) => mark.target),
-    text: found.map((m) => `${plain(m.run)}: ${kind} at step ${m.step}<br>${plain(m.text.slice(0, 160))}`),
+    text: found.map((m) => `${plain(m.run)}: ${kind} at step ${m.step}<br>${plain(m.text)}`),
     hoverinfo: "text",
   };
-  // Hundreds of rules would hide the curve.
-  return [...(found.length <= 50 ? [rules] : []), ...(withSymbols ? [symbols] : [])];
+  // Dozens of rules would hide the curves.
+  return [...(found.length <= 12 ? [rules] : []), ...(withSymbols ? [symbols] : [])];
 }
 
 // Plotly's own choice labels every digit of each decade, and the labels collide.
@@ -115,100 +138,146 @@ function logTicks(lines) {
   return decades > 0.7 ? { dtick: decades > 2.2 ? Math.ceil(decades / 5) : "D2" } : { nticks: 5 };
 }
 
-function drawSources(chart) {
-  const { run, figure } = chart.dataset;
-  const stacked = figure === "share";
-  const lines = runs[run].sources.map((source, index) => ({
-    ...source[figure],
-    name: plain(source.name),
-    mode: source[figure].x.length === 1 ? "markers" : "lines",
-    // The golden angle keeps any number of neighbours apart.
-    line: { color: `hsl(${Math.round(220 + 137.5 * index) % 360},65%,48%)`, width: stacked ? 0.5 : 1.3 },
-    ...(stacked && { stackgroup: "mix" }),
-    hovertemplate: `step %{x:,}: %{y:${stacked ? ".1%" : ".5g"}}`,
-  }));
-  const axis = { gridcolor: color("rule"), zeroline: false };
-  const type = chart.parentElement.querySelector("input").checked ? "log" : "linear";
-  return Plotly.react(
-    chart,
-    lines,
-    {
-      margin: { l: 48, r: 6, t: 6, b: 20 },
-      font: { family: getComputedStyle(chart).fontFamily, size: 11, color: color("quiet") },
-      showlegend: true,
-      xaxis: { ...axis, range: [...view] },
-      yaxis: { ...axis, type, fixedrange: true, ...(stacked && { range: [0, 1], tickformat: ".0%" }) },
-      plot_bgcolor: "rgba(0,0,0,0)",
-    },
-    { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false },
-  );
-}
-
-function draw(chart) {
-  if (chart.dataset.figure) return drawSources(chart);
-  const main = chart.id === "ce";
+async function draw(chart) {
+  const [main, ofOneRun, isNew] = [chart.id === "ce", "run" in chart.dataset, !chart.data];
   const log = chart.parentElement.querySelector("input").checked;
-  const branches = (run) => run.branches.map((branch) => branch[chart.id]).filter(Boolean);
-  const logged = runs.some((run) => run.lines[chart.id].x.length);
-  const lines = runs
-    .flatMap((run, index) => [
-      line([run.lines[chart.id]], run.name, `run${index % 6}`),
-      line(branches(run), `${run.name}, abandoned`, "branch"),
-    ])
-    .reverse(); // The first run is drawn on top.
+  const lines = ofOneRun ? sectionLines(chart) : sharedLines(chart);
+  const events = ofOneRun ? [] : Object.keys(SYMBOLS).flatMap((kind) => marks(kind, main));
   const axis = { gridcolor: color("rule"), zeroline: false };
-  return Plotly.react(
+  chart.stale = false;
+  await Plotly.react(
     chart,
-    [...lines, ...Object.keys(SYMBOLS).flatMap((kind) => marks(kind, main))],
+    [...lines, ...events],
     {
-      margin: { l: 48, r: 6, t: 6, b: main ? 34 : 20 },
+      margin: { l: 48, r: 14, t: 6, b: main ? 34 : 20 },
       font: { family: getComputedStyle(chart).fontFamily, size: 11, color: color("quiet") },
-      showlegend: false,
+      showlegend: ofOneRun,
       hovermode: "closest",
-      xaxis: { ...axis, range: [...view], title: { text: main ? "step" : "", standoff: 4 } },
+      xaxis: { ...axis, range: [...state.view], title: { text: main ? state.title : "", standoff: 4 } },
       yaxis: {
         ...axis,
         type: log ? "log" : "linear",
-        domain: [0, main ? 0.88 : 1],
+        domain: [0, main && events.length ? 0.88 : 1],
         fixedrange: true,
-        visible: logged,
         automargin: true,
         ...(log && logTicks(lines)),
+        ...("stacked" in chart.dataset && { range: [0, 1] }),
         minorloglabels: "complete",
-        tickformat: chart.id === "speed" ? ".3~s" : ".3~g",
+        tickformat: chart.dataset.ticks,
       },
       yaxis2: { range: [0, 1], fixedrange: true, visible: false },
       plot_bgcolor: "rgba(0,0,0,0)",
-      annotations: logged ? [] : [{ text: "Not logged", showarrow: false, xref: "paper", yref: "paper" }],
     },
     { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false },
   );
+  if (!isNew) return;
+  chart.on("plotly_relayout", (change) => {
+    if (change["xaxis.autorange"]) show(state.whole);
+    else if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) show([...chart.layout.xaxis.range]);
+  });
+  chart.on("plotly_click", ({ points: [point] }) => {
+    if (ofOneRun || point.data.name !== "spike") return;
+    reveal(point.customdata);
+    location.hash = point.customdata;
+  });
 }
 
-function show(range) {
-  view = range;
-  return Promise.all(charts.map(draw));
+function show(range = state.view) {
+  state.view = range;
+  charts.forEach((chart) => (chart.stale = true));
+  const due = (chart, index) => chart.inView || (index < DRAWN_UNSEEN && !chart.closest("details:not([open])"));
+  return Promise.all(charts.filter(due).map(draw));
 }
 
-show(whole).then(() => {
-  for (const chart of charts) {
-    chart.parentElement.querySelector("input").addEventListener("change", () => draw(chart));
-    chart.on("plotly_relayout", (change) => {
-      if (change["xaxis.autorange"]) show(whole);
-      else if (Object.keys(change).some((key) => key.startsWith("xaxis.range"))) {
-        show([...chart.layout.xaxis.range]);
+function reveal(id) {
+  for (let at = document.getElementById(id); at; at = at.parentElement.closest("details")) at.open = true;
+}
+
+function watchCharts() {
+  const observer = new IntersectionObserver(
+    (entries) => {
+      for (const { target, isIntersecting } of entries) {
+        target.inView = isIntersecting;
+        if (isIntersecting && target.stale) draw(target);
       }
+    },
+    { rootMargin: "300px" },
+  );
+  for (const chart of charts) {
+    observer.observe(chart);
+    chart.parentElement.querySelector("input").addEventListener("change", () => draw(chart));
+  }
+}
+
+function watchControls() {
+  const [axis, slider] = [document.getElementById("axis"), document.getElementById("smoothing")];
+  if (!axis) return;
+  [axis.value, slider.value] = ["steps", 0]; // A reload may have restored others.
+  for (const option of [...axis.options].slice(1)) option.disabled = !runs.some((run) => run.axes[option.value]);
+  axis.addEventListener("change", () => useAxis(axis.value));
+
+  const [first, last] = extent("steps");
+  const horizon = () => (+slider.value ? Math.ceil(Math.max((last - first) / 10, 10) ** (slider.value / 100)) : 0);
+  slider.addEventListener("input", () => {
+    slider.nextElementSibling.value = horizon() ? `over ${horizon().toLocaleString("en")} steps` : "off";
+  });
+  slider.addEventListener("change", () => {
+    state.horizon = horizon();
+    show();
+  });
+
+  const chips = all(".chips button");
+  const hide = (indices) => {
+    state.hidden = new Set(indices);
+    chips.forEach((chip, index) => chip.setAttribute("aria-pressed", !state.hidden.has(index)));
+    show();
+  };
+  chips.forEach((chip, index) => {
+    const others = [...chips.keys()].filter((other) => other !== index);
+    chip.addEventListener("click", ({ detail: clicks }) => {
+      const hiddenOthers = others.filter((other) => state.hidden.has(other));
+      if (clicks === 2) hide(hiddenOthers.length === others.length ? [] : others);
+      else hide(state.hidden.has(index) ? hiddenOthers : [...hiddenOthers, index]);
     });
-    chart.on("plotly_click", ({ points: [point] }) => {
-      if (chart.dataset.figure || point.data.name !== "spike") return;
-      document.getElementById(point.customdata).open = true;
-      location.hash = point.customdata;
+  });
+
+  const kinds = new Set(runs.flatMap((run) => run.marks.map((mark) => mark.kind)));
+  if (runs.some((run) => run.branches.length)) kinds.add("branch");
+  if (runs.some((run) => run.until !== null)) kinds.add("trunk");
+  for (const entry of all("[data-kind]")) entry.hidden = !kinds.has(entry.dataset.kind);
+}
+
+function watchLinks() {
+  for (const link of all('a[href^="#run-"]')) link.addEventListener("click", () => reveal(link.hash.slice(1)));
+  for (const link of all("a[data-step]")) {
+    const [run, step] = [runs[link.closest(".run").id.slice("run-".length)], Number(link.dataset.step)];
+    link.addEventListener("click", () => {
+      const [low, high] = [step - 100, step + 100].map(placeOn(run));
+      if (low < high) show([Math.max(low, state.whole[0]), Math.min(high, state.whole[1])]);
     });
   }
-  for (const link of document.querySelectorAll("a[data-step]")) {
-    const step = Number(link.dataset.step);
-    const range = [Math.max(step - 100, whole[0]), Math.min(step + 100, whole[1])];
-    link.addEventListener("click", () => show(range));
-  }
+}
+
+// A click on a heading sorts the runs, and a second one reverses them. Empty cells stay last.
+function watchTable() {
+  const [body, headings] = [document.querySelector("#runs tbody"), all("#runs th")];
+  headings.forEach((heading, column) =>
+    heading.addEventListener("click", () => {
+      const sign = heading.ariaSort === "ascending" ? -1 : 1;
+      const value = ({ cells }) => cells[column].dataset.value ?? cells[column].textContent;
+      const order = (a, b) => a - b || a.localeCompare(b, "en", { numeric: true });
+      const missing = (row) => ["", "nan"].includes(value(row));
+      body.append(...[...body.rows].sort((a, b) => missing(a) - missing(b) || sign * order(value(a), value(b))));
+      headings.forEach((other) => (other.ariaSort = null));
+      heading.ariaSort = sign > 0 ? "ascending" : "descending";
+    }),
+  );
+}
+
+watchTable();
+watchLinks();
+watchControls();
+useAxis("steps").then(() => {
+  watchCharts();
   document.body.dataset.ready = "true";
 });

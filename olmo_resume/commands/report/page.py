@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +11,30 @@ import jinja2
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from olmo_resume.commands.report import curves, lost_time
-from olmo_resume.commands.report.mixture import describe_mixture
-from olmo_resume.commands.report.spikes import describe_rollback, describe_spikes
+from olmo_resume.commands.report import curves, table
+from olmo_resume.commands.report.charts import GROUPS, Chart, abandoned_curves, own_curves
+from olmo_resume.commands.report.run import TOKENS, Run, read_run
+from olmo_resume.commands.report.sections import SECTIONS
+from olmo_resume.commands.report.trunks import Fork, first_resume, with_trunks
 from olmo_resume.errors import UserError, from_os_error
-from olmo_resume.runs import history, noise
-from olmo_resume.runs.columns import Columns, present, read_columns
-from olmo_resume.runs.noise import CE, Z_LOSS
+from olmo_resume.runs import history
+from olmo_resume.runs.columns import logged
+from olmo_resume.runs.noise import CE
 from olmo_resume.runs.text import printable, scrub
-from olmo_resume.runs.timeline import Event, Launch, Timeline
-from olmo_resume.runs.variance import rolling_variance
+from olmo_resume.runs.timeline import Timeline
 from olmo_resume.storage.files import write_atomically
 
-_CURVES = {
-    "ce": CE,
-    "z": Z_LOSS,
-    "norm": "optim/total_grad_norm",
-    "lr": "optim/learning_rate_group0",
-    "speed": "throughput/tokens_per_second",
-}
+_ASSETS = Path(__file__).parent
 _MARKS = {"resume": "resume", "change": "change", "stage": "change", "rollback": "rollback"}
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    """One run's part of the charts."""
+
+    for_script: dict[str, Any]
+    shared_charts: list[Chart]
+    section_charts: dict[str, list[Chart]]  # By the section's template.
 
 
 def write_report(
@@ -39,143 +43,152 @@ def write_report(
     """Write the page, and return each run's summary as JSON."""
     if output.suffix.lower() not in (".html", ".htm") or not output.parent.is_dir():
         raise UserError(f"Cannot write {output}. Give an .html file in a folder that exists.")
-    timelines = [Timeline(folder) for folder in folders]
-    paths = [Path(os.path.abspath(folder)) for folder in folders]
-    root = os.path.commonpath([path.parent for path in paths])
-    keys = [*_CURVES.values(), *lost_time.KEYS, *noise.KEYS]
-    tables = [read_columns(folder, keys) for folder in folders]
-    window = min(max(max(len(rows["step"]) for rows in tables) // 20, 8), 500)
-    runs, plots = [], []
-    for path, timeline, rows in zip(paths, timelines, tables, strict=True):
-        branches = _branches(timeline.folder)
-        run = scrub(_summary(str(path.relative_to(root)), timeline, rows, branches, tokenizer))
-        runs.append(run)
-        plots.append(_plot(run, rows, branches, window) | {"sources": describe_mixture(timeline)})
+    timelines, forks = with_trunks([Timeline(folder) for folder in folders])
+    names = _names([each.folder for each in timelines], given=len(folders))
+    longest = max(sum(b - a + 1 for a, b in history.logged_steps(each)) for each in folders)
+    window = min(max(longest // 20, 8), 500)
+    settings = table.differing_settings(folders)
+    summaries, drawings = [], []
+    for index, timeline in enumerate(timelines):  # Only one run's rows are in memory at a time.
+        run = read_run(
+            names[index],
+            timeline,
+            patterns=[section.reads for section in SECTIONS if section.reads],
+            tokenizer=tokenizer,
+            points=curves.PAGE_POINTS // len(timelines),
+        )
+        summary, fork = None, forks.get(index)
+        if index < len(folders):
+            trunk = fork and {"name": names[fork.trunk], "step": fork.step}
+            summary = scrub(_summary(run) | {"trunk": trunk, "settings": settings[index]})
+            summaries.append(summary)
+        offshoots = [each.step for each in forks.values() if each.trunk == index]
+        drawings.append(_draw(run, summary, window=window, fork=fork, offshoots=offshoots))
+    try:
+        page = _render(summaries, drawings, window)
+        write_atomically(output, page.encode(errors="backslashreplace"), durable=False)
+    except OSError as error:
+        message = f"Cannot write {output}: {error.strerror}. Choose another."
+        raise from_os_error(error, message) from error
+    return summaries
 
-    assets = files(__package__)
+
+def _names(folders: Sequence[Path], *, given: int) -> list[str]:
+    """As much of each path as tells the given runs apart."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]
+    root = os.path.commonpath([path.parent for path in paths[:given]])
+    return [os.path.relpath(path, root) for path in paths]
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    folder, steps = run.timeline.folder, run.rows["step"]
+    status, resume = history.read_status(folder) or {}, first_resume(run.timeline)
+    (_, losses), (_, tokens) = logged(run.rows, CE), logged(run.rows, TOKENS)
+    summary = {
+        "name": run.name,
+        "state": status.get("state", "unknown"),
+        "reason": status.get("reason"),
+        "step": int(steps[-1]) if len(steps) else 0,
+        "tokens": int(tokens[-1]) if len(tokens) and np.isfinite(tokens[-1]) else None,
+        "loss": f"{losses[-1]:.4f}" if len(losses) else None,
+        "scores": {
+            key: {"step": int(at[-1]), "value": float(values[-1])}
+            for key, (at, values) in run.scores().items()
+        },
+        "loaded": resume and resume.checkpoint,
+        "missing_steps": history.missing_steps(folder),
+        "metrics_left_out": run.metrics_left_out,
+    }
+    for section in SECTIONS:
+        summary |= section.facts(run)
+    return summary
+
+
+def _draw(
+    run: Run,
+    summary: dict[str, Any] | None,
+    *,
+    window: int,
+    fork: Fork | None,
+    offshoots: list[int],
+) -> _Drawing:
+    """A run with no summary is here only as a trunk, up to the last of its `offshoots`."""
+    marks, own = _marks(summary) if summary else [], own_curves(run, window)
+    abandoned = [(rows, abandoned_curves(run, rows)) for rows in run.branches.values() if summary]
+    of_sections = {section.template: section.curves(run) for section in SECTIONS if summary}
+    every = [
+        curve
+        for group in (own, *(found for _, found in abandoned), *of_sections.values())
+        for curve in group
+    ]
+    near = sorted({*offshoots, *(mark["step"] for mark in marks)})
+    limits = curves.share_out(every, run.points)
+    packed = {id(c): curves.pack(c, near, limit) for c, limit in zip(every, limits, strict=True)}
+    in_sections: dict[str, list[Any]] = {}
+    for curve in (curve for found in of_sections.values() for curve in found):
+        in_sections.setdefault(curve.chart.id, []).append(packed[id(curve)])
+    return _Drawing(
+        for_script={
+            "name": scrub(run.name),
+            "fork": fork and asdict(fork),
+            "until": None if summary else max(offshoots),
+            "marks": marks,
+            "axes": curves.axes(run.rows),
+            "lines": {curve.chart.id: packed[id(curve)] for curve in own},
+            "branches": [
+                {"axes": curves.axes(rows), "lines": {c.chart.id: packed[id(c)] for c in found}}
+                for rows, found in abandoned
+                if found
+            ],
+            "sections": in_sections,
+        },
+        shared_charts=[
+            curve.chart
+            for curve in every
+            if curve.chart.group and summary and np.isfinite(curve.values).any()
+        ],
+        section_charts={
+            template: list(dict.fromkeys(curve.chart for curve in found))
+            for template, found in of_sections.items()
+        },
+    )
+
+
+def _marks(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    return [
+        {"kind": _MARKS[event["event"]], "step": event["step"], "text": event["text"][:160]}
+        for event in summary["events"]
+        if event["event"] in _MARKS
+    ] + [
+        {"kind": "spike", "step": spike["step"], "text": spike.get("cause", ""), "number": number}
+        for number, spike in enumerate(summary["spikes"])
+    ]
+
+
+def _render(summaries: list[dict[str, Any]], drawings: list[_Drawing], window: int) -> str:
     environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_ASSETS),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"duration": _duration, "clock": _clock, "commas": "{:,}".format}
-    environment.filters["steps"] = history.in_words
-    page = environment.from_string((assets / "page.html").read_text("utf-8")).render(
-        runs=runs,
-        plots=plots,
+    environment.filters |= {"steps": history.in_words, "short": _short}
+    charts = dict.fromkeys(chart for drawing in drawings for chart in drawing.shared_charts)
+    return environment.get_template("page.html").render(
+        runs=summaries,
+        settings=table.setting_columns(summaries),
+        scores=table.score_columns(summaries),
+        groups={group: [chart for chart in charts if chart.group == group] for group in GROUPS},
+        sections=[section.template for section in SECTIONS],
+        section_charts=[drawing.section_charts for drawing in drawings],
+        plots=[drawing.for_script for drawing in drawings],
         window=window,
-        style=(assets / "page.css").read_text("utf-8"),
-        script=(assets / "page.js").read_text("utf-8"),
+        style=(_ASSETS / "page.css").read_text("utf-8"),
+        script="\n".join((_ASSETS / name).read_text("utf-8") for name in ("curves.js", "page.js")),
         plotly=get_plotlyjs(),
     )
-    try:
-        write_atomically(output, page.encode(errors="backslashreplace"), durable=False)
-    except OSError as error:
-        message = f"Cannot write {output}: {error.strerror}. Choose another."
-        raise from_os_error(error, message) from error
-    return runs
-
-
-def _branches(folder: Path) -> dict[str, Columns]:
-    keys = [*_CURVES.values(), *lost_time.KEYS]
-    branches = {
-        f"{path.parent.name}/{path.name}": read_columns(path.parent, keys, path.name)
-        for path in sorted((folder / history.ABANDONED).glob("*/metrics*.jsonl"))
-    }
-    return {name: rows for name, rows in branches.items() if len(rows["step"])}
-
-
-def _summary(
-    name: str,
-    timeline: Timeline,
-    rows: Columns,
-    branches: dict[str, Columns],
-    tokenizer: str | None,
-) -> dict[str, Any]:
-    status = history.read_status(timeline.folder) or {}
-    last_losses = rows[CE][present(rows[CE])][-1:]
-    return {
-        "name": name,
-        "state": status.get("state", "unknown"),
-        "reason": status.get("reason"),
-        "step": int(rows["step"][-1]) if len(rows["step"]) else 0,
-        "loss": f"{last_losses[0]:.4f}" if len(last_losses) else None,
-        "missing_steps": history.missing_steps(timeline.folder),
-        **lost_time.account(timeline, rows, branches),
-        "resumes": noise.across_resumes(timeline, rows),
-        "spikes": describe_spikes(timeline, tokenizer),
-        "events": [
-            {"step": event.step, "time": event.time, "event": event.event, "text": text}
-            for launch in timeline.launches
-            for event in launch.events
-            if (text := _describe_event(event, launch))
-        ],
-    }
-
-
-def _describe_event(event: Event, launch: Launch) -> str | None:
-    match event.event:
-        case "start":
-            device = event.environment.get("device")
-            return f"{event.ranks} rank(s)" + (f" on {device}" if device else "")
-        case "resume" if launch.exact is False:
-            return f"Not exact: {'; '.join(event.reasons) or 'its own check failed'}"
-        case "resume":
-            return "Exact" if launch.exact else "Not shown to be the same run"
-        case "change":
-            return "; ".join(str(at) for at in event.changes if at.kind != "operational")
-        case "stage" if event.changes:
-            return f"Stage {event.stage}: {'; '.join(map(str, event.changes))}"
-        case "data":
-            return event.detail
-        case "check":
-            return ": ".join(filter(None, [event.result, event.detail or event.cause]))
-        case "rollback":
-            return describe_rollback(event)
-        case "skip" if event.batches:
-            return f"Batches {event.batches[0]} to {event.batches[-1]}"
-        case "damage":
-            return event.detail or event.reason or "A checkpoint was damaged"
-        case "stop":
-            return ": ".join(filter(None, [event.state, event.reason]))
-    return None
-
-
-def _plot(
-    run: dict[str, Any], rows: Columns, branches: dict[str, Columns], window: int
-) -> dict[str, Any]:
-    marks = [
-        {"kind": _MARKS[event["event"]], "step": event["step"], "text": event["text"]}
-        for event in run["events"]
-        if event["event"] in _MARKS
-    ] + [
-        {"kind": "spike", "step": spike["step"], "text": spike.get("cause", ""), "number": number}
-        for number, spike in enumerate(run["spikes"])
-    ]
-    steps, near = rows["step"], sorted({mark["step"] for mark in marks})
-    lines = {name: curves.pack(steps, rows[key], near) for name, key in _CURVES.items()}
-    for name in ("ce", "z"):
-        variance = rolling_variance(rows[_CURVES[name]], window)
-        known = np.isfinite(variance)
-        lines[f"{name}-variance"] = curves.pack(steps[known], variance[known], near)
-    return {
-        "name": run["name"],
-        "marks": marks,
-        "lines": lines,
-        "branches": [
-            {name: curves.pack(branch["step"], branch[key]) for name, key in _CURVES.items()}
-            for branch in branches.values()
-            if not _repeated(branch, rows)
-        ],
-    }
-
-
-def _repeated(branch: Columns, rows: Columns) -> bool:
-    """Whether these steps were only run again, and so lie under the run's own curve."""
-    first = np.searchsorted(rows["step"], branch["step"][0])
-    again = rows[CE][first : first + len(branch[CE])]
-    return np.array_equal(again, branch[CE], equal_nan=True)
 
 
 def _duration(seconds: float) -> str:
@@ -189,3 +202,10 @@ def _clock(seconds: float | None) -> str:
     if seconds is None or not 0 <= seconds < 1e11:
         return ""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _short(count: int) -> str:
+    for suffix, size in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if count >= size:
+            return f"{count / size:.4g}{suffix}"
+    return f"{count:,}"

@@ -4,23 +4,50 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from olmo_resume.commands.common import show_result
+from olmo_resume.commands.common import as_table, show_error, show_result
+from olmo_resume.errors import OlmoResumeError
+from olmo_resume.storage.files import redact
 
-HELP = "show whether a run is alive, and its step, speed, last save and time left"
-EXAMPLE = "olmo-resume status runs/tiny"
+HELP = "show whether runs are alive, and their step, speed, last save and time left"
+EXAMPLE = """olmo-resume status runs/tiny
+olmo-resume status runs/*"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run's save_folder, or its remote one")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add = parser.add_argument
+    add("runs", metavar="RUN", nargs="+", help="a run's save_folder, or its remote one")
+    add("--json", action="store_true", help="print an object, or for several runs a list of them")
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.commands.status.state import run_status
 
-    result = run_status(args.run)
-    show_result(result, (f"{name:10} {text}" for name, text in _rows(result)), json=args.json)
-    return 0
+    if len(args.runs) == 1:
+        result = run_status(args.runs[0])
+        show_result(result, (f"{name:10} {text}" for name, text in _rows(result)), json=args.json)
+        return 0
+    results, exit_code = [], 0
+    for location in args.runs:
+        try:
+            results.append({"run": redact(location)} | run_status(location))
+        except OlmoResumeError as error:  # One that has not begun must not hide the others.
+            show_error(str(error))
+            exit_code = max(exit_code, error.exit_code)
+    show_result(results, _table(results), json=args.json)
+    return exit_code
+
+
+def _table(results: list[dict[str, Any]]) -> list[str]:
+    """The lines of a single run as columns, then the reason of each run that failed."""
+    columns = "Step", "Tokens", "Loss", "Speed", "Last save"
+    rows = [["Run", "State", *columns, "Time left"]]
+    for result in results:
+        lines, left = dict(_rows(result)), result["seconds_left"]
+        cells = [lines.get(name, "") for name in columns]
+        rows.append([result["run"], result["state"], *cells, _as_time(left) if left else ""])
+    failed = [each for each in results if each["state"] == "failed" and each["reason"]]
+    reasons = [f"{each['run']} failed: {each['reason']}" for each in failed]
+    return [*as_table(rows, left=(0, 1)), *reasons] if results else []
 
 
 def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,8 @@ import logging
 from functools import cache
 from typing import Any
 
-from olmo_resume.config import config_from_dict, read_yaml
+from olmo_resume.commands.report.run import Run
+from olmo_resume.config.consent import read_run_config
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
@@ -13,6 +14,19 @@ from olmo_resume.runs.text import printable
 from olmo_resume.runs.timeline import Event, Timeline
 
 log = logging.getLogger(__name__)
+
+_CHARACTERS_A_POINT = 2
+
+
+def facts(run: Run) -> dict[str, Any]:
+    """The texts of many spikes would outweigh the rest of the page, so each has its share."""
+    spikes = describe_spikes(run.timeline, run.tokenizer)
+    instances = [instance for spike in spikes for instance in spike.get("instances", ())]
+    most = _CHARACTERS_A_POINT * run.points // max(len(instances), 1)
+    for instance in instances:
+        if len(instance["text"]) > most:
+            instance |= {"text": instance["text"][:most], "cut": True}
+    return {"spikes": spikes}
 
 
 def describe_spikes(timeline: Timeline, tokenizer: str | None) -> list[dict[str, Any]]:
@@ -82,7 +96,7 @@ def _find_tokenizer(timeline: Timeline, name: str | None) -> tuple[str | None, T
     if name is not None:
         return name, load_tokenizer(name)
     try:
-        name = config_from_dict(read_yaml(timeline.folder / "config.yaml")).tokenizer.identifier
+        name = read_run_config(timeline.folder).tokenizer.identifier
         return name, load_tokenizer(name)
     except OlmoResumeError as error:
         log.warning("Spikes show token ids; pass --tokenizer to see their text. %s", error)

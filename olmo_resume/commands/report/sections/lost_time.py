@@ -4,15 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from olmo_resume.commands.report.run import STEP_SECONDS, TIME, Run
 from olmo_resume.runs.columns import Columns
-from olmo_resume.runs.timeline import Timeline
-
-TIME, STEP_SECONDS = "throughput/time", "throughput/step_seconds"
-KEYS = (TIME, STEP_SECONDS)
 
 
-def account(timeline: Timeline, rows: Columns, branches: dict[str, Columns]) -> dict[str, Any]:
-    """Split the time from the first start to the last sign of life. `branches` is by folder."""
+def account(run: Run) -> dict[str, Any]:
+    """Split the time from the first start to the last sign of life."""
+    timeline, rows, branches = run.timeline, run.rows, run.branches
     rollbacks = {
         event.abandoned for launch in timeline.launches for event in launch.named("rollback")
     }
