@@ -28,12 +28,25 @@ class Span(NamedTuple):
     stage: int  # Its place in `stage_configs`.
 
 
+class _StageBounds(NamedTuple):
+    number: int  # Its place in `stage_configs`.
+    start: Progress
+    end: Progress | None  # None if that needs the size of the data.
+
+
 class _Pace(NamedTuple):
     """The settings that decide when a run ends."""
 
     batch_size: int
     length: int
     duration: int | str
+
+    def under(self, stage: Stage) -> "_Pace":
+        return _Pace(
+            batch_size=stage.set.get("global_train_batch_size", self.batch_size),
+            length=stage.set.get("model.max_sequence_length", self.length),
+            duration=stage.set.get("max_duration", self.duration),
+        )
 
     def steps_until(self, point: int | str, now: Progress, instances: int | None) -> int | None:
         amount, unit = parse_duration(point)
@@ -59,30 +72,40 @@ def _tokens_per_step(config: TrainConfig) -> int:
     return config.global_train_batch_size * config.model.max_sequence_length
 
 
-def _course(
+def _stages_ahead(
     config: TrainConfig, stages: list[Stage], now: Progress, instances: int | None
-) -> list[tuple[int, Progress, Progress | None]]:
-    """The number, the start and the end of each stage that the run has still to train in."""
-    length = config.model.max_sequence_length
-    course: list[tuple[int, Progress, Progress | None]] = []
-    pace = _Pace(config.global_train_batch_size, length, config.max_duration)
-    for number, stage in enumerate([*stages, None]):
-        if stage is None or not has_reached(now, stage.at):
+) -> list[_StageBounds]:
+    """Those that the run has still to train in."""
+    pace = _Pace(
+        batch_size=config.global_train_batch_size,
+        length=config.model.max_sequence_length,
+        duration=config.max_duration,
+    )
+    ahead: list[_StageBounds] = []
+    for number, next_stage in enumerate([*stages, None]):
+        if next_stage is None or not has_reached(now, next_stage.at):
             left = pace.steps_until(pace.duration, now, instances)
-            steps = stage and pace.steps_until(stage.at, now, instances)
+            steps = next_stage and pace.steps_until(next_stage.at, now, instances)
             if not steps or (left is not None and left < steps):
                 end = None if left is None else pace.after(left, now, instances)
-                return [*course, (number, now, end)]
-            course.append((number, now, now := pace.after(steps, now, instances)))
-        assert stage is not None
-        keys = "global_train_batch_size", "model.max_sequence_length", "max_duration"
-        pace = _Pace(*map(stage.set.get, keys, pace))  # type: ignore[arg-type]
-    return course
+                return [*ahead, _StageBounds(number, start=now, end=end)]
+            end = pace.after(steps, now, instances)
+            ahead.append(_StageBounds(number, start=now, end=end))
+            now = end
+        assert next_stage is not None
+        pace = pace.under(next_stage)
+    return ahead
+
+
+def _end_without_stages(
+    config: TrainConfig, now: Progress, instances: int | None
+) -> Progress | None:
+    return _stages_ahead(config, [], now, instances)[0].end
 
 
 def last_step(config: TrainConfig, progress: Progress, instances: int | None) -> int | None:
     """The step on which `max_duration` ends, or None if that needs the size of the data."""
-    end = _course(config, config.stages, progress, instances)[-1][2]
+    end = _stages_ahead(config, config.stages, progress, instances)[-1].end
     return end.step if end else None
 
 
@@ -90,8 +113,13 @@ def spans(config: TrainConfig, progress: Progress, instances: int | None) -> lis
     """The rest of the run, stage by stage."""
     configs = stage_configs(config)
     return [
-        Span(configs[number], start, max(end.step - start.step, 0) if end else None, number)
-        for number, start, end in _course(config, config.stages, progress, instances)
+        Span(
+            config=configs[number],
+            start=start,
+            steps=max(end.step - start.step, 0) if end else None,
+            stage=number,
+        )
+        for number, start, end in _stages_ahead(config, config.stages, progress, instances)
     ]
 
 
@@ -117,7 +145,7 @@ class Schedule:
         """`mixed` says that the data is a mixture, whose epoch an edit may have cut or extended."""
         if config.scheduler.name == "wsd":
             return cls._wsd(config, progress, instances, optimizer_reset)
-        last = _course(config, [], progress, instances)[0][2]
+        last = _end_without_stages(config, progress, instances)
         end, duration = last.step if last else None, parse_duration(config.max_duration)
         if end is not None and instances is not None and duration.unit == "epochs":
             end += progress.fast_forwarded  # Skipping data must not bend the curve.
@@ -139,15 +167,15 @@ class Schedule:
         They are left out, as a run that is resumed with overrides cannot know them, unless the
         decay would then not fit, or would begin in a stage that should hold the peak.
         """
-        if (last := _course(config, [], now, instances)[0][2]) is None:
+        if (last := _end_without_stages(config, now, instances)) is None:
             return cls(config, None, reset)
         alone, settings = cls(config, last.step, reset, last.tokens), config.scheduler
         stages = [
             replace(stage, set={k: v for k, v in stage.set.items() if k != "max_duration"})
             for stage in config.stages
         ]
-        course = _course(config, stages, now, instances)
-        boundary, last = course[0][2], course[-1][2]
+        ahead = _stages_ahead(config, stages, now, instances)
+        boundary, last = ahead[0].end, ahead[-1].end
         if boundary is None or last is None:
             return alone
         whole = cls(config, last.step, reset, last.tokens)
