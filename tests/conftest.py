@@ -8,7 +8,7 @@ import pytest
 
 from olmo_resume.launch import local as launch
 from tests.gpu import selection
-from tests.s3 import close_clouds
+from tests.s3 import close_clouds, start_early
 
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
 # Or each rank that compiles would spend ten seconds on learning that g++ knows AVX.
@@ -81,6 +81,12 @@ def pytest_collection_modifyitems(config, items):
     for item in items if config.pluginmanager.hasplugin("timeout") else ():
         if item.get_closest_marker("slow") or item.get_closest_marker("cluster"):
             item.add_marker(pytest.mark.timeout(4 * float(config.getini("timeout"))))
+
+
+def pytest_collection_finish(session):
+    wanted = any("s3" in item.fixturenames for item in session.items)
+    if wanted and not session.config.option.collectonly:
+        start_early()
 
 
 def pytest_configure(config):

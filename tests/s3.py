@@ -143,11 +143,20 @@ def _wait_until_writable(server, process, log):
     pytest.fail(f"SeaweedFS did not start:\n{log.read_text()[-3000:]}")
 
 
+def _program():
+    return shutil.which(os.environ.get("WEED") or "weed")
+
+
+def start_early():
+    """So that the server's slow first seconds pass while other tests run."""
+    if program := _program():
+        _start(program)
+
+
 @contextmanager
 def running():
     """The server, with this process's environment set to reach it."""
-    program = os.environ.get("WEED") or shutil.which("weed")
-    if not program or not os.access(program, os.X_OK):
+    if not (program := _program()):
         from tests.conftest import unavailable
 
         unavailable("needs conda-forge's seaweedfs: put `weed` on PATH, or name it in WEED")

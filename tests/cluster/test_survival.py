@@ -105,7 +105,7 @@ def test_an_elastic_job_loses_a_node_and_goes_on_with_two(cluster, lab, slow, lo
         return starts and starts[-1]["ranks"] == 3 and is_training(run, len(starts))
 
     agents = {node: agent(node) for node in ("node1", "node2", "node3")}
-    until(is_training_on_three, log.read_text, seconds=600)
+    until(is_training_on_three, log.read_text)
     for process in cluster.processes(AGENT=lost):
         with suppress(psutil.NoSuchProcess):
             process.send_signal(signal.Signals[how])
