@@ -111,6 +111,18 @@ def test_eval_gives_the_scores_in_the_log_and_changes_nothing(lab, command):
     assert "no checkpoint" in command("eval", lab / "nowhere", code=2)
 
 
+def test_eval_of_several_runs_is_a_table_that_one_bad_run_does_not_hide(lab, command):
+    logged = {row["step"]: row.get(LOSS) for row in lab.rows("trunk")}
+    runs = [str(lab / name) for name in ("nowhere", "trunk/step4", "trunk")]
+    output = command("eval", *runs, "eval_interval=1", code=2, ranks=2)
+    heading, *rows = (line for line in output.splitlines() if not line.startswith("error"))
+    assert "no checkpoint" in output and heading.split()[2] == "held/CrossEntropyLoss"
+    expected = [(runs[1], 4, logged[4]), (runs[2], 8, logged[8])]
+    assert [row.split()[:3] for row in rows] == [[a, str(b), f"{c:#.6g}"] for a, b, c in expected]
+    lines = map(json.loads, command("eval", *runs[1:], "--json").splitlines())
+    assert [(each["run"], each["step"], each[LOSS]) for each in lines] == expected
+
+
 @pytest.mark.parametrize(
     ("layout", "trained", "scored"),
     [("--context_parallel=2", 2, 1), ("--distributed_strategy=single", 1, 2)],

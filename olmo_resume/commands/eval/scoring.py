@@ -3,9 +3,9 @@
 import gc
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -18,13 +18,7 @@ from olmo_resume.compat.ema import WithEMA, averages_in
 from olmo_resume.compat.huggingface.hub import is_hub_name
 from olmo_resume.compat.huggingface.reader import FORMAT as HUGGING_FACE
 from olmo_resume.compat.olmo.writer import config_of
-from olmo_resume.config import (
-    OptimizerConfig,
-    TrainConfig,
-    config_to_dict,
-    load_config,
-    stage_configs,
-)
+from olmo_resume.config import OptimizerConfig, TrainConfig, config_to_dict, stage_configs
 from olmo_resume.config.consent import (
     datasets_of_evaluators,
     require_consent,
@@ -60,52 +54,98 @@ def checkpoints_of(run: str) -> list[str]:
     return [by_step[step] for step in sorted(by_step)] or [run]
 
 
-def evaluate_checkpoints(
-    locations: Sequence[str],
-    overrides: Sequence[str] = (),
-    config_path: Path | None = None,
-    ema: str | None = None,
-    import_code: bool = False,
-) -> Iterator[tuple[Source, dict[str, float]]]:
-    """Each checkpoint with its scores. Under torchrun this process is one of the ranks."""
-    given = load_config(config_path, unneeded=("save_folder", "load_path")) if config_path else None
+@dataclass(frozen=True)
+class Scored:
+    run: str  # As the user named it.
+    location: str
+    step: int | None
+    scores: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to score each checkpoint with."""
+
+    overrides: Sequence[str] = ()
+    given: TrainConfig | None = None  # That of `--config`.
+    ema: str | None = None
+    import_code: bool = False
+
+
+def evaluate_runs(
+    runs: Mapping[str, Sequence[str]], request: Request
+) -> Iterator[Scored | OlmoResumeError]:
+    """The scores of each run's checkpoints, or the error that ended that run's turn.
+
+    Under torchrun this process is one of the ranks. All meet each error, so they go on together.
+    """
+    first = _settings_before_meeting(next(iter(runs.values()))[-1], request)
+    prepare_process(replace(first, determinism="portable"))  # Another checkpoint may need it.
+    with join_world(first.hang_timeout) as world:
+        session = _Session(request, world)
+        for run, locations in runs.items():
+            try:
+                yield from session.score(run, locations)
+            except OlmoResumeError as error:
+                yield error
+
+
+def _settings_before_meeting(location: str, request: Request) -> TrainConfig:
     # Ranks fetch a hub model between them, so they must meet before any can read its settings.
-    meets_first = is_hub_name(locations[-1]) and int(os.environ.get("WORLD_SIZE", "1")) > 1
-    newest = None if meets_first else open_any(locations[-1])
-    last = _settings(newest, given, overrides) if newest else TrainConfig()
-    prepare_process(replace(last, determinism="portable"))  # An earlier checkpoint may need it.
-    scorer, failure = None, None
-    with join_world(last.hang_timeout) as world:
-        try:
-            if newest is None:
-                with world.raise_on_all_ranks():
-                    newest = open_any(locations[-1])
-                    prepare_process(_settings(newest, given, overrides))
-            usual = config_of(newest)
-            # What a run accepted says nothing of a score.
-            usual = replace(usual, tokenizer=replace(usual.tokenizer, on_mismatch="refuse"))
-            for location in locations:
-                with world.raise_on_all_ranks():
-                    source = open_any(location)
-                    if ema is not None and location != locations[-1] and not averages_in(source):
-                        continue  # The average began later.
-                    source = source if ema is None else WithEMA(source, ema)
-                    config = _settings(source, given, overrides, usual)
-                    if not import_code:
-                        _check_code_is_given(source, config, given, overrides)
-                    config = with_variables(
-                        config, redact(source.location), needed=_NEEDED, consent=import_code
-                    )
-                hub.pin(source.description.environment.get("hub", {}))
-                if scorer is None or scorer.engine.config != config:
-                    scorer = None
-                    gc.collect()  # Two models may not fit.
-                    scorer = _Scorer(config, world)
-                yield source, scorer.score(source)
-        except OlmoResumeError as error:  # Every rank has met it, so they can part in order.
-            failure = error
-    if failure:
-        raise failure
+    if not (is_hub_name(location) and int(os.environ.get("WORLD_SIZE", "1")) > 1):
+        with suppress(OlmoResumeError):  # It recurs, and is reported, in that run's turn.
+            return _settings(open_any(location), request.given, request.overrides)
+    return TrainConfig()
+
+
+class _Session:
+    """Keeps a model for as long as the checkpoints fit it."""
+
+    def __init__(self, request: Request, world: World) -> None:
+        self._request, self._world = request, world
+        self._scorer: _Scorer | None = None
+        self._first_test: tuple[str, list[object]] | None = None
+
+    def score(self, run: str, locations: Sequence[str]) -> Iterator[Scored]:
+        ema, world = self._request.ema, self._world
+        with world.raise_on_all_ranks():
+            usual = config_of(open_any(locations[-1]))
+        # What a run accepted says nothing of a score.
+        usual = replace(usual, tokenizer=replace(usual.tokenizer, on_mismatch="refuse"))
+        for location in locations:
+            with world.raise_on_all_ranks():
+                source = open_any(location)
+                if ema is not None and location != locations[-1] and not averages_in(source):
+                    continue  # The average began later.
+                source = source if ema is None else WithEMA(source, ema)
+                config = self._config_for(source, usual)
+            if location == locations[-1]:
+                self._warn_of_another_test(run, config)
+            hub.pin(source.description.environment.get("hub", {}))
+            if self._scorer is None or self._scorer.engine.config != config:
+                self._scorer = None
+                gc.collect()  # Two models may not fit.
+                self._scorer = _Scorer(config, world)
+            progress, scores = source.description.progress, self._scorer.score(source)
+            yield Scored(run, redact(source.location), progress.step if progress else None, scores)
+
+    def _config_for(self, source: Source, newest: TrainConfig) -> TrainConfig:
+        request = self._request
+        config = _settings(source, request.given, request.overrides, newest)
+        if not request.import_code:
+            _check_code_is_given(source, config, request.given, request.overrides)
+        where = redact(source.location)
+        return with_variables(config, where, needed=_NEEDED, consent=request.import_code)
+
+    def _warn_of_another_test(self, run: str, config: TrainConfig) -> None:
+        test: list[object] = [config.evaluators, config.eval_subset_num_batches]
+        first_run, first_test = self._first_test = self._first_test or (run, test)
+        if test != first_test and self._world.rank == 0:
+            log.warning(
+                "%s has other evaluators than %s. To score all alike, pass --config.",
+                redact(run),
+                redact(first_run),
+            )
 
 
 def _settings(

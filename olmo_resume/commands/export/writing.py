@@ -15,14 +15,14 @@ from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.huggingface.custom import write_custom_hf
 from olmo_resume.compat.huggingface.origin import lacks_tokenizer_json
-from olmo_resume.compat.huggingface.writer import write_hf
+from olmo_resume.compat.huggingface.writer import WriteTensors, write_hf, write_weights
 from olmo_resume.compat.known_tokenizer import shown_by
 from olmo_resume.compat.olmo import writer as olmo_writer
 from olmo_resume.compat.olmo.unsharded import TOKENIZER_RECORD
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.safetensors_file import write_safetensors
 from olmo_resume.compat.tokenizer_choice import choose_tokenizer
-from olmo_resume.config import config_to_yaml
+from olmo_resume.config import TrainConfig, config_to_yaml
 from olmo_resume.errors import CheckpointError, UserError
 from olmo_resume.storage import hub
 from olmo_resume.storage.drafts import new_folder, refuse_if_taken
@@ -77,17 +77,42 @@ def export(
         _write_weights(source, out, dtype)
     elif format == "olmo":
         _write_for_olmo(source, out)
-    elif (config := olmo_writer.config_of(source)).model.custom:
-        write_custom_hf(source, config, tokenizer, out, dtype, force=force)
     else:
-        model = config.model
-        hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
-        if source.format == hf_reader.FORMAT and is_url(checkpoint):  # With its credentials.
-            tokenizer = tokenizer or checkpoint
-        readable = tokenizer or not lacks_tokenizer_json(source)
-        chosen = choose_tokenizer(source, model, tokenizer, force=force) if readable else None
-        write_hf(source, model, chosen, out, dtype, force=force)
+        write_for_transformers(
+            source,
+            olmo_writer.config_of(source),
+            out,
+            tokenizer=tokenizer or tokenizer_beside(source, checkpoint),
+            dtype=dtype,
+            force=force,
+        )
     return source
+
+
+def tokenizer_beside(source: Source, location: str) -> str | None:
+    """That of a Hugging Face model at a URL, with the credentials that the user gave."""
+    return location if source.format == hf_reader.FORMAT and is_url(location) else None
+
+
+def write_for_transformers(
+    source: Source,
+    config: TrainConfig,
+    out: Path,
+    *,
+    tokenizer: str | None,
+    dtype: str | None,
+    force: bool,
+    write_tensors: WriteTensors = write_weights,
+) -> None:
+    model = config.model
+    if model.custom:
+        return write_custom_hf(
+            source, config, tokenizer, out, dtype, force=force, write_tensors=write_tensors
+        )
+    hf_mapping.family_of(model)  # Before a tokenizer is fetched for nothing.
+    readable = tokenizer or not lacks_tokenizer_json(source)
+    chosen = choose_tokenizer(source, model, tokenizer, force=force) if readable else None
+    write_hf(source, model, chosen, out, dtype, force=force, write_tensors=write_tensors)
 
 
 def _write_weights(source: Source, out: Path, dtype: str | None) -> None:

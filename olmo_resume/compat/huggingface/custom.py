@@ -6,7 +6,7 @@ from pathlib import Path
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface.origin import Origin
-from olmo_resume.compat.huggingface.writer import write_for_text, write_weights
+from olmo_resume.compat.huggingface.writer import WriteTensors, write_for_text, write_weights
 from olmo_resume.compat.known_tokenizer import FROM_TRANSFORMERS, name_in, pretrained_in, shown_by
 from olmo_resume.compat.output import lazy_tensor, weight_names
 from olmo_resume.compat.tokenizer_choice import choose_tokenizer
@@ -25,6 +25,7 @@ def write_custom_hf(
     dtype: str | None,
     *,
     force: bool = False,
+    write_tensors: WriteTensors = write_weights,
 ) -> None:
     custom = config.model.custom
     if custom is None or custom.name != FROM_TRANSFORMERS:
@@ -54,7 +55,7 @@ def write_custom_hf(
         ids = write_for_text(draft, source, model, chosen, origin)
         pad_id = getattr(of_text, "pad_token_id", None)  # Another would freeze its embedding.
         of_text.update({"bos_token_id": None} | ids | {"pad_token_id": pad_id})
-        write_weights(draft, tensors)
+        write_tensors(draft, tensors)
         theirs.save_pretrained(draft)
 
 

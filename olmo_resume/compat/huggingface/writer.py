@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,29 @@ log = logging.getLogger(__name__)
 
 MAX_FILE_BYTES = 5_000_000_000
 
+WriteTensors = Callable[[Path, dict[str, LazyTensor]], None]
+
+
+def write_weights(folder: Path, tensors: dict[str, LazyTensor]) -> None:
+    files: list[dict[str, LazyTensor]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.size_bytes > room:
+            files.append({})
+            room = MAX_FILE_BYTES
+        files[-1][name] = tensor
+        room -= tensor.size_bytes
+    if len(files) == 1:
+        return write_safetensors(folder / "model.safetensors", tensors)
+    places: dict[str, str] = {}
+    for number, content in enumerate(files, 1):
+        file = f"model-{number:05}-of-{len(files):05}.safetensors"
+        write_safetensors(folder / file, content)
+        places |= dict.fromkeys(content, file)
+    total = sum(tensor.size_bytes for tensor in tensors.values())
+    index = {"metadata": {"total_size": total}, "weight_map": places}
+    _write_json(folder / "model.safetensors.index.json", index)
+
 
 def write_hf(
     source: Source,
@@ -34,6 +58,7 @@ def write_hf(
     dtype: str | None = None,
     *,
     force: bool = False,
+    write_tensors: WriteTensors = write_weights,
 ) -> None:
     """With `force`, the published model that the run began from may be gone."""
     origin = find_origin(source, model, tokenizer.folder if tokenizer else None, force=force)
@@ -51,7 +76,7 @@ def write_hf(
         ids = write_for_text(draft, source, model, tokenizer, origin)
         if tokenizer:
             _warn_of_qwen(tokenizer, family)
-        write_weights(draft, tensors)
+        write_tensors(draft, tensors)
         _write_json(draft / "config.json", config | ids)
 
 
@@ -116,27 +141,6 @@ def _tensors(
         if source.specs[f"model/{ours}"].shape != (row, *shape[1:]):
             raise damaged(source.location, f"the shape of {ours} is not what its config implies")
     return tensors
-
-
-def write_weights(folder: Path, tensors: dict[str, LazyTensor]) -> None:
-    files: list[dict[str, LazyTensor]] = []
-    room = 0
-    for name, tensor in tensors.items():
-        if tensor.size_bytes > room:
-            files.append({})
-            room = MAX_FILE_BYTES
-        files[-1][name] = tensor
-        room -= tensor.size_bytes
-    if len(files) == 1:
-        return write_safetensors(folder / "model.safetensors", tensors)
-    places: dict[str, str] = {}
-    for number, content in enumerate(files, 1):
-        file = f"model-{number:05}-of-{len(files):05}.safetensors"
-        write_safetensors(folder / file, content)
-        places |= dict.fromkeys(content, file)
-    total = sum(tensor.size_bytes for tensor in tensors.values())
-    index = {"metadata": {"total_size": total}, "weight_map": places}
-    _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

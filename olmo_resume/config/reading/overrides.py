@@ -66,12 +66,17 @@ def assign(values: Any, origins: Origins, *, keys: Keys, value: Any, origin: str
     return with_value(values, keys, value)
 
 
+def names_a_setting(word: str) -> bool:
+    """Whether it is an override of the form `a.b=c`."""
+    first_name = re.match(r"(\w+)[\w.+\[\]-]*=", word)
+    return first_name is not None and first_name[1] in settings_of(TrainConfig)
+
+
 def _value_after(name: str, annotation: Any, waiting: deque[str]) -> str:
     following = waiting[0] if waiting else "--"
     if bool in alternatives(annotation):
         return waiting.popleft() if following.lower() in (*BOOLEANS, "null") else "true"
-    first_name = re.match(r"(\w+)[\w.+\[\]-]*=", following)
-    if following.startswith("--") or (first_name and first_name[1] in settings_of(TrainConfig)):
+    if following.startswith("--") or names_a_setting(following):
         if annotation is Any:
             return "true"
         raise ConfigError(f"The override --{name} has no value. Write --{name}=VALUE.")
