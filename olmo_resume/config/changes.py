@@ -41,6 +41,8 @@ def compare(old: Values, new: Values) -> list[Change]:
         elif key == "data.seed" and (before is not None or after is not None):
             before = old.get("seed", _UNSTATED) if before is None else before
             after = new.get("seed", _UNSTATED) if after is None else after
+        elif key == "loss_denominator":
+            before, after = _denominator(old), _denominator(new)
         if _UNSTATED not in (before, after) and not _same(key, before, after):
             found.append(Change(key, before, after, kind))
     return _by_the_setting_changed(found, old, new)
@@ -82,6 +84,12 @@ def _effective(name: str, model: Values) -> Any:
     return value
 
 
+def _denominator(settings: Values) -> str:
+    if (given := settings["loss_denominator"]) != "auto":
+        return given
+    return "targets" if (settings.get("data") or {}).get("packing") else "tokens"
+
+
 def _model_kind(name: str, declared: str, old: Values, new: Values) -> str:
     if name == "layer_norm_type" and "rms" not in (old[name], new[name]):
         return "training"  # The same norm, in another precision.
@@ -98,7 +106,7 @@ def _same(key: str, before: Any, after: Any) -> bool:
             return before == after
     if key == "stages":
         return _with_file_names(before) == _with_file_names(after)
-    if key == "fused_loss":
+    if key in ("fused_loss", "data.packing"):
         return bool(before) == bool(after)
     # These two ask for whatever the checkpoint has.
     keeps = (key, after) in (("threads", None), ("device_train_microbatch_size", "auto"))

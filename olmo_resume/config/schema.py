@@ -57,7 +57,7 @@ class TrainConfig:
     softmax_auxiliary_loss: bool = training(False)
     auxiliary_loss_multiplier: float | None = training(1e-4, least=0, limit=MAX_FACTOR)
     fused_loss: bool | None = training(None)
-    loss_denominator: str = training("tokens", "tokens", "targets")  # New.
+    loss_denominator: str = training("auto", "auto", "tokens", "targets")  # New.
     loss_groups: int = training(1, least=1, most=1 << 20)  # New.
     spikes: sections.SpikesConfig = training(sections.SpikesConfig)  # New.
 
@@ -145,6 +145,13 @@ class TrainConfig:
     def data_seed(self) -> int:
         """The seed of the data order."""
         return self.seed if self.data.seed is None else self.data.seed
+
+    @property
+    def divides_by_targets(self) -> bool:
+        """Whether the loss is a mean over the targets, rather than over all positions."""
+        if self.loss_denominator == "auto":
+            return bool(self.data.packing)
+        return self.loss_denominator == "targets"
 
     @property
     def later_pieces(self) -> int:

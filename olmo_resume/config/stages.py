@@ -36,7 +36,7 @@ SOURCES = ("data", "sources")
 
 # What a stage may set, by the part of the trainer that must then be made again. A name stands
 # for all the keys under it too.
-_SHAPES_THE_BATCH = ("model.max_sequence_length", "data.generate_doc_lengths")
+_SHAPES_THE_BATCH = ("model.max_sequence_length", "data.generate_doc_lengths", "data.packing")
 STAGED = {
     "nothing": (
         *("global_train_batch_size", "device_train_microbatch_size", "max_duration"),

@@ -87,7 +87,7 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
     if not optimizer.step_increment_bugfix and (optimizer.name != "adamw" or optimizer.custom):
         key = "optimizer.step_increment_bugfix"
         yield [key], f"{key}: false is only for adamw. Remove it."
-    if config.loss_groups > 1 and config.loss_denominator != "targets":
+    if config.loss_groups > 1 and not config.divides_by_targets:
         yield (
             ["loss_groups"],
             "loss_groups needs loss_denominator: targets. Set that, or remove it.",
@@ -187,6 +187,16 @@ def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
         yield given, f"{' and '.join(given)} exclude each other. Set all but one to null."
     if data.chunk_size > 1 and (key != "data" or data.custom_dataset):
         yield [f"{key}.chunk_size"], f"{key}.chunk_size is only for training on files. Remove it."
+    if data.packing and data.custom_dataset:
+        yield (
+            [f"{key}.packing", f"{key}.custom_dataset"],
+            f"{key}.packing is only for token files. Remove it: a dataset can give doc_lens.",
+        )
+    if data.packing and data.chunk_size > 1:
+        yield (
+            [f"{key}.packing", f"{key}.chunk_size"],
+            f"{key}.chunk_size keeps neighbours together, and packs have none. Set it to 1.",
+        )
     if data.label_mask_paths and data.paths and len(data.label_mask_paths) != len(data.paths):
         yield (
             [f"{key}.paths", f"{key}.label_mask_paths"],

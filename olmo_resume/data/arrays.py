@@ -267,7 +267,8 @@ def _hash(content: bytes) -> str:
 
 
 @contextmanager
-def _reading(location: str) -> Iterator[None]:
+def reading(location: str) -> Iterator[None]:
+    """Around a first look at a file that the config names."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
@@ -300,7 +301,7 @@ def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:
             stamp = {"version": version}
         return stamp, size, _head(location, size)
 
-    with _reading(location):
+    with reading(location):
         stamp, size, head = wait_if_requeued(location, measure)
     stamp["head"] = _hash(head)
     count, extra = divmod(size, np.dtype(raw_dtype).itemsize)

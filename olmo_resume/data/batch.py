@@ -1,15 +1,24 @@
 """A microbatch as the model takes it, and how token ids and masks become one."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
+from olmo_resume.data.packing.spans import enumerated
+
 IGNORED = -100
-_DEVICE_FIELDS = ("input_ids", "labels", "attention_mask", "attention_bias")
+_DEVICE_FIELDS = (
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "attention_bias",
+    "position_ids",
+    "unpadded",
+)
 
 
 class BatchTotals(NamedTuple):
@@ -36,6 +45,8 @@ class Batch:
     # The sum of the instances' hashes modulo 2**64, so a step's sum ignores the microbatch size.
     digest: int
     filtered: np.ndarray | None = None  # bool [b]: the instances that a filter took out.
+    position_ids: Tensor | None = None  # int64 [b, T]. Packed documents each begin at 0.
+    unpadded: Tensor | None = None  # bool [b, T]: of a packed batch, the real tokens.
 
     def to(self, device: torch.device | str) -> "Batch":
         moved = {name: t.to(device, non_blocking=True) for name, t in self._tensors().items()}
@@ -59,9 +70,10 @@ class Batch:
         attention_mask: bool = False,
         attention_bias: torch.dtype | None = None,
         doc_lens: bool = False,
+        packed: bool = False,
     ) -> "Batch":
         """A batch with no targets, for a rank that only has to join the collectives."""
-        bias = None
+        bias, doc_lens = None, doc_lens or packed
         if attention_bias is not None:
             neutral = attention_bias == torch.bool
             bias = torch.full((size, 1, length, length), neutral, dtype=attention_bias)
@@ -74,6 +86,8 @@ class Batch:
             indices=np.empty(0, np.int64),
             totals=BatchTotals(),
             digest=0,
+            position_ids=torch.arange(length).repeat(size, 1) if packed else None,
+            unpadded=torch.ones(size, length, dtype=torch.bool) if packed else None,
         )
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -91,6 +105,7 @@ class Rows:
     instance_mask: np.ndarray | None = None
     doc_lens: np.ndarray | None = None
     unpadded: np.ndarray | None = None  # False where a short item was filled up.
+    packed: bool = False  # Whole documents, as `doc_lens` has them. Padding counts as one more.
 
 
 def document_lengths(ids: np.ndarray, eos_id: int) -> np.ndarray:
@@ -103,6 +118,11 @@ def document_lengths(ids: np.ndarray, eos_id: int) -> np.ndarray:
     return lengths
 
 
+def positions_in_documents(doc_lens: np.ndarray) -> np.ndarray:
+    """Each token's place in its document. The lengths of each row add up to the same."""
+    return enumerated(doc_lens.ravel().astype(np.int64))[1].reshape(len(doc_lens), -1)
+
+
 def assemble(rows: Rows, indices: np.ndarray, *, pad_id: int, eos_id: int) -> Batch:
     ids = rows.input_ids
     labels = np.full_like(ids, IGNORED)
@@ -112,6 +132,10 @@ def assemble(rows: Rows, indices: np.ndarray, *, pad_id: int, eos_id: int) -> Ba
             labels[:, :-1][~mask[:, 1:]] = IGNORED
     if rows.instance_mask is not None:
         labels[~rows.instance_mask] = IGNORED
+
+    positions = None
+    if rows.packed and rows.doc_lens is not None:
+        positions = positions_in_documents(rows.doc_lens)
 
     def tensor(array: np.ndarray | None) -> Tensor | None:
         return None if array is None else torch.from_numpy(array)
@@ -126,23 +150,36 @@ def assemble(rows: Rows, indices: np.ndarray, *, pad_id: int, eos_id: int) -> Ba
         totals=_totals(rows, labels, pad_id, eos_id),
         digest=_digest(rows, labels, indices),
         filtered=None if rows.instance_mask is None else ~rows.instance_mask,
+        position_ids=tensor(positions),
+        unpadded=tensor(rows.unpadded if rows.packed else None),
     )
 
 
 def _totals(rows: Rows, labels: np.ndarray, pad_id: int, eos_id: int) -> BatchTotals:
+    size = len(labels)
+    kept = size if rows.instance_mask is None else np.count_nonzero(rows.instance_mask)
+    real, documents = _contents(rows, pad_id, eos_id)
+    return BatchTotals(
+        instances=size,
+        masked_instances=size - int(kept),
+        real_tokens=int(np.count_nonzero(real)),
+        target_tokens=int(np.count_nonzero(labels != IGNORED)),
+        documents=int(documents),
+    )
+
+
+def _contents(rows: Rows, pad_id: int, eos_id: int) -> tuple[np.ndarray, Any]:
+    """Which tokens are not padding, and how many documents they make."""
     ids, real = rows.input_ids, rows.attention_mask
+    if rows.packed:
+        assert rows.unpadded is not None and rows.doc_lens is not None
+        padded_rows = np.count_nonzero(~rows.unpadded[:, -1])
+        return rows.unpadded, np.count_nonzero(rows.doc_lens) - padded_rows
     if real is None:
         real = ids != pad_id if pad_id != eos_id else np.ones(ids.shape, bool)
     last_real = ids[np.arange(len(ids)), -1 - real[:, ::-1].argmax(axis=1)]
     unfinished = real.any(axis=1) & (last_real != eos_id)
-    kept = len(ids) if rows.instance_mask is None else np.count_nonzero(rows.instance_mask)
-    return BatchTotals(
-        instances=len(ids),
-        masked_instances=len(ids) - int(kept),
-        real_tokens=int(np.count_nonzero(real)),
-        target_tokens=int(np.count_nonzero(labels != IGNORED)),
-        documents=int(np.count_nonzero((ids == eos_id) & real) + np.count_nonzero(unfinished)),
-    )
+    return real, np.count_nonzero((ids == eos_id) & real) + np.count_nonzero(unfinished)
 
 
 def _digest(rows: Rows, labels: np.ndarray, indices: np.ndarray) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import WINDOW_VALUES, WINDOWS
 from olmo_resume.data.index import DataIndex, IndexedFile
+from olmo_resume.data.packing.report import counts_of, losses_in_words
 from olmo_resume.errors import DataError
 
 _TOKENS_THAT_HOLD_AN_EOS = 1 << 22  # In any corpus of documents.
@@ -20,6 +21,8 @@ def against_settings(
     """`key` is the place of `data` in the config."""
     yield from _of_documents(index, data, model.eos_token_id, key)
     yield from _of_masks(index.files, key)
+    if index.packed:
+        yield from losses_in_words(counts_of(index), index.sequence_length, key)
     recorded = index.tokenizer
     unchecked = any(not (file["whole"] or "prepared" in file) for file in index.files)
     if recorded and unchecked and model.vocab_size < recorded["vocab_size"]:
@@ -34,20 +37,24 @@ def _origin(recorded: Mapping[str, Any]) -> str:
 
 
 def _of_documents(index: DataIndex, data: DataConfig, eos_id: int, key: str) -> Iterator[str]:
-    files, recorded = index.files, index.tokenizer
-    remedy = f"Set it to the id that ends every document, or turn {key}.generate_doc_lengths off."
-    if recorded and recorded["eos_ids"] != [eos_id]:
+    recorded = index.tokenizer
+    # Where a table is made from side files, the EOS decides nothing.
+    files = [file for file in index.files if not ("side_files" in file and "packs" in file)]
+    needs_eos = (index.packed or data.generate_doc_lengths) and bool(files or index.custom)
+    setting = f"{key}.{'packing' if index.packed else 'generate_doc_lengths'}"
+    remedy = f"Set it to the id that ends every document, or turn {setting} off."
+    # The token that ends a chat's turns need not be the EOS of the model that is to learn it.
+    if recorded and recorded["eos_ids"] != [eos_id] and not (index.holds_chats and not needs_eos):
         ids = " or ".join(map(str, recorded["eos_ids"]))
         problem = f"model.eos_token_id is {eos_id}, but documents end with {ids}"
-        if data.generate_doc_lengths:
+        if needs_eos and not index.holds_chats:
             raise DataError(f"{problem}: {_origin(recorded)}. {remedy}")
         yield f"{problem}: {_origin(recorded)}."
     has_eos = any(file["has_eos"] for file in files) if files else index.has_eos is not False
-    if not data.generate_doc_lengths or has_eos or recorded:
+    if not needs_eos or has_eos or (recorded and not index.holds_chats):
         return
-    problem = (
-        f"never holds model.eos_token_id ({eos_id}), so {key}.generate_doc_lengths masks nothing"
-    )
+    effect = "finds no documents" if index.packed else "masks nothing"
+    problem = f"never holds model.eos_token_id ({eos_id}), so {setting} {effect}"
     read_whole = bool(files) and all(file["whole"] for file in files)
     read = sum(file["count"] if file["whole"] else WINDOWS * WINDOW_VALUES for file in files)
     is_sure = read_whole or read >= _TOKENS_THAT_HOLD_AN_EOS

@@ -1,22 +1,26 @@
 """Turns instance numbers into batches."""
 
+import copy
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from olmo_resume.config import DataConfig, ModelConfig
 from olmo_resume.data.arrays import ArrayFile
-from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths
-from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, list_entries
+from olmo_resume.data.batch import Batch, Rows, assemble, document_lengths, positions_in_documents
+from olmo_resume.data.corpus import CONCURRENT_READS, Corpus, Part, Place, list_entries
 from olmo_resume.data.custom import CustomRows
 from olmo_resume.data.hashes.claims import files_in
-from olmo_resume.data.identity import index_files
+from olmo_resume.data.identity import Sampler, index_files
 from olmo_resume.data.index import DataIndex
-from olmo_resume.data.mixture.listing import numbering
+from olmo_resume.data.mixture.listing import numbering, sizes_of
+from olmo_resume.data.mixture.repacked import Repacker
+from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch
+from olmo_resume.data.packing.documents import Documents
+from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
@@ -57,6 +61,16 @@ class Dataset(ABC):
     def use_hashes(self, data_index: DataIndex) -> None:  # noqa: B027
         """Take the hashes that the index has gained, so that a `touch` need not end the job."""
 
+    def following(self, mixture: Mixture | None) -> "Dataset":
+        """With the instances too that only this mixture gives, after a change of the packs."""
+        return self
+
+    def repacked(
+        self, cursors: Mapping[int, Cursor], seed: int, plain: PlainEpoch | None
+    ) -> list[Cursor]:
+        """Make those instances, for `edits.edited`."""
+        raise NotImplementedError("Only token files are packed.")
+
     def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
         data, model, numbers = self._data, self._model, np.array(indices, np.int64)
         rows = self._rows(numbers.tolist())
@@ -68,6 +82,8 @@ class Dataset(ABC):
         if data.generate_doc_lengths and rows.doc_lens is None:
             rows.doc_lens = document_lengths(ids, model.eos_token_id)
         if rule := data.instance_filter:
+            if rows.packed and rows.unpadded is not None:  # Padding is no repeated phrase.
+                ids = np.where(rows.unpadded, ids, -1 - np.arange(ids.shape[1]))
             kept = ~is_repetitive(
                 ids,
                 rule.repetition_min_period,
@@ -82,26 +98,69 @@ class Dataset(ABC):
 class FileDataset(Dataset):
     """Instances from token files."""
 
-    def __init__(self, data: DataConfig, model: ModelConfig, parts: Sequence[Part]) -> None:
+    def __init__(
+        self, data: DataConfig, model: ModelConfig, index: DataIndex, store: PackStore
+    ) -> None:
         super().__init__(data, model)
-        self._corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
-        self._pool = None
-        arrays = [array for part in parts for array in (part.tokens, part.mask) if array]
-        if any(remote.local_path(array.location) is None for array in arrays):
-            self._pool = ThreadPool(CONCURRENT_READS)
-            weakref.finalize(self, self._pool.close, 0)
+        self._packed, self._store = index.packed, store
+        entries, sizes, places = list_entries(data), sizes_of(index), numbering(index)
+        trusts = data.on_change == "continue"
+        parts = [Part.indexed(entries[n], index.files[n], trusts_samples=trusts) for n in places]
+        self._documents = [Documents(part, model.eos_token_id, store) for part in parts]
+        tables = (
+            each.table(index.files[n]) for each, n in zip(self._documents, places, strict=True)
+        )
+        self._corpus = Corpus(
+            parts=parts,
+            sizes=[sizes[place] for place in places],
+            sequence_length=model.max_sequence_length,
+            tables={place: table for place, table in enumerate(tables) if table is not None},
+        )
+        self._reader = _Reader(parts, model.vocab_size)
 
     def __len__(self) -> int:
         return len(self._corpus)
 
+    def following(self, mixture: Mixture | None) -> "FileDataset":
+        rests = {}
+        if mixture:
+            repacker = Repacker(self._store, mixture.seed, mixture.plain)
+            rests = {
+                place: repacker.rest(cursor, self._documents[place])
+                for place, cursor in enumerate(mixture.files)
+                if cursor.is_repacked
+            }
+        follower = copy.copy(self)
+        follower._corpus = replace(self._corpus, rests=rests)
+        return follower
+
+    def repacked(
+        self, cursors: Mapping[int, Cursor], seed: int, plain: PlainEpoch | None
+    ) -> list[Cursor]:
+        files = [(cursor, self._documents[place]) for place, cursor in cursors.items()]
+        return Repacker(self._store, seed, plain).measured(files)
+
     def _rows(self, indices: list[int]) -> Rows:
-        each = self._pool.map if self._pool else map
-        ids, masks = zip(*each(self._corpus.read, indices), strict=True)
-        if all(mask is None for mask in masks):
-            return Rows(np.array(ids, np.int64))
-        everything = np.ones(len(ids[0]), bool)  # For a source with no masks, beside one with them.
-        kept = [everything if mask is None else mask for mask in masks]
-        return Rows(np.array(ids, np.int64), np.array(kept))
+        model, places = self._model, [self._corpus.find(index) for index in indices]
+        found = self._reader.read(places)
+        sizes = np.array([sum(count for _, count in place.stretches) for place in places])
+        unpadded = np.arange(model.max_sequence_length) < sizes[:, None]
+        # Padding is never seen or predicted, so any id will do that has an embedding.
+        filler = model.pad_token_id if model.pad_token_id < model.vocab_size else 0
+        rows = Rows(np.full(unpadded.shape, filler, np.int64))
+        rows.input_ids[unpadded] = np.concatenate([ids.astype(np.int64) for ids, _ in found])
+        if self._packed or any(mask is not None for _, mask in found):
+            masks = [np.ones(len(ids), bool) if mask is None else mask for ids, mask in found]
+            rows.label_mask = unpadded.copy()
+            rows.label_mask[unpadded] = np.concatenate(masks)
+        has_tables = any(place.documents is not None for place in places)
+        if self._packed or (has_tables and self._data.generate_doc_lengths):
+            rows.doc_lens = _document_lengths(places, rows.input_ids, model.eos_token_id)
+        if self._packed:
+            assert rows.label_mask is not None and rows.doc_lens is not None
+            rows.label_mask &= positions_in_documents(rows.doc_lens) > 0
+            rows.unpadded, rows.packed = unpadded, True
+        return rows
 
     def blank(self, size: int) -> Batch:
         return Batch.blank(
@@ -109,13 +168,14 @@ class FileDataset(Dataset):
             self._model.max_sequence_length,
             attention_mask=self._data.generate_attention_mask,
             doc_lens=self._data.generate_doc_lengths,
+            packed=self._packed,
         )
 
     def sources(self, indices: Iterable[int]) -> dict[str, int]:
         return self._corpus.sources(np.asarray(indices).tolist())
 
     def label_of(self, index: int) -> str | None:
-        return self._corpus.find(index)[0].label
+        return self._corpus.part_of(index).label
 
     @property
     def arrays(self) -> dict[str, ArrayFile]:
@@ -128,10 +188,47 @@ class FileDataset(Dataset):
             whole = hashes[array.name]
             return replace(array, whole=whole) if whole and not array.whole else array
 
-        self._corpus.parts = [
+        parts = self._corpus.parts  # In place, since the datasets that follow this one share it.
+        parts[:] = [
             replace(part, tokens=hashed(part.tokens), mask=part.mask and hashed(part.mask))
-            for part in self._corpus.parts
+            for part in parts
         ]
+
+
+class _Reader:
+    """Has many reads under way at once, if any file is remote."""
+
+    def __init__(self, parts: Sequence[Part], vocab_size: int) -> None:
+        self._pool, self._vocab_size = None, vocab_size
+        arrays = (array for part in parts for array in part.arrays)
+        if any(remote.local_path(array.location) is None for array in arrays):
+            self._pool = ThreadPool(CONCURRENT_READS)
+            weakref.finalize(self, self._pool.close, 0)
+
+    def read(self, places: Sequence[Place]) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        """The ids and the label mask of each stretch of each place."""
+
+        def read(stretch: tuple[Part, int, int]) -> tuple[np.ndarray, np.ndarray | None]:
+            part, start, count = stretch
+            return part.read(start, count, self._vocab_size)
+
+        stretches = [(place.part, *each) for place in places for each in place.stretches]
+        return self._pool.map(read, stretches) if self._pool else list(map(read, stretches))
+
+
+def _document_lengths(places: Sequence[Place], ids: np.ndarray, eos_id: int) -> np.ndarray:
+    """Padding is a document of its own."""
+    rows = []
+    for place, row in zip(places, ids, strict=True):
+        if place.documents is None:
+            rows.append(document_lengths(row[None], eos_id)[0])
+        else:
+            lengths = np.append(place.documents.lengths, len(row) - place.documents.tokens)
+            rows.append(lengths[lengths > 0])
+    padded = np.zeros((len(rows), max(map(len, rows))), np.int32)
+    for row, lengths in zip(padded, rows, strict=True):
+        row[: len(lengths)] = lengths
+    return padded
 
 
 class CustomDataset(Dataset):
@@ -162,10 +259,10 @@ class CustomDataset(Dataset):
         return {self.source.name: len(list(indices))}
 
 
-def index_data(data: DataConfig, model: ModelConfig) -> DataIndex:
+def index_data(data: DataConfig, model: ModelConfig, store: PackStore | None = None) -> DataIndex:
     """Check the data and describe its identity. One rank a node is enough."""
     if data.custom_dataset is None:
-        return index_files(data, model)
+        return index_files(data, model, Sampler(data, model, store=store))
     source = CustomRows(data, model)
     indices = sorted(set(np.linspace(0, source.length - 1, _CUSTOM_SAMPLES, dtype=int).tolist()))
 
@@ -198,21 +295,10 @@ def _has_bare_padding(rows: Rows) -> bool:
     return not is_masked and rows.unpadded is not None and not rows.unpadded.all()
 
 
-def open_dataset(data: DataConfig, model: ModelConfig, data_index: DataIndex) -> Dataset:
+def open_dataset(
+    data: DataConfig, model: ModelConfig, data_index: DataIndex, store: PackStore | None = None
+) -> Dataset:
     """Open the data that was indexed, without touching a token file."""
     if data.custom_dataset is not None:
         return CustomDataset(data, model)
-
-    def opened(location: str, found: dict[str, Any]) -> ArrayFile:
-        array = ArrayFile.surveyed(location, found)
-        return replace(array, trusts_samples=True) if data.on_change == "continue" else array
-
-    parts = [
-        Part(
-            opened(entry.path, found),
-            opened(entry.mask_path, found["mask"]) if entry.mask_path else None,
-            entry.label,
-        )
-        for entry, found in zip(list_entries(data), data_index.files, strict=True)
-    ]
-    return FileDataset(data, model, [parts[place] for place in numbering(data_index)])
+    return FileDataset(data, model, data_index, store or PackStore())

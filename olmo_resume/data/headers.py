@@ -14,10 +14,12 @@ from olmo_resume.errors import DataError
 HEAD_BYTES = 4096
 _NUMPY = (b"\x93NUMPY\x01\x00", b"\x93NUMPY\x02\x00", b"\x93NUMPY\x03\x00")
 _LLMC = {struct.pack("<i", 20240520): "uint16", struct.pack("<i", 20240801): "uint32"}
+_DATATROVE = (".ds.index", ".ds.metadata")
 _LITGPT = b"LITPKDS"
 _LITGPT_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 
 _TOKENIZE = "Tokenize its text with `olmo-resume prepare`."
+_PREPARE = "`olmo-resume prepare` reads its text, its chats or its token ids."
 _CONVERT = "Save its ids as one flat array, with numpy.save."
 # A signature short enough to begin a real token file counts only under the format's own name.
 _OTHER_FORMATS = (
@@ -28,8 +30,8 @@ _OTHER_FORMATS = (
     (rb"", (".mds.br", ".mds.snappy"), "a compressed Mosaic MDS shard", _CONVERT),
     (rb"\x04\x22\x4d\x18", ".lz4", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
     (rb"\xfd7zXZ\0|BZh\d1AY&SY", "", "compressed", f"Unpack it. If it is text: {_TOKENIZE}"),
-    (rb"PAR1\x15", "", "Parquet", _TOKENIZE),
-    (rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0", "", "Arrow", _TOKENIZE),
+    (rb"PAR1\x15", "", "Parquet", _PREPARE),
+    (rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0", "", "Arrow", _PREPARE),
     (rb"PK\x03\x04", (".npz", ".zip", ".pt", ".pth"), "a zip archive", _CONVERT),
     (rb"PK\x03\x04[\0\x0a\x14\x2d]\0[\0\x08][\0\x08][\0\x08]\0", "", "a zip archive", _CONVERT),
     (rb".{257}ustar[\0 ]", "", "a tar archive", "Unpack it."),
@@ -51,13 +53,13 @@ _OTHER_FORMATS = (
     (rb"GGUF[\1-\3]\0\0\0", "", "a GGUF model", "Leave it out."),
     (rb"", ".lance", "a Lance table", _CONVERT),
     (rb"", ".pbin", "a Modalities file, with a header and an index", _CONVERT),
-    (rb"", (".ds.index", ".ds.loss"), "a datatrove side file", "Name the .ds file beside it."),
+    (rb"", _DATATROVE, "a datatrove side file", "Name only the .ds file beside it."),
     (rb"TNTIDX\0\0", "", "a fairseq or Megatron index", "Name the .bin file beside it."),
     (rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07", "", "an archive", "Unpack it."),
     (rb"\x89PNG\r\n\x1a\n", "", "an image", "Leave it out."),
     (rb"", (".jsonl.br", ".json.br", ".txt.br"), "compressed", _TOKENIZE),
     (rb"\xff\xfe([\t-~]\0){16}|\xfe\xff(\0[\t-~]){16}", "", "text", _TOKENIZE),
-    (rb"MMIDIDX\0\0", "", "a Megatron index", "Name the .bin file beside it."),
+    (rb"MMIDIDX\0\0", "", "a Megatron index", "Name it NAME.idx, beside its NAME.bin."),
     (rb"\xff\xfe|\xfe\xff", (".txt", ".jsonl", ".json", ".csv", ".md"), "text", _TOKENIZE),
 )
 _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x1a]")
@@ -116,6 +118,8 @@ def refuse_other_formats(name: str, head: bytes, size: int, raw_dtype: str) -> N
     for signature, endings, kind, advice in _OTHER_FORMATS:
         if name.lower().endswith(endings) and re.match(signature, head, re.DOTALL):
             raise DataError(f"{name} is {kind}, not an array of token ids. {advice}")
+    if name.lower().endswith(".ds.loss") and raw_dtype != "uint8":  # As bytes, it is a mask.
+        raise DataError(f"{name} is a datatrove mask. Name only the .ds file beside it.")
     if shard := _indexed_kind(head, size):
         raise DataError(f"{name} is {shard} shard, which begins with an index. {_CONVERT}")
     if _is_tfrecord(head):

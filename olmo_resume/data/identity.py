@@ -9,7 +9,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,6 @@ from olmo_resume.data.arrays import (
 )
 from olmo_resume.data.corpus import (
     CONCURRENT_READS,
-    Corpus,
     Entry,
     Part,
     check_mask,
@@ -36,10 +35,14 @@ from olmo_resume.data.corpus import (
     open_parts,
 )
 from olmo_resume.data.index import DataIndex, IndexedFile
-from olmo_resume.data.mixture.listing import check_sources, with_weights
-from olmo_resume.data.record import RecordedPart, recorded_parts, recorded_tokenizer
+from olmo_resume.data.mixture.listing import check_sources, sizes_of, with_weights
+from olmo_resume.data.packing.documents import CONCURRENT_PACKS, Documents
+from olmo_resume.data.packing.report import packs_in_words
+from olmo_resume.data.packing.store import PackStore
+from olmo_resume.data.record import RecordedPart, recorded_parts, recorded_tokenizer, side_file_of
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
+from olmo_resume.storage.files import redact
 from olmo_resume.storage.threads import in_threads
 
 log = logging.getLogger(__name__)
@@ -52,13 +55,22 @@ _SHOWN = 5
 
 
 class Sampler:
-    """Reads enough of each file to check and fingerprint it, unless another node has."""
+    """Reads enough of each file to check and fingerprint it, unless another node has.
+
+    It packs those whose packs the `store` lacks.
+    """
 
     def __init__(
-        self, data: DataConfig, model: ModelConfig, opened: Mapping[Entry, Part] = {}
+        self,
+        data: DataConfig,
+        model: ModelConfig,
+        opened: Mapping[Entry, Part] = {},
+        store: PackStore | None = None,
     ) -> None:
-        entries, self._model = list_entries(data), model
-        self.parts = open_parts(entries, data.memmap_dtype, model.max_sequence_length, opened)
+        self._entries, self._data, self._model = list_entries(data), data, model
+        self._store, length = store or PackStore(), model.max_sequence_length
+        self.parts = open_parts(self._entries, data.memmap_dtype, length, opened)
+        self.packed = is_packed(data, self.parts)
         self.known: dict[str, dict[str, Any]] = {}  # By a text that only the very same file has.
         self._whole = _small_enough_to_hash(self.parts)
         arrays = (part.tokens for part in self.parts if part.tokens not in self._whole)
@@ -66,7 +78,17 @@ class Sampler:
         self._spread = set([a for a in large if remote.local_path(a.location)][:SPREAD_FILES])
 
     def describe(self, share: int = 0, shares: int = 1) -> list[dict[str, Any]]:
-        return in_threads(self._describe, self.parts[share::shares], CONCURRENT_READS)
+        files = in_threads(self._describe, self.parts[share::shares], CONCURRENT_READS)
+        if self.packed or self._data.generate_doc_lengths:
+            pairs = zip(self._entries[share::shares], files, strict=True)
+            in_threads(lambda pair: self._add_packs(*pair), pairs, CONCURRENT_PACKS)
+        return files
+
+    def _add_packs(self, entry: Entry, file: IndexedFile) -> None:
+        if self.packed or has_own_ends(file):
+            model = self._model
+            documents = Documents(Part.indexed(entry, file), model.eos_token_id, self._store)
+            file["packs"] = documents.describe(model.max_sequence_length, packed=self.packed)
 
     def _describe(self, part: Part) -> dict[str, Any]:
         # The layout holds a file's inode and times, or its version: a node's own copy has others.
@@ -77,7 +99,23 @@ class Sampler:
             if part.tokens in self._spread:
                 found["spread"] = _spread_hash(part.tokens)
             self.known[key] = found
-        return dict(self.known[key])
+        side = {"side_files": asdict(part.side_files)} if part.side_files else {}
+        return self.known[key] | side
+
+
+def is_packed(data: DataConfig, parts: Sequence[Part]) -> bool:
+    packed = any(part.is_chats for part in parts) if data.packing is None else data.packing
+    if packed and data.chunk_size > 1:
+        raise DataError(
+            "data.chunk_size keeps neighbouring instances together, and packs have no neighbours. "
+            "Set it to 1, or data.packing to false."
+        )
+    return packed
+
+
+def has_own_ends(file: IndexedFile) -> bool:
+    """Whether its side files say more of its documents than the EOS does."""
+    return "side_files" in file and not file["side_files"]["ends_at_eos"]
 
 
 def index_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = None) -> DataIndex:
@@ -86,35 +124,43 @@ def index_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = 
     length, parts = model.max_sequence_length, sampler.parts
     prepared = recorded_parts([part.tokens for part in parts])
     tokenizer = recorded_tokenizer(prepared)
-    corpus = Corpus(parts, length, model.vocab_size, data.chunk_size)
-    found = _summary(corpus, sampler.describe())
+    found = _summary(sampler.describe(), length, data.chunk_size, packed=sampler.packed)
     _add_what_prepare_found(found.files, prepared, model.vocab_size)
-    found = replace(found, tokenizer=tokenizer or None, chunk_size=data.chunk_size)
+    found = replace(found, tokenizer=tokenizer or None)
     length *= data.chunk_size
-    short = [part.tokens for part in parts if part.tokens.count < length]
+    sizes = zip(parts, sizes_of(found), strict=True)
+    short = [part.tokens for part, size in sizes if not size]
     if data.listed_sources:
         for file, part in zip(found.files, parts, strict=True):
             file["source"] = part.label
         digest = fingerprint(length, found.files, in_any_order=True)
         found = replace(with_weights(found, data), fingerprint=digest)
         check_sources(found)
+    if found.instances == 0 and found.packed:
+        raise DataError(
+            f"No conversation in {short[0].name} has a target within its first {length:,} tokens. "
+            "Raise model.max_sequence_length."
+        )
     if found.instances == 0:
         raise DataError(
             f"No data file holds one instance of {length:,} tokens: {short[0].name} has "
             f"{short[0].count:,}. Add data, or lower model.max_sequence_length."
         )
-    if short:
+    if found.packed:
+        log.info("%s", packs_in_words(found))
+    elif short:
         log.warning(
             f"{len(short)} data file(s), such as {short[0].name}, hold fewer than {length:,} "
             "tokens and give no instance."
         )
     tokens = sum(part.tokens.count for part in parts)
-    if (lost := tokens - found.instances * model.max_sequence_length) > tokens / 20:
+    lost = tokens - found.instances * model.max_sequence_length
+    if lost > tokens / 20 and not found.packed:
         log.info(f"The tails of the files, {lost / tokens:.0%} of the tokens, fill no instance.")
     if other := [p.tokens for p in parts if p.tokens.dtype != data.memmap_dtype]:
         log.info(
             f"{len(other)} data file(s), such as {other[0].name}, are read as their header "
-            f"says ({other[0].dtype}). memmap_dtype applies to files without one."
+            f"or index says ({other[0].dtype}). memmap_dtype applies to files without one."
         )
     return found
 
@@ -122,10 +168,13 @@ def index_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = 
 def _add_what_prepare_found(
     files: Sequence[IndexedFile], prepared: list[RecordedPart], vocab_size: int
 ) -> None:
-    contents = {part.array.name: part.content for part in prepared}
+    by_path = {part.array.name: part for part in prepared}
     for file in files:
-        if content := contents.get(file["path"]):
+        if (part := by_path.get(file["path"])) and (content := part.content):
             file["prepared"] = content.hash
+            own = content.mask and redact(side_file_of(part.array.location, content.mask.name))
+            if content.mask and file.get("mask", {}).get("path") == own:
+                file["mask"] = file["mask"] | {"prepared": content.mask.hash}
             if content.largest_id >= vocab_size and not file["whole"]:
                 raise DataError(
                     f"{file['path']} holds the token id {content.largest_id}, says its record, but "
@@ -134,23 +183,20 @@ def _add_what_prepare_found(
                 )
 
 
-def index_parts(corpus: Corpus, whole: set[ArrayFile], eos_id: int | None = None) -> DataIndex:
-    """Sample every file, and read those in `whole` to their end."""
-    describe = partial(_describe_part, whole, corpus.vocab_size, eos_id)
-    return _summary(corpus, in_threads(describe, corpus.parts, CONCURRENT_READS))
+def index_parts(parts: Sequence[Part], data: DataConfig, model: ModelConfig) -> DataIndex:
+    """Only sample the files, and pack none."""
+    describe = partial(_describe_part, set(), model.vocab_size, None)
+    files = in_threads(describe, parts, CONCURRENT_READS)
+    return _summary(files, model.max_sequence_length, data.chunk_size, packed=False)
 
 
-def _summary(corpus: Corpus, files: list[dict[str, Any]]) -> DataIndex:
-    return DataIndex(
-        fingerprint=fingerprint(corpus.sequence_length, files),
-        instances=len(corpus),
-        sequence_length=corpus.sequence_length,
-        files=files,
-    )
+def _summary(files: list[IndexedFile], length: int, chunk_size: int, *, packed: bool) -> DataIndex:
+    index = DataIndex(files=files, sequence_length=length, chunk_size=chunk_size, packed=packed)
+    return replace(index, fingerprint=fingerprint(length, files), instances=sum(sizes_of(index)))
 
 
 def fingerprint(length: int, files: Sequence[IndexedFile], in_any_order: bool = False) -> str:
-    keys = [_key(file) for file in files]
+    keys = [_key(file) + _key_of_packs(file) for file in files]
     text = json.dumps([length, sorted(keys, key=str) if in_any_order else keys])
     return xxhash.xxh3_64_hexdigest(text.encode())
 
@@ -223,14 +269,25 @@ def _key(file: dict[str, Any]) -> tuple:
     return file["count"], file["sample"], _key(file["mask"]) if "mask" in file else None
 
 
+def _key_of_packs(file: IndexedFile) -> tuple:
+    return (file["packs"]["checksum"],) if file.get("packs", {}).get("packed") else ()
+
+
 def differences(old: DataIndex, new: DataIndex) -> list[str]:
     """How the data has changed, in words. Empty if the content is the same, even if it moved."""
     if old.custom or new.custom:
         return _custom_differences(old, new)
+    return cut_differences(old, new) + shortened(_file_differences(old.files, new.files))
+
+
+def cut_differences(old: DataIndex, new: DataIndex) -> list[str]:
+    """Why the same files would give other instances."""
     found = []
     if old.sequence_length != new.sequence_length:
         found.append(f"the sequence length was {old.sequence_length} and is {new.sequence_length}")
-    return found + shortened(_file_differences(old.files, new.files))
+    if old.packed != new.packed:
+        found.append(f"the documents are {'now' if new.packed else 'no longer'} packed")
+    return found
 
 
 def shortened(changes: list[str]) -> list[str]:
@@ -261,12 +318,25 @@ def _file_differences(old: Sequence[IndexedFile], new: Sequence[IndexedFile]) ->
 
 
 def file_change(before: dict, now: dict) -> str | None:
-    """How one token file or its mask has changed, if it has."""
+    """How one token file, its mask or its documents have changed, if they have."""
     if change := _change(before, now, "tokens"):
         return change
     if ("mask" in before) != ("mask" in now):
         return f"{now['path']} has {'gained' if 'mask' in now else 'lost'} a label mask"
-    return _change(before["mask"], now["mask"], "mask entries") if "mask" in now else None
+    change = _change(before["mask"], now["mask"], "mask entries") if "mask" in now else None
+    return change or _change_of_documents(before, now)
+
+
+def _change_of_documents(before: IndexedFile, now: IndexedFile) -> str | None:
+    """Where they end counts only while packing or document masks go by it."""
+    old, new = before.get("packs"), now.get("packs")
+    if old and new:
+        is_cut_alike = all(old[key] == new[key] for key in ("length", "packed"))
+        if is_cut_alike and old["checksum"] != new["checksum"]:
+            return f"the documents of {now['path']} end elsewhere"
+    elif old and has_own_ends(before) and "side_files" not in now:
+        return f"{now['path']} has lost the file that says where its documents end"
+    return None
 
 
 def _extra_paths(

@@ -24,6 +24,7 @@ class DataIndex:
     files: Sequence[IndexedFile] = field(default_factory=list)
     tokenizer: Mapping[str, Any] | None = None  # As `KnownTokenizer.plain` gives it.
     chunk_size: int = 1
+    packed: bool = False  # Whether an instance is whole documents. Each file then has `packs`.
     sources: Mapping[str, SourceSettings] = field(default_factory=dict)
     # In a checkpoint: the copies that its job was reading, and had not hashed yet.
     unconfirmed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -32,6 +33,10 @@ class DataIndex:
     custom: str | None = None  # Its name.
     has_eos: bool | None = None
     bare_padding: bool = False  # A short item comes with no mask for what fills it up.
+
+    @property
+    def holds_chats(self) -> bool:
+        return any(file.get("side_files", {}).get("chats") for file in self.files)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataIndex":

@@ -58,7 +58,7 @@ def usable_attention(config: TrainConfig, world: World, plan: Plan) -> list[str]
         config=config.model,
         device=world.device,
         dtype=plan.autocast or torch.float32,
-        documents=config.data.generate_doc_lengths,
+        documents=config.data.masks_documents,
     )
     checks = {name: partial(check, name) for name in world.broadcast(faster)}
     return [*passing(world, checks), plainest]

@@ -75,7 +75,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
         world.device,
         autocast or torch.float32,
         deterministic=config.determinism != "off",
-        documents=config.data.generate_doc_lengths,
+        documents=config.data.masks_documents,
         compiler_recomputes=bool(config.compile and config.activation_checkpointing),
     )
     if line:

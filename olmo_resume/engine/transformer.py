@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.batch import Batch, BatchTotals
+from olmo_resume.data.batch import IGNORED, Batch, BatchTotals
 from olmo_resume.data.loader import StepData
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.digests import as_hex
@@ -56,11 +56,18 @@ class Measurement:
     marks: tuple[Sequence[Tensor], ...]
     named_losses: dict[str, float] = field(default_factory=dict)  # What was given to `add_loss`.
     counts: Counts = field(default_factory=Counts)  # What was given to `add_count`.
+    target_shares: np.ndarray | None = None  # Of each packed instance's positions, the targets.
     metrics: dict[str, Any] = field(default_factory=dict)  # The model's own entries in the row.
 
     @property
     def finite(self) -> bool:
         return all(map(math.isfinite, (self.loss, self.z_loss, self.total_norm)))
+
+    def loss_of(self, instances: np.ndarray | slice = slice(None)) -> float:
+        """Their mean: over the targets if they are packed, and otherwise over the positions."""
+        losses, shares = self.instance_losses[instances], self.target_shares
+        weight = len(losses) if shares is None else _exact_sum(shares[instances])
+        return _exact_sum(losses) / weight if weight else 0.0
 
 
 class TransformerEngine(Engine[Optimizer]):
@@ -214,6 +221,7 @@ class TransformerEngine(Engine[Optimizer]):
                 # FSDP would move a tensor to the device, and the model needs these on the host.
                 # Through a list, since `numpy()` gives no values while tensors are faked.
                 doc_lens=None if lengths is None else np.array(lengths.tolist(), np.int32),
+                position_ids=batch.position_ids,
                 labels=None if loss is None else batch.labels,
                 loss=loss,
                 piece=piece,
@@ -272,11 +280,12 @@ class TransformerEngine(Engine[Optimizer]):
         values = {name: value / pieces for name, value in named.values.items()}
         return found.objective + share / pieces * named.weighted, reported, values
 
-    def try_batch(self, batch: Batch) -> Tensor:
-        """Run it forward and backward, to no effect. Return its losses."""
-        for _term in self.model.rounds(self.config.context_parallel):
+    def try_batch(self, batch: Batch, scale: float = 0.0) -> Tensor:
+        """Run it forward and backward, and return its losses. Only a `scale` gives gradients."""
+        for term in self.model.rounds(self.config.context_parallel):
+            settings = self.loss_settings(0.0 if term is None else scale)
             with self.dropout_of(Progress(), 0):
-                objective, reported, _ = self._objective(batch, self.loss_settings(0.0), 0.0)
+                objective, reported, _ = self._objective(batch, settings, 0.0)
                 objective.backward()
         return reported.detach()
 
@@ -290,10 +299,10 @@ class TransformerEngine(Engine[Optimizer]):
     ) -> Measurement:
         """Run the step's forward and backward passes."""
         size, length = len(data.indices), self.config.model.max_sequence_length
-        targets, table = None, self._named
+        targets, table, packed = None, self._named, blank.position_ids is not None
         table.begin_step()
         counted_here = {} if self.piece and self.piece.index else data.microbatches
-        if self.config.loss_denominator == "targets":
+        if self.config.divides_by_targets:
             targets = TargetCounts(
                 counted_here,
                 width=microbatch_size,
@@ -319,7 +328,11 @@ class TransformerEngine(Engine[Optimizer]):
         def counts() -> list[int]:
             batches = counted_here.values()
             totals = map(sum, zip(BatchTotals(), *(batch.totals for batch in batches), strict=True))
-            return [flag(), sum(batch.digest for batch in batches), *totals, *table.counts()]
+            digest, each = sum(batch.digest for batch in batches), [0] * (size if packed else 0)
+            for number, batch in counted_here.items() if packed else ():
+                own, first = (batch.labels != IGNORED).sum(1).tolist(), number * microbatch_size
+                each[first : first + len(own)] = own
+            return [flag(), digest, *totals, *each, *table.counts()]
 
         if self.config.spikes.recheck:
             self.model.start_checksums()
@@ -334,6 +347,7 @@ class TransformerEngine(Engine[Optimizer]):
         )
         (ce, z), (flags, digest, *counted) = sums.losses[:2], sums.counts
         kinds = len(BatchTotals())
+        named_at = kinds + (size if packed else 0)
 
         def mean(each: np.ndarray, factor: float = 1.0) -> float:
             if targets:
@@ -351,8 +365,9 @@ class TransformerEngine(Engine[Optimizer]):
             flagged=flags > 0,
             peak_bytes=sums.peak_bytes,
             marks=sums.marks,
-            named_losses=table.means(sums.losses[2:], counted[kinds:]),
+            named_losses=table.means(sums.losses[2:], counted[named_at:]),
             counts=sums.named_counts,
+            target_shares=np.array(counted[kinds:named_at]) / length if packed else None,
             metrics=self.spec.metrics(data.start.step + 1, sums.named_counts),
         )
 

@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from olmo_resume.config.imports import last_frame
-from olmo_resume.data.batch import Batch
+from olmo_resume.data.batch import IGNORED, Batch, positions_in_documents
 from olmo_resume.engine import fingerprints
 from olmo_resume.engine.buffers import BufferWatch
 from olmo_resume.engine.fingerprints import GENERATOR, VALUE
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
+from olmo_resume.model.custom.leaks import leaks
 from olmo_resume.model.pieces import SequencePiece
 
 _ON_GENERATORS = "Draw from torch's default generator, which is keyed by step and microbatch."
@@ -31,6 +34,35 @@ def try_model(engine: TransformerEngine, blank: Batch) -> None:
     if not engine.spec.regular:
         with engine.uncompiled(), engine.leaving_no_trace():
             _try_passes(engine, blank)
+    check_documents(engine, blank)
+
+
+def check_documents(engine: TransformerEngine, blank: Batch) -> None:
+    """Refuse a model in which a document of such a batch would see another. Collective."""
+    packed, length = blank.position_ids is not None, blank.input_ids.shape[1]
+    # A model that can be cut mixes positions only in the built-in attention.
+    if blank.doc_lens is None or length < 2 or engine.config.context_parallel > 1:
+        return
+    if not engine.spec.may_mix_documents(packed=packed):
+        return
+    batch, boundary = _filled(blank.first(1), engine.config.model.vocab_size), length // 2
+    batch.labels[:, :boundary] = IGNORED
+    doc_lens = np.array([[boundary, length - boundary]], np.int32)
+    positions = torch.from_numpy(positions_in_documents(doc_lens)) if packed else None
+    batch = replace(batch, doc_lens=torch.from_numpy(doc_lens), position_ids=positions)
+    with engine.uncompiled(), engine.leaving_no_trace():
+        run = partial(engine.try_batch, batch, scale=1.0)
+        found = leaks(engine.spec.module, batch.input_ids.shape, boundary, run)
+    engine.model.drop_gradients(engine.model.gradients())
+    if engine.world.any(found):
+        setting = "data.packing" if packed else "data.generate_doc_lengths"
+        if blank.attention_mask is not None:
+            setting = f"data.generate_attention_mask, or else {setting},"
+        raise ConfigError(
+            f"In a trial, the model of {engine.spec.name} let a document see the one before it, as "
+            f"recurrent layers and convolutions do. Set {setting} to false, or have the model "
+            "begin afresh at each document."
+        )
 
 
 def check_cut(engine: TransformerEngine) -> None:

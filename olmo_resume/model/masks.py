@@ -129,6 +129,13 @@ def build_visibility(
     return Visibility(bands=bands)
 
 
+def position_ids_of(doc_lens: Tensor | np.ndarray, input_ids: Tensor) -> Tensor:
+    """Each token's place in its document."""
+    lengths = _whole_rows(doc_lens, input_ids.shape[1]).flatten()
+    positions = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
+    return to_device(positions, input_ids.device).view(input_ids.shape)
+
+
 def _whole_rows(doc_lens: Tensor | np.ndarray, length: int) -> np.ndarray:
     """Make any padding after a row's last document a document of its own."""
     given = doc_lens.cpu().numpy() if isinstance(doc_lens, Tensor) else doc_lens

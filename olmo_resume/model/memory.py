@@ -56,7 +56,7 @@ def least_memory(
         scores = microbatch_size * model.n_heads // pieces * held * 4
     mask = building = 0
     by_instance = config.data.generate_attention_mask or (
-        config.data.generate_doc_lengths and mask_form(attention) == "bias"
+        config.data.masks_documents and mask_form(attention) == "bias"
     )
     if by_instance or model.alibi:
         copies = (microbatch_size if by_instance else 1) * (model.n_heads if model.alibi else 1)

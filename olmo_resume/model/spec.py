@@ -128,6 +128,10 @@ class ModelSpec(ABC):
     def after_update(self, counts: Mapping[str, Tensor]) -> None:  # noqa: B027
         """Move the state that follows a step's counts, and not its gradients."""
 
+    def may_mix_documents(self, *, packed: bool) -> bool:
+        """Whether a trial must show that it keeps the documents of `doc_lens` apart."""
+        return False
+
     def use_attention(self, kernel: str) -> None:
         for module in self.module.modules():
             if isinstance(module, Transformer):

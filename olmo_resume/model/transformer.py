@@ -86,6 +86,7 @@ class Transformer(nn.Module):
         attention_mask: Tensor | None = None,
         attention_bias: Tensor | None = None,
         doc_lens: Tensor | np.ndarray | None = None,
+        position_ids: Tensor | None = None,
         labels: Tensor | None = None,
         loss: LossSettings | None = None,
         piece: SequencePiece | None = None,
@@ -93,10 +94,11 @@ class Transformer(nn.Module):
         """Give the logits or, where `labels[:, t]` is the target of position t, the losses.
 
         Pass `doc_lens` as a NumPy array, which FSDP leaves on the host: nothing then waits.
+        `position_ids` choose among learned positions. Rotations and ALiBi go by distances alone.
         With a `piece`, the arguments are still the whole sequence's, and the result is the piece's.
         """
         config, parts = self.config, self.transformer
-        x = self._embed(input_ids, piece)
+        x = self._embed(input_ids, position_ids, piece)
         labels = piece.of(labels) if piece and labels is not None else labels
         windows = [config.window(index) for index in range(len(parts.blocks))]
         shared = {
@@ -125,7 +127,9 @@ class Transformer(nn.Module):
             return parts.ff_out(x) * logit_scale
         return parts.ff_out(x, logit_scale, labels, loss)
 
-    def _embed(self, input_ids: Tensor, piece: SequencePiece | None) -> Tensor:
+    def _embed(
+        self, input_ids: Tensor, position_ids: Tensor | None, piece: SequencePiece | None
+    ) -> Tensor:
         config, parts, length = self.config, self.transformer, input_ids.shape[1]
         x = parts.wte(piece.of(input_ids) if piece else input_ids)
         if config.embedding_layer_norm:
@@ -136,6 +140,8 @@ class Transformer(nn.Module):
                     f"A sequence has {length} tokens, but the model has learned only "
                     f"{config.max_sequence_length} positions. Shorten it."
                 )
-            positions = parts.wpe.weight[:length]
-            x = x + (piece.of(positions, dim=0) if piece else positions)
+            positions = (
+                parts.wpe.weight[:length] if position_ids is None else parts.wpe(position_ids)
+            )
+            x = x + (piece.of(positions, dim=-2) if piece else positions)
         return F.dropout(x, config.embedding_dropout, self.training)

@@ -21,6 +21,7 @@ from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
+from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
@@ -42,6 +43,7 @@ class TrainingData:
         self.hashes = DataHashes(world, recorder, folder, dry_run=config.dry_run)
         cleanup.callback(self.hashes.close)
         self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
+        self.packs = PackStore(self._folder, elsewhere=[folder] if config.dry_run else [])
         # The edits that are not in the log yet: the data before each, and what changed.
         self.edits: list[tuple[DataIndex, list[str]]] = []
         # What the weights take ids for: by their origin, and by all the data that they have met.
@@ -62,7 +64,7 @@ class TrainingData:
         """Open what the config now names. Collective."""
         config, self.index = self.config, self.index_of(self.config)
         with self.world.raise_on_all_ranks():
-            self.dataset = open_dataset(config.data, config.model, self.index)
+            self.dataset = open_dataset(config.data, config.model, self.index, self.packs)
         self._pass_hashes_on()
         self.instances = instances_in_use(self.index)  # In an epoch.
         self.table = FileTable(self.index) if self.index.sources else None
@@ -102,9 +104,10 @@ class TrainingData:
         """The sizes and fingerprints of the files of any stage, read once a job. Collective."""
         data, length = config.data, config.model.max_sequence_length
         with self.world.raise_on_all_ranks():
-            key = length, data.chunk_size, data.custom_dataset is None and (*list_entries(data),)
+            cut = length, data.chunk_size, data.packing, data.generate_doc_lengths
+            key = cut, data.custom_dataset is None and (*list_entries(data),)
         if self.world.any(key not in self._indexes):
-            self._indexes[key] = _index(config, self.world)
+            self._indexes[key] = _index(config, self.world, self.packs)
         as_read = upgrade.with_headers_as_tokens(self._indexes[key], self._unparsed)
         found = with_weights(as_read, data)
         if (instances := instances_in_use(found)) < config.global_train_batch_size:
@@ -119,13 +122,14 @@ class TrainingData:
     def follow(self, mixture: Mixture | None) -> None:
         """Take the batches from this mixture, or with None in OLMo's order."""
         self.order = MixtureOrder(mixture, self.lists) if mixture else self.plain_order(self.index)
+        self.dataset = self.dataset.following(mixture)
 
     def plain_order(self, found: DataIndex) -> EpochOrder:
         seed, chunk_size = self.config.data_seed, found.chunk_size
         return self._epoch_order(found.instances, seed, chunk_size)
 
 
-def _index(config: TrainConfig, world: World) -> DataIndex:
+def _index(config: TrainConfig, world: World, packs: PackStore) -> DataIndex:
     """One rank of each node sizes the files, and all must have found the same content.
 
     The nodes share out the opening and reading of those files that they have in common.
@@ -141,7 +145,7 @@ def _index(config: TrainConfig, world: World) -> DataIndex:
     opened = pooled(opened, world)
     with world.raise_on_all_ranks():
         if reads:
-            sampler = Sampler(data, model, opened)
+            sampler = Sampler(data, model, opened, packs)
             sampler.describe(world.node, nodes)
     known = pooled(sampler.known if sampler and nodes > 1 else {}, world)
     with world.raise_on_all_ranks():

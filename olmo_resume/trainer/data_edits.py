@@ -26,6 +26,7 @@ def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> None:
             seed=config.data_seed,
             batch_size=size,
             lists=data.lists,
+            dataset=data.dataset,
         )
     # Paths tell copies of a file apart, and another node may have others.
     state.mixture.current, state.progress = data.world.broadcast(after)

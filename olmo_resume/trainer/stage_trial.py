@@ -92,6 +92,7 @@ def _run_a_pass(config: TrainConfig, world: World) -> Shapes:
         length=config.model.max_sequence_length,
         attention_mask=config.data.generate_attention_mask,
         doc_lens=config.data.generate_doc_lengths,
+        packed=bool(config.data.packing),
     )
     try_model(engine, blank)
     return _shapes_of(engine)

@@ -159,7 +159,7 @@ class Stepper:
         targets = measured.totals.target_tokens
         tokens = measured.totals.instances * self.config.model.max_sequence_length
         if targets >= min(_ENOUGH_TARGETS, tokens / 10):
-            share = targets / tokens if self.config.loss_denominator == "tokens" else 1.0
+            share = 1.0 if self.config.divides_by_targets else targets / tokens
             self.state.steering.count_loss(measured.loss, share)
 
     def _update(
@@ -192,11 +192,14 @@ class Stepper:
     def _row(
         self, data: StepData, measured: Measurement, rate: float, clip_factor: float
     ) -> dict[str, Any]:
-        config, start = self.config, data.start
+        config, start, packed = self.config, data.start, self.data.index.packed
+        per_token = (
+            measured.loss_of() if packed and not config.divides_by_targets else measured.loss
+        )
         row: dict[str, Any] = {
             "step": start.step + 1,
             "train/CrossEntropyLoss": measured.loss,
-            "train/Perplexity": math.inf if measured.loss > 700 else math.exp(measured.loss),
+            "train/Perplexity": math.inf if per_token > 700 else math.exp(per_token),
         }
         if config.softmax_auxiliary_loss:
             row["train/ZLoss"] = measured.z_loss
@@ -207,6 +210,9 @@ class Stepper:
         row |= self._rates(rate)
         if config.max_grad_norm is not None:
             row["optim/max_grad_norm"] = config.max_grad_norm * clip_factor
+        if packed:
+            row["data/real_tokens"] = measured.totals.real_tokens
+            row["data/target_tokens"] = measured.totals.target_tokens
         sources = self.data.dataset.sources(data.indices)
         return row | {
             "data/digest": measured.data_digest,

@@ -16,6 +16,7 @@ from olmo_resume.data.batch import IGNORED
 from olmo_resume.data.dataset import index_data, open_dataset
 from olmo_resume.data.identity import differences
 from olmo_resume.data.index import DataIndex
+from olmo_resume.data.packing.store import PackStore
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.trainer.data import _index
 from tests.compat.support import serving
@@ -98,10 +99,10 @@ def survey_as_a_node(world, folder, paths):
     os.chdir(folder / f"node{world.node}")
     opens = corpus.open_part = mock.Mock(wraps=corpus.open_part)
     reads = identity._describe_part = mock.Mock(wraps=identity._describe_part)
-    found = _index(TrainConfig(model=model(), data=DataConfig(paths)), world)
+    found = _index(TrainConfig(model=model(), data=DataConfig(paths)), world, PackStore())
     counts = opens.call_count, reads.call_count
     with pytest.raises(DataError, match="sees other data"):
-        _index(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world)
+        _index(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world, PackStore())
     return found.fingerprint, *counts
 
 

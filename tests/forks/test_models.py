@@ -78,7 +78,7 @@ MISTAKES = {
     "hole.weight has no values": [bigram("meta")],
     "a parameter, at": [{"name": f"{HERE}.Reaching", "args": {"early": True}}],
     "uses layers.0.linear.weight out": [{"name": f"{HERE}.Reaching", "args": {"early": False}}],
-    "would ignore data.generate_doc_lengths": [bigram(None), "--data.generate_doc_lengths"],
+    "would ignore the documents of": [bigram(None), "--data.generate_doc_lengths"],
     "fused_loss needs": [bigram(None), "--fused_loss"],
     "none was found": [bigram(None), "--activation_checkpointing=whole_layer"],
 }

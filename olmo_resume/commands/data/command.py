@@ -3,7 +3,6 @@
 import argparse
 import logging
 import re
-import textwrap
 from contextlib import closing
 from typing import Any
 
@@ -30,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=local_path, metavar="RUN", help="the run's save_folder")
     add("--step", required=True, type=_step_range, metavar="N[:M]", help="steps N to M, inclusive")
-    add("--text", action="store_true", help="decode each instance with the run's tokenizer")
+    add("--text", action="store_true", help="decode each instance, and mark documents and targets")
     add(FLAG, action="store_true", help="read the environment variables that its paths name")
     add(
         "--json",
@@ -61,10 +60,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _in_words(record: dict[str, Any]) -> str:
+    from olmo_resume.commands.data.text import lines_of
+
     stage = f" (stage {record['stage']})" if "stage" in record else ""
     lines = [f"step {record['step']}{stage}: {' '.join(map(str, record['indices']))}"]
     for number, each in zip(record["indices"], record.get("instances", ()), strict=False):
         file = each["path_now"] + (f" ({each['source']})" if "source" in each else "")
-        lines.append(f"  instance {number}: {file}, from token {each['start']:,}")
-        lines.append(textwrap.indent(each["text"], "    | ", lambda line: True))
+        lines += [f"  instance {number}: {file}, from token {each['start']:,}", *lines_of(each)]
     return printable("\n".join(lines))

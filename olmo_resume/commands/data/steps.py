@@ -1,8 +1,7 @@
 """What a run's steps trained on."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from functools import cache, cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,40 +9,34 @@ import msgspec
 import numpy as np
 
 from olmo_resume.checkpoint import upgrade
-from olmo_resume.config import TrainConfig
+from olmo_resume.commands.data.files import FileFinder
+from olmo_resume.commands.data.text import describe
+from olmo_resume.config import TrainConfig, stage_configs
 from olmo_resume.config.consent import read_run_config, with_variables
 from olmo_resume.config.loader import with_overrides
-from olmo_resume.data.arrays import ArrayFile, open_array
-from olmo_resume.data.corpus import Corpus, list_entries, open_parts
-from olmo_resume.data.identity import index_parts, sample_hash
+from olmo_resume.data.corpus import Place, list_entries, open_parts, place_of
+from olmo_resume.data.identity import index_files, index_parts, is_packed
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import FileTable
 from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.data.mixture.repacked import Repacker
 from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
+from olmo_resume.data.packing.documents import Documents
+from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import DataError, UserError
 from olmo_resume.progress import Progress
 from olmo_resume.runs import history
 from olmo_resume.runs.timeline import Timeline
-from olmo_resume.storage.files import redact
 
 
 class _Data(NamedTuple):
     data_index: DataIndex
     table: FileTable
     order: MixtureOrder | None
-
-
-def _readings(location: str, dtype: str) -> dict[tuple[int, str], ArrayFile]:
-    """By length and sample: the file, and its raw reading if a run may have taken that."""
-    try:
-        array = open_array(location, dtype, "memmap_dtype")
-        return {(each.count, sample_hash(each)): each for each in (array, array.unparsed) if each}
-    except DataError:
-        return {}
 
 
 class RunData:
@@ -54,8 +47,7 @@ class RunData:
     ) -> None:
         self._folder, self._overrides, self._import_code = folder, overrides, import_code
         self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
-        self._found: dict[tuple[str, int, str], ArrayFile] = {}
-        self._readings = cache(_readings)
+        self._packs = PackStore(elsewhere=[folder / "train_data"])
         self._recorded: dict[str, Tokenizer | None] = {}  # By fingerprint.
         self._last: tuple[dict[str, Any], _Data] | None = None
         if overrides:
@@ -91,21 +83,27 @@ class RunData:
     def instances(self, step: int, indices: Sequence[int], *, text: bool) -> list[dict[str, Any]]:
         """Each instance's file and its index there, and with `text` what it says."""
         data, found = self._data_of(step), []
-        table, length = data.table, data.data_index.sequence_length
-        if not all(0 <= index < table.starts[-1] for index in indices):
-            raise self._not_its_own(step)
-        tokenizer = self._tokenizer_of(data.data_index) if text else None
-        for number, place in zip(indices, table.files_of(np.array(indices)), strict=True):
-            file, index = table.files[place], number - int(table.starts[place])
-            instance = {"path": file["path"], "index": index}
-            if "source" in file:
-                instance["source"] = file["source"]
-            if tokenizer:
-                array, start = self._open(file, step), index * length
-                decoded = tokenizer.decode(array.read(start, length).tolist())
-                instance |= {"path_now": array.name, "start": start, "text": decoded}
-            found.append(instance)
-        return found
+        table, data_index = data.table, data.data_index
+        places, total = table.files_of(np.array(indices)), table.starts[-1]
+        for number, place in zip(indices, places, strict=True):
+            is_repacked = data.order and data.order.mixture.files[place].is_repacked
+            if not 0 <= number < total * (2 if is_repacked else 1):
+                raise self._not_its_own(step)
+            file = table.files[place]
+            instance = {"path": file["path"], "index": table.index_in_file(number)}
+            instance |= {"source": file["source"]} if "source" in file else {}
+            found.append(instance | ({"repacked": True} if number >= total else {}))
+        if not text:
+            return found
+        show = partial(
+            describe,
+            tokenizer=self._tokenizer_of(data_index),
+            length=data_index.sequence_length,
+            packed=data_index.packed,
+            eos_id=self._config.model.eos_token_id if self._masks_documents(step) else None,
+        )
+        pairs = zip(found, indices, strict=True)
+        return [instance | show(self._place(step, number)) for instance, number in pairs]
 
     def _check_range(self, first: int, last: int) -> None:
         newest = history.last_row(self._folder) if self._folder.is_dir() else None
@@ -153,7 +151,7 @@ class RunData:
             try:
                 mixture = msgspec.convert(logged["mixture"], Mixture | None)
                 data_index = DataIndex.from_json(logged["survey"])
-                if not (data_index.files and data_index.sequence_length):
+                if not (data_index.instances and data_index.files and data_index.sequence_length):
                     raise self._not_its_own(step)
                 order = MixtureOrder(mixture, self._lists) if mixture else None
                 self._last = logged, _Data(data_index, FileTable(data_index), order)
@@ -171,25 +169,38 @@ class RunData:
     def _override(self) -> str:
         return f"--data.{'sources.NAME.' if self._config.data.listed_sources else ''}paths='[...]'"
 
-    def _open(self, file: dict[str, Any], step: int) -> ArrayFile:
-        """The file with this content: where it lay then, or else wherever the config has it."""
-        path, content, data = file["path"], (file["count"], file["sample"]), self._config.data
-        if (path, *content) in self._found:
-            return self._found[(path, *content)]
-        listed = [entry.path for entry in list_entries(data)]
-        signed = [location for location in listed if redact(location) == path]
-        for location in (*signed, path, *listed):
-            if array := self._readings(location, data.memmap_dtype).get(content):
-                return self._found.setdefault((path, *content), array)
-        raise DataError(
-            f"{path} is gone, or is not the file that step {step} trained on. "
-            f"If it has moved, pass {self._override}."
-        )
+    def _place(self, step: int, number: int) -> Place:
+        """Where the tokens of this instance of the step lie now."""
+        data = self._data_of(step)
+        place = int(data.table.files_of(np.array([number]))[0])
+        file, index = data.table.files[place], data.table.index_in_file(number)
+        if (part := self._files.find(file)) is None:
+            raise DataError(
+                f"{file['path']} is gone, or is not the file that step {step} trained on. "
+                f"If it has moved, pass {self._override}."
+            )
+        documents = Documents(part, self._config.model.eos_token_id, self._packs)
+        table = documents.table(file)
+        if data.order and number >= data.table.starts[-1]:
+            mixture = data.order.mixture
+            repacker = Repacker(self._packs, mixture.seed, mixture.plain)
+            table = repacker.rest(mixture.files[place], documents)
+        if table is not None and index >= len(table):
+            raise self._not_its_own(step)
+        return place_of(part, index, data.data_index.sequence_length, table)
+
+    def _masks_documents(self, step: int) -> bool:
+        stages = stage_configs(self._config)
+        return stages[min(self.stage(step) or 0, len(stages) - 1)].data.generate_doc_lengths
 
     def _seed(self, step: int) -> int:
         settings = {"seed": self._config.seed, "data.seed": self._config.data.seed}
         settings |= {change.key: change.old for change in self._timeline.changes_after(step)}
         return next(seed for seed in (settings["data.seed"], settings["seed"]) if seed is not None)
+
+    @cached_property
+    def _files(self) -> FileFinder:
+        return FileFinder(self._config.data)
 
     @cached_property
     def _timeline(self) -> Timeline:
@@ -221,8 +232,8 @@ class RunData:
             parts = open_parts(list_entries(data), data.memmap_dtype, model.max_sequence_length)
         except DataError as error:
             raise DataError(f"{error} If the files have moved, pass {self._override}.") from None
-        corpus = Corpus(parts, model.max_sequence_length, model.vocab_size, data.chunk_size)
-        data_index = replace(index_parts(corpus, whole=set()), chunk_size=data.chunk_size)
+        packed = is_packed(data, parts)
+        data_index = index_files(data, model) if packed else index_parts(parts, data, model)
         return {"survey": data_index.to_json(), "mixture": None}
 
     @cached_property

@@ -95,6 +95,12 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if result["instances"] is not None:
         data += f", {result['instances']:,} instances, {result['steps_per_epoch']:,} steps an epoch"
     yield "Data", data
+    if packs := result["packing"]:
+        long = ", ".join(
+            f"{packs[f'{fate}_documents']:,} {fate}" for fate in ("split", "cut", "dropped")
+        )
+        real = f"{packs['real_token_fraction']:.1%} real tokens"
+        yield "  packed", f"{packs['documents']:,} documents ({long}), {real}"
     for name, source in result["sources"].items():
         size = "its passes need the sizes of all files, which a --dry_run reads"
         if source["passes"] is not None:

@@ -1,18 +1,16 @@
-"""What `plan` says of the data, from the sizes and the headers of its files."""
+"""What `plan` says of the data."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from olmo_resume.commands.plan.sizes import Sizes, without_remote_mask
 from olmo_resume.config import DataConfig, TrainConfig, stage_configs
 from olmo_resume.data.arrays import open_array
-from olmo_resume.data.corpus import Entry, list_entries, open_part
-from olmo_resume.data.index import DataIndex
+from olmo_resume.data.corpus import list_entries, open_parts
 from olmo_resume.data.mixture import listing
 from olmo_resume.data.mixture.forecast import Phase, cautions, forecast
-from olmo_resume.errors import ConfigError, DataError, OlmoResumeError
+from olmo_resume.data.packing.report import counts_of, losses_in_words, real_share
+from olmo_resume.errors import DataError, OlmoResumeError
 from olmo_resume.optim.schedule import spans
 from olmo_resume.progress import Progress
 from olmo_resume.storage.remote import local_path
@@ -23,11 +21,6 @@ def count_files(config: TrainConfig) -> int:
     data = config.data
     by_source = [source.paths for source in data.listed_sources.values()]
     return sum(map(len, [data.paths or [], *(data.datasets or {}).values(), *by_source]))
-
-
-def count_instances(config: TrainConfig) -> int | None:
-    index = _sizes(config)
-    return listing.instances_in_use(index) if index else None
 
 
 def path_problems(config: TrainConfig) -> list[str]:
@@ -51,23 +44,22 @@ def path_problems(config: TrainConfig) -> list[str]:
 
 
 def _first_problem(data: DataConfig, sequence_length: int) -> str | None:
-    def try_opening(entry: Entry) -> None:
-        mask = entry.mask_path if entry.mask_path and local_path(entry.mask_path) else None
-        if local_path(entry.path):
-            open_part(replace(entry, mask_path=mask), data.memmap_dtype, sequence_length)
-        elif mask:
-            open_array(mask, "uint8", "label_mask_paths")
-
     if data.custom_dataset or not (data.paths or data.datasets or data.listed_sources):
         return None
     try:
-        in_threads(try_opening, list_entries(data))
+        entries = [without_remote_mask(entry) for entry in list_entries(data)]
+        local = [entry for entry in entries if local_path(entry.path)]
+        open_parts(local, data.memmap_dtype, sequence_length)
+        masks = [e.mask_path for e in entries if e.mask_path and not local_path(e.path)]
+        in_threads(lambda mask: open_array(mask, "uint8", "label_mask_paths"), masks)
     except OlmoResumeError as error:
         return str(error)
     return None
 
 
-def plan_sources(config: TrainConfig, instances: int | None) -> tuple[dict[str, Any], list[str]]:
+def plan_sources(
+    config: TrainConfig, instances: int | None, sizes: Sizes
+) -> tuple[dict[str, Any], list[str]]:
     """Each source's weight, size and passes by the end, as far as they are known, and notes."""
     rest, found, notes = spans(config, Progress(), instances), {}, []
     for sources in (span.config.data.listed_sources for span in rest):
@@ -77,7 +69,7 @@ def plan_sources(config: TrainConfig, instances: int | None) -> tuple[dict[str, 
     phases = [
         Phase(index, start, steps, each.global_train_batch_size)
         for each, start, steps, _ in (rest if found else ())
-        if (index := _sizes(each)) and steps is not None
+        if (index := sizes.of(each)) and steps is not None
     ]
     if len(phases) == len(rest):
         try:
@@ -91,23 +83,15 @@ def plan_sources(config: TrainConfig, instances: int | None) -> tuple[dict[str, 
     return found, notes
 
 
-def _sizes(config: TrainConfig) -> DataIndex | None:
-    """If all files are on this machine. A header counts as tokens, and a path as the content."""
-    try:
-        entries = list_entries(config.data)
-    except ConfigError:
-        return None
-    files, width = [], np.dtype(config.data.memmap_dtype).itemsize
-    for entry in entries:
-        if (path := local_path(entry.path)) is None or not os.path.isfile(path):
-            return None
-        file = {"path": entry.path, "sample": os.path.realpath(path)}
-        source = {"source": entry.label} if config.data.listed_sources else {}
-        files.append(file | source | {"count": os.path.getsize(path) // width})
-    index = DataIndex(
-        files=files,
-        sequence_length=config.model.max_sequence_length,
-        chunk_size=config.data.chunk_size,
-    )
-    index = listing.with_weights(index, config.data)
-    return replace(index, instances=sum(listing.sizes_of(index)))
+def plan_packs(config: TrainConfig, sizes: Sizes) -> tuple[dict[str, Any] | None, list[str]]:
+    """What packing makes of the first stage's documents, if it is on, and notes on every stage."""
+    notes = [
+        note
+        for index in map(sizes.of, stage_configs(config))
+        if index and index.packed
+        for note in losses_in_words(counts_of(index), index.sequence_length, "data")
+    ]
+    figures = None
+    if (first := sizes.of(config)) and first.packed:
+        figures = counts_of(first)._asdict() | {"real_token_fraction": real_share(first)}
+    return figures, list(dict.fromkeys(notes))

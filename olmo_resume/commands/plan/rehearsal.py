@@ -140,6 +140,7 @@ def _step(engine: TransformerEngine, size: int, terms: int, ledger: "_Ledger") -
             config.model.max_sequence_length,
             attention_mask=config.data.generate_attention_mask,
             doc_lens=config.data.generate_doc_lengths,
+            packed=bool(config.data.packing),
         )
     if engine.model.passes:
         engine.model.passes.calls.ranks = 1  # No other rank will say which units it calls.

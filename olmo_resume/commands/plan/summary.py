@@ -7,10 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from olmo_resume.commands.plan.data import count_files, count_instances, path_problems, plan_sources
+from olmo_resume.commands.plan.data import count_files, path_problems, plan_packs, plan_sources
+from olmo_resume.commands.plan.sizes import Sizes
 from olmo_resume.config import TrainConfig, load_config, stage_configs
 from olmo_resume.config.meaning import doubtful
 from olmo_resume.config.validate import notices, obstacles
+from olmo_resume.data.defaults import with_data_defaults
+from olmo_resume.data.mixture.listing import instances_in_use
 from olmo_resume.model.sizes import flops_per_token, parameter_shapes
 from olmo_resume.optim.course import check_course, rate_of, tokens_by
 from olmo_resume.optim.groups import parameter_groups
@@ -38,8 +41,10 @@ def plan(
     """
     unmatched: list[str] = []
     config = load_config(path, overrides, unneeded=_PLACES, unmatched_globs=unmatched)
-    if instances is None:
-        instances = count_instances(config)
+    sizes = Sizes()
+    index = sizes.of(config)
+    if instances is None and index:
+        instances = instances_in_use(index)
     batch_size = config.global_train_batch_size
     tokens_per_step = batch_size * config.model.max_sequence_length
     max_steps, rest = last_step(config, Progress(), instances), spans(config, Progress(), instances)
@@ -57,13 +62,15 @@ def plan(
     if instances is not None and instances < batch_size:
         notes.append(f"Before training: the data's {instances} instances do not fill one batch.")
     notes += check_course(config, Progress(), instances)
-    sources, of_sources = plan_sources(config, instances)
-    notes += of_sources
+    sources, of_sources = plan_sources(config, instances, sizes)
+    packing, of_packing = plan_packs(config, sizes)
+    notes += [*of_sources, *of_packing]
     notes += [f"Before training: {problem}" for problem in path_problems(config)]
     notes += [f"Before training: {problem}." for problem in unmatched]
     if config.optimizer.custom:
         notes.append("optimizer.custom's state is taken to be AdamW's size. --ranks N counts it.")
     per_rank = layout = None
+    config = with_data_defaults(config, index) if index else config
     if ranks:
         from olmo_resume.commands.plan.rehearsal import rehearse  # It needs torch.
 
@@ -86,6 +93,7 @@ def plan(
         "data_paths": count_files(config),
         "instances": instances,
         "sources": sources,
+        "packing": packing,
         "steps_per_epoch": None if instances is None else instances // batch_size,
         "global_batch": batch_size,
         "microbatches": microbatches,

@@ -168,7 +168,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
     for key in _UNKNOWN_TO_OLMO:
         del values[key]
     for data in (values["data"], *(evaluator["data"] for evaluator in values["evaluators"])):
-        del data["skip"], data["chunk_size"], data["sources"], data["on_change"]
+        del data["skip"], data["chunk_size"], data["sources"], data["on_change"], data["packing"]
         if data["custom_dataset"] is None:
             del data["custom_dataset"]
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
@@ -221,7 +221,7 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         limits.append("The learning rate is lowered after a reset or rollback. OLMo's will not be.")
     if (name := config.scheduler.name) in _NEWER_SCHEDULES:
         limits.append(f"OLMo has no {name} schedule. It will hold the peak rate, with no decay.")
-    if config.loss_denominator != "tokens":
+    if config.divides_by_targets:
         limits.append("OLMo will divide the loss by the batch's tokens, not by its targets.")
     if config.optimizer.skip_step:
         limits.append("OLMo has no optimizer.skip_step, and will make every update.")
@@ -236,6 +236,8 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         file["path"] for file in description.data.get("files", []) if file["offset_bytes"]
     ]:
         limits.append(f"OLMo will train on the header of {headed[0]}, and so in another order.")
+    if description.data_index.packed:
+        limits.append("OLMo does not pack documents, and will read the data in another order.")
     if config.data.chunk_size > 1:
         limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
     if config.model.rope and config.model.rope_theta % 1:

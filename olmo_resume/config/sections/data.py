@@ -69,6 +69,7 @@ class DataConfig:
     memmap_dtype: str = data_order("uint16", *TOKEN_DTYPES)
     seed: int | None = data_order(None, least=0)
     chunk_size: int = data_order(1, least=1, limit=MAX_LENGTH)  # New.
+    packing: bool | None = data_order(None)  # New. Null: for chats.
     pad_direction: str = training("right", "right", "left")
     generate_attention_mask: bool = training(False)
     generate_doc_lengths: bool = training(False)
@@ -90,6 +91,10 @@ class DataConfig:
     def listed_sources(self) -> dict[str, SourceConfig]:
         """By sorted name, and without those that an override has set to null."""
         return {name: each for name, each in sorted((self.sources or {}).items()) if each}
+
+    @property
+    def masks_documents(self) -> bool:
+        return self.generate_doc_lengths or bool(self.packing)
 
     @property
     def skip_ranges(self) -> list[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from olmo_resume.data.identity import differences, file_change, shortened
+from olmo_resume.data.identity import cut_differences, differences, file_change, shortened
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import keys_after, keys_of, sources_of
 from olmo_resume.data.mixture.state import Source
@@ -24,9 +24,7 @@ def changes_between(old: DataIndex, new: DataIndex) -> DataChanges:
         return DataChanges(differences(old, new), [], {})
     before, now = sources_of(old), sources_of(new)
     became = _successors(before, now)
-    files = []
-    if (length := old.sequence_length) != new.sequence_length:
-        files.append(f"the sequence length was {length} and is {new.sequence_length}")
+    files = cut_differences(old, new)
     files += [f"{_name(source)} was removed" for source in before if source not in became]
     successors = set(became.values())
     files += [f"{_name(source)} was added" for source in now if source not in successors]

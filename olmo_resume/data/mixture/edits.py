@@ -1,7 +1,7 @@
 """Carries a run's place in its data over to other files, weights or sequence lengths."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace as replace_progress
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from olmo_resume.data.mixture.listing import (
     keys_after,
     keys_of,
     numbering,
+    packs_of,
     sizes_of,
     sources_of,
 )
@@ -27,6 +28,13 @@ class Measurer(Protocol):
     ) -> list[Cursor]: ...
 
 
+class Repacking(Protocol):
+    def repacked(
+        self, cursors: Mapping[int, Cursor], seed: int, plain: PlainEpoch | None
+    ) -> list[Cursor]:
+        """As `measured`, for cursors by their files' places in the numbering."""
+
+
 def edited(
     mixture: Mixture | None,
     progress: Progress,
@@ -36,18 +44,21 @@ def edited(
     seed: int,
     batch_size: int,
     lists: Measurer,
+    dataset: Repacking | None = None,
 ) -> tuple[Mixture | None, Progress]:
     """The mixture from the next batch on, and the progress with its epoch counted in `new`.
 
     None stands for OLMo's order, here through the files of `old`. If only names, paths or the
-    batch size differ, the instances come just as they would have.
+    batch size differ, the instances come just as they would have. `dataset` is that of `new`,
+    and is needed if the run has ever been packed.
     """
     untouched = mixture is None and progress.epoch == progress.position == 0
     if mixture is None and not new.sources and (untouched or _same_order(old, new)):
         return None, progress
     keys = keys_after(old, _keys_in(mixture, old), new)
     sizes, sources = sizes_of(new), sources_of(new, keys)
-    wanted = [Cursor(keys[n], new.sequence_length, sizes[n]) for n in numbering(new)]
+    length, packs = new.sequence_length, packs_of(new)
+    wanted = [Cursor(keys[n], length, sizes[n], packs=packs[n]) for n in numbering(new)]
     if mixture is None:
         plain, known = (None, []) if untouched else _leaving_plain(old, progress, seed)
     elif _recipe(mixture.sources, mixture.files) == _recipe(sources, wanted):
@@ -59,8 +70,12 @@ def edited(
 
     dropped = {cursor.key: cursor for cursor in known}
     files = [_cut_to(dropped.pop(cursor.key, cursor), cursor) for cursor in wanted]
-    unlisted = [cursor for cursor in files if cursor.earlier and not cursor.checksum]
-    listed = {cursor.key: cursor for cursor in lists.measured(unlisted, seed, plain)}
+    unlisted = {n: each for n, each in enumerate(files) if each.earlier and not each.checksum}
+    measured = lists.measured([c for c in unlisted.values() if not c.is_repacked], seed, plain)
+    if repacked := {place: each for place, each in unlisted.items() if each.is_repacked}:
+        assert dataset is not None
+        measured += dataset.repacked(repacked, seed, plain)
+    listed = {cursor.key: cursor for cursor in measured}
     after = Mixture(
         seed=seed,
         sources=sources,
@@ -94,13 +109,13 @@ def _same_order(old: DataIndex, new: DataIndex) -> bool:
     if old.custom or new.custom:
         return True  # Such a run takes no edit.
     same_cut = (old.sequence_length, old.chunk_size) == (new.sequence_length, new.chunk_size)
-    return same_cut and keys_of(old) == keys_of(new)
+    return same_cut and keys_of(old) == keys_of(new) and packs_of(old) == packs_of(new)
 
 
 def _recipe(sources: Sequence[Source], files: Sequence[Cursor]) -> tuple[list, set]:
     total = sum(source.exact_weight for source in sources)
     shares = [(s.files, s.exact_weight / total, s.max_passes) for s in sources]
-    return shares, {(cursor.key, cursor.length, cursor.size) for cursor in files}
+    return shares, {(cursor.key, *_cut_of(cursor)) for cursor in files}
 
 
 def _leaving_plain(
@@ -110,18 +125,22 @@ def _leaving_plain(
     position = min(progress.position, sum(sizes))
     plain = PlainEpoch(seed, sum(sizes), old.chunk_size, progress.epoch, position)
     starts, cursors = itertools.accumulate(sizes, initial=0), []
-    for key, size, start in zip(keys_of(old), sizes, starts, strict=False):
-        earlier = (Reading(length, size, plain_start=start),) if position else ()
+    for key, size, start, packs in zip(keys_of(old), sizes, starts, packs_of(old), strict=False):
+        earlier = (Reading(length, size, plain_start=start, packs=packs),) if position else ()
         cursors.append(Cursor(key, passes=progress.epoch, earlier=earlier))
     return plain, cursors
 
 
+def _cut_of(cursor: Cursor) -> tuple[int, int, str]:
+    return cursor.length, cursor.size, cursor.packs
+
+
 def _cut_to(cursor: Cursor, wanted: Cursor) -> Cursor:
-    if (cursor.length, cursor.size) == (wanted.length, wanted.size):
+    if _cut_of(cursor) == _cut_of(wanted):
         return cursor
     earlier = cursor.earlier
     if taken := cursor.taken - cursor.overlapping:
-        earlier += (Reading(cursor.length, cursor.size, taken),)
+        earlier += (Reading(cursor.length, cursor.size, taken, packs=cursor.packs),)
     return replace(wanted, passes=cursor.passes, earlier=earlier)
 
 

@@ -1,7 +1,7 @@
 """How often each source will have been read when the run ends, worked out at its start."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace as replace_progress
 from typing import NamedTuple
 
@@ -52,7 +52,14 @@ def forecast(
         start = replace_progress(phase.start, fast_forwarded=phase.start.fast_forwarded + skipped)
         size, lists = phase.batch_size, _Estimates()
         mixture, _ = edited(
-            mixture, start, index, phase.data, seed=seed, batch_size=size, lists=lists
+            mixture,
+            start,
+            index,
+            phase.data,
+            seed=seed,
+            batch_size=size,
+            lists=lists,
+            dataset=lists,
         )
         index, end = phase.data, _batch_after(start.next_batch, phase.steps, skip)
         skipped += end - start.next_batch - phase.steps
@@ -122,7 +129,14 @@ class _Estimates:
                 else each.taken / each.size
                 for each in cursor.earlier
             )
-            pieces = math.ceil(cursor.length / cursor.earlier[-1].length)
+            # An instance is lost with any that it overlaps, unless the rest is packed anew.
+            growth = cursor.length / cursor.earlier[-1].length
+            pieces = 1 if cursor.is_repacked else math.ceil(growth)
             gone = round(cursor.size * (1 - max(1 - read, 0) ** pieces))
             found.append(replace(cursor, taken=gone, overlapping=gone, checksum="estimate"))
         return found
+
+    def repacked(
+        self, cursors: Mapping[int, Cursor], seed: int, plain: PlainEpoch | None
+    ) -> list[Cursor]:
+        return self.measured([*cursors.values()], seed, plain)

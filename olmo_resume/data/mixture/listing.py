@@ -76,8 +76,15 @@ def numbering(index: DataIndex) -> list[int]:
 
 def sizes_of(index: DataIndex) -> list[int]:
     """Each file's instances, in the config's order."""
+    if index.packed:
+        return [file["packs"]["instances"] for file in index.files]
     chunk = index.chunk_size
     return [file["count"] // (index.sequence_length * chunk) * chunk for file in index.files]
+
+
+def packs_of(index: DataIndex) -> list[str]:
+    """The checksum of each file's packs, in the config's order. Empty if it is not packed."""
+    return [file["packs"]["checksum"] if index.packed else "" for file in index.files]
 
 
 def sources_of(index: DataIndex, keys: list[str] | None = None) -> tuple[Source, ...]:
@@ -112,7 +119,11 @@ class FileTable:
         self._sources = np.array([numbers.get(file.get("source", ""), -1) for file in self.files])
 
     def files_of(self, indices: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self.starts, indices, side="right") - 1
+        """The packs that repacked.py makes come after all others, by file as those do."""
+        return np.searchsorted(self.starts, indices % self.starts[-1], side="right") - 1
+
+    def index_in_file(self, index: int) -> int:
+        return int(index % self.starts[-1] - self.starts[self.files_of(np.array(index))])
 
     def sources_of(self, indices: np.ndarray) -> np.ndarray:
         """Each instance's source, by its place in `names`."""

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from olmo_resume.data.mixture.shares import ENDLESS, Shares
 from olmo_resume.data.mixture.shuffles import Stretch, key_of, keyed, permuted, stretch_at
 from olmo_resume.data.mixture.state import Cursor, Mixture
-from olmo_resume.data.mixture.unread import UnreadLists, file_key
+from olmo_resume.data.mixture.unread import UnreadLists, file_key, key_of_reading
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.progress import Progress
 
@@ -59,7 +59,7 @@ class _SourceOrder:
             # A file that max_passes has stopped stays in the pass in which it did.
             passes = min(cursor.passes + number, total // cursor.size if cursor.size else 0)
             if passes > cursor.passes:
-                cursor = Cursor(cursor.key, cursor.length, cursor.size, passes)
+                cursor = Cursor(cursor.key, cursor.length, cursor.size, passes, packs=cursor.packs)
             moved.append(replace(cursor, taken=total - cursor.passes * cursor.size))
         return moved
 
@@ -161,9 +161,12 @@ class MixtureOrder:
     def _listed(self, cursor: Cursor, places: np.ndarray) -> np.ndarray:
         """`places` are consecutive."""
         seed, plain = self.mixture.seed, self.mixture.plain
+        if cursor.is_repacked:
+            key, gone = key_of_reading(seed, cursor, len(cursor.earlier)), cursor.overlapping
+            return self._files["size"].sum() + permuted(places - gone, cursor.size - gone, key)
         span = int(places[0]) - cursor.overlapping, int(places[-1]) + 1 - cursor.overlapping
         if (found := self._lists.read(cursor, seed, plain, *span)) is None:
-            listed = [each for each in self.mixture.files if each.earlier]
+            listed = [each for each in self.mixture.files if each.earlier and not each.is_repacked]
             self._lists.make(listed, seed, plain, suspect=cursor)
             found = self._lists.read(cursor, seed, plain, *span)
         if found is None:

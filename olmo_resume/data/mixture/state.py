@@ -27,6 +27,7 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     size: int
     taken: int = 0
     plain_start: int | None = None  # In OLMo's order, the number of the file's first instance.
+    packs: str = ""
 
 
 class Cursor(Struct, frozen=True, omit_defaults=True):
@@ -40,6 +41,20 @@ class Cursor(Struct, frozen=True, omit_defaults=True):
     earlier: tuple[Reading, ...] = ()
     overlapping: int = 0  # Those of `taken` that share a token with an earlier reading.
     checksum: str = ""  # Of the order of the others.
+    packs: str = ""  # The checksum of its packs, if its instances are whole documents.
+
+    @property
+    def is_repacked(self) -> bool:
+        """Whether the rest of its pass has instances of its own, as repacked.py makes them."""
+        cuts = {(each.length, each.packs) for each in self.earlier} | {(self.length, self.packs)}
+        return len(cuts) > 1 and any(packs for _, packs in cuts)
+
+    def before_reading(self, number: int) -> "Cursor":
+        """As it was cut when that one of its earlier readings began."""
+        then, earlier = self.earlier[number], self.earlier[:number]
+        return Cursor(
+            self.key, then.length, then.size, self.passes, earlier=earlier, packs=then.packs
+        )
 
 
 class Source(Struct, frozen=True):

@@ -19,17 +19,17 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace
 
+from olmo_resume.data.blocks import read_list, write_list
 from olmo_resume.data.mixture.shuffles import key_of, keyed, permuted
 from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch, Reading
 from olmo_resume.data.order import EpochOrder
+from olmo_resume.data.packing.spans import Spans
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import activity
-from olmo_resume.storage.files import locking, replacing
+from olmo_resume.storage.files import locking
 
 log = logging.getLogger(__name__)
 
-_BLOCK = 512  # Numbers under one checksum.
-_BLOCK_BYTES = 8 * _BLOCK + 8
 _PIECE = 1 << 16
 _FILE_NAME = re.compile(r"\.?([0-9a-f]{16})(\.\w+\.tmp)?")  # Of a list, or of its draft.
 
@@ -42,7 +42,7 @@ def file_key(seed: int, cursor: Cursor) -> int:
 class UnreadLists:
     """Kept under `folder`, or else in a temporary one. Needs no collective.
 
-    A list begins with its length and its checksum, and each block of it ends with one too.
+    A list begins with its length and its checksum.
     """
 
     def __init__(self, folder: Path | None) -> None:
@@ -95,7 +95,7 @@ class UnreadLists:
             return self._read(self._name(cursor, seed, plain), 0, head[0] + 2) is not None
 
         def make_in(folder: Path) -> None:
-            read_plainly = cache(lambda: _read_plainly(self._orders, plain))
+            plainly = cache(lambda: read_plainly(self._orders, plain))
             for is_first_try in (True, False):
                 if not (missing := list(itertools.filterfalse(is_there, cursors))):
                     return
@@ -106,7 +106,7 @@ class UnreadLists:
                         continue
                     for cursor in itertools.filterfalse(is_there, missing):
                         began_plainly = cursor.earlier[0].plain_start is not None
-                        rest = _unread(cursor, seed, read_plainly() if began_plainly else None)
+                        rest = _unread(cursor, seed, plainly() if began_plainly else None)
                         _write(folder / self._name(cursor, seed, plain), rest)
                     return
 
@@ -145,21 +145,7 @@ class UnreadLists:
         return None if head is None else (int(head[0]), f"{int(head[1]) % 2**64:016x}")
 
     def _read(self, name: str, start: int, stop: int) -> np.ndarray | None:
-        if self._folder is None:
-            return None
-        first, blocks = start // _BLOCK, []
-        try:
-            with (self._folder / name).open("rb") as file:
-                file.seek(first * _BLOCK_BYTES)
-                for number in range(first, (stop - 1) // _BLOCK + 1):
-                    block = file.read(_BLOCK_BYTES)
-                    if block[-8:] != _checksum(block[:-8], name, number):
-                        return None
-                    blocks.append(block[:-8])
-        except OSError:
-            return None
-        values = np.frombuffer(b"".join(blocks), "<i8")
-        return values[start - first * _BLOCK : stop - first * _BLOCK]
+        return None if self._folder is None else read_list(self._folder / name, start, stop)
 
     def _lost(self) -> tuple[int, str]:
         raise StorageError(f"What was just written to {self._folder} cannot be read back.")
@@ -167,18 +153,10 @@ class UnreadLists:
 
 def _write(path: Path, instances: np.ndarray) -> None:
     checksum = np.uint64(xxhash.xxh3_64_intdigest(instances.data)).astype(np.int64)
-    values = np.concatenate([[len(instances), checksum], instances]).astype("<i8")
-    with replacing(path, durable=False) as file:
-        for number, start in enumerate(range(0, len(values), _BLOCK)):
-            block = values[start : start + _BLOCK].tobytes()
-            file.write(block + _checksum(block, path.name, number))
+    write_list(path, np.concatenate([[len(instances), checksum], instances]))
 
 
-def _checksum(block: bytes, name: str, number: int) -> bytes:
-    return xxhash.xxh3_64_digest(block, seed=key_of(name, number))
-
-
-def _read_plainly(folder: Path | None, plain: PlainEpoch | None) -> np.ndarray:
+def read_plainly(folder: Path | None, plain: PlainEpoch | None) -> np.ndarray:
     """Whether OLMo's order had reached each instance."""
     assert plain is not None
     read = np.zeros(plain.instances, bool)
@@ -189,38 +167,43 @@ def _read_plainly(folder: Path | None, plain: PlainEpoch | None) -> np.ndarray:
     return read
 
 
-def _unread(cursor: Cursor, seed: int, read_plainly: np.ndarray | None) -> np.ndarray:
+def _unread(cursor: Cursor, seed: int, plainly: np.ndarray | None) -> np.ndarray:
     """The instances of which no earlier reading gave any token, shuffled."""
-    key = int(keyed(file_key(seed, cursor), np.array([cursor.passes]))[0])
-    starts = stops = np.empty(0, np.int64)  # Of the tokens of each instance that was given.
+    rest = Reading(length=cursor.length, size=cursor.size, taken=cursor.size)
+    key = key_of_reading(seed, cursor, len(cursor.earlier))
+    return _given_by(rest, key, spans_given(cursor, seed, plainly)).astype("<i8")
+
+
+def spans_given(cursor: Cursor, seed: int, plainly: np.ndarray | None) -> Spans:
+    """Each instance of its earlier readings, as if instance i began at i times its length."""
+    spans = Spans(np.empty(0, np.int64), np.empty(0, np.int64))
     for number, reading in enumerate(cursor.earlier):
         if (start := reading.plain_start) is not None:
-            assert read_plainly is not None
-            given = np.flatnonzero(read_plainly[start : start + reading.size])
+            assert plainly is not None
+            given = np.flatnonzero(plainly[start : start + reading.size])
         else:
-            given = _given_by(reading, _key_of_reading(key, number), starts=starts, stops=stops)
-        starts = np.concatenate([starts, given * reading.length])
-        stops = np.concatenate([stops, (given + 1) * reading.length])
-    rest = Reading(length=cursor.length, size=cursor.size, taken=cursor.size)
-    key = _key_of_reading(key, len(cursor.earlier))
-    return _given_by(rest, key, starts=starts, stops=stops).astype("<i8")
+            given = _given_by(reading, key_of_reading(seed, cursor, number), spans)
+        spans += Spans(given * reading.length, np.full(len(given), reading.length))
+    return spans
 
 
-def _key_of_reading(key: int, number: int) -> int:
+def key_of_reading(seed: int, cursor: Cursor, number: int) -> int:
     """The first reading's key is that of the file's own shuffle."""
+    key = int(keyed(file_key(seed, cursor), np.array([cursor.passes]))[0])
     return key_of(key, number) if number else key
 
 
-def _given_by(reading: Reading, key: int, *, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+def _given_by(reading: Reading, key: int, spans: Spans) -> np.ndarray:
     """The instances that a reading takes, of those that overlap none of these spans of tokens."""
-    covered = np.zeros(reading.size + 1, np.int64)
+    covered, starts, stops = np.zeros(reading.size + 1, np.int64), spans.starts, spans.stops
     for places, sign in ((starts // reading.length, 1), (-(-stops // reading.length), -1)):
         covered += sign * np.bincount(places.clip(max=reading.size), minlength=len(covered))
     free = np.flatnonzero(np.cumsum(covered[:-1]) == 0)
-    return free[_shuffle(reading.taken, len(free), key)]
+    return free[shuffle(reading.taken, len(free), key)]
 
 
-def _shuffle(count: int, size: int, key: int) -> np.ndarray:
+def shuffle(count: int, size: int, key: int) -> np.ndarray:
+    """The first `count` of a shuffle of range(size)."""
     places = np.arange(min(count, size))
     for start in range(0, len(places), _PIECE):
         places[start : start + _PIECE] = permuted(places[start : start + _PIECE], size, key)

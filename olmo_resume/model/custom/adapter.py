@@ -15,8 +15,10 @@ from olmo_resume.model.custom import splitting, units
 from olmo_resume.model.custom.build import build_custom
 from olmo_resume.model.custom.origins import origins_in
 from olmo_resume.model.loss import Losses, LossSettings, losses_from_logits
+from olmo_resume.model.masks import position_ids_of
 from olmo_resume.model.named_losses import add_loss
 from olmo_resume.model.pieces import SequencePiece
+from olmo_resume.model.sizes import learns_positions
 from olmo_resume.model.spec import ModelSpec
 from olmo_resume.model.transformer import Head, Transformer
 
@@ -25,7 +27,8 @@ log = logging.getLogger(__name__)
 _SOURCES = {
     "attention_mask": "data.generate_attention_mask",
     "attention_bias": "the dataset's attention bias",
-    "doc_lens": "data.generate_doc_lengths",
+    "doc_lens": "the documents of data.packing or data.generate_doc_lengths",
+    "position_ids": "the positions of packed documents",
 }
 
 
@@ -60,6 +63,13 @@ class ModuleSpec(ModelSpec):
                 "context_parallel needs the built-in model's own head and forward pass, which "
                 f"{self.name} has replaced. Set context_parallel to 1."
             )
+        inner = list(module.modules())
+        kinds = [each.kind for each in inspect.signature(module.forward).parameters.values()]
+        self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+        self._wraps_a_cache = any(hasattr(getattr(m, "config", None), "use_cache") for m in inner)
+        self._wraps_learned_positions = any(
+            isinstance(each, Transformer) and learns_positions(each.config) for each in inner
+        )
         self._arguments = self._read_signature()
         self._finish: Any = None
         # Before FSDP2's hook, which must find the loss among the outputs.
@@ -88,6 +98,15 @@ class ModuleSpec(ModelSpec):
         embedding = self.module.get_submodule("transformer.wte")
         return splitting.obstacle(logits_of, embedding, self.config.model.max_sequence_length)
 
+    def may_mix_documents(self, *, packed: bool) -> bool:
+        """Without packing, a model that takes `doc_lens` decides for itself what they mean."""
+        return packed or self._separates_by_positions
+
+    @property
+    def _separates_by_positions(self) -> bool:
+        """As `transformers` does, which begins a document wherever the positions begin again."""
+        return "doc_lens" not in self._arguments and "position_ids" in self._arguments
+
     def settings_read(self, config: TrainConfig) -> list[object]:
         """The user's function is given the whole config. It is called again for these too."""
         losses = [
@@ -95,7 +114,7 @@ class ModuleSpec(ModelSpec):
             config.softmax_auxiliary_loss,
             config.auxiliary_loss_multiplier,
         ]
-        return [*super().settings_read(config), *losses, config.data.generate_doc_lengths]
+        return [*super().settings_read(config), *losses, config.data.masks_documents]
 
     def forward(
         self, input_ids: Tensor, *, labels: Tensor | None, loss: LossSettings | None, **masks: Any
@@ -103,7 +122,16 @@ class ModuleSpec(ModelSpec):
         if self._has_built_in_head:
             return self.module(input_ids, labels=labels, loss=loss, **masks)
         given = {name: mask for name, mask in masks.items() if mask is not None}
-        if untaken := sorted(given.keys() - self._arguments):
+        if self._separates_by_positions and "doc_lens" in given:
+            doc_lens = given.pop("doc_lens")
+            if "position_ids" not in given:
+                given["position_ids"] = position_ids_of(doc_lens, input_ids)
+            # With a cache, `transformers` takes each row for one document.
+            if self._wraps_a_cache and self._takes_any_keyword:
+                given["use_cache"] = False
+        elif "position_ids" not in self._arguments and not self._wraps_learned_positions:
+            given.pop("position_ids", None)  # They follow from `doc_lens`, if it needs them.
+        if untaken := sorted(given.keys() - self._arguments - {"use_cache"}):
             raise ConfigError(
                 f"model.custom: the model of {self.name} takes no {untaken[0]}, so it would ignore "
                 f"{_SOURCES[untaken[0]]}. Add that argument to its forward, or do without."
@@ -124,11 +152,13 @@ class ModuleSpec(ModelSpec):
             pass
         else:
             if type(self.module).forward is not nn.Module.forward:
-                kinds = [each.kind for each in signature.parameters.values()]
                 # `transformers` takes any keyword and ignores it, so `**kwargs` proves little.
                 wraps_ours = any(isinstance(each, Transformer) for each in self.module.modules())
-                passes_on = wraps_ours and inspect.Parameter.VAR_KEYWORD in kinds
-                return {*signature.parameters, *(_SOURCES if passes_on else ())}
+                if not self._takes_any_keyword:
+                    return set(signature.parameters)
+                # A trial shows whether positions that are passed on keep documents apart.
+                passed_on = _SOURCES if wraps_ours else ["position_ids"] * self._wraps_a_cache
+                return {*signature.parameters, *passed_on}
         raise ConfigError(
             f"model.custom: the model of {self.name} cannot be called with input_ids alone. "
             "Give it a method forward(self, input_ids) that returns logits."

@@ -16,7 +16,7 @@ from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.recorder import Recorder
 
-_OF_A_FILE = ("path", "count", "sample", "whole", "source", "mask")
+_OF_A_FILE = ("path", "count", "sample", "whole", "source", "mask", "packs")
 
 
 @dataclass
@@ -69,9 +69,10 @@ def count_sources(
     sources, row = table.sources_of(batch.indices), {}
     counts = np.bincount(sources, minlength=len(table.names)).tolist()
     losses = np.bincount(sources, measured.instance_losses, len(table.names)).tolist()
-    for name, count, loss in zip(table.names, counts, losses, strict=True):
-        if count:
-            row[f"sources/{name}/loss"] = loss / count
+    weights = np.bincount(sources, measured.target_shares, len(table.names)).tolist()
+    for name, count, loss, weight in zip(table.names, counts, losses, weights, strict=True):
+        if weight:
+            row[f"sources/{name}/loss"] = loss / weight
         tokens[name] = tokens.get(name, 0) + count * data.index.sequence_length
         row[f"sources/{name}/tokens"] = tokens[name]
     return row

@@ -24,7 +24,8 @@ from olmo_resume.trainer.data import TrainingData
 from olmo_resume.trainer.data_hashes import Comparison
 
 FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
-_CUTS = ("model.max_sequence_length", "data.chunk_size")  # The same files give other instances.
+# With these, the same files give other instances.
+_CUTS = ("model.max_sequence_length", "data.chunk_size", "data.packing")
 _BYTES_COMPARED = 1 << 16
 _NOTHING = DataChanges([], [], {})
 
