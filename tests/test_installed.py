@@ -1,6 +1,8 @@
 """The package as a stranger gets it: built, installed apart from the checkout, and run."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -51,3 +53,22 @@ def test_the_main_job_runs_outside_the_checkout(tmp_path, source):
     run(tool, "report", "runs/tiny", "--output", "report.html", cwd=work)
     run(tool, "export", "runs/tiny", "exported", "--format", "hf", cwd=work)
     assert (work / "exported/tokenizer.json").exists()
+    if source == "wheel":
+        follow_the_study(tool, tmp_path)
+
+
+def follow_the_study(tool, folder):
+    """The commands of that page, as the installed package prints them."""
+    page = run(tool, "docs", "studies", cwd=folder)
+    script = "".join(re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    path = f"PATH={tool.parent}{os.pathsep}{os.environ['PATH']}"
+    output = run("env", path, "bash", "-e", "-c", script, cwd=folder)
+    assert len(re.findall(r"^runs/\S+ +finished +40 of 40", output, re.MULTILINE)) == 4
+    assert len(re.findall(r"^runs/\S+ +40 +[\d.]+ +[\d.]+$", output, re.MULTILINE)) == 4
+    assert re.search(r"^The value of .", output, re.MULTILINE | re.DOTALL)
+    report = (folder / "study/study.html").read_text()
+    assert "from lr-1e-2 at step 30" in report and "learning_rate</th>" in report
+
+    run(tool, "init", "large", "--config=olmo3-7b", cwd=folder)
+    assert "parameters" in run(tool, "plan", "large/olmo3-7b.yaml", "--json", cwd=folder)
+    assert (folder / "large/scripts/slurm/train.sbatch").read_text().startswith("#!")

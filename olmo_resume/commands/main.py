@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from olmo_resume import __version__
+from olmo_resume.commands.common import show_error
 from olmo_resume.errors import OlmoResumeError, may_pass_by_itself
-from olmo_resume.runs.text import printable
-from olmo_resume.storage.files import redact
 
 COMMANDS = (
     "init",
@@ -26,6 +25,7 @@ COMMANDS = (
     "gather",
     "average",
     "eval",
+    "generate",
     "verify",
     "diff",
     "replay",
@@ -118,5 +118,5 @@ def _example(module: ModuleType) -> str:
 
 
 def _fail(message: str, exit_code: int) -> int:
-    print(f"error: {printable(redact(message))}", file=sys.stderr)
+    show_error(message)
     return exit_code

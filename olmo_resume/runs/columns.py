@@ -45,16 +45,24 @@ def between(columns: Columns, first: int, last: int) -> Columns:
 
 def logged_keys(folder: Path) -> list[str]:
     """Every key that any row has, in the order of their first rows."""
-    decoder = msgspec.json.Decoder(dict[str, msgspec.Raw])
     found: dict[str, Any] = {}
+    knows_all = _decoder_of_only(found)
     for chunk in _chunks(Path(folder, METRICS)):
         try:
-            rows: Iterable[Any] = decoder.decode_lines(chunk)
+            knows_all.decode_lines(chunk)  # Far quicker than making a dict of each row.
         except _UNREADABLE:
-            rows = filter(None, map(jsonl.decode, chunk.splitlines()))
-        for row in rows:
-            found.update(row)
+            for row in filter(None, map(jsonl.decode, chunk.splitlines())):
+                found |= row
+            knows_all = _decoder_of_only(found)
     return list(found)
+
+
+def _decoder_of_only(keys: Iterable[str]) -> msgspec.json.Decoder:
+    """It fails on a row that has any other key."""
+    names = {f"field{n}": key for n, key in enumerate(keys) if not _NO_FIELD_NAME.search(key)}
+    specs: list[Any] = [(name, msgspec.Raw, None) for name in names]
+    row_type = msgspec.defstruct("Row", specs, rename=names, forbid_unknown_fields=True, gc=False)
+    return msgspec.json.Decoder(row_type)
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

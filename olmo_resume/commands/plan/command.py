@@ -9,7 +9,7 @@ from olmo_resume.config.consent import FLAG, require_consent_to_load
 from olmo_resume.errors import UserError
 
 HELP = "check a config, and show its parameters, steps, learning rates and sizes"
-EXAMPLE = "olmo-resume plan configs/olmo2-7b.yaml --ranks 64 --max_duration=2e12T"
+EXAMPLE = "olmo-resume plan olmo2-7b.yaml --ranks 64 --max_duration=2e12T"
 TAKES_OVERRIDES = True
 
 _UNKNOWN = "depends on the size of the data (see --instances)"

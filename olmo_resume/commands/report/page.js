@@ -68,9 +68,9 @@ function sharedLines(chart) {
     if (!run.lines[chart.id]) continue;
     const raw = line(chart, [[run, rawCurve(run, chart.id)]], run.name, tint);
     if (smooth) {
-      behind.push({ ...raw, opacity: runs.length > 6 ? 0.15 : 0.25 }); // So that spikes still show.
-      const average = smoothCurve(run, chart.id, state.horizon);
-      front.push(line(chart, [[run, average]], `${run.name}, smoothed`, tint));
+      behind.push({ ...raw, opacity: 0.3 }); // So that spikes still show.
+      const average = line(chart, [[run, smoothCurve(run, chart.id, state.horizon)]], `${run.name}, smoothed`, tint);
+      front.push({ ...average, line: { ...average.line, width: 1.8 } });
     } else {
       front.push(raw);
     }
@@ -212,15 +212,20 @@ function watchCharts() {
 function watchControls() {
   const [axis, slider] = [document.getElementById("axis"), document.getElementById("smoothing")];
   if (!axis) return;
-  [axis.value, slider.value] = ["steps", 0]; // A reload may have restored others.
+  axis.value = "steps"; // A reload may have restored another.
   for (const option of [...axis.options].slice(1)) option.disabled = !runs.some((run) => run.axes[option.value]);
   axis.addEventListener("change", () => useAxis(axis.value));
 
   const [first, last] = extent("steps");
   const horizon = () => (+slider.value ? Math.ceil(Math.max((last - first) / 10, 10) ** (slider.value / 100)) : 0);
-  slider.addEventListener("input", () => {
+  const label = () => {
     slider.nextElementSibling.value = horizon() ? `over ${horizon().toLocaleString("en")} steps` : "off";
-  });
+  };
+  // With many steps to a pixel, one run's noise would cover all the others.
+  slider.value = runs.length > 1 && last - first > 2000 ? 60 : 0;
+  state.horizon = horizon();
+  label();
+  slider.addEventListener("input", label);
   slider.addEventListener("change", () => {
     state.horizon = horizon();
     show();

@@ -15,7 +15,7 @@ from olmo_resume.errors import UserError
 from olmo_resume.storage.files import write_atomically
 
 HELP = "prove that a config resumes exactly on this hardware; exits 1 if it does not"
-EXAMPLE = "olmo-resume verify configs/tiny.yaml --nproc 2 --output verify.json"
+EXAMPLE = "olmo-resume verify tiny.yaml --nproc 2 --output verify.json"
 TAKES_OVERRIDES = True
 
 

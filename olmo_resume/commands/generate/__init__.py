@@ -1,0 +1,1 @@
+"""`olmo-resume generate`."""
