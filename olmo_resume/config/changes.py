@@ -13,7 +13,7 @@ from olmo_resume.errors import ConfigError
 Values = Mapping[str, Any]
 _UNSTATED = object()
 # Between two jobs that both keep the portable promise, these change no bit.
-LAYOUT = ("fsdp.sharding_strategy", "fsdp.hybrid_sharding_num_model_replicas")
+LAYOUT = ("fsdp.sharding_strategy", "fsdp.hybrid_sharding_num_model_replicas", "expert_parallel")
 
 
 class Change(NamedTuple):

@@ -65,6 +65,7 @@ class TrainConfig:
     determinism: str = training("portable", "portable", "fixed", "off")  # New.
     reduce_group_size: int = training(8, least=1, limit=MAX_LENGTH)  # New.
     context_parallel: int = training(1, least=1)  # New.
+    expert_parallel: int = training(1, least=1)  # New.
     threads: int | None = training(None, least=1, most=4096)  # New. Null: the checkpoint's, or 1.
     hang_timeout: float = operational(1800.0, above=0, limit=MAX_SECONDS)  # New. In seconds.
     distributed_strategy: str | None = training("fsdp", "fsdp", "ddp", "single")

@@ -56,6 +56,7 @@ STAGED = {
         *("model.rope_scaling", "model.sliding_rope_theta", "model.sliding_windows"),
         *("model.attention_dropout", "model.residual_dropout", "model.embedding_dropout"),
         *("softmax_auxiliary_loss", "auxiliary_loss_multiplier", "fused_loss", "precision"),
+        *("model.moe.balance_loss", "model.moe.z_loss", "model.moe.bias_rate", "expert_parallel"),
         *("float8", "activation_checkpointing", "context_parallel", *_SHAPES_THE_BATCH),
     ),
     "evaluators": ("model.max_sequence_length",),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from olmo_resume.config.dump import plain
+from olmo_resume.config.experts import expert_conflicts
 from olmo_resume.config.fields import Setting, settings_of
 from olmo_resume.config.meaning import meaningless
 from olmo_resume.config.optimizers import optimizer_conflicts, optimizer_notices
@@ -27,6 +28,7 @@ def conflicts(config: TrainConfig) -> Iterator[Conflict]:
         yield [f"model.{name}" for name in names], problem
     for names, problem in optimizer_conflicts(config.optimizer):
         yield [f"optimizer.{name}" for name in names], problem
+    yield from expert_conflicts(config)
     for name in ("n_heads", "max_sequence_length"):
         if getattr(config.model, name) % config.context_parallel:
             both = math.gcd(config.model.n_heads, config.model.max_sequence_length)

@@ -17,7 +17,7 @@ Collectives between passes need nothing from this module. They use the main stre
 for the others at the end of a backward pass, as they wait for it at the start of a forward pass.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,6 +29,9 @@ from olmo_resume.distributed import torch_versions
 
 _WARM_UP_ELEMENTS = 1 << 24  # Enough for NCCL to use every channel to each peer.
 _last_ended: torch.cuda.Event | None = None
+_side_stream: torch.cuda.Stream | None = None
+
+Finish = Callable[[], object]  # Waits for a collective that has been launched.
 
 
 @contextmanager
@@ -65,6 +68,93 @@ def all_gather(
     in_thread = background and not part.is_cuda
     with one_at_a_time(part):
         return torch_versions.all_gather(whole, part, group=group, async_op=in_thread)
+
+
+def uneven_all_to_all(
+    received: Tensor,
+    sent: Tensor,
+    group: dist.ProcessGroup,
+    *,
+    from_each: list[int],
+    to_each: list[int],
+) -> Finish:
+    """Send each rank its number of rows."""
+    with one_at_a_time(sent):
+        work = dist.all_to_all_single(
+            received, sent, from_each, to_each, group=group, async_op=not sent.is_cuda
+        )
+    return work.wait if work else lambda: None
+
+
+def send_and_receive(
+    sends: Sequence[tuple[int, Tensor]],
+    receives: Sequence[tuple[int, Tensor]],
+    group: dist.ProcessGroup,
+) -> Finish:
+    """Each is a peer in the group, and a tensor. Those between two ranks are paired in order.
+
+    Only these peers hear from this rank, where an all-to-all would send the others empty parts.
+    """
+    own = group.rank()
+    kept = (tensor for peer, tensor in sends if peer == own)
+    for into in (tensor for peer, tensor in receives if peer == own):
+        into.copy_(next(kept))
+    sends, receives = ([pair for pair in each if pair[0] != own] for each in (sends, receives))
+    if not (sends or receives):
+        return lambda: None
+    example = [*sends, *receives][0][1]
+    # On a shared GPU the backend is gloo, which sends only from hosts.
+    wire = torch.device("cpu") if dist.get_backend(group) == "gloo" else example.device
+    transfers, staged = [], []
+    for peer, into in receives:
+        if not (into.is_contiguous() and into.device == wire):
+            staged.append((into, into.new_empty(into.shape, device=wire)))
+            into = staged[-1][1]
+        transfers.append(dist.P2POp(dist.irecv, into, group=group, group_peer=peer))
+    for peer, tensor in sends:
+        tensor = tensor.to(wire).contiguous()
+        transfers.append(dist.P2POp(dist.isend, tensor, group=group, group_peer=peer))
+    with one_at_a_time(example):
+        works = dist.batch_isend_irecv(transfers)
+        while example.is_cuda and works:  # It is the stream that waits.
+            works.pop().wait()
+
+    def finish() -> None:
+        for work in works:
+            work.wait()
+        transfers.clear()  # They kept the tensors alive.
+        for into, arrived in staged:
+            into.copy_(arrived)
+
+    return finish
+
+
+class Background:
+    """Collectives that run beside the pass: on a GPU in a side stream, on a CPU in gloo's threads.
+
+    `start` launches them. The tensors that it holds keep their memory until `wait`, which must be
+    called: the allocator does not know that another stream uses them.
+    """
+
+    def __init__(self, device: torch.device, start: Callable[[], Finish]) -> None:
+        global _side_stream
+        self._start: object = start
+        self._finish: Finish | None
+        if device.type != "cuda":
+            self._finish = start()
+            return
+        _side_stream = _side_stream or torch.cuda.Stream(priority=-1)
+        _side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(_side_stream):
+            start()()
+        ended = _side_stream.record_event()
+        self._finish = lambda: torch.cuda.current_stream().wait_event(ended)
+
+    def wait(self) -> None:
+        """On a GPU, the host does not."""
+        if self._finish is not None:
+            self._finish()
+        self._start = self._finish = None
 
 
 def connect(group: dist.ProcessGroup, device: torch.device) -> None:

@@ -1,19 +1,23 @@
 """Shards a module with FSDP2, and runs a step's microbatches through it in rounds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from olmo_resume.distributed import collectives
 from olmo_resume.distributed.calls import CallOrder
+from olmo_resume.distributed.experts import ExpertRanks, SpreadLayer
 from olmo_resume.distributed.passes import Passes
 from olmo_resume.distributed.shards import Shard, shard_of
+from olmo_resume.distributed.sums.experts import ExpertSums
 from olmo_resume.distributed.sums.ordered import Exchange, OrderedSum
 from olmo_resume.distributed.sums.replicas import ReplicatedSum
 from olmo_resume.distributed.sums.rounds import Assignment
@@ -28,6 +32,7 @@ class Layout:
     reduce_group_size: int | None = 8  # None leaves the order of sums to the stock collectives.
     replicas: int = 1  # Copies of the sharded model.
     pieces: int = 1  # Of each microbatch, along the sequence. Each is a term of the sum.
+    expert_ranks: int = 1  # That serve a layer's experts between them.
     compute_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype = torch.float32  # In which gradients are added.
     reshard_after_forward: bool = True
@@ -43,7 +48,8 @@ class Layout:
 class ShardedModel:
     """Each of `units`, and then the rest of `module`, is gathered and reduced as one.
 
-    A `regular` module calls each unit once in every pass, and uses every parameter.
+    A `regular` module calls each unit once in every pass, and uses every parameter. Each of
+    `expert_layers` has stacks of experts as its children, and takes a `SpreadLayer` as `spread`.
     """
 
     def __init__(
@@ -54,6 +60,7 @@ class ShardedModel:
         layout: Layout,
         *,
         regular: bool = False,
+        expert_layers: Sequence[Any] = (),
     ) -> None:
         self.module, self.world, self.layout = module, world, layout
         self.assignment = layout.assignment(world.size)
@@ -69,11 +76,24 @@ class ShardedModel:
         sent_as = layout.reduce_dtype if self.exchange is None else layout.compute_dtype
         # Activations keep the dtype that the model gave them, wherever the units' edges fall.
         policy = MixedPrecisionPolicy(layout.compute_dtype, sent_as, cast_forward_inputs=False)
+        self._exchanges = [self.exchange] if self.exchange else []
+        self.expert_ranks: ExpertRanks | None = None
+        self._expert_sums: ExpertSums | None = None
+        self._expert_layers = list(expert_layers) if layout.expert_ranks > 1 else []
+        if self._expert_layers:
+            self._spread_experts(mesh, in_order=regular)
+        spread = {weight for layer in self._expert_layers for weight in layer.parameters()}
         self._units: list[Any] = [*units, module]
         for unit in self._units:
             # The root's parameters are the first that the backward pass needs.
             reshard = layout.reshard_after_forward and unit is not module and mesh.size() > 1
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+            fully_shard(
+                unit,
+                mesh=mesh,
+                mp_policy=policy,
+                reshard_after_forward=reshard,
+                ignored_params=spread or None,
+            )
             self._replace_collectives(unit)
         self.passes = None if regular else Passes(self._units, CallOrder(world))
         if any(parameter.is_meta for parameter in module.parameters()):
@@ -82,6 +102,30 @@ class ShardedModel:
         self.parameters = {name: shard_of(p) for name, p in self._parameters.items()}
         self._trainable = self.trainable
         self._views_checked = False
+
+    def _spread_experts(self, mesh: DeviceMesh, *, in_order: bool) -> None:
+        """Shard their weights as FSDP2 would, and take their gathers and sums over from it."""
+        world, layout, replica = self.world, self.layout, mesh.get_group(mesh.ndim - 1)
+        ranks = self.expert_ranks = ExpertRanks(world.subgroup(layout.expert_ranks), replica)
+        collectives.connect(ranks.group, world.device)
+        if self.exchange is None:
+            exchange, holders = None, mesh.get_group(0) if mesh.ndim > 1 else None
+        else:  # One of their own, since their sums run in another stream than FSDP2's.
+            exchange, holders = Exchange(world, replica, self.assignment), self._holders
+            self._exchanges.append(exchange)
+        self._expert_sums = ExpertSums(ranks, exchange, holders)
+        for layer in self._expert_layers:
+            stacks = list(layer.children())
+            for stack in stacks:
+                stack.weight = _sharded_like(stack.weight, mesh)
+            layer.spread = SpreadLayer(
+                stacks,
+                ranks,
+                add_gradients=self._expert_sums.add,
+                reshard_after_forward=layout.reshard_after_forward,
+            )
+        if in_order:
+            SpreadLayer.run_in_order([layer.spread for layer in self._expert_layers])
 
     def _allocate(self) -> None:
         """Give the shards memory, and no values. Buffers keep theirs."""
@@ -140,12 +184,15 @@ class ShardedModel:
             self._trainable = trainable
             for unit in self._units:
                 notice_unfrozen_parameters(unit)
+        self._reshard_experts()
+        if self._expert_sums:
+            self._expert_sums.begin_step()
         for number, now in enumerate(self.assignment.rounds(terms, rank)):
             if number == 0 or self.exchange is not None:  # Ordered sums keep their own totals.
                 for parameter in self._parameters.values():
                     parameter.grad = None
-            if self.exchange is not None:
-                self.exchange.now, self.exchange.terms = now, terms
+            for exchange in self._exchanges:
+                exchange.now, exchange.terms = now, terms
             if not layout.reshard_between_rounds:
                 root.set_reshard_after_backward(now.ends_step)
             if layout.replicas > 1 and self.exchange is None:
@@ -154,10 +201,19 @@ class ShardedModel:
             idle = term is None
             with passes.round(first_of_step=number == 0, idle=idle) if passes else nullcontext():
                 yield term
+            self._reshard_experts()
+            if self._expert_sums:
+                self._expert_sums.end_round()
         if self.exchange is not None:
             self.exchange.finish()
+        if self._expert_sums:
+            self._expert_sums.end_step()
         if not self._views_checked:
             self._check_views()
+
+    def blank(self) -> AbstractContextManager[None]:
+        """Around the passes of a microbatch whose results nobody reads."""
+        return self.expert_ranks.idle() if self.expert_ranks else nullcontext()
 
     def gather_for(self, loss: Tensor) -> None:
         """Call it with a loss that arises inside a unit, and is not among the unit's outputs."""
@@ -184,8 +240,12 @@ class ShardedModel:
 
     def uses(self, names: Iterable[str]) -> list[int]:
         """1 for each parameter that this rank's microbatches used. For the rest it sent zeros."""
-        passes = self.passes
-        return [int(not passes or id(self._parameters[name]) in passes.used) for name in names]
+        if not self.passes:
+            return [1 for _ in names]
+        # All ranks run a layer of spread experts together, and it has a gradient only if they did.
+        spread = {id(weight) for layer in self._expert_layers for weight in layer.parameters()}
+        used = self.passes.used | spread
+        return [int(id(self._parameters[name]) in used) for name in names]
 
     def drop_gradients(self, names: Iterable[str]) -> None:
         for name in names:
@@ -193,15 +253,16 @@ class ShardedModel:
 
     def start_checksums(self) -> None:
         """Have the sums note what each rank sends, so that a fault can be traced to it."""
-        if self.exchange is not None:
-            size, device = self.exchange.ranks, self.world.device
-            self.exchange.checksums = torch.zeros(size, dtype=torch.int32, device=device)
+        for exchange in self._exchanges:
+            size, device = exchange.ranks, self.world.device
+            exchange.checksums = torch.zeros(size, dtype=torch.int32, device=device)
 
     def checksums(self) -> list[Tensor]:
-        """Of what this rank has sent, as the others received it. A collective."""
+        """Of this rank's terms, as those who added them received them. A collective."""
         if self.exchange is None or self.exchange.checksums is None:
             return []
-        by_sender = self.exchange.checksums.long()
+        noted = [each.checksums for each in self._exchanges if each.checksums is not None]
+        by_sender = torch.stack(noted).sum(0, dtype=torch.int64)
         dist.all_reduce(by_sender, group=self.exchange.replica)
         return [by_sender[self.exchange.rank]]
 
@@ -209,3 +270,15 @@ class ShardedModel:
         """Drop gathered weights. A forward pass with no backward leaves some, soon to be stale."""
         for unit in self._units:
             unit.reshard()
+        self._reshard_experts()
+
+    def _reshard_experts(self) -> None:
+        for layer in self._expert_layers:
+            layer.spread.reshard()
+
+
+def _sharded_like(weight: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:
+    """With no values yet."""
+    places = [*[dtensor.Replicate()] * (mesh.ndim - 1), dtensor.Shard(0)]
+    rows = dtensor.empty(weight.shape, dtype=weight.dtype, device_mesh=mesh, placements=places)
+    return nn.Parameter(rows, weight.requires_grad)

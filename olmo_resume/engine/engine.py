@@ -112,7 +112,8 @@ class Engine(Generic[OptimizerT]):
         tally, watch = Tally(self.world.device), BufferWatch(self.model, self.promise)
         for term in self.model.rounds(-(-shape[1] // width) * pieces):
             index = None if term is None else term // pieces
-            with self.dropout_of(start, term or 0):
+            blank = self.model.blank() if term is None else nullcontext()
+            with self.dropout_of(start, term or 0), blank:
                 with self._counting(tally, term):
                     objective, reported = loss(index)
                 objective.backward()

@@ -13,6 +13,7 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.parallel import Plan
 from olmo_resume.kernels import selection
 from olmo_resume.model.attention import choice as attention
+from olmo_resume.model.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 class UsableKernels:
     fused: Sequence[str]
     attention: Sequence[str]  # The cheapest first.
+    of_the_model: Sequence[str] = ()  # Its own, which equal their plain forms only to rounding.
 
     def choose(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """The choice that decides bits, as a checkpoint's environment records it.
@@ -28,6 +30,7 @@ class UsableKernels:
         It is the recorded one as far as that can run here, and with no record the fastest.
         """
         rounding = [name for name in selection.ROUNDING if name in self.fused]
+        rounding += self.of_the_model
         if "attention" not in recorded:
             return {"attention": self.attention[0], "kernels": rounding}
         kept = recorded["attention"] in self.attention
@@ -62,6 +65,11 @@ def usable_attention(config: TrainConfig, world: World, plan: Plan) -> list[str]
     )
     checks = {name: partial(check, name) for name in world.broadcast(faster)}
     return [*passing(world, checks), plainest]
+
+
+def usable_model_kernels(spec: ModelSpec, world: World, plan: Plan) -> list[str]:
+    checks = spec.kernel_checks(world.device, plan.autocast or torch.float32)
+    return passing(world, checks) if checks and not world.any(selection.only_plain()) else []
 
 
 def passing(world: World, checks: Mapping[str, Callable[[], None]]) -> list[str]:

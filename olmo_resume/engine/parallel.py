@@ -1,11 +1,15 @@
 """Turns a config's strategy, precision and kernel settings into a sharded model."""
 
+import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
 from olmo_resume.config import FSDPConfig, TrainConfig
+from olmo_resume.config.experts import nearest_divisors
 from olmo_resume.distributed.sharding import Layout, ShardedModel
 from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sums.rounds import Assignment
@@ -58,6 +62,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
         )
 
     _check_pieces(config.context_parallel, world.size, replicas if "HYBRID" in strategy else 1)
+    _check_expert_ranks(config, world.size, replicas)
 
     autocast, ordered = _DTYPES.get(config.precision or "fp32"), determinism == "portable"
     compute_dtype = autocast if uses_fsdp and fsdp.precision is not None else None
@@ -69,6 +74,8 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
             reduce_dtype = compute_dtype
     if ordered and replicas == 1 and 1 < len(set(world.nodes)) < world.size:
         notes += _note_on_traffic(config, world)
+    if ordered and 1 < config.expert_parallel < world.size // replicas:
+        notes += _note_on_experts(config, world)
 
     attention, line = candidates(
         config.model,
@@ -84,6 +91,7 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
         reduce_group_size=config.reduce_group_size if ordered else None,
         replicas=replicas,
         pieces=config.context_parallel,
+        expert_ranks=config.expert_parallel,
         compute_dtype=compute_dtype,
         reduce_dtype=reduce_dtype,
         reshard_after_forward=strategy in ("FULL_SHARD", "HYBRID_SHARD"),
@@ -103,6 +111,34 @@ def _check_pieces(pieces: int, ranks: int, replicas: int) -> None:
             f"context_parallel: {pieces} needs a multiple of {pieces} ranks{where}, and this job "
             f"has {ranks}. Start it on {near} ranks{or_else}."
         )
+
+
+def _check_expert_ranks(config: TrainConfig, ranks: int, replicas: int) -> None:
+    degree, width, moe = config.expert_parallel, ranks // replicas, config.model.moe
+    if moe is None or width % degree == 0:
+        return
+    fitting = " or ".join(map(str, nearest_divisors(math.gcd(moe.experts, width), degree)))
+    if replicas > 1:
+        where, or_else = f" in each of {replicas} replicas", "use fewer replicas"
+    else:
+        step = math.lcm(degree, config.context_parallel)
+        near = " or ".join(str(n) for n in (ranks // step * step, -(-ranks // step) * step) if n)
+        where, or_else = "", f"start it on {near} ranks"
+    free = ", which changes no bit" if config.determinism == "portable" else ""
+    raise ConfigError(
+        f"expert_parallel: {degree} needs a multiple of {degree} ranks{where}, and this job has "
+        f"{ranks}. Pass --expert_parallel={fitting}{free}, or {or_else}."
+    )
+
+
+def _note_on_experts(config: TrainConfig, world: World) -> list[str]:
+    degree, size = config.expert_parallel, config.reduce_group_size
+    if len(set(world.nodes)) == 1 or degree % size == 0:
+        return []
+    return [
+        f"expert_parallel ({degree}) is no multiple of reduce_group_size ({size}), so the experts' "
+        "gradients travel once for each microbatch, not for each group. The bits are the same."
+    ]
 
 
 def notes_on_rounds(config: TrainConfig, assignment: Assignment) -> list[str]:
@@ -152,8 +188,20 @@ def shard_model(spec: ModelSpec, config: TrainConfig, world: World, plan: Plan) 
     prepare_layers(config, world, plan, spec.module, spec.layers)
     units = spec.units()
     ends = plain_ends(spec.module, units)
-    sharded = ShardedModel(spec.module, units, world, plan.layout, regular=spec.regular)
+    sharded = ShardedModel(
+        spec.module,
+        units,
+        world,
+        plan.layout,
+        regular=spec.regular,
+        expert_layers=spec.expert_layers,
+    )
     gather_for_forward_only(ends)
+    if spec.regular and plan.layout.expert_ranks > 1:
+        # The host waits for the device in each layer, so it is not ahead to gather the next.
+        layers: list[Any] = [layer for layer in spec.layers if layer in units]
+        for layer, following in pairwise(layers):
+            layer.set_modules_to_forward_prefetch([following])
     return sharded
 
 

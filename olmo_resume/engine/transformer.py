@@ -17,15 +17,20 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import IGNORED, Batch, BatchTotals
 from olmo_resume.data.loader import StepData
 from olmo_resume.distributed import randomness
-from olmo_resume.distributed.digests import as_hex
+from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.owners import Owners
-from olmo_resume.distributed.shards import Shard
+from olmo_resume.distributed.shards import Shard, shard_of
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.counts import Counts
 from olmo_resume.engine.denominators import TargetCounts
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.float8 import choose_linears
-from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, usable_attention
+from olmo_resume.engine.kernel_choice import (
+    UsableKernels,
+    check_fused,
+    usable_attention,
+    usable_model_kernels,
+)
 from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import make_plan, shard_model, sharding_settings
 from olmo_resume.engine.promise import Promise
@@ -152,8 +157,11 @@ class TransformerEngine(Engine[Optimizer]):
         self.spec.forget_initial_values()
 
     def check_kernels(self) -> None:
-        fused = check_fused(self.world)
-        self.kernels = UsableKernels(fused, usable_attention(self.config, self.world, self.plan))
+        self.kernels = UsableKernels(
+            fused=check_fused(self.world),
+            attention=usable_attention(self.config, self.world, self.plan),
+            of_the_model=usable_model_kernels(self.spec, self.world, self.plan),
+        )
 
     def check_float8(self, later: TrainConfig) -> None:
         """Refuse a later stage whose `float8` does not fit this model."""
@@ -165,11 +173,26 @@ class TransformerEngine(Engine[Optimizer]):
         choice = self.kernels.choose(recorded)
         selection.use(self.kernels.fused_under(choice))
         self.spec.use_attention(choice["attention"])
+        self.spec.use_kernels(choice["kernels"])
         return choice
 
     def initialize(self) -> None:
         with self.world.raise_on_all_ranks():
             self.spec.initialize(self.model.parameters)
+
+    def local_digests(self, *, buffers: bool = False) -> Tensor:
+        found = super().local_digests(buffers=buffers)
+        return found if buffers else self._with_updated_buffers(found)
+
+    def _with_updated_buffers(self, local: Tensor) -> Tensor:
+        """Every rank digests its own copy, so that damage to any shows. A replica's first rank
+        takes away what the others add, and so the sum does not depend on their number."""
+        if buffers := self.spec.updated_buffers:
+            shards = {f"model/{name}": shard_of(each) for name, each in buffers.items()}
+            width = self.world.size // self.plan.layout.replicas
+            times = 1 if self.world.rank % width else 2 - width
+            local[0] += Digester(shards, self.world.device).local() * times
+        return local
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""
@@ -206,7 +229,8 @@ class TransformerEngine(Engine[Optimizer]):
     ) -> None:
         """`counts` are those of the measurement that gave the gradients."""
         self.spec.after_update(counts or Counts())
-        self._share_digests(self.optimizer.step(gradients, factors, learning_rate))
+        local = self.optimizer.step(gradients, factors, learning_rate)
+        self._share_digests(self._with_updated_buffers(local))
 
     def forward(
         self, batch: Batch, loss: LossSettings | None = None, piece: SequencePiece | None = None
@@ -222,6 +246,7 @@ class TransformerEngine(Engine[Optimizer]):
                 # Through a list, since `numpy()` gives no values while tensors are faked.
                 doc_lens=None if lengths is None else np.array(lengths.tolist(), np.int32),
                 position_ids=batch.position_ids,
+                unpadded=batch.unpadded,
                 labels=None if loss is None else batch.labels,
                 loss=loss,
                 piece=piece,

@@ -32,6 +32,10 @@ def wanted(device: torch.device) -> tuple[str, ...]:
     return NAMES if setting == "fused" or (setting == "auto" and device.type == "cuda") else ()
 
 
+def only_plain() -> bool:
+    return os.environ.get("OLMO_RESUME_KERNELS") == "plain"
+
+
 def use(names: Collection[str]) -> None:
     """From now on this process calls these kernels, and the plain twins of the others."""
     for kernel in CHECKS:

@@ -27,17 +27,26 @@ class _SwiGlu(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        grad_x = torch.empty_like(x)
-        (value, gate), (grad_value, grad_gate) = x.chunk(2, dim=-1), grad_x.chunk(2, dim=-1)
-        torch.ops.aten.silu.out(gate, out=grad_value).mul_(grad)
-        torch.mul(grad, value, out=grad_gate)
-        torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
-        return grad_x
+        return _swiglu_gradient(grad, *ctx.saved_tensors)
+
+
+def _swiglu_gradient(grad: Tensor, x: Tensor) -> Tensor:
+    grad_x = torch.empty_like(x)
+    (value, gate), (grad_value, grad_gate) = x.chunk(2, dim=-1), grad_x.chunk(2, dim=-1)
+    torch.ops.aten.silu.out(gate, out=grad_value).mul_(grad)
+    torch.mul(grad, value, out=grad_gate)
+    torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)
+    return grad_x
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swiglu": swiglu,
     "gelu": F.gelu,
     "relu": F.relu,
+}
+# The gradient of each one's input, from that of its output and the input itself.
+GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "swiglu": _swiglu_gradient,
+    "gelu": torch.ops.aten.gelu_backward,
+    "relu": lambda grad, x: torch.ops.aten.threshold_backward(grad, x, 0),
 }

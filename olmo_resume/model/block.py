@@ -1,7 +1,7 @@
 """One transformer block, and which parts of it are recomputed in the backward pass."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +13,9 @@ from olmo_resume.model.attention.kernels import attend
 from olmo_resume.model.masks import Visibility
 from olmo_resume.model.norms import Norm
 from olmo_resume.model.rotary import Rotation
-from olmo_resume.model.sizes import mlp_inner_width, qk_norm_sizes, qkv_widths
+from olmo_resume.model.sizes import mlp_inner_width, plain_mlp_width, qk_norm_sizes, qkv_widths
+
+T = TypeVar("T")
 
 # Whether a strategy recomputes the whole block with this index.
 RECOMPUTES_BLOCK: dict[str | None, Callable[[int], bool]] = {
@@ -60,19 +62,29 @@ class Block(nn.Module):
             self.q_norm, self.k_norm = (Norm(config, n, affine) for n in qk_norm_sizes(config))
         self.attn_out = nn.Linear(self.widths[0], width, bias)
         self.attn_norm = Norm(config, width, config.layer_norm_with_affine)
-        self.ff_proj = nn.Linear(width, config.mlp_width, bias)
-        self.ff_out = nn.Linear(mlp_inner_width(config), width, bias)
+        self.mlp_width = plain_mlp_width(config, index)
+        if self.mlp_width:
+            self.ff_proj = nn.Linear(width, self.mlp_width, bias)
+            self.ff_out = nn.Linear(mlp_inner_width(config, self.mlp_width), width, bias)
         self.ff_norm = Norm(config, width, config.layer_norm_with_affine)
 
     def forward(self, x: Tensor, rotation: Rotation | None, visibility: Visibility) -> Tensor:
         return self._run(self.recompute_whole, self._branches, x, rotation, visibility)
 
     def _branches(self, x: Tensor, rotation: Rotation | None, visibility: Visibility) -> Tensor:
+        x = self._attention_branch(x, rotation, visibility)
         if self.norm_after:
-            x = self._add(x, self._part(self.attn_norm, self._attention(x, rotation, visibility)))
             return self._add(x, self._part(self.ff_norm, self._mlp(x)))
-        x = self._add(x, self._attention(self._part(self.attn_norm, x), rotation, visibility))
         return self._add(x, self._mlp(self._part(self.ff_norm, x)))
+
+    def _attention_branch(
+        self, x: Tensor, rotation: Rotation | None, visibility: Visibility
+    ) -> Tensor:
+        if self.norm_after:
+            return self._add(
+                x, self._part(self.attn_norm, self._attention(x, rotation, visibility))
+            )
+        return self._add(x, self._attention(self._part(self.attn_norm, x), rotation, visibility))
 
     def _add(self, x: Tensor, branch: Tensor) -> Tensor:
         return x + F.dropout(branch, self.residual_dropout, self.training)
@@ -112,7 +124,7 @@ class Block(nn.Module):
     def _part(self, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
         return self._run(self.recompute_parts, function, *inputs)
 
-    def _run(self, recompute: bool, function: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    def _run(self, recompute: bool, function: Callable[..., T], *inputs: Any) -> T:
         if not (recompute and self.training):
             return function(*inputs)
         return checkpoint(function, *inputs, use_reentrant=False)

@@ -16,7 +16,6 @@ from olmo_resume.model.transformer import Transformer
 class TransformerSpec(ModelSpec):
     name = "the built-in model"
     regular = True
-    adds_losses = False
 
     def __init__(self, config: TrainConfig) -> None:
         with torch.device("meta"):
@@ -24,6 +23,7 @@ class TransformerSpec(ModelSpec):
                 config.model, activation_checkpointing=config.activation_checkpointing
             )
         super().__init__(config, model, layers=list(model.transformer.blocks))
+        self.adds_losses = config.model.moe is not None
         self.flops_per_token = flops_per_token(config.model)
 
     def initial_rows(self, name: str, start: int, stop: int) -> Tensor:

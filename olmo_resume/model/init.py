@@ -41,6 +41,8 @@ def initialize(model: nn.Module, config: ModelConfig, seed: int) -> None:
     """Give an unsharded model the values that a run with this seed starts from."""
     for name, parameter in model.named_parameters():
         parameter.copy_(initial_rows(config, seed, name, parameter.shape, 0, len(parameter)))
+    for bias in model.buffers():  # The routers'.
+        bias.zero_()
 
 
 def standard_deviation(config: ModelConfig, name: str, shape: Sequence[int]) -> float:

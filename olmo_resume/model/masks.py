@@ -36,6 +36,7 @@ class Visibility:
         # For other kernels: the bias of each run of queries, over just the keys near enough.
         self.bands = bands
         self.piece: SequencePiece | None = None  # Of the sequence, where this rank holds only that.
+        self.real_tokens: Tensor | None = None  # For routers: false at this rank's padding.
 
     def for_piece(self, piece: SequencePiece | None) -> "Visibility":
         """The mask of the heads that the holder of this piece attends with."""
@@ -134,6 +135,17 @@ def position_ids_of(doc_lens: Tensor | np.ndarray, input_ids: Tensor) -> Tensor:
     lengths = _whole_rows(doc_lens, input_ids.shape[1]).flatten()
     positions = np.arange(lengths.sum()) - (lengths.cumsum() - lengths).repeat(lengths)
     return to_device(positions, input_ids.device).view(input_ids.shape)
+
+
+def real_tokens_of(config: ModelConfig, input_ids: Tensor, mask: Tensor | None) -> Tensor:
+    """False at padding, by `mask` if there is one. Where the EOS pads too, the padding is each one
+    that follows another."""
+    if mask is not None:
+        return mask.bool()
+    real = input_ids != config.pad_token_id
+    if config.pad_token_id == config.eos_token_id:
+        return real | torch.cat([torch.ones_like(real[:, :1]), real[:, :-1]], dim=1)
+    return real
 
 
 def _whole_rows(doc_lens: Tensor | np.ndarray, length: int) -> np.ndarray:

@@ -6,10 +6,10 @@ usual peak, `olmo-resume plan` runs the step itself on fake tensors.
 
 from dataclasses import dataclass
 
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import ModelConfig, TrainConfig
 from olmo_resume.model.attention.kernels import mask_form
 from olmo_resume.model.block import RECOMPUTES_BLOCK
-from olmo_resume.model.sizes import mlp_inner_width, qkv_widths
+from olmo_resume.model.sizes import mlp_inner_width, plain_mlp_width, qkv_widths
 
 _BYTES_TO_BUILD_A_MASK = 9  # For each pair of positions: their distance, and whether it is seen.
 
@@ -26,6 +26,12 @@ class LeastMemory:
         return self.activations + self.masks
 
 
+def _hidden_values(model: ModelConfig, layer: int) -> int:
+    """Those that a token has in this layer's MLPs, before the activation."""
+    chosen = model.moe.top_k if model.moe and layer not in model.moe.dense_layers else 0
+    return plain_mlp_width(model, layer) + chosen * model.mlp_width
+
+
 def least_memory(
     config: TrainConfig, *, microbatch_size: int, attention: str, any_frozen: bool = False
 ) -> LeastMemory:
@@ -33,15 +39,16 @@ def least_memory(
     itemsize = 4 if config.precision in (None, "fp32") else 2
     strategy, width = config.activation_checkpointing, model.d_model
     queries, keys, values = qkv_widths(model)
-    in_a_block = 4 * width + 2 * queries + keys + values + model.mlp_width
-    if strategy != "fine_grained" and not config.float8:
+    mlp_width = min(_hidden_values(model, index) for index in range(model.n_layers))
+    in_a_block = 4 * width + 2 * queries + keys + values + mlp_width
+    if strategy != "fine_grained" and not config.float8 and not model.moe:
         in_a_block += mlp_inner_width(model)
 
     layers = range(model.n_layers)
     kept = [index for index in layers if not RECOMPUTES_BLOCK[strategy](index)]
     for_a_token = max(len(kept), 1) * in_a_block + (model.n_layers - max(len(kept), 1)) * width
     if any_frozen:  # Blocks before the first parameter that trains keep nothing.
-        kept, for_a_token = [], width + model.mlp_width
+        kept, for_a_token = [], width + mlp_width
     if not config.fused_loss:
         for_a_token += model.embedding_rows
     activations = microbatch_size * length // pieces * for_a_token * itemsize

@@ -54,6 +54,10 @@ class SequencePiece:
     def of(self, whole: Tensor, dim: int = 1) -> Tensor:
         return whole.chunk(self.count, dim)[self.index]
 
+    def sum(self, counts: Tensor) -> Tensor:
+        """Of these integers, over all the pieces."""
+        return _trade(counts.expand(self.count, *counts.shape), self.group).sum(0)
+
     def attend(self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Call it with all positions of some heads. Shapes are [batch, position, head, element]."""
         # Where query heads that share a key head go to several ranks, each gets a copy of it.

@@ -5,6 +5,7 @@ from torch import nn
 from olmo_resume.config import ModelConfig
 from olmo_resume.config.roles import Role, role_by_name
 from olmo_resume.model.block import Block
+from olmo_resume.model.experts.block import ExpertBlock
 from olmo_resume.model.transformer import Transformer
 
 
@@ -44,16 +45,24 @@ def _head(model: nn.Module, config: ModelConfig) -> nn.Parameter | None:
 
 def _splits(model: nn.Module, config: ModelConfig) -> dict[int, tuple[int, ...]]:
     """Queries, keys and values share one weight, as do SwiGLU's gates and values."""
-    found = {}
+    found: dict[int, tuple[int, ...]] = {}
     for block in model.modules():
         if isinstance(block, Transformer):  # A fork may have built it from other settings.
             config = block.config
         if not isinstance(block, Block):
             continue
-        gated = (config.mlp_width // 2,) * 2 if config.activation_type == "swiglu" else ()
+        if isinstance(block, ExpertBlock):  # Each expert's matrices are its own.
+            up, down, count = block.experts.ff_proj, block.experts.ff_out, block.experts.count
+            found[id(up.weight)] = (_halves(up.shape[0], config) or up.shape[:1]) * count
+            found[id(down.weight)] = down.shape[:1] * count
+        gated = _halves(block.mlp_width, config)
         for name, heights in (("att_proj", tuple(block.widths)), ("ff_proj", gated)):
             # A fork may have wrapped the layer, or put one of another size in its place.
             for weight in getattr(block, name).parameters() if hasattr(block, name) else ():
                 if weight.shape == (sum(heights), config.d_model):
                     found[id(weight)] = heights
     return found
+
+
+def _halves(width: int, config: ModelConfig) -> tuple[int, ...]:
+    return (width // 2,) * 2 if config.activation_type == "swiglu" else ()

@@ -7,9 +7,19 @@ from olmo_resume.config import ModelConfig
 Shapes = dict[str, tuple[int, ...]]
 
 
-def mlp_inner_width(config: ModelConfig) -> int:
-    """Values that leave the activation. SwiGLU spends half of its input on gates."""
-    return config.mlp_width // 2 if config.activation_type == "swiglu" else config.mlp_width
+def mlp_inner_width(config: ModelConfig, width: int | None = None) -> int:
+    """Values that leave the activation, of `width` that enter. SwiGLU spends half on gates."""
+    width = config.mlp_width if width is None else width
+    return width // 2 if config.activation_type == "swiglu" else width
+
+
+def plain_mlp_width(config: ModelConfig, layer: int) -> int:
+    """Of the MLP that every token passes in this layer. Beside routed experts, the shared ones."""
+    if (moe := config.moe) is None:
+        return config.mlp_width
+    if layer not in moe.dense_layers:
+        return moe.shared_experts * config.mlp_width
+    return moe.dense_hidden_size or (moe.top_k + moe.shared_experts) * config.mlp_width
 
 
 def qkv_widths(config: ModelConfig) -> list[int]:
@@ -67,22 +77,40 @@ def parameter_shapes(config: ModelConfig) -> Shapes:
                 norm(f"{block}.{letter}_norm", size, config.attention_layer_norm_with_affine)
         linear(f"{block}.attn_out", width, widths[0])
         norm(f"{block}.attn_norm")
-        linear(f"{block}.ff_proj", config.mlp_width)
-        linear(f"{block}.ff_out", width, mlp_inner_width(config))
+        if mlp_width := plain_mlp_width(config, index):
+            linear(f"{block}.ff_proj", mlp_width)
+            linear(f"{block}.ff_out", width, mlp_inner_width(config, mlp_width))
         norm(f"{block}.ff_norm")
+        if (moe := config.moe) and index not in moe.dense_layers:
+            add(f"{block}.router", (moe.experts, width))
+            add(f"{block}.experts.ff_proj", (moe.experts * config.mlp_width, width))
+            add(f"{block}.experts.ff_out", (moe.experts * width, mlp_inner_width(config)))
     norm("ln_f")
     if not config.weight_tying:
         linear("ff_out", config.embedding_rows)
     return shapes
 
 
+def buffer_shapes(config: ModelConfig) -> Shapes:
+    """What a checkpoint holds of the model besides its parameters: each router's bias."""
+    shape = (config.moe.experts,) if config.moe else ()
+    return {f"transformer.blocks.{index}.router.bias": shape for index in config.expert_layers}
+
+
 def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(shape) for shape in parameter_shapes(config).values())
 
 
+def active_parameter_count(config: ModelConfig) -> int:
+    """Less those of the experts that a token does not choose."""
+    unchosen = config.moe.experts - config.moe.top_k if config.moe else 0
+    each = config.d_model * (config.mlp_width + mlp_inner_width(config))
+    return parameter_count(config) - len(config.expert_layers) * unchosen * each
+
+
 def flops_per_token(config: ModelConfig) -> int:
     """OLMo's estimate for one token's forward and backward pass, so that MFU figures compare."""
-    total = parameter_count(config)
+    total = active_parameter_count(config)
     table_rows = config.embedding_rows + config.max_sequence_length * learns_positions(config)
     # It counts twice the keys that a query sees on average: with no window, the whole length.
     length = config.max_sequence_length

@@ -1,16 +1,18 @@
 """All that the engine knows of a model. `builtin.py` and `custom/adapter.py` implement it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.roles import Role
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.model.custom import origins
+from olmo_resume.model.experts.mixture import ExpertBlocks
 from olmo_resume.model.loss import Losses, LossSettings
 from olmo_resume.model.pieces import SequencePiece
 from olmo_resume.model.roles import roles_of
@@ -72,6 +74,7 @@ class ModelSpec(ABC):
     ) -> None:
         """`layers` are the parts that are compiled, and that run in fp8."""
         self.config, self.module, self.layers = config, module, layers
+        self._experts = ExpertBlocks(module)
         parameters = dict(module.named_parameters())
         self.shapes = ModelShapes(
             parameters={name: tuple(each.shape) for name, each in parameters.items()},
@@ -95,6 +98,7 @@ class ModelSpec(ABC):
         """
 
     def initialize(self, shards: Mapping[str, Shard]) -> None:
+        self._experts.reset_biases()
         for name, shard in shards.items():
             if count := len(shard.local):
                 start = shard.first_row
@@ -115,6 +119,11 @@ class ModelSpec(ABC):
             return [unit for unit in units if sizes[unit] >= _SMALLEST_UNIT_BY_SIZE]
         return units
 
+    @property
+    def expert_layers(self) -> list[Any]:
+        """The modules that `expert_parallel` spreads over ranks."""
+        return self._experts.layers
+
     def obstacle_to_cutting(
         self, logits_of: Callable[[Tensor, SequencePiece], Tensor]
     ) -> str | None:
@@ -123,10 +132,25 @@ class ModelSpec(ABC):
 
     def metrics(self, step: int, counts: Mapping[str, Tensor]) -> dict[str, Any]:
         """Entries for that step's row, from its counts."""
-        return {}
+        return self._experts.metrics(step, counts)
 
-    def after_update(self, counts: Mapping[str, Tensor]) -> None:  # noqa: B027
+    def after_update(self, counts: Mapping[str, Tensor]) -> None:
         """Move the state that follows a step's counts, and not its gradients."""
+        self._experts.move_biases(counts)
+
+    @property
+    def updated_buffers(self) -> dict[str, Tensor]:
+        """Those that `after_update` may change. A step's digests cover them."""
+        return self._experts.biases
+
+    def kernel_checks(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> dict[str, Callable[[], None]]:
+        """By name, the model's own faster kernels that may suit. Each raises if it does not."""
+        return self._experts.kernel_checks(device, dtype)
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        self._experts.use_kernels(names)
 
     def may_mix_documents(self, *, packed: bool) -> bool:
         """Whether a trial must show that it keeps the documents of `doc_lens` apart."""

@@ -8,8 +8,9 @@ from olmo_resume.config import ModelConfig
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.model.attention.kernels import KERNELS, mask_form
 from olmo_resume.model.block import RECOMPUTES_BLOCK, Block
+from olmo_resume.model.experts.block import ExpertBlock
 from olmo_resume.model.loss import Losses, LossSettings, compute_dtype, project
-from olmo_resume.model.masks import build_visibility
+from olmo_resume.model.masks import build_visibility, real_tokens_of
 from olmo_resume.model.norms import Norm
 from olmo_resume.model.pieces import SequencePiece
 from olmo_resume.model.rotary import Rotation
@@ -40,8 +41,10 @@ class Trunk(nn.Module):
             self.emb_norm = Norm(config, width, affine)
         if learns_positions(config):
             self.wpe = nn.Embedding(config.max_sequence_length, width)
+        with_experts = set(config.expert_layers)
         self.blocks = nn.ModuleList(
-            Block(config, index, strategy) for index in range(config.n_layers)
+            (ExpertBlock if index in with_experts else Block)(config, index, strategy)
+            for index in range(config.n_layers)
         )
         self.ln_f = Norm(config, width, affine)
         if not config.weight_tying:
@@ -51,8 +54,8 @@ class Trunk(nn.Module):
 class Transformer(nn.Module):
     """Classic OLMo's decoder, with its options and those of OLMo 3, Llama, Mistral and Qwen.
 
-    It has no buffers. Build it on the meta device, shard it, and then fill its parameters from
-    `init.initial_rows` or a checkpoint.
+    Its only buffers are the routers' biases. Build it on the meta device, shard it, and then fill
+    its parameters from `init.initial_rows` or a checkpoint.
     """
 
     def __init__(
@@ -87,6 +90,7 @@ class Transformer(nn.Module):
         attention_bias: Tensor | None = None,
         doc_lens: Tensor | np.ndarray | None = None,
         position_ids: Tensor | None = None,
+        unpadded: Tensor | None = None,
         labels: Tensor | None = None,
         loss: LossSettings | None = None,
         piece: SequencePiece | None = None,
@@ -95,6 +99,7 @@ class Transformer(nn.Module):
 
         Pass `doc_lens` as a NumPy array, which FSDP leaves on the host: nothing then waits.
         `position_ids` choose among learned positions. Rotations and ALiBi go by distances alone.
+        `unpadded` is false at a packed batch's padding, which routers leave out of their balance.
         With a `piece`, the arguments are still the whole sequence's, and the result is the piece's.
         """
         config, parts = self.config, self.transformer
@@ -117,6 +122,11 @@ class Transformer(nn.Module):
             )
             for window in dict.fromkeys(windows)
         }
+        if config.moe:
+            mask = attention_mask if unpadded is None else unpadded
+            real = real_tokens_of(config, input_ids, mask)
+            for _, visibility in shared.values():
+                visibility.real_tokens = piece.of(real) if piece else real
         for block, window in zip(parts.blocks, windows, strict=True):
             x = block(x, *shared[window])
         x = parts.ln_f(x)

@@ -186,7 +186,7 @@ class Stepper:
                 details["optim/clipping_rate"] = sum(c < 1 for c in clips.values()) / len(clips)
                 for name, average in optimizer.grad_norm_averages.items():
                     details[f"optim/grad_norm_exp_avg/{name}"] = average
-        self.engine.update(gradients, factors, rate)
+        self.engine.update(gradients, factors, rate, counts=measured.counts)
         return lambda: (statistics.metrics() if statistics else {}) | details
 
     def _row(
@@ -204,6 +204,7 @@ class Stepper:
         if config.softmax_auxiliary_loss:
             row["train/ZLoss"] = measured.z_loss
         row |= {f"train/{name}": value for name, value in measured.named_losses.items()}
+        row |= measured.metrics
         if config.data.instance_filter is not None:  # OLMo's name; the count is the whole batch's.
             row["train/masked_instances_local_rank"] = measured.totals.masked_instances
         row["optim/total_grad_norm"] = measured.total_norm

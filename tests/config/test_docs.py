@@ -13,6 +13,7 @@ from tests.conftest import ROOT
 
 NEW = (
     "context_parallel",
+    "expert_parallel",
     "determinism",
     "reduce_group_size",
     "threads",
@@ -25,6 +26,7 @@ NEW += tuple(f"model.{key}" for key in NEWER_MODEL_OPTIONS)
 NEW += ("stages", "stages[].at", "stages[].set", "scheduler.t_decay", "scheduler.decay")
 NEW += ("data.on_change", *(key for key, _ in all_settings(TrainConfig) if "data.sources" in key))
 NEW += ("model.custom.name", "model.custom.args")
+NEW += tuple(key for key, _ in all_settings(TrainConfig) if key.startswith("model.moe."))
 NEW += ("float8", "float8.recipe", "float8.exclude")
 NEW += ("save_every", "tensorboard", "tokenizer.on_mismatch")
 NEW += ("loss_denominator", "loss_groups", "data.chunk_size", "scheduler.olmo_core")

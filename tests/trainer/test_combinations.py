@@ -74,6 +74,9 @@ FEATURES = {
     "a fork's experts": {
         "model": {"custom": {"name": "examples.new_block.build_model", "args": {"experts": 12}}}
     },
+    "experts, spread over the ranks where they fit": {
+        "model": {"moe": {"experts": 6, "top_k": 2, "bias_rate": 0.01, "shared_experts": 1}}
+    },
     "unsharded saves": {"save_interval_unsharded": 4},
     "evaluation": {
         "eval_interval": 3,
@@ -95,6 +98,7 @@ ALTERNATIVES = [
     ("fp32", "bf16", "fp8"),
     ("AdamW", "lion", "a random optimizer"),
     ("the built-in model", "a fork's experts"),
+    ("a fork's experts", "experts, spread over the ranks where they fit"),
     ("whole sequences", "context parallelism"),
     ("OLMo-core's chunks", "a mixture, of which one source runs out"),
 ]
@@ -168,6 +172,9 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, number):
             "hybrid_sharding_num_model_replicas": ranks,
         }
         layout = [f"--fsdp={replicas}"] if choose.random() < 0.5 else []
+        if settings.get("model", {}).get("moe"):
+            degree = settings.get("context_parallel", 1) if layout else ranks
+            layout.append(f"--expert_parallel={degree}")
         print(*layout)
         if killed:
             job("stopped", *layout, killed_after=step, ranks=ranks)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -175,6 +176,7 @@ def _settings(
     ranks = int(os.environ.get("WORLD_SIZE", "1"))  # They need not be those that trained it.
     if ranks % config.context_parallel:
         config = replace(config, context_parallel=1)
+    config = replace(config, expert_parallel=math.gcd(config.expert_parallel, ranks))
     if config.single.device == "cuda":
         config = replace(config, single=replace(config.single, device="auto"))
     if config.distributed_strategy == "single" and ranks > 1:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ import torch
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.config import TrainConfig, config_from_dict
+from olmo_resume.config import TrainConfig, config_from_dict, stage_configs
 from olmo_resume.config.consent import (
     code_of,
     datasets_of_evaluators,
@@ -162,13 +163,16 @@ def _config_of(
     settings |= {"python_profiling": False, "torch_profiling": False, "tensorboard": False}
     settings["checkpoint"] |= {"node_local": False, "replicas": 1}
     strategy = value_at(settings, "fsdp.sharding_strategy") or ""
-    if "HYBRID" in strategy and _ranks_bound_to(timeline, step) is None:
-        put(settings, "fsdp.sharding_strategy", "FULL_SHARD")  # The same bits, and it fits here.
+    if _ranks_bound_to(timeline, step) is None:  # These have the same bits, and fit here.
+        settings["expert_parallel"] = 1
+        if "HYBRID" in strategy:
+            put(settings, "fsdp.sharding_strategy", "FULL_SHARD")
     return with_overrides(config_from_dict(settings), overrides)
 
 
 def _ranks_for(timeline: Timeline, step: int, config: TrainConfig) -> int:
-    gpus, fewest = torch.cuda.device_count(), config.fewest_ranks
+    degrees = (each.expert_parallel for each in stage_configs(config))
+    gpus, fewest = torch.cuda.device_count(), math.lcm(config.fewest_ranks, *degrees)
     # Too few GPUs are started all the same, for the trainer to say how many it needs.
     return _ranks_bound_to(timeline, step) or gpus // fewest * fewest or gpus or fewest
 

@@ -163,9 +163,12 @@ class _Verification:
         self.is_fork = bool(_modules_of_the_fork(config))
         self.single = config.distributed_strategy == "single"
         self.pieces = math.lcm(*(each.context_parallel for each in stage_configs(config)))
+        # The first stage's expert_parallel can be made to fit other ranks, but no later stage's.
+        staged = (stage.set.get("expert_parallel", 1) for stage in config.stages)
+        self.pieces = math.lcm(self.pieces, *staged)
         self.replicas = config.fsdp and config.fsdp.hybrid_sharding_num_model_replicas
-        fewest = self.pieces * (self.replicas or 1)
-        on_a_cpu = max(2, fewest) if launcher.nodes == 1 else self.pieces
+        replica = math.lcm(self.pieces, config.expert_parallel)
+        on_a_cpu = max(2, replica * (self.replicas or 1)) if launcher.nodes == 1 else replica
         usual = 1 if self.single else self.gpus or on_a_cpu
         self.size = (launcher.nodes, nproc or usual)
 
@@ -309,6 +312,9 @@ class _Verification:
         if self.replicas and stage.size != self.size:
             replicas = math.gcd(self.replicas, math.prod(stage.size) // self.pieces)
             argv.append(f"--fsdp.hybrid_sharding_num_model_replicas={replicas}")
+        if self.config.expert_parallel > 1 and stage.size != self.size:
+            width = math.prod(stage.size) // replicas if self.replicas else stage.size[1]
+            argv.append(f"--expert_parallel={math.gcd(self.config.expert_parallel, width)}")
         job = Job(argv, f"{run}.log", *stage.size)
 
         def is_due() -> bool:

@@ -42,13 +42,14 @@ _OURS = (
     "loss_denominator",
     "loss_groups",
     "context_parallel",
+    "expert_parallel",
     "float8",
 )
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
 _NEWER_SCHEDULES = ("wsd", "olmo_core")
 NEWER_MODEL_OPTIONS = (
     *("head_dim", "qkv_bias", "attention_layer_norm_by_head"),
-    *("sliding_windows", "sliding_rope_theta", "rope_scaling", "custom"),
+    *("sliding_windows", "sliding_rope_theta", "rope_scaling", "moe", "custom"),
 )
 # These have already been applied, and OLMo would apply them again.
 _RESET_TO_DEFAULT = (
@@ -88,7 +89,7 @@ def write_unsharded(source: Source, out: Path, head: Head | None = None) -> None
             write_torch_file(draft / "optim.pt", _optimizer_state(source, config, names))
             kinds += MOMENTS
         further = [name for name in source.specs if name.partition("/")[0] not in kinds]
-        unusual = further or config.optimizer.custom or _is_custom(source.description)
+        unusual = further or config.optimizer.custom or _has_other_weights(source.description)
         if unusual:
             write_torch_file(draft / FURTHER_TENSORS, {n: lazy_tensor(source, n) for n in further})
         write_torch_file(draft / "train.pt", _trainer_state(progress or Progress()))
@@ -97,8 +98,10 @@ def write_unsharded(source: Source, out: Path, head: Head | None = None) -> None
         (draft / "config.yaml").write_text(text, encoding="utf-8")
 
 
-def _is_custom(description: Description) -> bool:
-    return bool(description.config.get("model", {}).get("custom"))
+def _has_other_weights(description: Description) -> bool:
+    """Than any model of OLMo's."""
+    model = description.config.get("model", {})
+    return bool(model.get("custom") or model.get("moe"))
 
 
 def _olmo_has_the_optimizer(description: Description, config: TrainConfig) -> bool:
@@ -106,7 +109,7 @@ def _olmo_has_the_optimizer(description: Description, config: TrainConfig) -> bo
     settings, saved = config.optimizer, description.parts.get("optimizer")
     if saved is None or settings.groups or settings.rules - {"adamw", "lionw"}:
         return False
-    return not (saved.keys() & {"missed", "stateless"} or _is_custom(description))
+    return not (saved.keys() & {"missed", "stateless"} or _has_other_weights(description))
 
 
 def _scalar(value: float) -> LazyTensor:

@@ -10,7 +10,12 @@ from olmo_resume.config.sections.data import (
     SourceConfig,
     TokenizerConfig,
 )
-from olmo_resume.config.sections.model import CustomModelConfig, ModelConfig, RopeScalingConfig
+from olmo_resume.config.sections.model import (
+    CustomModelConfig,
+    ModelConfig,
+    MoEConfig,
+    RopeScalingConfig,
+)
 from olmo_resume.config.sections.optimizer import (
     MUON_SETTINGS,
     CustomOptimizerConfig,
@@ -54,6 +59,7 @@ __all__ = [
     "Float8Config",
     "GroupConfig",
     "InstanceFilterConfig",
+    "MoEConfig",
     "ModelConfig",
     "OptimizerConfig",
     "RopeScalingConfig",

@@ -20,6 +20,7 @@ from olmo_resume.config.fields import (
 )
 
 _NO_SUCH_INIT = "OLMo names it but has no code for it"
+_MOST_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,22 @@ class RopeScalingConfig:
         """What queries and keys are each multiplied by."""
         usual = 0.1 * math.log(self.factor) + 1 if self.name == "yarn" else 1.0
         return self.attention_factor or usual
+
+
+@dataclass(frozen=True)
+class MoEConfig:
+    """New: a mixture of experts in place of the MLP, whose width is then each expert's."""
+
+    experts: int = structural(64, least=2, limit=_MOST_EXPERTS)
+    top_k: int = training(8, least=1)
+    scores: str = structural("softmax", "softmax", "sigmoid")
+    renormalize: bool = training(False)
+    shared_experts: int = structural(0, least=0, limit=_MOST_EXPERTS)
+    dense_layers: list[int] = structural([], least=0)
+    dense_hidden_size: int | None = structural(None, least=1, limit=MAX_LENGTH)
+    balance_loss: float = training(0.01, least=0, limit=MAX_FACTOR)
+    z_loss: float = training(0.001, least=0, limit=MAX_FACTOR)
+    bias_rate: float = training(0.0, least=0, limit=MAX_FACTOR)
 
 
 @dataclass(frozen=True)
@@ -109,6 +126,7 @@ class ModelConfig:
     sliding_windows: list[int] | None = training(None, least=-1)
     sliding_rope_theta: int | float | None = training(None, above=0)
     rope_scaling: RopeScalingConfig | None = training(None)
+    moe: MoEConfig | None = structural(None)  # New.
     custom: CustomModelConfig | None = training(None)  # New.
 
     @property
@@ -142,6 +160,12 @@ class ModelConfig:
     def mlp_width(self) -> int:
         """The width of `ff_proj`'s output. SwiGLU halves it before `ff_out`."""
         return self.mlp_hidden_size or self.mlp_ratio * self.d_model
+
+    @property
+    def expert_layers(self) -> list[int]:
+        if self.moe is None:
+            return []
+        return sorted(set(range(self.n_layers)).difference(self.moe.dense_layers))
 
     @property
     def embedding_rows(self) -> int:

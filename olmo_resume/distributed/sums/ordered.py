@@ -132,7 +132,7 @@ class OrderedSum:
         total, rows = self._expose_total(output_tensor), input_tensor.view(exchange.ranks, -1)
         exchange.advance()
         if exchange.within_group is None:
-            exchange.transfer(rows, exchange.to_owners, partial(self._add_microbatches, total, now))
+            exchange.transfer(rows, exchange.to_owners, partial(self.add_terms, total, now))
         else:  # FSDP2 has no more use for its input, so what arrives takes that memory.
             by_place = rows.unflatten(0, (-1, exchange.group_size)).transpose(0, 1).contiguous()
             add = partial(self._add_group, total, now)
@@ -144,19 +144,23 @@ class OrderedSum:
             gradient.record_stream(torch.cuda.current_stream())  # It was allocated on another.
         rows = gradient.detach()[None]
         self._exchange.advance()
-        self._add_microbatches(self._expose_total(gradient), self._exchange.now, rows)
+        self.add_terms(self._expose_total(gradient), self._exchange.now, rows)
 
     def _expose_total(self, output: Tensor) -> Tensor:
         """Point FSDP2's output, which it cuts into `.grad` views, at the running fp32 total."""
-        if self._total is None or len(self._total) != len(output):  # Frozen parts are not sent.
-            self._total = self._allocate_total(output)
-        output.data = self._total
+        output.data = total = self.total_like(output)
+        return total
+
+    def total_like(self, shard: Tensor) -> Tensor:
+        if self._total is None or len(self._total) != len(shard):  # Frozen parts are not sent.
+            self._total = self._allocate_total(shard)
         return self._total
 
     def _allocate_total(self, like: Tensor) -> Tensor:
         return torch.empty_like(like, dtype=torch.float32)
 
-    def _add_microbatches(self, total: Tensor, now: Round, rows: Tensor) -> None:
+    def add_terms(self, total: Tensor, now: Round, rows: Tensor) -> None:
+        """Add a round's terms: this rank's shard of one from each rank."""
         size = self._exchange.group_size
         for group, members, began, checksums in self._exchange.by_group(now, rows):
             if group == 0:
@@ -179,8 +183,9 @@ class OrderedSum:
             add_rows(sums.view(-1), members, False, exchange.checksums_of(leader, len(members)))
         groups = -(-left // size)
         exchange.transfer(
-            sums, exchange.to_owners, lambda got: self._add_groups(total, now, got[:groups])
+            sums, exchange.to_owners, lambda got: self.add_groups(total, now, got[:groups])
         )
 
-    def _add_groups(self, total: Tensor, now: Round, sums: Tensor) -> None:
+    def add_groups(self, total: Tensor, now: Round, sums: Tensor) -> None:
+        """Add a round that is made of whole groups, from their sums."""
         add_rows(total, sums, now.first > 0, None)

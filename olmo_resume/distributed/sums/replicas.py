@@ -30,13 +30,13 @@ class ReplicatedSum(OrderedSum):
         self._slice = self._sums.new_empty(width)
         return self._sums[0, : len(like)]
 
-    def _add_microbatches(self, total: Tensor, now: Round, rows: Tensor) -> None:
+    def add_terms(self, total: Tensor, now: Round, rows: Tensor) -> None:
         for group, members, began, checksums in self._exchange.by_group(now, rows):
             add_rows(self._sums[group % len(self._sums), : len(total)], members, began, checksums)
         if now.ends_wave:
             self._trade(now)
 
-    def _add_groups(self, total: Tensor, now: Round, sums: Tensor) -> None:
+    def add_groups(self, total: Tensor, now: Round, sums: Tensor) -> None:
         self._sums[: len(sums), : len(total)] = sums
         self._trade(now)
 

@@ -41,7 +41,7 @@ class ModuleSpec(ModelSpec):
         self.name, self._vocabulary = config.model.custom.name, config.model.vocab_size
         module, self._initial = build_custom(config)
         super().__init__(config, module, units.find_layers(module), origins_in(module))
-        count = sum(each.numel() for each in module.parameters())
+        count = sum(each.numel() for each in module.parameters()) - self._experts.unused_parameters
         self.flops_per_token = getattr(module, "flops_per_token", 6 * count)
         for key in ("compile", "activation_checkpointing"):
             if getattr(config, key) and not self.layers:
@@ -52,6 +52,12 @@ class ModuleSpec(ModelSpec):
         if not self.layers:
             log.info("No layers were found in the model, so each rank gathers it whole in a pass.")
         units.recompute(self.layers, config.activation_checkpointing)
+        if config.expert_parallel > 1 and not self.expert_layers:
+            raise ConfigError(
+                f"expert_parallel spreads the built-in model's experts, and the model of "
+                f"{self.name} has none of those. Build it with build_transformer, or set "
+                "expert_parallel to 1."
+            )
         self._has_built_in_head = _has_built_in_head(self.module)
         if config.fused_loss and not self._has_built_in_head:
             raise ConfigError(
@@ -122,6 +128,8 @@ class ModuleSpec(ModelSpec):
         if self._has_built_in_head:
             return self.module(input_ids, labels=labels, loss=loss, **masks)
         given = {name: mask for name, mask in masks.items() if mask is not None}
+        if "unpadded" not in self._arguments:  # Routers then tell padding by its token.
+            given.pop("unpadded", None)
         if self._separates_by_positions and "doc_lens" in given:
             doc_lens = given.pop("doc_lens")
             if "position_ids" not in given:
@@ -158,7 +166,8 @@ class ModuleSpec(ModelSpec):
                     return set(signature.parameters)
                 # A trial shows whether positions that are passed on keep documents apart.
                 passed_on = _SOURCES if wraps_ours else ["position_ids"] * self._wraps_a_cache
-                return {*signature.parameters, *passed_on}
+                for_routers = ["unpadded"] if self.expert_layers else []
+                return {*signature.parameters, *passed_on, *for_routers}
         raise ConfigError(
             f"model.custom: the model of {self.name} cannot be called with input_ids alone. "
             "Give it a method forward(self, input_ids) that returns logits."

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, the experts' products, the block that has them, and their load."""

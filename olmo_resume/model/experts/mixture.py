@@ -1,0 +1,82 @@
+"""All of a model's expert blocks together: their kernels, their load, and their biases."""
+
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from olmo_resume.model.experts.block import ExpertBlock
+from olmo_resume.model.experts.products import GROUPED, PLAIN, check_grouped, suits_grouped
+
+GROUPED_KERNEL = "grouped_experts"
+_MOST_STEPS_BETWEEN_TABLES = 100
+
+
+class ExpertBlocks:
+    """Those inside `model`, wherever a fork has put them. With none, it does nothing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._blocks = {n: b for n, b in model.named_modules() if isinstance(b, ExpertBlock)}
+        self._first_biases = {name: bias.clone() for name, bias in self.biases.items()}
+        self.layers = [block.experts for block in self._blocks.values()]
+
+    @property
+    def biases(self) -> dict[str, Tensor]:
+        return {f"{name}.router.bias": block.router.bias for name, block in self._blocks.items()}
+
+    @property
+    def unused_parameters(self) -> int:
+        """How many belong to experts that a token does not choose."""
+        return sum(
+            weight.numel() // block.router.experts * (block.router.experts - block.router.top_k)
+            for block in self._blocks.values()
+            for weight in block.experts.parameters()
+        )
+
+    def reset_biases(self) -> None:
+        for name, bias in self.biases.items():
+            bias.copy_(self._first_biases[name])
+
+    def move_biases(self, counts: Mapping[str, Tensor]) -> None:
+        for block in self._blocks.values():
+            if block.settings.bias_rate and block.training and block.load_name in counts:
+                block.router.move_bias(counts[block.load_name].numpy(), block.settings.bias_rate)
+
+    def metrics(self, step: int, counts: Mapping[str, Tensor]) -> dict[str, Any]:
+        names = dict.fromkeys(block.load_name for block in self._blocks.values())
+        loads = [counts[name].numpy() for name in names if name in counts]
+        if not loads:
+            return {}
+        metrics: dict[str, Any] = {
+            "moe/max_load": max(int(n.max()) * len(n) / max(int(n.sum()), 1) for n in loads),
+            "moe/idle_experts": sum(int(np.count_nonzero(load == 0)) for load in loads),
+        }
+        if has_load_table(step):
+            metrics["moe/load"] = [load.tolist() for load in loads]
+        return metrics
+
+    def kernel_checks(
+        self, device: torch.device, dtype: torch.dtype
+    ) -> dict[str, Callable[[], None]]:
+        shapes = {stack.shape for each in self.layers for stack in (each.ff_proj, each.ff_out)}
+        if not shapes or not all(suits_grouped(shape, device, dtype) for shape in shapes):
+            return {}
+        return {GROUPED_KERNEL: partial(_check_all, sorted(shapes), device, dtype)}
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        for layer in self.layers:
+            layer.products = GROUPED if GROUPED_KERNEL in names else PLAIN
+
+
+def has_load_table(step: int) -> bool:
+    """Steps 1 to 10, every tenth up to 100, and then every hundredth. A table has thousands of
+    numbers, so every row cannot have one."""
+    return step % min(10 ** (len(str(step)) - 1), _MOST_STEPS_BETWEEN_TABLES) == 0
+
+
+def _check_all(shapes: list[tuple[int, int]], device: torch.device, dtype: torch.dtype) -> None:
+    for shape in shapes:
+        check_grouped(shape, device, dtype)
