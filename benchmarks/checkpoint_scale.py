@@ -41,7 +41,7 @@ SETTINGS = {
 def _train(first_step: int, arguments: list[str]) -> int:
     """The real trainer. A new run begins as if `first_step` steps had been taken."""
     from olmo_resume.train import main
-    from olmo_resume.trainer.resume.restore import Restorer
+    from olmo_resume.trainer.switch import Restorer
 
     begin_afresh = Restorer.begin_afresh
 

@@ -28,9 +28,9 @@ from olmo_resume.data.mixture.forecast import Phase, forecast
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.progress import Progress
+from olmo_resume.resume.decide import Origin, Situation, choose, decide
 from olmo_resume.runs import history
 from olmo_resume.runs.timeline import Timeline
-from olmo_resume.trainer.resume.decide import Origin, Situation, choose, decide
 
 Work = Callable[[], object]
 RUN, STEPS, BATCH = "run", 10, 64  # STEPS lie between two checkpoints.

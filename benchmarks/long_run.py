@@ -43,7 +43,7 @@ SETTINGS = {
 def train_from(step: int, arguments: list[str]) -> int:
     """The real trainer, with its count of steps begun at `step`."""
     from olmo_resume.train import main
-    from olmo_resume.trainer.resume.restore import Restorer
+    from olmo_resume.trainer.switch import Restorer
 
     begin_afresh = Restorer.begin_afresh
 

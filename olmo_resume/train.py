@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads it once: faster large tensors.
     # What is imported stays for good, so no garbage collection need look at it, now or later.
     gc.disable()
-    from olmo_resume.trainer.job import Crash, run_job
+    from olmo_resume.trainer.main import Crash, run_job
 
     gc.freeze()
     gc.enable()
@@ -81,7 +81,7 @@ def _report(error: OlmoResumeError) -> None:
 def _tell_other_nodes(error: OlmoResumeError) -> None:
     """They may have read the config well, and be waiting for this one."""
     if os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ.get("WORLD_SIZE")):
-        from olmo_resume.trainer.job import share_error
+        from olmo_resume.trainer.main import share_error
 
         with suppress(RuntimeError, OlmoResumeError):
             share_error(error)

@@ -285,7 +285,7 @@ def main() -> None:
     root = Path(tempfile.mkdtemp(prefix="soak-", dir=args.folder)).absolute()
     # Each start is then a fork of a process that has imported the trainer, and run none of it.
     forkserver.set_forkserver_preload(
-        ["olmo_resume.trainer.job", "olmo_resume.train", "torch._dynamo"]
+        ["olmo_resume.trainer.main", "olmo_resume.train", "torch._dynamo"]
     )
     forkserver.ensure_running()
     with ExitStack() as servers:

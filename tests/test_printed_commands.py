@@ -12,7 +12,7 @@ from olmo_resume.commands.main import main
 from olmo_resume.config import load_config
 from olmo_resume.config.printed import shell_path
 from olmo_resume.errors import OlmoResumeError, StorageError
-from olmo_resume.trainer.resume.decide import Origin, Situation, decide
+from olmo_resume.resume.decide import Origin, Situation, decide
 from tests.runs import Lab
 from tests.shell import pasted
 

@@ -17,45 +17,45 @@ from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.launch.stopping import StopWatcher
-from olmo_resume.trainer.callbacks.base import Callback
-from olmo_resume.trainer.callbacks.compile_cache import CompileCache
-from olmo_resume.trainer.callbacks.custom import UserCallbacks
-from olmo_resume.trainer.callbacks.data_log import DataLog
-from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
-from olmo_resume.trainer.callbacks.garbage import GarbageCollector
-from olmo_resume.trainer.callbacks.list_cleanup import ListCleanup
-from olmo_resume.trainer.callbacks.next_epoch import NextEpoch
-from olmo_resume.trainer.callbacks.profiling import Profiler
-from olmo_resume.trainer.callbacks.saved import SavedCallbacks
-from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
-from olmo_resume.trainer.checks import MeaningCheck
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.evaluation.callback import Evaluation
-from olmo_resume.trainer.evaluation.evaluators import build_evaluators
-from olmo_resume.trainer.hub_commits import pin_recorded_commits
-from olmo_resume.trainer.loop import Loop
-from olmo_resume.trainer.promises import check_optimizer, describe_devices
-from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.requests import Requests
-from olmo_resume.trainer.resume.apply import Start
-from olmo_resume.trainer.resume.folder import (
+from olmo_resume.resume.folder.run_folder import (
     RunFolder,
     TakeOverAtFirstStep,
     locked,
     separate_from_copies,
 )
-from olmo_resume.trainer.resume.restore import Restorer
-from olmo_resume.trainer.resume.selfcheck import SelfCheck
-from olmo_resume.trainer.room import check_state_fits
+from olmo_resume.resume.hub_commits import pin_recorded_commits
+from olmo_resume.resume.selfcheck import SelfCheck
+from olmo_resume.resume.stages import Stages
+from olmo_resume.runs.recorder import Recorder
+from olmo_resume.trainer.callbacks.base import Callback
+from olmo_resume.trainer.callbacks.compile_cache import CompileCache
+from olmo_resume.trainer.callbacks.custom import UserCallbacks
+from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
+from olmo_resume.trainer.callbacks.garbage import GarbageCollector
+from olmo_resume.trainer.callbacks.profiling import Profiler
+from olmo_resume.trainer.callbacks.saved import SavedCallbacks
+from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
+from olmo_resume.trainer.data.files import TrainingData
+from olmo_resume.trainer.data.list_cleanup import ListCleanup
+from olmo_resume.trainer.data.log import DataLog
+from olmo_resume.trainer.data.next_epoch import NextEpoch
+from olmo_resume.trainer.evaluation.callback import Evaluation
+from olmo_resume.trainer.evaluation.evaluators import build_evaluators
+from olmo_resume.trainer.loop import Loop
+from olmo_resume.trainer.preflight.data import MeaningCheck
+from olmo_resume.trainer.preflight.memory import check_state_fits
+from olmo_resume.trainer.preflight.optimizer import check_optimizer, describe_devices
+from olmo_resume.trainer.preflight.stages import try_stages
+from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.guard import SpikeGuard
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
 from olmo_resume.trainer.spikes.rollback import Rollbacks
 from olmo_resume.trainer.spikes.skip_step import SkipStep
-from olmo_resume.trainer.stage_trial import try_stages
-from olmo_resume.trainer.stages import Stages
+from olmo_resume.trainer.start import Start
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
+from olmo_resume.trainer.switch import Restorer
 
 log = logging.getLogger(__name__)
 

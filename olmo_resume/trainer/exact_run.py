@@ -36,11 +36,11 @@ from olmo_resume.errors import CheckpointError, TrainingError, UserError
 from olmo_resume.kernels import selection
 from olmo_resume.launch.process import borrowed_process
 from olmo_resume.launch.stopping import StopWatcher
-from olmo_resume.optim.trial import try_user_optimizer
 from olmo_resume.optim.user_optimizers import UserOptimizers
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.promises import describe_devices
-from olmo_resume.trainer.resume.folder import locked
+from olmo_resume.resume.folder.run_folder import locked
+from olmo_resume.trainer.preflight.optimizer import describe_devices
+from olmo_resume.trainer.preflight.optimizer_trial import try_user_optimizer
 
 log = logging.getLogger(__name__)
 

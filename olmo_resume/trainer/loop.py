@@ -9,14 +9,14 @@ from typing import NamedTuple
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement
+from olmo_resume.resume.stages import Stages, in_words
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict
 from olmo_resume.trainer.callbacks.speed import Stopwatch
-from olmo_resume.trainer.data_edits import carry_over
-from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.data.edits import carry_over
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.rollback import Rollbacks
-from olmo_resume.trainer.stages import Stages, in_words
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
 

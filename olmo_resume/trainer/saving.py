@@ -15,13 +15,13 @@ from olmo_resume.config.duration import parse_seconds
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.engine.stateful import save_parts
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.engine.unsharded import LiveState
 from olmo_resume.progress import Progress
+from olmo_resume.resume.stages import Stages
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.stages import Stages
+from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.state import Timetable, TrainState
-from olmo_resume.trainer.unsharded import LiveState
 
 
 @dataclass

@@ -9,12 +9,12 @@ from olmo_resume.data.order import locate
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
+from olmo_resume.resume.steering import Steering
 from olmo_resume.trainer.callbacks.saved import SavedCallbacks
-from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector
 from olmo_resume.trainer.spikes.skip_step import SkipHistory
-from olmo_resume.trainer.steering import Steering
 
 
 @dataclass

@@ -15,11 +15,11 @@ from olmo_resume.distributed.norms import total_norm
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.optim.statistics import ParameterStatistics
+from olmo_resume.runs.recorder import OpenRow
 from olmo_resume.trainer.callbacks.base import Update
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
-from olmo_resume.trainer.callbacks.data_log import count_sources
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.recorder import OpenRow
+from olmo_resume.trainer.data.files import TrainingData
+from olmo_resume.trainer.data.log import count_sources
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
 from olmo_resume.trainer.state import Timetable, TrainState
 

@@ -15,7 +15,7 @@ from olmo_resume.config import CheckpointConfig, TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import describe_world
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.resume.decide import Situation, decide
+from olmo_resume.resume.decide import Situation, decide
 
 SHAPES = {
     "model/wide": ((101, 700), torch.float32),  # Several blocks, and rows that nothing divides.

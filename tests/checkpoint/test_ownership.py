@@ -6,8 +6,8 @@ import pytest
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.errors import StorageError, UserError
+from olmo_resume.resume.folder.run_folder import locked
 from olmo_resume.storage import remote
-from olmo_resume.trainer.resume.folder import locked
 from tests.checkpoint.helpers import (
     fill,
     go_back,

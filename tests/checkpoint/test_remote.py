@@ -10,9 +10,9 @@ from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.background import uploads
 from olmo_resume.commands.gather.joining import gather
 from olmo_resume.errors import DamagedCheckpointError, StorageError, UserError
+from olmo_resume.resume.folder import logs
 from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage import remote
-from olmo_resume.trainer.resume import logs
 from tests.checkpoint.helpers import (
     fill,
     flip,

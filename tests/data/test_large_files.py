@@ -17,8 +17,8 @@ from olmo_resume.data.hashes import hasher, remote_files
 from olmo_resume.data.hashes.claims import compare_copies, with_hashes
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.train import main
-from olmo_resume.trainer import data_hashes
-from olmo_resume.trainer.data_hashes import DataHashes
+from olmo_resume.trainer.data import hashes as data_hashes
+from olmo_resume.trainer.data.hashes import DataHashes
 from tests.data.helpers import as_stored, dataset, model, surveyed, tokens, write
 from tests.data.servers import Mirrors, serving
 from tests.runs import Lab, assert_same_run

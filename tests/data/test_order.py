@@ -20,7 +20,7 @@ from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.errors import DataError
 from olmo_resume.progress import Progress
 from olmo_resume.storage.files import Lock, locking
-from olmo_resume.trainer.callbacks import next_epoch
+from olmo_resume.trainer.data import next_epoch
 from tests.data.helpers import damage, dataset, tokens, write
 
 

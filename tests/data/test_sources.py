@@ -18,7 +18,7 @@ from olmo_resume.data.identity import differences
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.errors import ConfigError, DataError
-from olmo_resume.trainer.data import _index
+from olmo_resume.trainer.data.files import _index
 from tests.compat.support import serving
 from tests.data.helpers import model, tokens, write
 from tests.ranks import on_ranks

@@ -15,9 +15,9 @@ from olmo_resume.config import config_from_dict
 from olmo_resume.data.batch import Rows, assemble, document_lengths
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.engine.trial import check_cut
 from olmo_resume.errors import ConfigError
 from olmo_resume.progress import Progress
+from olmo_resume.trainer.preflight.model import check_cut
 from tests.layouts.watching import notes, watched
 from tests.ranks import on_ranks
 from tests.runs import LENGTH, SETTINGS, Lab, assert_same_run, merged

@@ -22,7 +22,7 @@ from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.muon import orthogonalize
 from olmo_resume.optim.optimizer import Optimizer
 from olmo_resume.optim.per_parameter import PART_NAME
-from olmo_resume.optim.trial import try_custom_optimizer
+from olmo_resume.trainer.preflight.optimizer_trial import try_custom_optimizer
 from tests.ranks import on_ranks
 
 RATE, DECAY, CLIP, STEPS = 0.02, 0.1, 0.5, 5

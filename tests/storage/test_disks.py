@@ -17,12 +17,12 @@ from olmo_resume.config import load_config
 from olmo_resume.config.reading.resolvers import path_glob
 from olmo_resume.data.arrays import open_array
 from olmo_resume.errors import DataError, StorageError, UserError
+from olmo_resume.resume.folder import run_folder
+from olmo_resume.resume.folder.decisions import read_decisions
 from olmo_resume.runs import history
 from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage import disks, remote, retry
 from olmo_resume.storage.files import locking
-from olmo_resume.trainer.resume import folder as run_folder
-from olmo_resume.trainer.spikes.decisions import read_decisions
 from tests.data.servers import serving
 from tests.deadlines import give_up_at_the_first_fault
 from tests.runs import Lab, main

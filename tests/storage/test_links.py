@@ -7,10 +7,10 @@ import pytest
 
 from olmo_resume.commands.status.state import _is_locked
 from olmo_resume.errors import StorageError
+from olmo_resume.resume.folder import run_folder
 from olmo_resume.runs import history
 from olmo_resume.runs.runlog import RunLog
 from olmo_resume.storage.links import sign_lock
-from olmo_resume.trainer.resume import folder as run_folder
 from tests.runs import Lab, contents
 
 

@@ -26,7 +26,7 @@ def lab(tmp_path_factory):
 
 def forgetting_adam(arguments):
     """A trainer whose restore loses the optimizer's step count."""
-    from olmo_resume.trainer.resume.restore import Restorer
+    from olmo_resume.trainer.switch import Restorer
 
     restore = Restorer.restore
 

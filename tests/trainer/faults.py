@@ -22,7 +22,7 @@ def after(owner, name, then):
 
 
 def after_restore(then):
-    from olmo_resume.trainer.resume.restore import Restorer
+    from olmo_resume.trainer.switch import Restorer
 
     after(Restorer, "_load", lambda restorer, *_: then(restorer))
 

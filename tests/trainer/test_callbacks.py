@@ -19,7 +19,7 @@ from olmo_resume.config.sections import CustomConfig
 from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.stateful import load_parts, save_parts
 from olmo_resume.errors import CheckpointError, ConfigError
-from olmo_resume.trainer.callbacks.base import Occasion
+from olmo_resume.trainer.callbacks.base import HookContext
 from olmo_resume.trainer.callbacks.saved import CallbackState
 from tests.conftest import ROOT
 from tests.runs import Lab
@@ -160,4 +160,4 @@ def test_an_older_state_is_migrated_and_no_other_version_is_guessed_at():
 @pytest.mark.parametrize("name", ["step", "state/digest"])
 def test_a_callback_cannot_overwrite_what_the_trainer_logs(name):
     with pytest.raises(UserError, match=name):
-        Occasion(number=1, row={"step": 1}).log(name, 0)
+        HookContext(number=1, row={"step": 1}).log(name, 0)

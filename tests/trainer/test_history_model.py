@@ -17,7 +17,7 @@ from olmo_resume.checkpoint.catalog import Catalog, Entry, Listing
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.config import TrainConfig
 from olmo_resume.errors import CheckpointError, StorageError
-from olmo_resume.trainer.resume.decide import (
+from olmo_resume.resume.decide import (
     Origin,
     Situation,
     after_rollback,

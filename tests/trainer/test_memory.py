@@ -7,7 +7,7 @@ import pytest
 
 from olmo_resume.distributed import determinism
 from olmo_resume.train import main
-from olmo_resume.trainer import job
+from olmo_resume.trainer import main as job
 from tests.runs import Lab
 from tests.trainer import faults
 

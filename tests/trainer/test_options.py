@@ -11,7 +11,7 @@ from olmo_resume.commands.export.writing import open_any
 from olmo_resume.commands.main import main as cli
 from olmo_resume.train import main
 from olmo_resume.trainer.callbacks.speed import peak_flops
-from olmo_resume.trainer.microbatch import search
+from olmo_resume.trainer.preflight.microbatch import search
 from tests.runs import Lab, assert_same_run, contents, exact_rows, saved_bytes
 from tests.trainer import faults
 from tests.trainer.kills import kill

@@ -12,7 +12,8 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.memory import least_memory
 from olmo_resume.train import main
-from olmo_resume.trainer import microbatch, room
+from olmo_resume.trainer.preflight import memory as room
+from olmo_resume.trainer.preflight import microbatch
 from tests.conftest import ROOT
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 

@@ -11,8 +11,8 @@ import pytest
 
 from olmo_resume.commands.replay.rerun import replay
 from olmo_resume.config import load_config
+from olmo_resume.resume.code import digests_of, edits
 from olmo_resume.runs.timeline import Timeline
-from olmo_resume.trainer.resume.code import digests_of, edits
 from tests.runs import Lab, exact_rows
 from tests.trainer import faults
 from tests.trainer.kills import kill

@@ -115,7 +115,7 @@ def test_the_spike_is_recorded_with_its_evidence(planted):
 
 
 def killed_in_a_rollback(stage, argv):
-    from olmo_resume.trainer.resume.folder import RunFolder
+    from olmo_resume.resume.folder.run_folder import RunFolder
     from olmo_resume.trainer.spikes import rollback
 
     def kill(folder, *_):
@@ -181,7 +181,7 @@ def test_a_rollback_keeps_what_a_setting_did_that_has_left_the_config(planted):
 
 
 def killed_before_the_copy(argv):
-    from olmo_resume.trainer.resume import rollback_target
+    from olmo_resume.resume.folder import rollback_target
 
     rollback_target.ensure = lambda folder, *_: (
         folder.store.wait(),

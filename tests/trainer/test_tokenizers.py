@@ -13,7 +13,7 @@ from olmo_resume.config import EvaluatorConfig, load_config
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.train import main as train
-from olmo_resume.trainer.tokenizers import TokenizerCheck
+from olmo_resume.trainer.preflight.tokenizers import TokenizerCheck
 from tests.data.helpers import surveyed
 from tests.prepare.helpers import as_jsonl, word_tokenizer
 from tests.runs import Lab

@@ -33,12 +33,12 @@ from olmo_resume.data.checks import against_settings, against_training
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
+from olmo_resume.resume.compare import refuse_other_model
 from olmo_resume.storage import hub
 from olmo_resume.storage.files import redact
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, indexes_of
-from olmo_resume.trainer.job import prepare_process
-from olmo_resume.trainer.resume.reconcile import refuse_other_model
-from olmo_resume.trainer.tokenizers import TokenizerCheck
+from olmo_resume.trainer.main import prepare_process
+from olmo_resume.trainer.preflight.tokenizers import TokenizerCheck
 
 log = logging.getLogger(__name__)
 

@@ -35,17 +35,17 @@ from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.launch.stopping import StopWatcher
+from olmo_resume.resume.folder.decisions import read_decisions
 from olmo_resume.runs import history
 from olmo_resume.runs.compare import first_mismatch
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.runs.sinks.base import Sink
 from olmo_resume.runs.timeline import Timeline, put
 from olmo_resume.storage.files import write_atomically
 from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
-from olmo_resume.trainer.job import prepare_process
-from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.resume.data_change import FILE_SETTINGS
-from olmo_resume.trainer.spikes.decisions import read_decisions
+from olmo_resume.trainer.data.compare import FILE_SETTINGS
+from olmo_resume.trainer.main import prepare_process
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (

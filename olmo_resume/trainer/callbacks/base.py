@@ -15,7 +15,7 @@ from olmo_resume.launch.stopping import Request
 
 
 @dataclass(kw_only=True)
-class Occasion:
+class HookContext:
     """What a hook may do at any point of a step."""
 
     number: int
@@ -41,7 +41,7 @@ class Occasion:
 
 
 @dataclass(kw_only=True)
-class Step(Occasion):
+class Step(HookContext):
     """A step that has just been taken. Its values are the same on every rank."""
 
     loss: float  # The cross-entropy, as a mean over the global batch.
@@ -55,7 +55,7 @@ class Step(Occasion):
 
 
 @dataclass(kw_only=True)
-class Update(Occasion):
+class Update(HookContext):
     """A step whose gradients are summed, and not yet clipped. The same on every rank."""
 
     loss: float
@@ -71,7 +71,7 @@ class Update(Occasion):
 
 
 @dataclass(kw_only=True)
-class Evaluated(Occasion):
+class Evaluated(HookContext):
     """A step that has just been evaluated. The same on every rank."""
 
     scores: Mapping[str, float]

@@ -13,16 +13,16 @@ from olmo_resume.data.loader import StepData
 from olmo_resume.distributed import randomness
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import (
     Callback,
     Evaluated,
+    HookContext,
     Microbatch,
-    Occasion,
     Step,
     Update,
 )
 from olmo_resume.trainer.callbacks.saved import CallbackState, SavedCallbacks
-from olmo_resume.trainer.recorder import Recorder
 
 
 def _may_write_between_updates(part: CallbackState, hook: str) -> bool:
@@ -65,7 +65,7 @@ class UserCallbacks(Callback):
             yield
         engine.model.reshard()  # It may have run the model forward.
 
-    def _agree(self, hook: str, occasion: Occasion) -> None:
+    def _agree(self, hook: str, occasion: HookContext) -> None:
         """A request that one rank alone has made holds for all."""
         world = self.engine.world
         if self.defines(hook) and world.any(bool(occasion.requests)):

@@ -2,8 +2,8 @@
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.optim.schedule import Schedule
+from olmo_resume.resume.steering import Steering
 from olmo_resume.trainer.callbacks.base import Callback, Step
-from olmo_resume.trainer.steering import Steering
 
 
 class EarlyStopping(Callback):

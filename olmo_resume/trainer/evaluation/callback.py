@@ -12,6 +12,7 @@ from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.runs.history import read_events
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Step
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch
@@ -23,7 +24,6 @@ from olmo_resume.trainer.evaluation.evaluators import (
     indexes_of,
 )
 from olmo_resume.trainer.evaluation.swap import swapped_in
-from olmo_resume.trainer.recorder import Recorder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.state import Timetable, TrainState
 

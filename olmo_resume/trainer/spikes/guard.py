@@ -13,13 +13,13 @@ from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import TrainingError
+from olmo_resume.resume.stages import Stages
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Verdict
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.spikes import diagnosis
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
-from olmo_resume.trainer.stages import Stages
 from olmo_resume.trainer.state import TrainState
 
 

@@ -6,7 +6,7 @@ from olmo_resume.config import SpikesConfig
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.errors import OlmoResumeError
-from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.runs.recorder import Recorder
 
 
 @dataclass

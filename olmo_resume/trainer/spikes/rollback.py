@@ -12,15 +12,15 @@ from olmo_resume.config import SpikesConfig
 from olmo_resume.config.printed import shell_path
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, TrainingError
-from olmo_resume.trainer.resume import find
-from olmo_resume.trainer.resume.decide import Choice, after_rollback, aside_name
-from olmo_resume.trainer.resume.folder import RunFolder
-from olmo_resume.trainer.resume.restore import Restorer
+from olmo_resume.resume import find
+from olmo_resume.resume.decide import Choice, after_rollback, aside_name
+from olmo_resume.resume.folder.decisions import recipe_of, write_decisions
+from olmo_resume.resume.folder.run_folder import RunFolder
+from olmo_resume.resume.steering import Rollback
 from olmo_resume.trainer.saving import Checkpointer
-from olmo_resume.trainer.spikes.decisions import recipe_of, write_decisions
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
 from olmo_resume.trainer.state import TrainState
-from olmo_resume.trainer.steering import Rollback
+from olmo_resume.trainer.switch import Restorer
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import CheckpointError
 from olmo_resume.launch.launcher import is_restartable, note_checkpoint
+from olmo_resume.resume.decide import Choice, Situation
+from olmo_resume.resume.folder.run_folder import RunFolder
 from olmo_resume.runs import history
 from olmo_resume.storage.files import is_url, redact
-from olmo_resume.trainer.resume.decide import Choice, Situation
-from olmo_resume.trainer.resume.folder import RunFolder
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from olmo_resume.data.mixture.edits import edited
 from olmo_resume.data.mixture.forecast import Outlook, Phase, forecast
 from olmo_resume.data.mixture.listing import numbering
 from olmo_resume.optim.schedule import spans
-from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.state import Timetable, TrainState
 
 

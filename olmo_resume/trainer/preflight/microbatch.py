@@ -16,7 +16,7 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import peak_bytes
 from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.trainer.room import Room, total_bytes
+from olmo_resume.trainer.preflight.memory import Room, total_bytes
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from olmo_resume.data.batch import Batch
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.engine.trial import try_model
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError, machine_fault
-from olmo_resume.trainer.stages import Stages
+from olmo_resume.resume.stages import Stages
+from olmo_resume.trainer.preflight.model import try_model
 
 Shapes = dict[str, tuple[int, ...]]
 _REACHES_THE_MODEL = (*STAGED["engine"], "data.generate_attention_mask")

@@ -12,16 +12,16 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.data.index import DataIndex
 from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.engine.trial import try_model
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.microbatch import largest_microbatch
-from olmo_resume.trainer.resume import one_shots
-from olmo_resume.trainer.resume.reconcile import Continuation, reconcile
-from olmo_resume.trainer.room import Room
-from olmo_resume.trainer.stage_trial import StageTrial, refuse_failed_stages
-from olmo_resume.trainer.stages import Stages
+from olmo_resume.resume import one_shots
+from olmo_resume.resume.compare import Continuation, reconcile
+from olmo_resume.resume.stages import Stages
+from olmo_resume.trainer.data.files import TrainingData
+from olmo_resume.trainer.preflight.memory import Room
+from olmo_resume.trainer.preflight.microbatch import largest_microbatch
+from olmo_resume.trainer.preflight.model import try_model
+from olmo_resume.trainer.preflight.stages import StageTrial, refuse_failed_stages
 from olmo_resume.trainer.state import Timetable, TrainState
 
 

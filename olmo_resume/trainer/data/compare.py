@@ -20,8 +20,8 @@ from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage.remote import local_path
 from olmo_resume.storage.retry import is_requeued
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.data_hashes import Comparison
+from olmo_resume.trainer.data.files import TrainingData
+from olmo_resume.trainer.data.hashes import Comparison
 
 FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
 # With these, the same files give other instances.

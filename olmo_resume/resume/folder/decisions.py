@@ -7,11 +7,11 @@ from pathlib import Path
 from olmo_resume.checkpoint.branches import run_tag
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.distributed.digests import as_hex
+from olmo_resume.resume.decide import still_holds
+from olmo_resume.resume.folder import logs
+from olmo_resume.resume.folder.run_folder import RunFolder
+from olmo_resume.resume.steering import Rollback
 from olmo_resume.runs import jsonl
-from olmo_resume.trainer.resume import logs
-from olmo_resume.trainer.resume.decide import still_holds
-from olmo_resume.trainer.resume.folder import RunFolder
-from olmo_resume.trainer.steering import Rollback
 
 log = logging.getLogger(__name__)
 

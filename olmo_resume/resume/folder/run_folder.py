@@ -18,12 +18,12 @@ from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError, StorageError, UserError, from_os_error
+from olmo_resume.resume.folder import logs
 from olmo_resume.runs import history
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.storage import activity, disks, links
 from olmo_resume.storage.files import Lock, locking, write_atomically
 from olmo_resume.trainer.callbacks.base import Callback, Step
-from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.resume import logs
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

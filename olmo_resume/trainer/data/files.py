@@ -25,8 +25,8 @@ from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
-from olmo_resume.trainer.data_hashes import Comparison, DataHashes, pooled, refuse_other_data
-from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.runs.recorder import Recorder
+from olmo_resume.trainer.data.hashes import Comparison, DataHashes, pooled, refuse_other_data
 
 
 class TrainingData:

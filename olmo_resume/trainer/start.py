@@ -16,31 +16,32 @@ from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.optim.course import moves_the_schedule
-from olmo_resume.runs import history
-from olmo_resume.storage.files import is_url
-from olmo_resume.trainer.data_edits import look_ahead
-from olmo_resume.trainer.data_hashes import Comparison
-from olmo_resume.trainer.resume import announce, copies, find, logs, one_shots, rollback_target
-from olmo_resume.trainer.resume.code import describe_code
-from olmo_resume.trainer.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
-from olmo_resume.trainer.resume.folder import RunFolder
-from olmo_resume.trainer.resume.reconcile import Continuation
-from olmo_resume.trainer.resume.restore import Beginning, Restorer
-from olmo_resume.trainer.resume.schedule_checks import (
-    check_schedule,
-    check_the_next_rate,
-    spare_the_trunk,
-)
-from olmo_resume.trainer.resume.selfcheck import Difference, SelfCheck, as_change, rows_to_expect
-from olmo_resume.trainer.saving import Checkpointer
-from olmo_resume.trainer.spikes.decisions import (
+from olmo_resume.resume import announce, find, one_shots
+from olmo_resume.resume.code import describe_code
+from olmo_resume.resume.compare import Continuation
+from olmo_resume.resume.decide import Origin, Plan, Situation, aside_name, choose, decide
+from olmo_resume.resume.folder import copies, logs, rollback_target
+from olmo_resume.resume.folder.decisions import (
     DECISIONS,
     recipe_of,
     rollbacks_ahead,
     write_decisions,
 )
+from olmo_resume.resume.folder.run_folder import RunFolder
+from olmo_resume.resume.selfcheck import Difference, SelfCheck, as_change, rows_to_expect
+from olmo_resume.resume.steering import Rollback
+from olmo_resume.runs import history
+from olmo_resume.storage.files import is_url
+from olmo_resume.trainer.data.edits import look_ahead
+from olmo_resume.trainer.data.hashes import Comparison
+from olmo_resume.trainer.preflight.schedule import (
+    check_schedule,
+    check_the_next_rate,
+    spare_the_trunk,
+)
+from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.state import Timetable, TrainState
-from olmo_resume.trainer.steering import Rollback
+from olmo_resume.trainer.switch import Beginning, Restorer
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.data.mixture.forecast import Outlook, cautions
-from olmo_resume.trainer.resume.reconcile import Continuation
+from olmo_resume.resume.compare import Continuation
 from olmo_resume.trainer.state import Timetable
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.trainer.callbacks.base import Callback, Step
-from olmo_resume.trainer.data import TrainingData
+from olmo_resume.trainer.data.files import TrainingData
 
 
 @dataclass

@@ -25,7 +25,7 @@ from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
-from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.runs.recorder import Recorder
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, UserError
-from olmo_resume.optim.trial import try_custom_optimizer
+from olmo_resume.trainer.preflight.optimizer_trial import try_custom_optimizer
 
 log = logging.getLogger(__name__)
 

@@ -18,9 +18,9 @@ from olmo_resume.errors import ConfigError, OlmoResumeError, StorageError, machi
 from olmo_resume.launch.launcher import is_restartable, note_checkpoint, say_after_torchrun
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.loop import Ending, Loop
-from olmo_resume.trainer.recorder import Recorder
 
 log = logging.getLogger(__name__)
 

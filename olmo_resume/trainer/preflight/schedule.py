@@ -10,11 +10,11 @@ from olmo_resume.data.mixture.listing import instances_in_use
 from olmo_resume.errors import CheckpointError, ConfigError, StorageError
 from olmo_resume.optim.course import check_course, refuse_a_jump
 from olmo_resume.optim.schedule import Schedule, spans
+from olmo_resume.resume.compare import Continuation
+from olmo_resume.resume.decide import Origin
+from olmo_resume.resume.find import canonical
+from olmo_resume.resume.folder.run_folder import RunFolder
 from olmo_resume.storage.files import redact
-from olmo_resume.trainer.resume.decide import Origin
-from olmo_resume.trainer.resume.find import canonical
-from olmo_resume.trainer.resume.folder import RunFolder
-from olmo_resume.trainer.resume.reconcile import Continuation
 from olmo_resume.trainer.state import Timetable
 
 _MOST_UNREMARKED_RISE = 1.1

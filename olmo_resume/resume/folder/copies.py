@@ -10,11 +10,11 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.config.consent import read_run_config
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.errors import OlmoResumeError, UserError
+from olmo_resume.resume.find import canonical
+from olmo_resume.resume.folder.run_folder import RunFolder
 from olmo_resume.runs import history
 from olmo_resume.runs.sinks.wandb_sink import give_own_id
 from olmo_resume.storage.files import redact
-from olmo_resume.trainer.resume.find import canonical
-from olmo_resume.trainer.resume.folder import RunFolder
 
 
 def refuse_the_originals_uploads(folder: RunFolder) -> None:

@@ -11,9 +11,9 @@ from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.distributed.shards import Shard, equal_share
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, OlmoResumeError
-from olmo_resume.trainer.resume.folder import RunFolder
+from olmo_resume.resume.folder.run_folder import RunFolder
+from olmo_resume.resume.steering import Steering
 from olmo_resume.trainer.state import Timetable, TrainState
-from olmo_resume.trainer.steering import Steering
 
 log = logging.getLogger(__name__)
 

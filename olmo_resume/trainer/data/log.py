@@ -12,9 +12,9 @@ from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.state import MixtureState, to_json
 from olmo_resume.engine.transformer import Measurement
 from olmo_resume.runs import history
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Step
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.recorder import Recorder
+from olmo_resume.trainer.data.files import TrainingData
 
 _OF_A_FILE = ("path", "count", "sample", "whole", "source", "mask", "packs")
 

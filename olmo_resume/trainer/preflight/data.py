@@ -10,11 +10,11 @@ from olmo_resume.config.meaning import doubtful
 from olmo_resume.data import checks
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.model.custom.huggingface import published_at
-from olmo_resume.trainer.data import TrainingData
+from olmo_resume.resume.hub_commits import describe_origin
+from olmo_resume.resume.stages import Stages
+from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.evaluation.evaluators import Evaluator, build_evaluators, indexes_of
-from olmo_resume.trainer.hub_commits import describe_origin
-from olmo_resume.trainer.stages import Stages
-from olmo_resume.trainer.tokenizers import TokenizerCheck
+from olmo_resume.trainer.preflight.tokenizers import TokenizerCheck
 
 
 @dataclass

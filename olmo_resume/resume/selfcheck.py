@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import OlmoResumeError, TrainingError
+from olmo_resume.resume.code import edits
 from olmo_resume.runs import history
 from olmo_resume.runs.compare import causal_order, first_mismatch
+from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.recorder import Recorder
-from olmo_resume.trainer.resume.code import edits
+from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.state import Timetable, TrainState
 
 log = logging.getLogger(__name__)

@@ -16,10 +16,10 @@ from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import CheckpointError, ConfigError, DataError
 from olmo_resume.optim.optimizer import MOMENTS
 from olmo_resume.optim.schedule import last_step
+from olmo_resume.resume import one_shots
 from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS, training_alike
-from olmo_resume.trainer.data import TrainingData
-from olmo_resume.trainer.resume import one_shots
-from olmo_resume.trainer.resume.data_change import DataChange, check_for_outage, compare_data
+from olmo_resume.trainer.data.compare import DataChange, check_for_outage, compare_data
+from olmo_resume.trainer.data.files import TrainingData
 
 # A change to one of these changes the bits of later steps.
 _KERNELS = (

@@ -8,7 +8,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.data.index import DataIndex
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.optimizer import Optimizer
-from olmo_resume.trainer.data_edits import carry_over
+from olmo_resume.trainer.data.edits import carry_over
 from olmo_resume.trainer.state import Timetable, TrainState
 
 RESETS = ("reset_trainer_state", "restore_dataloader", "reset_optimizer_state")

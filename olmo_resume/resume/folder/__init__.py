@@ -1,0 +1,1 @@
+"""The run's folder, as the job that holds it changes it."""

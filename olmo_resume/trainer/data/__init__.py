@@ -1,0 +1,1 @@
+"""The training data, as all ranks open, hash and log it together."""

@@ -1,0 +1,1 @@
+"""What is tried or counted before the first step. `checks.py` is the entry point."""

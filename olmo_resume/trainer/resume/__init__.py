@@ -1,1 +1,0 @@
-"""The start of a job: find a checkpoint, decide, apply, and check."""
