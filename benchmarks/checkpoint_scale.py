@@ -41,20 +41,19 @@ SETTINGS = {
 def _train(first_step: int, arguments: list[str]) -> int:
     """The real trainer. A new run begins as if `first_step` steps had been taken."""
     from olmo_resume.train import main
-    from olmo_resume.trainer.switch import Restorer
+    from olmo_resume.trainer.job import Extension
 
-    begin_afresh = Restorer.begin_afresh
+    seen = first_step * BATCH
 
-    def begin_late(restorer):
-        begin_afresh(restorer)
-        state = restorer.state
-        seen = first_step * BATCH
-        state.progress = replace(
-            state.progress, step=first_step, position=seen, tokens=seen * LENGTH
-        )
+    class BeginLate(Extension):
+        def after_load(self, job, *, fresh):
+            if fresh:
+                late = replace(
+                    job.state.progress, step=first_step, position=seen, tokens=seen * LENGTH
+                )
+                job.state = job.state.at(late)
 
-    Restorer.begin_afresh = begin_late
-    return main(arguments)
+    return main(arguments, extensions=[BeginLate()])
 
 
 def start(root: Path, ranks: int, instances: int, rounds: int) -> dict:

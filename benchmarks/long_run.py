@@ -43,17 +43,15 @@ SETTINGS = {
 def train_from(step: int, arguments: list[str]) -> int:
     """The real trainer, with its count of steps begun at `step`."""
     from olmo_resume.train import main
-    from olmo_resume.trainer.switch import Restorer
+    from olmo_resume.trainer.job import Extension
 
-    begin_afresh = Restorer.begin_afresh
+    class BeginLate(Extension):
+        def after_load(self, job, *, fresh):
+            if fresh:
+                late = replace(job.state.progress, step=step)
+                job.state = job.state.at(late)
 
-    def begin_late(restorer):
-        begin_afresh(restorer)
-        state = restorer.state
-        state.progress = replace(state.progress, step=step)
-
-    Restorer.begin_afresh = begin_late
-    return main(arguments)
+    return main(arguments, extensions=[BeginLate()])
 
 
 def start(config: Path, folder: Path, first_step: int, *overrides: str) -> LocalJob:

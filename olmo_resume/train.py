@@ -19,16 +19,19 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from olmo_resume.errors import OlmoResumeError, UserError, machine_fault
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.launch.stopping import StopWatcher
 
+if TYPE_CHECKING:
+    from olmo_resume.trainer.job import Extension
+
 log = logging.getLogger("olmo_resume.train")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, extensions: Sequence["Extension"] = ()) -> int:
     """Run this rank of a training job, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     if not arguments or arguments[0] in ("-h", "--help"):
@@ -60,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.enable()
 
     try:
-        return run_job(config, watcher)
+        return run_job(config, watcher, extensions)
     except OlmoResumeError as error:
         _report(error)
         return error.exit_code

@@ -12,7 +12,6 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from olmo_resume import train
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.commands.average import mean as average
 from olmo_resume.commands.export.writing import open_any
@@ -221,12 +220,11 @@ def test_save_every_is_read_as_people_write_it():
 
 def a_minute_a_step_on_rank_one(argv):
     from olmo_resume.trainer import saving
-    from olmo_resume.trainer.step import Stepper
 
     steps = []
-    faults.after(Stepper, "read", lambda stepper: steps.append(60 * stepper.engine.world.rank))
+    faults.after_each_read(lambda job: steps.append(60 * job.world.rank))
     saving.time = SimpleNamespace(monotonic=lambda: sum(steps))
-    return train.main(argv)
+    return faults.main(argv)
 
 
 def test_save_every_counts_from_the_last_save_by_any_ranks_clock(lab):

@@ -12,7 +12,8 @@ from olmo_resume.commands.main import main as cli
 from olmo_resume.commands.verify.command import describe
 from olmo_resume.commands.verify.judge import QUANTITIES, judge
 from olmo_resume.commands.verify.runs import verify
-from tests.runs import Lab, main
+from tests.runs import Lab
+from tests.trainer import faults
 
 
 @pytest.fixture(scope="module")
@@ -101,13 +102,10 @@ def test_the_judge_holds_a_run_to_its_promise(lab, tmp_path, edit, exact, name, 
 
 def _faulty(argv):
     """Draws from Python's generator once a start, and cannot run on one rank."""
-    from olmo_resume.trainer.loop import Loop
-
     if os.environ["WORLD_SIZE"] == "1":
         raise RuntimeError("planted")
-    train = Loop.train
-    Loop.train = lambda self: (random.random(), train(self))[1]
-    return main(argv)
+    faults.in_hook("on_start", lambda *_: random.random())
+    return faults.main(argv)
 
 
 @pytest.mark.slow

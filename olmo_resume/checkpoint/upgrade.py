@@ -275,9 +275,9 @@ def unlabelled_log(
 # Custom datasets
 
 
-def drift_of_padding(saved: Description, index: DataIndex) -> list[str]:
+def drift_of_padding(saved: DataIndex, index: DataIndex) -> list[str]:
     """Up to 0.2.0, what filled up a short item with no mask was trained on."""
-    if saved.data_index.custom and index.bare_padding and not saved.data_index.bare_padding:
+    if saved.custom and index.bare_padding and not saved.bare_padding:
         return ["the padding of short items was trained on, and is no target now"]
     return []
 

@@ -4,17 +4,6 @@ from collections.abc import Mapping
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.model.spec import ModelShapes
-
-
-def inheritance(shapes: ModelShapes, source: Source) -> dict[str, str] | None:
-    """The saved name of each weight that has one, if the model only adds to what is saved."""
-    saved = {
-        name.removeprefix("model/"): tuple(spec.shape)
-        for name, spec in source.specs.items()
-        if name.startswith("model/")
-    }
-    return shapes.inherited_names(saved, source.description.config)
 
 
 def inherit(engine: TransformerEngine, source: Source, saved_names: Mapping[str, str]) -> None:

@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-PRELOADED = ["torch._dynamo", "torch._inductor.config", "omegaconf", "olmo_resume.trainer.main"]
+PRELOADED = ["torch._dynamo", "torch._inductor.config", "omegaconf", "olmo_resume.trainer.job"]
 _SECONDS_TO_FOLLOW_A_FAILURE = 10.0
 
 

@@ -207,11 +207,6 @@ class Optimizer(RuleSet):
             rule.reset()
         self.load_state_dict({"updates": 0, "grad_norm_averages": {}, "stateless": self._frozen})
 
-    def lacks(self, parts: Mapping[str, Any], tensors: Collection[str]) -> str | None:
-        """Something that this optimizer needs, and a checkpoint of these contents does not hold."""
-        rules = {name: self.rule_of(name) for name in self.parameters}
-        return missing_state(rules, parts=parts, tensors=tensors)
-
 
 def missing_state(
     rules: Mapping[str, str], *, parts: Mapping[str, Any], tensors: Collection[str]

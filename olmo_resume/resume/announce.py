@@ -4,25 +4,41 @@ import json
 import logging
 from collections.abc import Callable
 
-from olmo_resume.checkpoint.source import Source
 from olmo_resume.data.mixture.forecast import Outlook, cautions
-from olmo_resume.resume.compare import Continuation
-from olmo_resume.trainer.state import Timetable
+from olmo_resume.progress import Progress
+from olmo_resume.resume.compare import FRESH_DATA, Continuation
+from olmo_resume.resume.plan import ResumePlan
 
 log = logging.getLogger(__name__)
 
 
-def _place(timetable: Timetable) -> str:
-    start, instances = timetable.next_start, timetable.instances
+def place(start: Progress, *, last_step: int, instances: int) -> str:
     return (
-        f"step {start.step:,} of {timetable.last_step:,}: epoch {start.epoch}, "
+        f"step {start.step:,} of {last_step:,}: epoch {start.epoch}, "
         f"{start.position:,} of {instances:,} instances read, {start.tokens:,} tokens seen"
     )
 
 
-def fresh_start(timetable: Timetable, reason: str) -> None:
-    log.info("Starting from new weights, at %s.", _place(timetable))
-    log.info("%s", reason)
+def start(plan: ResumePlan, place: str, *, ranks: int, warn: Callable[..., None]) -> None:
+    if plan.continuation is None:
+        log.info("Starting from new weights, at %s.", place)
+        log.info("%s", plan.reason)
+        return
+    saved = plan.continuation.saved
+    log.info("Resuming from %s, at %s.", saved.location, place)
+    log.info("%s", plan.reason)
+    for note in saved.notes:
+        warn("%s", note)
+    if renamed := plan.continuation.data.renamed:
+        old, new = renamed[0]
+        warn(
+            "%s",
+            f"{len(renamed)} DATA FILE(S) HAVE OTHER NAMES than in {saved.location}: {old} is now "
+            f"{new}. OLMo recorded nothing of their content, so they are taken for the same. "
+            f"{FRESH_DATA}",
+        )
+    if (before := saved.environment.get("ranks")) not in (None, ranks):
+        log.info("It was saved on %d ranks, and goes on with %d.", before, ranks)
 
 
 def mixture(outlooks: dict[str, Outlook], warn: Callable[..., None]) -> None:
@@ -39,20 +55,9 @@ def mixture(outlooks: dict[str, Outlook], warn: Callable[..., None]) -> None:
         warn("%s", line)
 
 
-def resume(
-    source: Source, reason: str, timetable: Timetable, ranks: int, warn: Callable[..., None]
-) -> None:
-    log.info("Resuming from %s, at %s.", source.location, _place(timetable))
-    log.info("%s", reason)
-    for note in source.notes:
-        warn("%s", note)
-    if (before := source.description.environment.get("ranks")) not in (None, ranks):
-        log.info("It was saved on %d ranks, and goes on with %d.", before, ranks)
-
-
-def changes(source: Source, continuation: Continuation) -> None:
+def changes(continuation: Continuation) -> None:
     changed = {change.key for change in continuation.changes}
-    for key, values in source.description.parts.get("as_trained", {}).items():
+    for key, values in continuation.saved.as_trained.items():
         if key in changed:
             continue
         log.info(
@@ -70,15 +75,15 @@ def changes(source: Source, continuation: Continuation) -> None:
         log.info("Changed settings, applied from the next step:\n%s", table)
     if edits := continuation.data.changes.in_words:
         log.info("The data has changed, and each file goes on where it was:\n%s", "\n".join(edits))
-    for key, value in continuation.acting.items():
+    for key, value in continuation.pending_one_shots.items():
         log.info(
             "%s: %s acts now. The next checkpoint records that it has.", key, json.dumps(value)
         )
-    for key, value in continuation.spent.items():
+    for key, value in continuation.applied_one_shots.items():
         log.info("%s: %s has already acted, and does nothing now.", key, json.dumps(value))
     if continuation.branches:
         log.info("The run is now a branch, not an exact continuation.")
-    if inexact := source.description.environment.get("inexact"):
+    if inexact := continuation.saved.environment.get("inexact"):
         log.info("The data order is exact, but not all of the run's state was saved: %s.", inexact)
     elif continuation.drift:
         log.info(

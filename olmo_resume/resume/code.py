@@ -17,7 +17,6 @@ from typing import Any
 
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
-from olmo_resume.trainer.callbacks.saved import CallbackState
 
 Code = dict[str, dict[str, str]]  # By the part that runs it, and then by top-level name.
 
@@ -31,16 +30,16 @@ _NEVER_RUN = {"__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING"}
 _DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
-def describe_code(config: TrainConfig, callbacks: Iterable[CallbackState]) -> Code:
-    """Empty for a run with no code of the user's."""
+def describe_code(config: TrainConfig, steers: Iterable[bool]) -> Code:
+    """Empty with no code of the user's. `steers` says which callbacks may change training."""
     settings = config_to_dict(config)
     entries = [
         ("model", settings["model"]["custom"]),
         ("optimizer", settings["optimizer"]["custom"]),
         ("dataset", settings["data"]["custom_dataset"]),
     ]
-    for entry, part in zip(settings["callbacks"], callbacks, strict=True):
-        if part.changes_training or part.may_change_training:
+    for entry, may_change_training in zip(settings["callbacks"], steers, strict=True):
+        if may_change_training:
             entries.append(("callback", entry))
     code: Code = {}
     for kind, entry in entries:

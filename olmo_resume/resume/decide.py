@@ -1,12 +1,13 @@
-"""Decides what a start does. Pure: no torch, no files, no other ranks.
+"""Which checkpoint a start opens, and what it does to the run's branches. Pure.
 
-`choose` says which checkpoint to open, and `decide` makes the plan once it has been read.
+`choose` says which checkpoint to open, and `decide` plans the folder's part once it has been read.
 Either may refuse, by raising an error that tells the user what to do.
 """
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from olmo_resume.checkpoint.branches import EVERY_RUN, MAIN, Branch, run_tag
 from olmo_resume.checkpoint.catalog import Catalog, Checkpoint
@@ -16,6 +17,9 @@ from olmo_resume.config.printed import shell_override
 from olmo_resume.errors import CheckpointError, StorageError, UserError
 from olmo_resume.storage.files import redact
 
+# In the run's own folders; or a copy, elsewhere, of a state that the run's log leads to.
+Place = Literal["inside", "copy", "outside"]
+Writes = Literal["now", "after a step", "never"]
 _CHANGES_NOTHING = "This job takes no step, so it changes nothing in the run's folders."
 
 
@@ -31,9 +35,8 @@ class Situation:
     restarted: bool = False  # torchrun has started this job again by itself.
     has_saved: bool = False  # The launch script knows that an earlier attempt saved.
     half_cleared: str | None = None  # Where a killed start put the folder's old checkpoints.
-    purged: tuple[
-        str, ...
-    ] = ()  # Checkpoints that a run saved here, and that have lost every file.
+    purged: tuple[str, ...] = ()  # Checkpoints saved here that have lost every file.
+    statuses: tuple[Mapping[str, Any], ...] = ()  # Each disk's status.json, empty if it has none.
 
 
 class Choice(NamedTuple):
@@ -53,8 +56,7 @@ class Origin:
     run_id: str | None
     head: Head | None  # None for other software's.
     by_name: bool
-    # In the run's own folders; or a copy, elsewhere, of a state that the run's log leads to.
-    place: Literal["inside", "copy", "outside"]
+    place: Place
     saved_recipe: str  # See `Branch.recipe`.
     recipe: str  # The same, with this start's settings and the rollbacks still ahead.
     changed: bool = False  # A setting that changes training differs, or a one-shot setting acts.
@@ -65,14 +67,14 @@ class Origin:
 
 
 @dataclass(frozen=True)
-class Plan:
+class FolderPlan:
     reason: str
     run_id: str
     branch: str  # The one that the job trains on.
     new: tuple[Branch, ...] = ()  # The records that begin it, its own last.
     continues: bool = False  # The folder's checkpoints and log lead up to the first step.
     # When the job may first write to the run's folders. "never" means that it has nothing to do.
-    writes: Literal["now", "after a step", "never"] = "now"
+    writes: Writes = "now"
 
 
 def aside_name(time_ns: int, step: int) -> str:
@@ -88,9 +90,10 @@ def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choic
     if rivals := catalog.tree.rivals(catalog.run_id):
         rival = next(c for c in catalog.checkpoints if c.head in rivals)
         raise CheckpointError(
-            f"The run has gone two ways, in jobs that could not see each other's checkpoints: to "
-            f"{redact(catalog.current[0].location)} and to {redact(rival.location)}. Choose one "
-            f"with {_by_name('CHECKPOINT')}. The other is kept in abandoned/."
+            "Found two conflicting checkpoint histories, from jobs that could not see each "
+            f"other's checkpoints: {redact(catalog.current[0].location)} and "
+            f"{redact(rival.location)}. Choose one with {_by_name('CHECKPOINT')}. The other is "
+            "kept in abandoned/."
         )
     if not wants_newest and situation.load_path_is == "its latest link" and catalog.current:
         newest = [c for c in catalog.current if not c.unsharded] or catalog.current
@@ -109,7 +112,7 @@ def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choic
 
 def decide(
     catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
-) -> Plan:
+) -> FolderPlan:
     """`origin` is None if there is nothing to load."""
     plan = _plan(catalog, config, situation, origin)
     # Repeating the lost steps is the same run only if nothing new begins here.
@@ -130,7 +133,7 @@ def decide(
 
 def _plan(
     catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
-) -> Plan:
+) -> FolderPlan:
     if origin is None or origin.place == "outside" or origin.restarts_count:
         return _begin(catalog, config, situation, origin)
     tree, head = catalog.tree, origin.head if origin.place == "inside" else None
@@ -143,9 +146,9 @@ def _plan(
     goes_back = origin.by_name and bool(origin.step < newest or tree.rivals(run_id))
     ended, idle = origin.ended and not goes_back, _takes_no_step(config, origin)
     if ended and not (config.eval_on_load and (idle or origin.by_name)):
-        return Plan("The run has ended.", run_id, tip, continues=True, writes="never")
+        return FolderPlan("The run has ended.", run_id, tip, continues=True, writes="never")
     if ended or (idle and (goes_back or config.eval_on_load)):
-        return Plan(_CHANGES_NOTHING, run_id, tip, continues=True, writes="after a step")
+        return FolderPlan(_CHANGES_NOTHING, run_id, tip, continues=True, writes="after a step")
 
     record = tree.record(tip)
     same_recipe = origin.recipe == ((record and record.recipe) or origin.saved_recipe)
@@ -156,13 +159,14 @@ def _plan(
             reason += f" The steps from there to {newest} are then set aside."
         # If the folders lack this state as a sharded checkpoint, it may have to be saved first.
         waits = idle or (head and not head.unsharded)
-        return Plan(reason, run_id, new.id, (new,), True, "after a step" if waits else "now")
+        writes: Writes = "after a step" if waits else "now"
+        return FolderPlan(reason, run_id, new.id, (new,), continues=True, writes=writes)
 
     reason = "load_path names it, and the run has no later checkpoint."
     if not origin.by_name:
         reason = f"It is the run's newest good checkpoint in {_places(catalog, config, situation)}."
     if same_recipe or not origin.run_id:
-        return Plan(reason, run_id, _inherited(tip, origin), continues=True)
+        return FolderPlan(reason, run_id, _inherited(tip, origin), continues=True)
     if catalog.outage and origin.changed:
         raise StorageError(
             f"The settings differ from those of {redact(origin.location)}, and remote_save_folder, "
@@ -171,7 +175,7 @@ def _plan(
         )
     recipe = "" if origin.recipe == origin.saved_recipe else origin.recipe
     new = _fork(situation, origin, run_id, tip)._replace(recipe=recipe, gives_up_to=newest)
-    return Plan(reason, run_id, new.id, (new,), continues=True)
+    return FolderPlan(reason, run_id, new.id, (new,), continues=True)
 
 
 def _fork(situation: Situation, origin: Origin, run_id: str, parent: str) -> Branch:
@@ -186,17 +190,17 @@ def _revive(
     origin: Origin,
     run_id: str,
     branch: str,
-) -> Plan:
+) -> FolderPlan:
     """The plan for a checkpoint of an abandoned branch. Naming it is enough to return there."""
     if config.eval_on_load and _takes_no_step(config, origin):
-        return Plan(_CHANGES_NOTHING, run_id, branch, continues=True, writes="after a step")
+        return FolderPlan(_CHANGES_NOTHING, run_id, branch, continues=True, writes="after a step")
     others: tuple[Branch, ...] = ()
     if catalog.run_id not in (None, run_id):
         _refuse_occupied(catalog, config, situation, origin)
         others = _clear(catalog, config, situation, run_id)[:-1]
     new = _fork(situation, origin, run_id, branch)
     reason = "load_path names a checkpoint that was set aside. Its branch is the history again."
-    return Plan(reason, run_id, new.id, (*others, new), continues=True)
+    return FolderPlan(reason, run_id, new.id, (*others, new), continues=True)
 
 
 def still_holds(catalog: Catalog, recipe: str) -> bool:
@@ -226,7 +230,7 @@ def _inherited(tip: str, origin: Origin) -> str:
 
 def _begin(
     catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
-) -> Plan:
+) -> FolderPlan:
     """The plan of a start that does not go on from the folder's own history."""
     is_own = origin is not None and origin.place != "outside"
     if situation.has_saved and not is_own:
@@ -241,7 +245,7 @@ def _begin(
             "--save_overwrite to start again."
         )
     if origin and catalog.current and config.eval_on_load and config.stop_after == 0:
-        return Plan(_CHANGES_NOTHING, situation.new_run_id, MAIN, writes="after a step")
+        return FolderPlan(_CHANGES_NOTHING, situation.new_run_id, MAIN, writes="after a step")
     if catalog.current or not is_own:
         _refuse_occupied(catalog, config, situation, origin)
     if origin is None and situation.half_cleared and not config.save_overwrite:
@@ -260,9 +264,9 @@ def _begin(
     if catalog.current and not config.dry_run:
         reason += " save_overwrite sets the folder's checkpoints aside."
     if new := _clear(catalog, config, situation, run_id):
-        return Plan(reason, run_id, new[-1].id, new)
+        return FolderPlan(reason, run_id, new[-1].id, new)
     tip = catalog.tree.tip(run_id)
-    return Plan(reason, run_id, _inherited(tip, origin) if origin and moves else tip)
+    return FolderPlan(reason, run_id, _inherited(tip, origin) if origin and moves else tip)
 
 
 def _clear(

@@ -1,8 +1,9 @@
-"""Finds out what `decide` needs to know, and opens the checkpoint that it chose. Collective."""
+"""Finds out what the plan needs to know of the folders, and opens the checkpoints. Collective."""
 
 import os
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -15,10 +16,13 @@ from olmo_resume.compat.detect import latest_foreign, open_foreign
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
-from olmo_resume.errors import CheckpointError
+from olmo_resume.errors import CheckpointError, StorageError
 from olmo_resume.launch.launcher import is_restartable, note_checkpoint
-from olmo_resume.resume.decide import Choice, Situation
+from olmo_resume.resume.decide import Choice, Place, Situation
+from olmo_resume.resume.folder.decisions import written_decisions
 from olmo_resume.resume.folder.run_folder import RunFolder
+from olmo_resume.resume.plan import SharedUploads, Whereabouts
+from olmo_resume.resume.saved import SavedRun
 from olmo_resume.runs import history
 from olmo_resume.storage.files import is_url, redact
 
@@ -30,7 +34,7 @@ def job_digest(config: TrainConfig) -> str:
     return as_hex(os.environ.get("TORCHELASTIC_RUN_ID"), config_to_dict(config))
 
 
-def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
+def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
     config, world, store = folder.config, folder.world, folder.store
     has_saved = world.any(bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT")))
     if (remote := store.remote) is not None:
@@ -45,8 +49,10 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
     kinds = set(world.gather(_load_path_kind(config)))
     had_saved = any(status.get("saved_step") for status in statuses)
     emptied = folder.on_each_disk(layout.emptied_steps) if had_saved else []
+    time_ns, new_run_id = world.broadcast((store.now_ns(), uuid.uuid4().hex))
     situation = Situation(
-        *world.broadcast((store.now_ns(), uuid.uuid4().hex)),
+        time_ns=time_ns,
+        new_run_id=new_run_id,
         hosts=tuple(dict.fromkeys(world.hosts)) if catalog.pooled else (),
         load_path_is=kinds.pop() if len(kinds) == 1 else "elsewhere",
         classic=None if catalog.current else world.on_rank_zero(lambda: _classic(config, catalog)),
@@ -54,6 +60,7 @@ def survey(folder: RunFolder) -> tuple[Catalog, Situation]:
         has_saved=has_saved,
         half_cleared=next(filter(None, (status.get("set_aside") for status in statuses)), None),
         purged=tuple(name for names in emptied for name in names),
+        statuses=tuple(statuses),
     )
     return catalog, situation
 
@@ -125,26 +132,60 @@ def _unsharded_head(catalog: Catalog, location: str) -> Head | None:
     return next((checkpoint.head for checkpoint in known), None)
 
 
-def place_of(
-    folder: RunFolder, catalog: Catalog, source: Source
-) -> Literal["inside", "copy", "outside"]:
-    parent = os.path.dirname(canonical(source.location))
+def whereabouts_of(
+    saved: SavedRun, folder: RunFolder, catalog: Catalog, situation: Situation, *, by_name: bool
+) -> Whereabouts:
+    place = _place_of(saved, folder, catalog)
+    is_new_folder = not any(situation.statuses)
+    return Whereabouts(
+        place=place,
+        by_name=by_name,
+        # Nodes may differ in run_name, and must still agree on the run's id.
+        renamed=folder.world.broadcast(saved.config.get("run_name") != folder.config.run_name),
+        written_rollbacks=() if place == "outside" else written_decisions(folder, catalog),
+        shared_uploads=_shared_uploads(saved, folder, catalog) if is_new_folder else None,
+    )
+
+
+def _place_of(saved: SavedRun, folder: RunFolder, catalog: Catalog) -> Place:
+    parent = os.path.dirname(canonical(saved.location))
     above, name = os.path.split(os.path.dirname(parent))
     run_folder = above if name == layout.ABANDONED else parent
     if folder.world.any(_is_run_folder(folder.config, run_folder)):
         return "inside"
-    if catalog.run_id is None or source.description.run_id != catalog.run_id:
+    if catalog.run_id is None or saved.run_id != catalog.run_id:
         return "outside"
-    leads = folder.world.on_rank_zero(lambda: log_leads_to(folder.path, source))
+    leads = folder.world.on_rank_zero(lambda: log_leads_to(folder.path, saved))
     return "copy" if leads else "outside"
 
 
-def log_leads_to(folder: Path, source: Source) -> bool:
+def log_leads_to(folder: Path, saved: SavedRun) -> bool:
     """Whether the checkpoint lies on the history that the folder's log holds."""
-    saved = source.description
-    if saved.progress is None or "digests" not in saved.parts:
+    if saved.progress is None or (digests := saved.evidence.digests) is None:
         return False
-    if (step := saved.progress.step) == 0:
-        return Path(source.location).resolve().parent == folder.resolve()
-    row = next(history.read_rows(folder, step, step), {})
-    return all(row.get(f"state/{k}_digest") == v for k, v in saved.parts["digests"].items())
+    if saved.step == 0:
+        return Path(saved.location).resolve().parent == folder.resolve()
+    row = next(history.read_rows(folder, saved.step, saved.step), {})
+    return all(row.get(f"state/{name}_digest") == digest for name, digest in digests.items())
+
+
+def _shared_uploads(saved: SavedRun, folder: RunFolder, catalog: Catalog) -> SharedUploads | None:
+    config, world = folder.config, folder.world
+    if not (config.remote_save_folder and config.load_path):
+        return None
+    if config.dry_run or (config.eval_on_load and config.stop_after == 0):
+        return None
+    theirs = saved.config.get("remote_save_folder")
+    shared = bool(theirs) and canonical(str(theirs)) == canonical(config.remote_save_folder)
+    shared |= bool(saved.run_id) and saved.run_id == catalog.run_id
+    save_folder = saved.config.get("save_folder") or "."
+    if world.any(not shared or canonical(save_folder) == canonical(config.save_folder)):
+        return None
+    step = None
+    if not world.any(config.load_path.startswith("hf://")):
+        with suppress(CheckpointError, StorageError):  # It need not be there still.
+            named = folder.store.catalog_at(config.load_path).current[:1]
+            step = next((c.step for c in named if c.head and c.head.run_id == saved.run_id), None)
+    if not saved.run_id and saved.progress:  # OLMo's checkpoints name no run.
+        step = saved.step
+    return SharedUploads(save_folder=save_folder, named_step=step)

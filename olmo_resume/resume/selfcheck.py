@@ -5,18 +5,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from olmo_resume.distributed.digests import as_hex
-from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.errors import OlmoResumeError, TrainingError
-from olmo_resume.resume.code import edits
+from olmo_resume.checkpoint.branches import run_tag
+from olmo_resume.checkpoint.catalog import Catalog
+from olmo_resume.errors import TrainingError
+from olmo_resume.resume.code import Code, edits
+from olmo_resume.resume.compare import Continuation, Difference
+from olmo_resume.resume.decide import FolderPlan
+from olmo_resume.resume.find import log_leads_to
+from olmo_resume.resume.folder import logs
+from olmo_resume.resume.saved import Probe, SavedRun
 from olmo_resume.runs import history
 from olmo_resume.runs.compare import causal_order, first_mismatch
 from olmo_resume.runs.recorder import Recorder
-from olmo_resume.trainer.callbacks.base import Callback
-from olmo_resume.trainer.data.files import TrainingData
-from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.storage.files import is_url
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +27,8 @@ _MOST_ROWS_COMPARED = 10_000
 _ACCEPT = "pass --checkpoint.on_mismatch=branch for one start, which begins a branch"
 
 
-class Difference(NamedTuple):
-    """How a resume departs from the run, though no setting has changed."""
-
-    step: int
-    cause: str
-    detail: str
-    found: Any = None  # What this job has. A later job that finds the same is on the same branch.
-
-
 @dataclass
-class SelfCheck(Callback):
+class SelfCheck:
     """Checks the state as it is loaded, and then each step that an earlier job also ran.
 
     Nothing else calls a resume exact. A part that cannot vouch for it yet adds to `doubts` a
@@ -43,10 +37,6 @@ class SelfCheck(Callback):
     """
 
     on_mismatch: str
-    engine: TransformerEngine
-    data: TrainingData
-    state: TrainState
-    timetable: Timetable
     recorder: Recorder
     expected_rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     verified_steps: list[int] = field(default_factory=list)
@@ -59,72 +49,54 @@ class SelfCheck(Callback):
     def accepts(self) -> bool:
         return self.on_mismatch != "stop"
 
-    def take_probe(self, compiled: bool | None = None) -> dict[str, Any] | None:
-        """What the next step will begin with: its data, its rate, and one microbatch's losses.
-
-        They come from the model as it trains, compiled or not, unless `compiled` says otherwise.
-        """
-        compiled = bool(self.engine.config.compile) if compiled is None else compiled
-        start, size = self.timetable.next_start, self.engine.config.global_train_batch_size
-        try:
-            with self.engine.world.raise_on_all_ranks():
-                indices = self.data.order.batch_at(start, size)
-                batch = self.data.dataset.read(indices[: self.state.steering.microbatch_size])
-        except OlmoResumeError:
-            return None  # Unreadable data must not stand in the way of a save.
-        modes = [module.training for module in self.engine.model.module.modules()]
-        probe = self.engine.probe_passes if compiled else self.engine.probe
-        losses = as_hex([value.hex() for value in probe(batch, start)])
-        return {
-            "data": as_hex(indices.tolist(), batch.digest),
-            "learning rate": self.timetable.learning_rate(start),
-            "modules in evaluation mode": self.engine.world.any(not all(modes)),
-            "compiled": compiled,
-            "losses": sorted(set(self.engine.world.gather(losses))),  # All ranks should agree.
-        }
-
     def examine(
-        self, parts: Mapping[str, Any], loaded: Mapping[str, str], *, unchanged: bool, goes_on: bool
+        self,
+        continuation: Continuation,
+        *,
+        step: int,
+        loaded: Mapping[str, str],
+        code: Code,
+        take_probe: Callable[[bool], Probe | None],
+        portable: bool,
     ) -> Difference | None:
-        """Compare the state with its saved digests, the code with its own, and redo the probe.
+        """Compare the `loaded` digests and the code with those that were saved, and redo the probe.
 
-        `unchanged`: the same bits are expected. `goes_on`: it is no new run from these weights.
+        `take_probe` is told whether to run the compiled model. Collective.
         """
-        saved, step, code = parts.get("digests"), self.state.progress.step, self.state.code
+        evidence = continuation.saved.evidence
         self._unproven = "the checkpoint has no digests"
-        if not saved or not loaded:
+        if not (saved := evidence.digests) or not loaded:
             return None
         for name, digest in loaded.items():
             if digest != saved[name]:
                 return Difference(step, name, f"its digest is {digest}, not {saved[name]}", digest)
-        if goes_on and (edited := edits(parts.get("code", {}), code)):
+        is_new_run = continuation.restarts_count or continuation.inherited
+        if not is_new_run and (edited := edits(evidence.code or {}, code)):
             return Difference(step, "code", f"there are edits to {' and to '.join(edited)}", code)
         checked = " and ".join(loaded)
         self._unproven = "the checkpoint has no losses to test your code by" if code else None
-        if (
-            unchanged
-            and (then := parts.get("probe"))
-            and (now := self.take_probe(then["compiled"]))
-        ):
+        then = None if continuation.reasons else evidence.probe
+        if then and (now := take_probe(then["compiled"])):
             for cause in ("data", "learning rate"):
                 if now[cause] != then[cause]:
                     detail = f"the next step's is {now[cause]}, not {then[cause]}"
                     return Difference(step, cause, detail, now)
             # Only `portable` promises that every rank's device gives the same bits.
-            if now != then or (now["losses"][1:] and self.engine.plan.determinism == "portable"):
-                return Difference(step, *self._explain_losses(now, then), now)
+            if now != then or (now["losses"][1:] and portable):
+                cause, detail = _explain_losses(now, then, take_probe)
+                return Difference(step, cause, detail, now)
             checked += ", and the next step's data, learning rate and first losses,"
             self._unproven = None
-        if code and "code" not in parts:
+        if code and evidence.code is None:
             self._unproven = "the checkpoint has no digests of your code"
         self._loaded = f"the {checked} are as they were saved"
         return None
 
-    def begin(self, *, unchanged: bool) -> None:
+    def begin(self, step: int, *, unchanged: bool) -> None:
         """Say what `examine` has shown, and what is still to be."""
         self.exact = None if unchanged else False
         if self._loaded:
-            self._verified(self.state.progress.step, self._loaded)
+            self._verified(step, self._loaded)
         if self.exact is None:
             log.info("Not yet shown to be the same run: %s.", "; ".join(self.open_questions()))
 
@@ -134,14 +106,6 @@ class SelfCheck(Callback):
         if steps := list(self.expected_rows):
             own = [f"{_in_words(steps)} must run again with the same bits"]
         return own + [reason for doubt in self.doubts for reason in doubt()]
-
-    def _explain_losses(self, now: Mapping[str, Any], then: Mapping[str, Any]) -> tuple[str, str]:
-        if now["modules in evaluation mode"] != then["modules in evaluation mode"]:
-            return "hidden state", "modules were left in evaluation mode, which no checkpoint holds"
-        several = len(now["losses"]) > 1 or len(then["losses"]) > 1
-        if several or self.take_probe(now["compiled"]) != now:
-            return "randomness", "one microbatch gives other losses from rank to rank or run to run"
-        return "hidden state", "the same weights and data give other losses than before the stop"
 
     def after_row(self, row: Mapping[str, Any]) -> None:
         if (expected := self.expected_rows.pop(row["step"], None)) is not None:
@@ -162,9 +126,6 @@ class SelfCheck(Callback):
             self.recorder.event("change", row["step"] - 1, changes=[as_change(difference)])
         elif not self.expected_rows:
             self.close()
-
-    def before_rollback(self) -> None:
-        self.close()
 
     def close(self) -> None:
         """Report on the rows compared so far, and compare no more."""
@@ -202,6 +163,17 @@ class SelfCheck(Callback):
         self.recorder.event("check", step, result="mismatch", cause=cause, detail=detail, **fields)
 
 
+def _explain_losses(
+    now: Probe, then: Probe, take_probe: Callable[[bool], Probe | None]
+) -> tuple[str, str]:
+    if now["modules in evaluation mode"] != then["modules in evaluation mode"]:
+        return "hidden state", "modules were left in evaluation mode, which no checkpoint holds"
+    several = len(now["losses"]) > 1 or len(then["losses"]) > 1
+    if several or take_probe(now["compiled"]) != now:
+        return "randomness", "one microbatch gives other losses from rank to rank or run to run"
+    return "hidden state", "the same weights and data give other losses than before the stop"
+
+
 def as_change(difference: Difference) -> dict[str, Any]:
     """As a `change` event lists it."""
     return {"key": difference.cause, "old": None, "new": difference.detail, "kind": "accepted"}
@@ -220,6 +192,21 @@ def _in_words(steps: list[int]) -> str:
 
 def _compared(row: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in row.items() if causal_order(key) is not None}
+
+
+def earlier_rows(
+    saved: SavedRun, plan: FolderPlan, catalog: Catalog, folder: Path
+) -> dict[int, dict[str, Any]]:
+    """Rows to compare with, from this folder's log or from the one beside the checkpoint."""
+    if not plan.continues:
+        beside = Path(saved.location).resolve().parent
+        leads = not is_url(saved.location) and log_leads_to(beside, saved)
+        return rows_to_expect(beside, saved.step) if leads else {}
+    # A new branch repeats the steps of the checkpoint's own, as far as the log is on that.
+    tree = catalog.tree
+    branch = tree.branch_of(saved.head) if plan.new and saved.head else tree.tip(plan.run_id)
+    last = logs.Label(run_tag(plan.run_id), branch).shared_steps(logs.label_of(folder), tree)
+    return {step: row for step, row in rows_to_expect(folder, saved.step).items() if step <= last}
 
 
 def rows_to_expect(folder: Path, step: int) -> dict[int, dict[str, Any]]:

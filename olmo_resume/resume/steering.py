@@ -1,12 +1,16 @@
 """The values, besides progress and tensors, that decide what later steps do."""
 
-from dataclasses import dataclass, field
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
+from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.stateful import StatefulFields
 
 FIRST_LOSS_SCALE = 2.0**16
 _STEPS_BEFORE_SCALE_GROWS = 2000
+_STORED_AS = {"earliest_rollback_step": "floor", "one_shots_at_branch": "acted"}
 
 
 class Rollback(TypedDict):
@@ -25,6 +29,16 @@ class Rollback(TypedDict):
     lr_steps: int
 
 
+def recipe_of(settings_digest: str, rollbacks: Sequence[Rollback]) -> str:
+    """A digest of all that makes a branch's steps differ from the run's first settings."""
+    return as_hex(settings_digest, json.dumps(rollbacks, sort_keys=True))
+
+
+def skipped_by(rollbacks: Sequence[Rollback]) -> list[tuple[int, int]]:
+    """The first and last batch of each range that they pass over."""
+    return [(each["first_batch"], each["last_batch"]) for each in rollbacks]
+
+
 @dataclass
 class Steering(StatefulFields):
     version = 2
@@ -38,9 +52,23 @@ class Steering(StatefulFields):
     target_share: float | None = None
     last_batch: int = 0  # The number of the batch that the last step trained on.
     branch: str = ""  # Stands for every change of settings that has led here.
-    floor: int = 0  # The step of the last such change: no rollback goes before it.
-    acted: dict[str, Any] = field(default_factory=dict)  # The one-shot settings in that change.
+    earliest_rollback_step: int = 0  # That of the last such change.
+    one_shots_at_branch: dict[str, Any] = field(default_factory=dict)  # Those in that change.
     rollbacks: list[Rollback] = field(default_factory=list)
+
+    @classmethod
+    def from_part(cls, part: Mapping[str, Any]) -> "Steering":
+        """For reading a checkpoint of any version. Only a load insists on every field."""
+        steering = cls()
+        steering.load_state_dict(steering.state_dict() | dict(part))
+        return steering
+
+    def state_dict(self) -> dict[str, Any]:
+        return {_STORED_AS.get(name, name): value for name, value in super().state_dict().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        names = [each.name for each in fields(self)]
+        super().load_state_dict({name: state[_STORED_AS.get(name, name)] for name in names})
 
     def migrate(self, state: dict[str, Any], version: int) -> dict[str, Any]:
         return {"target_share": None} | state
@@ -53,11 +81,9 @@ class Steering(StatefulFields):
             )
         self.lowest_loss, self.target_share = loss, target_share
 
-    def skipped_ranges(self) -> list[tuple[int, int]]:
-        return [(each["first_batch"], each["last_batch"]) for each in self.rollbacks]
-
     def rollback_target(self, onset: int, steps: int) -> int:
-        return max(self.floor, onset - max(steps, 1), *(r["to_step"] for r in self.rollbacks))
+        earlier = (each["to_step"] for each in self.rollbacks)
+        return max(self.earliest_rollback_step, onset - max(steps, 1), *earlier)
 
     def learning_rate_factor(self, step: int) -> float:
         lowered = (r for r in self.rollbacks if 0 < step - r["to_step"] <= r["lr_steps"])
@@ -65,7 +91,7 @@ class Steering(StatefulFields):
 
     def batches_past_rollback(self, batch: int) -> int | None:
         """How far this batch lies beyond a rollback's range, if no step has been taken since."""
-        ends = [last for _, last in self.skipped_ranges() if self.last_batch <= last < batch]
+        ends = [last for _, last in skipped_by(self.rollbacks) if self.last_batch <= last < batch]
         return batch - max(ends) if ends else None
 
     def halve_loss_scale(self) -> bool:

@@ -11,9 +11,7 @@ from olmo_resume.config.dump import secrets_of
 from olmo_resume.config.imports import instantiate
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
-from olmo_resume.engine.state_digests import Digests
 from olmo_resume.errors import OlmoResumeError, require
-from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.runs.runlog import RunLog
 from olmo_resume.runs.sinks.base import Row, Sink
 from olmo_resume.runs.sinks.console import Console
@@ -28,7 +26,7 @@ class OpenRow(NamedTuple):
 
     row: dict[str, Any]
     indices: Sequence[int]
-    digests: Digests
+    digests: Callable[[], dict[str, str]]  # Waits for them.
     details: Callable[[], dict[str, float]]  # For W&B alone.
     logged: dict[str, Any]  # What callbacks add.
 
@@ -36,8 +34,10 @@ class OpenRow(NamedTuple):
 class Recorder:
     """Every rank calls it alike. It writes nothing until `open`, once the folder is this run's."""
 
-    def __init__(self, config: TrainConfig, world: World) -> None:
-        self._config, self._rank = config, world.rank
+    def __init__(
+        self, config: TrainConfig, world: World, on_status: Callable[..., None] | None = None
+    ) -> None:
+        self._config, self._rank, self._on_status = config, world.rank, on_status
         withhold(secrets_of(config).texts())
         # On private disks every node keeps the logs, since any of them may lead the next job.
         self.keeps_folder = world.leads_node if config.checkpoint.node_local else world.rank == 0
@@ -87,7 +87,7 @@ class Recorder:
         if self.open_row is None:
             return None
         opened, self.open_row = self.open_row, None
-        row, digests = Row(opened.row), opened.digests.get()
+        row, digests = Row(opened.row), opened.digests()
         row["state/digest"] = as_hex(digests)
         row |= {f"state/{name}_digest": digest for name, digest in digests.items()}
         row |= opened.logged
@@ -118,7 +118,8 @@ class Recorder:
 
     def status(self, state: str, step: int, reason: str | None, **fields: Any) -> None:
         fields |= self.status_fields
-        tell_launcher(state, step, reason, **fields)
+        if self._on_status:
+            self._on_status(state, step, reason, **fields)
         with self._writing():
             if self.log:
                 self.log.status(state, step, reason, **fields)

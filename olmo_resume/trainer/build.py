@@ -1,251 +1,177 @@
-"""Builds a run's parts, and checks that every node has built the same."""
+"""Wires a `Trainer`: all that is made from one stage's settings."""
 
-import logging
-from collections.abc import Callable
-from contextlib import ExitStack, closing
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from olmo_resume.checkpoint.store import CheckpointStore
-from olmo_resume.config import TrainConfig, config_to_dict, stage_configs
-from olmo_resume.config.changes import compare
-from olmo_resume.config.validate import notices
-from olmo_resume.distributed.determinism import describe_environment
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.in_force import StageConfig
 from olmo_resume.distributed.world import World
-from olmo_resume.engine.float8 import check_recipes
+from olmo_resume.engine.kernel_choice import UsableKernels, check_fused, usable_attention
 from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
-from olmo_resume.errors import ConfigError, UserError
-from olmo_resume.launch.stopping import StopWatcher
-from olmo_resume.resume.folder.run_folder import (
-    RunFolder,
-    TakeOverAtFirstStep,
-    locked,
-    separate_from_copies,
-)
-from olmo_resume.resume.hub_commits import pin_recorded_commits
-from olmo_resume.resume.selfcheck import SelfCheck
-from olmo_resume.resume.stages import Stages
-from olmo_resume.runs.recorder import Recorder
+from olmo_resume.model.build import build_spec
+from olmo_resume.model.spec import ModelShapes, ModelSpec
 from olmo_resume.trainer.callbacks.base import Callback
-from olmo_resume.trainer.callbacks.compile_cache import CompileCache
-from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.early_stopping import EarlyStopping
 from olmo_resume.trainer.callbacks.garbage import GarbageCollector
-from olmo_resume.trainer.callbacks.profiling import Profiler
-from olmo_resume.trainer.callbacks.saved import SavedCallbacks
-from olmo_resume.trainer.callbacks.speed import Speedometer, Stopwatch
+from olmo_resume.trainer.callbacks.resuming import CheckRepeatedSteps, TakeOverAtFirstStep
+from olmo_resume.trainer.callbacks.speed import Speedometer
 from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.data.list_cleanup import ListCleanup
 from olmo_resume.trainer.data.log import DataLog
 from olmo_resume.trainer.data.next_epoch import NextEpoch
 from olmo_resume.trainer.evaluation.callback import Evaluation
-from olmo_resume.trainer.evaluation.evaluators import build_evaluators
-from olmo_resume.trainer.loop import Loop
-from olmo_resume.trainer.preflight.data import MeaningCheck
-from olmo_resume.trainer.preflight.memory import check_state_fits
-from olmo_resume.trainer.preflight.optimizer import check_optimizer, describe_devices
-from olmo_resume.trainer.preflight.stages import try_stages
-from olmo_resume.trainer.requests import Requests
-from olmo_resume.trainer.saving import Checkpointer
+from olmo_resume.trainer.evaluation.evaluators import Evaluator, build_evaluators
 from olmo_resume.trainer.spikes.guard import SpikeGuard
-from olmo_resume.trainer.spikes.hardware import HardwareFaults
-from olmo_resume.trainer.spikes.rollback import Rollbacks
 from olmo_resume.trainer.spikes.skip_step import SkipStep
-from olmo_resume.trainer.start import Start
 from olmo_resume.trainer.state import Timetable, TrainState
 from olmo_resume.trainer.step import Stepper
-from olmo_resume.trainer.switch import Restorer
 
-log = logging.getLogger(__name__)
-
-_VERSIONS = ("olmo_resume", "torch", "numpy", "runtime", "nccl", "flash_attn", "triton", "torchao")
-# Each node may keep these in its own place, or label them in its own way. Any other setting that
-# differed would have the ranks enter different collectives.
-_PER_NODE = (
-    *("save_folder", "load_path", "run_name", "tokenizer.", "sinks"),
-    *("wandb.name", "wandb.group", "wandb.tags"),
-    *("data.paths", "data.label_mask_paths", "data.datasets", "data.num_workers"),
-    "data.sources",  # Its weights are compared along with its files.
-)
+if TYPE_CHECKING:
+    from olmo_resume.trainer.job import Job
 
 
-def build_trainer(
-    declared: TrainConfig,
-    world: World,
-    recorder: Recorder,
-    watcher: StopWatcher,
-    beat: Callable[[str], None],
-    cleanup: ExitStack,
-) -> tuple[Start, Loop]:
-    """Wire up the start, which loads the state, and the loop. `beat` feeds the watchdog."""
-    environment, stages = describe_environment(world.device), Stages(declared)
-    config = stages.config
-    _check_ranks_agree(config, world, environment)
-    pin_recorded_commits(declared, world)
-    for line in notices(config):
-        log.info("%s", line)
-    with world.raise_on_all_ranks():
-        if recorder.keeps_folder:
-            separate_from_copies(Path(config.save_folder))
-    with world.raise_on_all_ranks():
-        parts = SavedCallbacks(config)
-    environment |= parts.describe()
-    with world.raise_on_all_ranks():
-        recorder.build_sinks()
-    beat("sizing the data")
-    data, path = TrainingData(config, world, recorder, cleanup), Path(config.save_folder)
-    if not stages.each_changing("data"):  # Else the checkpoint's stage says which files are needed.
-        data.open()
-    store = CheckpointStore(config, world)
-    with world.raise_on_all_ranks():
-        if recorder.keeps_folder:
-            store.check_folder = cleanup.enter_context(locked(path))
-    beat("building the model")
-    caches = []
-    if config.compile is not None or world.device.type == "cuda":
-        publishes = world.node == 0 or config.checkpoint.node_local
-        caches.append(cleanup.enter_context(closing(CompileCache(path, publishes))))
-    with world.raise_on_all_ranks():
-        check_recipes(stage_configs(declared), world.device)
-    check_state_fits(config, world)
-    stage_trials = try_stages(stages, world)
-    engine = _build_engine(config, world, environment)
-    custom = UserCallbacks(parts, engine, recorder)
-    custom.show_model()
+@dataclass(frozen=True, kw_only=True)
+class Trainer:
+    """It serves one stage, from one load on. `switch` puts another in its place."""
 
-    state, stopwatch = TrainState(callbacks=parts), Stopwatch()
-    timetable = Timetable(config, data, state)
-    folder = RunFolder(declared, world, store, recorder)
-    check = SelfCheck(config.checkpoint.on_mismatch, engine, data, state, timetable, recorder)
-    check.doubts.append(parts.doubts)
-    restorer = Restorer(
+    stage: StageConfig
+    engine: TransformerEngine
+    data: TrainingData
+    stepper: Stepper
+    evaluators: Sequence[Evaluator]
+    callbacks: Sequence[Callback]  # In the order in which they are called, the job's among them.
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.stage.config
+
+    def timetable(self, state: TrainState) -> Timetable:
+        return Timetable(config=self.config, instances=self.data.instances, state=state)
+
+    def close(self) -> None:
+        """Stop reading ahead. The job closes the callbacks, as it ends."""
+        self.stepper.close()
+
+
+def build_trainer(job: Job, stage: StageConfig, previous: Trainer | None) -> Trainer:
+    """Collective. It takes over the weights of `previous`, and whatever else still fits."""
+    config, parts = stage.config, job.state.parts
+    data, engine = job.files.open(config), _engine(job, config, previous)
+    stepper = Stepper(
+        config=config, engine=engine, data=data, parts=parts, beat=job.beat, users=job.users
+    )
+    for extension in job.extensions:
+        stepper = extension.wrap_stepper(job, stepper)
+    if previous and previous.config.model.max_sequence_length == config.model.max_sequence_length:
+        evaluators = previous.evaluators
+    else:
+        evaluators = build_evaluators(config, job.world)
+    return Trainer(
+        stage=stage,
         engine=engine,
-        state=state,
-        timetable=timetable,
-        stages=stages,
         data=data,
-        environment=environment,
-        warn=recorder.warn,
-        beat=beat,
-        stage_trials=stage_trials,
+        stepper=stepper,
+        evaluators=evaluators,
+        callbacks=_callbacks(job, stage, stepper, evaluators),
     )
-    checkpointer = Checkpointer(
-        *(config, stages, engine, state, timetable, data, environment, store, recorder),
-        *(check.take_probe, beat, custom),
-    )
-    faults = HardwareFaults(config.spikes, world, recorder)
-    rollbacks = Rollbacks(config.spikes, state, folder, restorer, checkpointer, faults)
-    stepper = Stepper(config, engine, data, state, timetable, beat, custom)
-    requests = Requests(
-        world,
-        watcher,
-        cancelled=lambda: recorder.cancel_requested,
-        overdue=checkpointer.is_overdue,
-        errors=lambda: (stepper.error, store.error, recorder.error),
-    )
-    evaluators = build_evaluators(config, world)
-    evaluation = Evaluation(
-        config, evaluators, engine, state, timetable, requests, recorder, stopwatch, beat, custom
-    )
-    speedometer = Speedometer(config, engine, environment["device"], stopwatch)
-    for later in stages.each_changing("engine"):
-        try:
-            make_plan(later, world)
-            engine.check_float8(later)
-        except ConfigError as error:  # Now, and not at its stage.
-            raise ConfigError(f"One of the config's stages cannot run here. {error}") from None
-    stages.rebuilds = {
-        "reader": stepper.follow_stage,
-        "optimizer": lambda: engine.build_optimizer(engine.optimizer.state),
-        "data": data.reopen,
-        "engine": lambda: _rebuild_engine(engine, custom, environment, beat),
-        "evaluators": evaluation.follow_stage,
-        "speedometer": speedometer.follow_stage,
-    }
-    callbacks: list[Callback] = [
-        TakeOverAtFirstStep(folder),
-        DataLog(data, state.mixture, recorder),
-        check,
-        SpikeGuard(
-            config.spikes, engine, data, state, stepper.measure, recorder, store, stages, faults
-        ),
-        SkipStep(lambda: timetable.config, state.skip_history),
-        speedometer,
-        *([Profiler(config, engine)] if world.rank == 0 else []),
-        custom,
-        evaluation,
-        EarlyStopping(config, state.steering),
-        *([NextEpoch(timetable), ListCleanup(data)] if recorder.keeps_folder else []),
-        *caches,
-        GarbageCollector(config.gen1_gc_interval),
-    ]
-    loop = Loop(
-        *(state, timetable, stages, stepper, checkpointer, rollbacks, requests, recorder),
-        *(stopwatch, callbacks),
-    )
-    start = Start(
-        *(declared, world, state, timetable, folder, restorer, checkpointer, check),
-        MeaningCheck(stages, data, evaluators, engine, environment, recorder.warn),
-    )
-    return start, loop
 
 
-def _build_engine(
-    config: TrainConfig, world: World, environment: dict[str, Any]
-) -> TransformerEngine:
-    engine = TransformerEngine(config, world)
-    engine.check_kernels()
-    environment |= engine.use_kernels({}) | {
-        "ranks": world.size,
-        "nodes": len(set(world.nodes)),
-        "determinism": engine.plan.determinism,
-    }
-    log.info(
-        "%s parameters on %d x %s; precision %s, determinism %s.",
-        *(
-            f"{sum(s.numel for s in engine.model.parameters.values()):,}",
-            world.size,
-            environment["device"],
-        ),
-        *(config.precision, engine.plan.determinism),
-    )
-    for line in engine.plan.notes:
-        log.info("%s", line)
-    check_optimizer(engine)
+def _engine(job: Job, config: TrainConfig, previous: Trainer | None) -> TransformerEngine:
+    job.beat("building the model")
+    keeps_model = previous is not None and previous.engine.keeps_model_under(config)
+    engine = job.engines.build(config)
+    job.users.engine = engine
+    if not keeps_model:
+        job.environment |= engine.use_kernels({})  # The last stage's may not suit this one.
+        job.users.show_model()
     return engine
 
 
-def _rebuild_engine(
-    engine: TransformerEngine,
-    custom: UserCallbacks,
-    environment: dict[str, Any],
-    beat: Callable[[str], None],
-) -> None:
-    beat("building the model")
-    engine.rebuild()
-    environment |= engine.use_kernels({})  # The last stage's may not suit this one.
-    custom.show_model()
+def _callbacks(
+    job: Job, stage: StageConfig, stepper: Stepper, evaluators: Sequence[Evaluator]
+) -> list[Callback]:
+    config, engine, data, parts = stage.config, stepper.engine, stepper.data, job.state.parts
+    guard = SpikeGuard(
+        stage=stage,
+        engine=engine,
+        training_data=data,
+        parts=parts,
+        measure=stepper.measure,
+        recorder=job.recorder,
+        store=job.store,
+        faults=job.faults,
+    )
+    evaluation = Evaluation(
+        config=config,
+        evaluators=evaluators,
+        engine=engine,
+        parts=parts,
+        last_step=lambda: job.timetable.last_step,
+        requests=job.requests,
+        recorder=job.recorder,
+        stopwatch=job.stopwatch,
+        beat=job.beat,
+        users=job.users,
+    )
+    housekeeping = [NextEpoch(data, lambda: job.timetable), ListCleanup(data)]
+    return [
+        TakeOverAtFirstStep(job.folder),
+        DataLog(data, parts.mixture, job.recorder),
+        CheckRepeatedSteps(job.self_check),
+        guard,
+        SkipStep(config, parts.skip_history),
+        Speedometer(config, engine, job.environment["device"], job.stopwatch),
+        job.users,
+        evaluation,
+        EarlyStopping(config, parts.steering),
+        *(housekeeping if job.recorder.keeps_folder else []),
+        *job.own_callbacks,
+        GarbageCollector(config.gen1_gc_interval),
+        *(callback for extension in job.extensions for callback in extension.callbacks(job)),
+    ]
 
 
-def _check_ranks_agree(config: TrainConfig, world: World, environment: dict[str, Any]) -> None:
-    settings = config_to_dict(config)
-    first_settings, first = world.broadcast((settings, environment))
-    here, there = f"Rank {world.rank} on {world.hosts[world.rank]}", f"rank 0 on {world.hosts[0]}"
-    with world.raise_on_all_ranks():
-        for key in _VERSIONS:
-            if environment.get(key) != first.get(key):
-                raise UserError(
-                    f"{here} has {key} {environment.get(key)}, and {there} has {first.get(key)}. "
-                    "Start every node from the same environment or image."
-                )
-        for change in compare(first_settings, settings):
-            if not change.key.startswith(_PER_NODE):
-                raise ConfigError(
-                    f"{here} has {change.key} = {change.new!r}, and {there} has {change.old!r}. "
-                    "Start every node with the same config file and overrides."
-                )
-        if bool(settings["load_path"]) != bool(first_settings["load_path"]):
-            raise ConfigError(f"{here} and {there} differ in load_path. Give all the same one.")
-    accept = "pass --determinism=fixed, which promises the same bits only on the same ranks"
-    environment |= describe_devices(world, environment, config.determinism, accept)
+class Engines:
+    """Builds the job's engines, each from the last, and tells a plan what the next would be like.
+
+    Its methods are collective. Only `build` allocates weights.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._engine: TransformerEngine | None = None
+        self._spec: ModelSpec | None = None  # These two are kept for the first engine.
+        self._kernels: tuple[TrainConfig, UsableKernels] | None = None
+
+    def shapes(self, config: TrainConfig) -> ModelShapes:
+        """No stage may change them."""
+        return (self._engine.spec if self._engine else self._first_spec(config)).shapes
+
+    def kernels(self, config: TrainConfig) -> UsableKernels:
+        if self._engine and self._engine.keeps_model_under(config):
+            return self._engine.kernels
+        if self._kernels is None or self._kernels[0] is not config:
+            fused, plan = check_fused(self._world), make_plan(config, self._world)
+            attention = usable_attention(config, self._world, plan)
+            self._kernels = config, UsableKernels(fused, attention)
+        return self._kernels[1]
+
+    def build(self, config: TrainConfig) -> TransformerEngine:
+        if self._engine:
+            self._engine = self._engine.successor(config)
+        else:
+            kernels = self.kernels(config)
+            self._engine = TransformerEngine(config, self._world, self._first_spec(config))
+            self._engine.kernels, self._spec = kernels, None
+        return self._engine
+
+    def _first_spec(self, config: TrainConfig) -> ModelSpec:
+        if self._spec is None or not self._spec.serves(config):
+            self._spec = None
+            with self._world.raise_on_all_ranks():
+                self._spec = build_spec(config)
+        return self._spec

@@ -39,8 +39,8 @@ from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.optim.user_optimizers import UserOptimizers
 from olmo_resume.progress import Progress
 from olmo_resume.resume.folder.run_folder import locked
-from olmo_resume.trainer.preflight.optimizer import describe_devices
 from olmo_resume.trainer.preflight.optimizer_trial import try_user_optimizer
+from olmo_resume.trainer.preflight.ranks import describe_devices
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -15,12 +16,19 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.determinism import choose_kernels, keep_freed_memory
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.errors import ConfigError, OlmoResumeError, StorageError, machine_fault
-from olmo_resume.launch.launcher import is_restartable, note_checkpoint, say_after_torchrun
+from olmo_resume.launch.launcher import (
+    is_restartable,
+    note_checkpoint,
+    say_after_torchrun,
+    tell_launcher,
+)
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
+from olmo_resume.resume.plan import Kind
 from olmo_resume.runs.recorder import Recorder
-from olmo_resume.trainer.build import build_trainer
+from olmo_resume.trainer.job import Extension, Job
 from olmo_resume.trainer.loop import Ending, Loop
+from olmo_resume.trainer.start import Start
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +43,7 @@ class Crash(Exception):
         self.exit_code = exit_code
 
 
-def run_job(config: TrainConfig, watcher: StopWatcher) -> int:
+def run_job(config: TrainConfig, watcher: StopWatcher, extensions: Sequence[Extension] = ()) -> int:
     _die_with_launcher()
     prepare_process(config)
     seconds = config.hang_timeout + _SECONDS_TO_JOIN
@@ -43,7 +51,7 @@ def run_job(config: TrainConfig, watcher: StopWatcher) -> int:
     with join_world(seconds, watched=True) as world:
         if world.device.type == "cpu":
             keep_freed_memory()
-        return _Job(config, world, watcher).run()
+        return _Supervisor(config, world, watcher, extensions).run()
 
 
 def share_error(error: OlmoResumeError) -> None:
@@ -68,24 +76,33 @@ def prepare_process(config: TrainConfig) -> None:
         raise ConfigError("single.device is cuda, but torch sees no GPU. Set it to auto or cpu.")
 
 
-class _Job:
-    def __init__(self, config: TrainConfig, world: World, watcher: StopWatcher) -> None:
+class _Supervisor:
+    """Runs the job under the watchdog, and turns its ending into a status and an exit code."""
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        world: World,
+        watcher: StopWatcher,
+        extensions: Sequence[Extension],
+    ) -> None:
         self._config, self._world, self._watcher = config, world, watcher
-        self._recorder = Recorder(config, world)
+        self._recorder = Recorder(config, world, on_status=tell_launcher)
         self._watchdog = Watchdog(world, config.hang_timeout, self._report_failure)
-        self._loop: Loop | None = None
-        self._together = True  # False once this rank has met an error that others have not.
+        self._extensions = extensions
+        self._job: Job | None = None
+        self._all_ranks_agree = True  # Until this rank meets an error that others have not.
 
     @property
     def _step(self) -> int:
-        return self._loop.state.progress.step if self._loop else 0
+        return self._job.state.progress.step if self._job else 0
 
     def run(self) -> int:
         with ExitStack() as cleanup:
             try:
                 return self._run(cleanup)
             except Exception as error:
-                if isinstance(error, OlmoResumeError) and self._together:
+                if isinstance(error, OlmoResumeError) and self._all_ranks_agree:
                     error = machine_fault(error) or error
                     self._report_failure(str(error), error.exit_code)
                     return error.exit_code
@@ -104,15 +121,15 @@ class _Job:
             try:
                 ending = self._train(cleanup)
             except OlmoResumeError:
-                self._together = self._watchdog.all_ranks_failed()
-                if self._together:
+                self._all_ranks_agree = self._watchdog.all_ranks_failed()
+                if self._all_ranks_agree:
                     self._keep_last_save()
                 raise
             spare_seconds = world.broadcast(self._watcher.seconds_to_spare())
         if ending is not None:
             self._report(ending.state, ending.reason)
             log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
-        assert self._loop is not None
+        assert self._job is not None
         signalled = ending is not None and ending.reason.startswith("received")
         preempted = ending is not None and ending.state == "preempted"
         farewell = self._how_to_go_on() if signalled and self._recorder.is_open else None
@@ -121,7 +138,7 @@ class _Job:
         # To an elastic job's other nodes, 0 would mean that the work is done.
         exit_code = os.EX_TEMPFAIL if preempted and signalled and is_restartable() else 0
         try:  # A job that is to be requeued must end before Slurm ends it.
-            self._loop.checkpointer.close(spare_seconds if preempted else None)
+            self._job.checkpointer.close(spare_seconds if preempted else None)
         except StorageError as error:
             if not preempted:
                 raise
@@ -144,30 +161,35 @@ class _Job:
         config, world = self._config, self._world
         with world.raise_on_all_ranks():
             self._watcher.configure(config, Path(config.save_folder), world.rank)
-        start, loop = build_trainer(
-            config, world, self._recorder, self._watcher, self._watchdog.beat, cleanup
+        job = self._job = Job(
+            config,
+            world,
+            recorder=self._recorder,
+            watcher=self._watcher,
+            beat=self._watchdog.beat,
+            cleanup=cleanup,
+            extensions=self._extensions,
         )
-        self._loop, loop.checkpointer.store.after_commit = loop, note_checkpoint
-        goes_on = start.resume_or_begin()
-        if goes_on and config.force_save_unsharded:
-            loop.checkpointer.save_unsharded()
+        job.store.after_commit = note_checkpoint
+        plan = Start(job).run()
+        if plan.kind is Kind.DONE:
+            self._recorder.status(plan.ending or "finished", self._step, "it had already ended")
+            return None
+        if config.force_save_unsharded:
+            job.checkpointer.save_unsharded()
         if config.dry_run:
             log.info("The dry run is complete.")
-        elif goes_on:
-            with closing(loop):
-                return loop.train()
-        else:
-            state = "finished" if self._step >= loop.timetable.last_step else "stopped"
-            self._recorder.status(state, self._step, "it had already ended")
-        return None
+            return None
+        with closing(Loop(job)) as loop:
+            return loop.train()
 
     def _keep_last_save(self) -> None:
         """Every rank has met the same error, so they can still finish what they had begun."""
-        if self._loop is not None:
+        if self._job is not None:
             self._recorder.write_row()
             with suppress(OlmoResumeError):
-                self._loop.checkpointer.wait()
-            self._loop.checkpointer.record_notices()
+                self._job.checkpointer.wait()
+            self._job.checkpointer.record_notices()
 
     def _report_failure(self, report: str, exit_code: int | None = None) -> None:
         exit_code = exit_code or self._watchdog.exit_code

@@ -1,86 +1,99 @@
 """The state that decides every later step, along with the engine's, and what follows from it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.mixture.state import MixtureState
 from olmo_resume.data.order import locate
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.optim.schedule import Schedule, last_step
 from olmo_resume.progress import Progress
-from olmo_resume.resume.steering import Steering
+from olmo_resume.resume.code import Code
+from olmo_resume.resume.saved import UnfinishedEvaluation
+from olmo_resume.resume.steering import Steering, skipped_by
 from olmo_resume.trainer.callbacks.saved import SavedCallbacks
-from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.spikes.batch_stats import BatchStats
 from olmo_resume.trainer.spikes.detector import Detector
 from olmo_resume.trainer.spikes.skip_step import SkipHistory
 
 
 @dataclass
-class TrainState:
-    run_id: str = ""
-    progress: Progress = field(default_factory=Progress)
+class OwedEvaluation:
+    """What is left of this step's evaluation, if a stop has cut it short."""
+
+    unfinished: UnfinishedEvaluation | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """The saved parts. They last as long as the job: a step or a load updates each in place."""
+
+    callbacks: SavedCallbacks  # The user's.
     steering: Steering = field(default_factory=Steering)
     detector: Detector = field(default_factory=Detector)
     batch_stats: BatchStats = field(default_factory=BatchStats)
     skip_history: SkipHistory = field(default_factory=SkipHistory)
     mixture: MixtureState = field(default_factory=MixtureState)
-    callbacks: SavedCallbacks = field(default_factory=SavedCallbacks)  # The user's.
-    owes_evaluation: bool = False  # A stop cut this step's evaluation short,
-    partial_evaluation: str | None = None  # and this is how far it had come.
-    code: dict[str, dict[str, str]] = field(default_factory=dict)  # As `describe_code` gives it.
+    evaluation: OwedEvaluation = field(default_factory=OwedEvaluation)
 
     @property
-    def parts(self) -> dict[str, Stateful]:
+    def built_in(self) -> dict[str, Stateful]:
         """By their names in a checkpoint."""
-        return self.own_parts | self.callbacks.parts
-
-    @property
-    def own_parts(self) -> dict[str, Stateful]:
-        built_in = {"steering": self.steering, "spikes": self.detector, "habits": self.batch_stats}
-        newer: dict[str, Stateful] = {"skip_step": self.skip_history, "mixture": self.mixture}
-        return {**built_in, **newer}
-
-    def after_load(self, saved: Description) -> None:
-        """Take the rest from a checkpoint whose parts are loaded."""
-        self.progress = saved.progress or Progress()
-        self.partial_evaluation = saved.parts.get("partial_evaluation")
-
-    def begin_branch(self, settings_digest: str) -> None:
-        """The steps from here on are not those that the run would have taken."""
-        self.steering.floor, self.steering.branch = self.progress.step, settings_digest
-        self.detector.episode = None
+        return {
+            "steering": self.steering,
+            "spikes": self.detector,
+            "habits": self.batch_stats,
+            "skip_step": self.skip_history,
+            "mixture": self.mixture,
+        }
 
     def reset(self) -> None:
-        """Count from step 0 again, as a new stage of training does."""
-        self.progress = Progress()
-        for part in (
-            self.steering,
-            self.detector,
-            self.batch_stats,
-            self.skip_history,
-            self.mixture,
-        ):
-            part.reset()
+        self.steering.reset()
+        self.detector.reset()
+        self.batch_stats.reset()
+        self.skip_history.reset()
+        self.mixture.reset()
         self.callbacks.reset()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class TrainState:
+    """A step or a load makes a new one. Only the job holds the present one."""
+
+    parts: Parts
+    run_id: str = ""
+    progress: Progress = field(default_factory=Progress)
+    code: Code = field(default_factory=dict)  # Digests of the user's.
+
+    @property
+    def steering(self) -> Steering:
+        return self.parts.steering
+
+    @property
+    def owes_evaluation(self) -> bool:
+        return self.parts.evaluation.unfinished is not None
+
+    def at(self, progress: Progress) -> "TrainState":
+        return replace(self, progress=progress)
+
+    def begin_branch(self, settings_digest: str) -> None:
+        """The steps from here on are not those that the run would have taken."""
+        self.steering.earliest_rollback_step = self.progress.step
+        self.steering.branch = settings_digest
+        self.parts.detector.episode = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Timetable:
-    """Where the next batch begins, at what rate, and when the run ends. It stores none of it."""
+    """Where the next batch begins, at what rate, and when the run ends. None of it is stored."""
 
     config: TrainConfig
-    data: TrainingData
+    instances: int  # In an epoch.
     state: TrainState
 
     @property
-    def instances(self) -> int:
-        return self.data.instances
-
-    @property
     def skipped_ranges(self) -> list[tuple[int, int]]:
-        return sorted(self.config.data.skip_ranges + self.state.steering.skipped_ranges())
+        return sorted(self.config.data.skip_ranges + skipped_by(self.state.steering.rollbacks))
 
     @property
     def next_start(self) -> Progress:
@@ -93,9 +106,9 @@ class Timetable:
         return last_step(self.config, self.next_start, self.instances) or 0
 
     @property
-    def earliest_rollback(self) -> int | None:
+    def rollback_target(self) -> int | None:
         """The earliest step that a spike from here on could send the run, or its user, back to."""
-        settings, episode = self.config.spikes, self.state.detector.episode
+        settings, episode = self.config.spikes, self.state.parts.detector.episode
         if not settings.goes_back:
             return None
         onset = episode["onset"] if episode else self.state.progress.step + 1
@@ -111,7 +124,7 @@ class Timetable:
     def schedule(self, start: Progress) -> Schedule:
         reset = self.state.steering.optimizer_reset
         since = (reset[0], reset[1]) if reset else None
-        mixed = self.state.mixture.current is not None
+        mixed = self.state.parts.mixture.current is not None
         return Schedule.at(self.config, start, self.instances, since, mixed=mixed)
 
     def learning_rate(self, start: Progress) -> float:

@@ -11,30 +11,31 @@ import numpy as np
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import Loader, StepData
+from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.norms import total_norm
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.optim.statistics import ParameterStatistics
+from olmo_resume.resume.saved import Probe
 from olmo_resume.runs.recorder import OpenRow
 from olmo_resume.trainer.callbacks.base import Update
 from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.data.log import count_sources
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
-from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.state import Parts, Timetable
 
 _ENOUGH_TARGETS = 256
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stepper:
     config: TrainConfig
     engine: TransformerEngine
     data: TrainingData
-    state: TrainState
-    timetable: Timetable
+    parts: Parts
     beat: Callable[[str], None]
-    custom: UserCallbacks
+    users: UserCallbacks
     error: OlmoResumeError | None = None  # A failed read, for all ranks to learn of.
 
     @cached_property  # The microbatch size is known only once the state is loaded.
@@ -44,7 +45,7 @@ class Stepper:
             self.data.dataset,
             self.data.order,
             batch_size=config.global_train_batch_size,
-            microbatch_size=self.state.steering.microbatch_size,
+            microbatch_size=self.parts.steering.microbatch_size,
             sequence_length=config.model.max_sequence_length,
             instances=self.data.instances,
             share=partial(self.engine.model.assignment.microbatches, rank=world.rank),
@@ -56,7 +57,7 @@ class Stepper:
 
     @cached_property
     def _blank(self) -> Batch:
-        size = min(self.state.steering.microbatch_size, self.config.global_train_batch_size)
+        size = min(self.parts.steering.microbatch_size, self.config.global_train_batch_size)
         return self.data.dataset.blank(size)
 
     @property
@@ -65,35 +66,27 @@ class Stepper:
 
     @property
     def _loss_scale(self) -> float:
-        return self.state.steering.loss_scale if self._scaled else 1.0
+        return self.parts.steering.loss_scale if self._scaled else 1.0
 
     def close(self) -> None:
-        """Stop reading ahead. Another `read` begins again, under the settings then in force."""
-        vars(self).pop("_blank", None)
+        """Stop reading ahead."""
         if (loader := vars(self).pop("_loader", None)) is not None:
             loader.close()
 
-    def follow_stage(self) -> None:
-        self.close()
-        if isinstance(size := self.config.device_train_microbatch_size, int):
-            self.state.steering.microbatch_size = size
-
-    def read(self) -> StepData:
+    def read(self, timetable: Timetable) -> StepData:
         """The next batch. A rank that cannot read it runs on blanks, so that no other hangs."""
         self.beat("data")
-        if self._loader.order is not self.data.order:  # The state was loaded again.
-            self.close()
         try:
-            data = self._loader.load(self.state.progress, self.timetable.skipped_ranges)
-            return self.custom.edit(data)
+            data = self._loader.load(timetable.state.progress, timetable.skipped_ranges)
+            return self.users.edit(data)
         except OlmoResumeError as error:
             self.error = error
             indices = np.zeros(self.config.global_train_batch_size, int)
-            return StepData(self.timetable.next_start, indices, {})
+            return StepData(timetable.next_start, indices, {})
 
     def measure(self, data: StepData, flag: Callable[[], bool] = lambda: False) -> Measurement:
         """An fp16 overflow is answered by running the same batch again, so that none is lost."""
-        steering = self.state.steering
+        steering = self.parts.steering
         first_scale = steering.loss_scale, steering.steps_at_loss_scale
         while True:
             self.beat("step")
@@ -105,15 +98,37 @@ class Stepper:
                 steering.loss_scale, steering.steps_at_loss_scale = first_scale
                 return measured
 
-    def complete(self, data: StepData, measured: Measurement, *, update: bool) -> OpenRow:
+    def probe(self, timetable: Timetable, compiled: bool) -> Probe | None:
+        """What the next step will begin with: its data, its rate, and one microbatch's losses."""
+        engine, start = self.engine, timetable.next_start
+        try:
+            with engine.world.raise_on_all_ranks():
+                indices = self.data.order.batch_at(start, self.config.global_train_batch_size)
+                batch = self.data.dataset.read(indices[: self.parts.steering.microbatch_size])
+        except OlmoResumeError:
+            return None  # Unreadable data must not stand in the way of a save.
+        modes = [module.training for module in engine.model.module.modules()]
+        probe = engine.probe_passes if compiled else engine.probe
+        losses = as_hex([value.hex() for value in probe(batch, start)])
+        return {
+            "data": as_hex(indices.tolist(), batch.digest),
+            "learning rate": timetable.learning_rate(start),
+            "modules in evaluation mode": engine.world.any(not all(modes)),
+            "compiled": compiled,
+            "losses": sorted(set(engine.world.gather(losses))),  # All ranks should agree.
+        }
+
+    def complete(
+        self, timetable: Timetable, data: StepData, measured: Measurement, *, update: bool
+    ) -> OpenRow:
         """Make the step's update, or drop it, and return its row."""
-        timetable, steering, start = self.timetable, self.state.steering, data.start
+        steering, start = self.parts.steering, data.start
         after, rate = timetable.after(start), timetable.learning_rate(start)
         clip_factor = timetable.schedule(start).clip_factor(after.step, after.tokens)
         row = self._row(data, measured, rate, clip_factor) | {"optim/skipped": int(not update)}
-        row |= count_sources(self.data, self.state.mixture.tokens, data, measured)
+        row |= count_sources(self.data, self.parts.mixture.tokens, data, measured)
         scale, logged = self._loss_scale, dict[str, Any]()
-        if update and self.custom.defines("before_update"):
+        if update and self.users.defines("before_update"):
             self.engine.scale_gradients(1 / scale)
             measured, shown = self._show_gradients(measured, row, rate)
             scale, logged, rate, update = 1.0, shown.logged, shown.learning_rate, not shown.skipped
@@ -130,7 +145,7 @@ class Stepper:
             self._count_loss(measured)
         steering.last_batch = start.next_batch
         row["optim/updates"] = self.engine.optimizer.updates
-        return OpenRow(row, data.indices.tolist(), self.engine.digests, details, logged)
+        return OpenRow(row, data.indices.tolist(), self.engine.digests.get, details, logged)
 
     def _show_gradients(
         self, measured: Measurement, row: dict[str, Any], rate: float
@@ -145,7 +160,7 @@ class Stepper:
             counts=measured.counts,
             learning_rate=rate,
         )
-        self.custom.before_update(shown)
+        self.users.before_update(shown)
         norms = self.engine.gradient_norms()
         shown.skipped, shown.learning_rate = shown.skipped or not norms, float(shown.learning_rate)
         return replace(measured, norms=norms, total_norm=total_norm([*norms.values()])), shown
@@ -160,7 +175,7 @@ class Stepper:
         tokens = measured.totals.instances * self.config.model.max_sequence_length
         if targets >= min(_ENOUGH_TARGETS, tokens / 10):
             share = 1.0 if self.config.divides_by_targets else targets / tokens
-            self.state.steering.count_loss(measured.loss, share)
+            self.parts.steering.count_loss(measured.loss, share)
 
     def _update(
         self, measured: Measurement, step: int, rate: float, clip_factor: float, scale: float

@@ -1,6 +1,5 @@
 import random
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,10 +54,10 @@ def test_padding_is_no_target_and_a_run_that_trained_on_it_is_told_so():
 
     now = index_data(config, model(4))
     before = replace(now, bare_padding=False)
-    assert upgrade.drift_of_padding(SimpleNamespace(data_index=before), now)
-    assert not upgrade.drift_of_padding(SimpleNamespace(data_index=now), now)
+    assert upgrade.drift_of_padding(before, now)
+    assert not upgrade.drift_of_padding(now, now)
     full = index_data(DataConfig(custom_dataset=custom([[2, 3, 4, 5]])), model(4))
-    assert not upgrade.drift_of_padding(SimpleNamespace(data_index=before), full)
+    assert not upgrade.drift_of_padding(before, full)
 
 
 def test_collate_config_names_the_fields():

@@ -187,11 +187,12 @@ def test_the_next_epoch_is_shuffled_ahead_if_the_run_will_need_it(
     monkeypatch.setattr(next_epoch, "SLOW_TO_SHUFFLE", 100)
     timetable = SimpleNamespace(
         config=SimpleNamespace(global_train_batch_size=4),
-        data=SimpleNamespace(order=EpochOrder(tmp_path, 100, 1)),
         state=SimpleNamespace(progress=Progress(position // 4, 0, position)),
-        **{"instances": 100, "last_step": last_step},
+        instances=100,
+        last_step=last_step,
     )
-    next_epoch.NextEpoch(timetable).after_step(None)
+    data = SimpleNamespace(order=EpochOrder(tmp_path, 100, 1))
+    next_epoch.NextEpoch(data, lambda: timetable).after_step(None)
     for thread in threading.enumerate():
         if thread.name == "order":
             thread.join(60)

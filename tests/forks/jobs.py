@@ -3,7 +3,7 @@
 import json
 from functools import partial
 
-from tests.runs import main
+from tests.trainer.faults import main
 
 HERE = "tests.forks.models"
 SMALL = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2}

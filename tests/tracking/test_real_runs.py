@@ -13,6 +13,7 @@ from tests.deadlines import until
 from tests.runs import Lab
 from tests.tracking import wandb_files
 from tests.tracking.logs import CE
+from tests.trainer import faults
 
 ACCEPT = "--checkpoint.on_mismatch=branch"
 
@@ -26,17 +27,10 @@ def lab(tmp_path_factory):
 
 def forgetting_adam(arguments):
     """A trainer whose restore loses the optimizer's step count."""
-    from olmo_resume.trainer.switch import Restorer
-
-    restore = Restorer.restore
-
-    def faulty(restorer, *rest):
-        digests = restore(restorer, *rest)
-        restorer.engine.optimizer.state.updates = 0
-        return digests
-
-    Restorer.restore = faulty
-    return main(arguments)
+    faults.in_hook(
+        "on_start", lambda job, _: faults.reset_adams_count(job.trainer.engine.optimizer)
+    )
+    return faults.main(arguments)
 
 
 def dying_after_step_13(arguments):

@@ -1,12 +1,26 @@
-"""Trainers with one thing wrong. Each is a `work` for a job, and changes only its own process."""
+"""Trainers with one thing wrong. Each is a `work` for a job, and changes only its own process.
+
+A fault enters as an `Extension` of the job. `main` trains with all that have been planted.
+"""
 
 import os
 import signal
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 import torch
 
-from olmo_resume.train import main
+from olmo_resume import train
+from olmo_resume.errors import StorageError
+from olmo_resume.trainer.callbacks.base import Callback
+from olmo_resume.trainer.job import Extension
+from olmo_resume.trainer.state import Timetable
+
+_planted = []
+
+
+def main(argv):
+    return train.main(argv, extensions=_planted)
 
 
 def after(owner, name, then):
@@ -21,56 +35,104 @@ def after(owner, name, then):
     setattr(owner, name, wrapped)
 
 
-def after_restore(then):
-    from olmo_resume.trainer.switch import Restorer
+@dataclass
+class _Fault(Extension):
+    on_stepper: object = None
+    on_restore: object = None
+    make_callback: object = None
 
-    after(Restorer, "_load", lambda restorer, *_: then(restorer))
+    def wrap_stepper(self, job, stepper):
+        if self.on_stepper:
+            self.on_stepper(job, stepper)
+        return stepper
+
+    def callbacks(self, job):
+        return [self.make_callback(job)] if self.make_callback else []
+
+    def after_load(self, job, *, fresh):
+        if self.on_restore and not fresh:
+            self.on_restore(job)
+
+
+def with_each_stepper(then):
+    """Call `then(job, stepper)` as each trainer is built."""
+    _planted.append(_Fault(on_stepper=then))
+
+
+def after_restore(then):
+    _planted.append(_Fault(on_restore=then))
+
+
+def in_hook(hook, then):
+    """Call `then(job, argument)` in that hook, after the trainer's own callbacks."""
+
+    def make_callback(job):
+        callback = Callback()
+        setattr(callback, hook, lambda argument: then(job, argument))
+        return callback
+
+    _planted.append(_Fault(make_callback=make_callback))
+
+
+def after_each_read(then):
+    with_each_stepper(lambda job, stepper: after(stepper, "read", lambda _: then(job)))
+
+
+def at_step(step, then):
+    """Call `then(job)` once, as that step begins."""
+    pending = [then]
+
+    def once(job):
+        if job.state.progress.step + 1 == step and pending:
+            pending.pop()(job)
+
+    after_each_read(once)
 
 
 def killed_after(step, argv):
     """SIGKILL, once that step's row is in the log and the saves before it are whole."""
-    from olmo_resume.trainer.loop import Loop
 
-    def kill(loop):
-        if loop.state.progress.step == step:
-            loop.checkpointer.store.wait()
-            loop.stepper.engine.world.gather(None)
+    def kill(job, _=None):
+        if job.state.progress.step == step and job.recorder.open_row is None:
+            job.store.wait()
+            job.world.gather(None)
             os.kill(os.getpid(), signal.SIGKILL)
 
-    after(Loop, "_write_row", kill)
+    in_hook("after_row", kill)
+    after_each_read(kill)  # For a job that has loaded that very step.
     return main(argv)
 
 
 def disk_full(argv):
-    from olmo_resume.checkpoint.store import CheckpointStore
-    from olmo_resume.errors import StorageError
-
     def fail(*_, **__):
         raise StorageError("No space left on device.")
 
-    CheckpointStore.save = fail
+    with_each_stepper(lambda job, _: setattr(job.store, "save", fail))
     return main(argv)
 
 
 def adam_count_reset(argv):
-    after_restore(lambda part: setattr(part.engine.optimizer, "updates", 0))
+    after_restore(lambda job: reset_adams_count(job.trainer.engine.optimizer))
     return main(argv)
 
 
+def reset_adams_count(optimizer):
+    optimizer.load_state_dict(optimizer.state_dict() | {"updates": 0})
+
+
 def position_off_by_a_batch(argv):
-    def shift(part):
-        progress = part.state.progress
-        part.state.progress = replace(progress, position=progress.position + 8)
+    def shift(job):
+        progress = job.state.progress
+        job.state = job.state.at(replace(progress, position=progress.position + 8))
 
     after_restore(shift)
     return main(argv)
 
 
 def schedule_off_by_a_step(argv):
-    def lag(part):
-        timetable = type(part.timetable)
-        rate = timetable.learning_rate
-        timetable.learning_rate = lambda t, start: rate(t, replace(start, step=start.step - 1))
+    def lag(_):
+        rate = Timetable.learning_rate
+        Timetable.learning_rate = lambda t, start: rate(t, replace(start, step=start.step - 1))
 
     after_restore(lag)
     return main(argv)
@@ -81,66 +143,54 @@ def flip(tensor, bit):
 
 
 def weight_bit_flipped(argv):
-    def damage(part):
-        if part.engine.world.rank == part.engine.world.size - 1:
-            flip(part.engine.weights["model/transformer.ln_f.weight"].local, 0)
+    def damage(job):
+        if job.world.rank == job.world.size - 1:
+            flip(job.trainer.engine.weights["model/transformer.ln_f.weight"].local, 0)
 
     after_restore(damage)
     return main(argv)
 
 
 def randomness_not_keyed(argv):
-    from contextlib import nullcontext
+    def unkey(_, stepper):
+        stepper.engine.dropout_of = lambda *_: nullcontext()
 
-    from olmo_resume.engine.engine import Engine
-
-    Engine.dropout_of = lambda *_: nullcontext()
+    with_each_stepper(unkey)
     return main(argv)
 
 
 def hidden_module_state(argv):
     """A module that counts its backward passes, in an attribute that nothing saves."""
-    from olmo_resume.engine.engine import Engine
 
-    def plant(engine, *_):
-        def drift(module, _, output):
-            module.calls = getattr(module, "calls", 0) + torch.is_grad_enabled()
-            return output * (1 + 0.01 * module.calls)
+    def drift(module, _, output):
+        module.calls += torch.is_grad_enabled()
+        return output * (1 + 0.01 * module.calls)
 
-        engine.model.module.transformer.ln_f.register_forward_hook(drift)
+    def plant(_, stepper):
+        norm = stepper.engine.model.module.transformer.ln_f
+        if not hasattr(norm, "calls"):
+            norm.calls = 0
+            norm.register_forward_hook(drift)
 
-    after(Engine, "__init__", plant)
+    with_each_stepper(plant)
     return main(argv)
 
 
 def dropout_left_off(argv):
     """As by an evaluation after step 2 that never switches back."""
-    from olmo_resume.trainer.step import Stepper
 
-    def evaluate(stepper, *_):
-        if stepper.state.progress.step + 1 == 2:
-            stepper.engine.model.module.eval()
+    def evaluate(job, step):
+        if step.number == 2:
+            job.trainer.engine.model.module.eval()
 
-    after(Stepper, "complete", evaluate)
+    in_hook("after_step", evaluate)
     return main(argv)
-
-
-def at_step(step, then):
-    """Call `then(stepper)` once, as that step begins."""
-    from olmo_resume.trainer.step import Stepper
-
-    pending = [then]
-    after(
-        Stepper,
-        "read",
-        lambda s: s.state.progress.step + 1 == step and pending and pending.pop()(s),
-    )
 
 
 def gradient_bit_flipped(step, rank, argv):
     """Once, on one rank, the top exponent bit of one gradient element."""
 
-    def plant(part):
+    def plant(job):
         def damage(gradient):
             hook.remove()
             gradient = gradient.clone(memory_format=torch.contiguous_format)
@@ -152,17 +202,17 @@ def gradient_bit_flipped(step, rank, argv):
             hook.remove()
             hook = output.register_hook(damage)
 
-        if part.engine.world.rank == rank:
-            hook = part.engine.model.module.transformer.wte.register_forward_hook(on_output)
+        if job.world.rank == rank:
+            hook = job.trainer.engine.model.module.transformer.wte.register_forward_hook(on_output)
 
     at_step(step, plant)
     return main(argv)
 
 
 def resident_bit_flipped(step, rank, argv):
-    def damage(part):
-        if part.engine.world.rank == rank:
-            flip(part.engine.weights["model/transformer.ff_out.weight"].local, 30)
+    def damage(job):
+        if job.world.rank == rank:
+            flip(job.trainer.engine.weights["model/transformer.ff_out.weight"].local, 30)
 
     at_step(step, damage)
     return main(argv)
@@ -175,14 +225,16 @@ def poisoned(batch, factor, argv):
 
 def poison(batch, factor):
     """That batch's embeddings are multiplied by the factor, however often it is run."""
-    from olmo_resume.engine.transformer import TransformerEngine
 
-    measure = TransformerEngine.measure
+    def plant(_, stepper):
+        measure = stepper.measure
 
-    def measure_poisoned(engine, data, *arguments):
-        scale = factor if data.start.next_batch == batch else 1.0
-        embedding = engine.model.module.transformer.wte
-        with embedding.register_forward_hook(lambda _, __, output: output * scale):
-            return measure(engine, data, *arguments)
+        def measure_poisoned(data, *arguments):
+            scale = factor if data.start.next_batch == batch else 1.0
+            embedding = stepper.engine.model.module.transformer.wte
+            with embedding.register_forward_hook(lambda _, __, output: output * scale):
+                return measure(data, *arguments)
 
-    TransformerEngine.measure = measure_poisoned
+        stepper.measure = measure_poisoned
+
+    with_each_stepper(plant)

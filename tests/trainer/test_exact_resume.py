@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from olmo_resume.train import main
 from tests.runs import Lab, assert_same_run, exact_rows, saved_bytes
 from tests.trainer import faults
 from tests.trainer.kills import kill
@@ -99,15 +98,14 @@ def test_a_folder_copied_without_links_with_a_cut_log_and_moved_data_resumes(lab
 
 def drawing(folder, argv):
     """User code that draws from each generator, once a step."""
-    from olmo_resume.trainer.step import Stepper
 
-    def draw(stepper, *_):
-        with (folder / f"draws{stepper.engine.world.rank}").open("a") as file:
+    def draw(job, _step):
+        with (folder / f"draws{job.world.rank}").open("a") as file:
             print(random.random(), np.random.rand(), torch.rand(1).item(), file=file)
 
     folder.mkdir(exist_ok=True)
-    faults.after(Stepper, "complete", draw)
-    return main(argv)
+    faults.in_hook("after_step", draw)
+    return faults.main(argv)
 
 
 def test_each_ranks_own_generators_go_on_where_they_were(lab):
@@ -131,11 +129,9 @@ def test_microbatches_draw_different_dropout_masks(tmp_path):
 
 
 def counting_losses(argv):
-    from olmo_resume.trainer.step import Stepper
-
-    def count(_stepper, _data, measured):
-        line = f"distinct losses: {len(set(measured.instance_losses.round(5)))}\n"
+    def count(_job, step):
+        line = f"distinct losses: {len(set(step.instance_losses.round(5)))}\n"
         os.write(1, line.encode())  # In one write, or the ranks' words would interleave.
 
-    faults.after(Stepper, "complete", count)
-    return main(argv)
+    faults.in_hook("after_step", count)
+    return faults.main(argv)

@@ -185,7 +185,7 @@ def test_a_node_that_missed_a_branch_gets_its_rows(lab, tmp_path):
 
 def pausing_at_step_three(argv):
     faults.at_step(3, lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
-    return main(argv)
+    return faults.main(argv)
 
 
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path}-old")])

@@ -7,14 +7,14 @@ import pytest
 
 from olmo_resume.distributed import determinism
 from olmo_resume.train import main
-from olmo_resume.trainer import main as job
+from olmo_resume.trainer import main as trainer_main
 from tests.runs import Lab
 from tests.trainer import faults
 
 
 def giving_memory_back(argv):
     """The freed memory that the trainer keeps moves its peak by a tenth from run to run."""
-    job.keep_freed_memory = lambda: None
+    trainer_main.keep_freed_memory = lambda: None
     ctypes.CDLL(None).mallopt(determinism._M_MMAP_THRESHOLD, 128 << 10)
     return main(argv)
 
@@ -32,14 +32,12 @@ def test_a_resume_needs_no_more_memory_than_a_fresh_run(tmp_path):
 
 
 def reporting_memory(argv):
-    from olmo_resume.trainer.step import Stepper
-
-    def report(stepper):
-        if stepper.state.progress.step in (550, 2450):
+    def report(job):
+        if job.state.progress.step in (550, 2450):
             print("resident:", psutil.Process().memory_info().rss, flush=True)
 
-    faults.after(Stepper, "read", report)
-    return main(argv)
+    faults.after_each_read(report)
+    return faults.main(argv)
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ import torch
 
 from olmo_resume.commands.export.writing import open_any
 from olmo_resume.commands.main import main as cli
-from olmo_resume.train import main
 from olmo_resume.trainer.callbacks.speed import peak_flops
 from olmo_resume.trainer.preflight.microbatch import search
 from tests.runs import Lab, assert_same_run, contents, exact_rows, saved_bytes
@@ -271,7 +270,6 @@ def counting_waits(argv):
     from olmo_resume.distributed.transfer import Fetch
     from olmo_resume.distributed.world import World
     from olmo_resume.kernels import adamw
-    from olmo_resume.trainer.step import Stepper
 
     waits, unread, plain = [], [], adamw.torch_adamw
 
@@ -291,8 +289,8 @@ def counting_waits(argv):
         plain(*arguments, **settings)
         del waits[count:]  # Adam's counts are on the host.
 
-    def begin(stepper):
-        if stepper.state.progress.step in (2, 3):
+    def begin(job):
+        if job.state.progress.step in (2, 3):
             os.write(1, f"waits: {waits}\n".encode())
         waits.clear()
 
@@ -301,9 +299,9 @@ def counting_waits(argv):
     faults.after(Fetch, "get", got)
     for name in ("gather", "broadcast", "any"):
         faults.after(World, name, lambda *_: waits.append("host collective"))
-    faults.after(Stepper, "read", begin)
+    faults.after_each_read(begin)
     with Counter():
-        return main(argv)
+        return faults.main(argv)
 
 
 def test_a_step_waits_for_the_device_once(lab):

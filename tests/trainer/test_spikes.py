@@ -183,7 +183,7 @@ def test_a_rollback_keeps_what_a_setting_did_that_has_left_the_config(planted):
 def killed_before_the_copy(argv):
     from olmo_resume.resume.folder import rollback_target
 
-    rollback_target.ensure = lambda folder, *_: (
+    rollback_target.ensure = lambda folder, *_, **__: (
         folder.store.wait(),
         os.kill(os.getpid(), signal.SIGKILL),
     )

@@ -34,6 +34,7 @@ from olmo_resume.distributed.world import World, join_world
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.resume.compare import refuse_other_model
+from olmo_resume.resume.saved import SavedRun
 from olmo_resume.storage import hub
 from olmo_resume.storage.files import redact
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, indexes_of
@@ -225,7 +226,8 @@ class _Scorer:
         engine, environment = self.engine, source.description.environment
         for note in source.notes if engine.world.rank == 0 else ():
             log.info("%s: %s", source.location, note)
-        refuse_other_model(engine, source, [], "Leave out the overrides of the model's shape.")
+        advice = "Leave out the overrides of the model's shape."
+        refuse_other_model(SavedRun.of(source), engine.spec.shapes.weights, advice)
         with engine.world.raise_on_all_ranks():
             for line in self._doubts(source) if engine.world.rank == 0 else ():
                 log.warning("%s", line)

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,17 +36,22 @@ from olmo_resume.distributed.world import join_world
 from olmo_resume.errors import CheckpointError, OlmoResumeError, UserError
 from olmo_resume.launch.local import LocalJob
 from olmo_resume.launch.stopping import StopWatcher
+from olmo_resume.resume.compare import continuation_of
+from olmo_resume.resume.data_change import FILE_SETTINGS
 from olmo_resume.resume.folder.decisions import read_decisions
+from olmo_resume.resume.saved import TRAINING_CALLBACKS
+from olmo_resume.resume.steering import Steering
 from olmo_resume.runs import history
 from olmo_resume.runs.compare import first_mismatch
 from olmo_resume.runs.recorder import Recorder
 from olmo_resume.runs.sinks.base import Sink
 from olmo_resume.runs.timeline import Timeline, put
 from olmo_resume.storage.files import write_atomically
-from olmo_resume.trainer.build import build_trainer
-from olmo_resume.trainer.callbacks.saved import TRAINING_CALLBACKS
-from olmo_resume.trainer.data.compare import FILE_SETTINGS
+from olmo_resume.trainer.candidate import candidate_of, read_saved
+from olmo_resume.trainer.job import Job
+from olmo_resume.trainer.loop import Loop
 from olmo_resume.trainer.main import prepare_process
+from olmo_resume.trainer.switch import from_checkpoint, switch
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
@@ -192,33 +198,42 @@ def _replay_as_rank(config: TrainConfig, folder: Path, checkpoint: Path, output:
         recorder = Recorder(config, world)
         recorder.console = Sink()  # Under torchrun, the output is the command's own.
         try:
-            start, loop = build_trainer(
-                config, world, recorder, StopWatcher(), lambda _: None, cleanup
+            job = Job(
+                config,
+                world,
+                recorder=recorder,
+                watcher=StopWatcher(),
+                beat=lambda _: None,
+                cleanup=cleanup,
             )
-            steering = world.on_rank_zero(lambda: _last_steering(folder))
+            later = world.on_rank_zero(lambda: _last_steering(folder))
 
             def load(source: Source) -> list[str]:
-                continuation = start.restorer.reconcile(source, own=True, toward=steering)
-                start.restorer.restore(source, continuation)
+                saved = read_saved(job, source)
+                candidate = candidate_of(job, source, saved, own=True, replaying=later)
+                continuation = continuation_of(candidate)
+                restore = partial(from_checkpoint, source=source, continuation=continuation)
+                switch(job, continuation.stage, restore)
                 return continuation.drift
 
-            drift = start.folder.store.restore(str(checkpoint), load)
-            loop.state.steering.rollbacks = read_decisions(folder) or loop.state.steering.rollbacks
+            drift = job.store.restore(str(checkpoint), load)
+            job.state.steering.rollbacks = read_decisions(folder) or job.state.steering.rollbacks
             recorder.open("replay")
-            with closing(loop):
+            with closing(Loop(job)) as loop:
                 loop.train(saves_last=False)
-            result = world.on_rank_zero(lambda: _compare(folder, start.folder.path, config.stop_at))
+            result = world.on_rank_zero(lambda: _compare(folder, job.folder.path, config.stop_at))
             result |= {"ranks": world.size, "drift": drift}
         except OlmoResumeError as error:
             result = {"error": str(error), "exit_code": error.exit_code}
         write_atomically(output, json.dumps(result), durable=False)
 
 
-def _last_steering(folder: Path) -> dict[str, Any] | None:
+def _last_steering(folder: Path) -> Steering | None:
     """It says what acted at a checkpoint from an earlier folder, which no event here does."""
     with suppress(CheckpointError):
         saved = local_steps(folder)
-        return read_manifest(str(saved[max(saved)])).description.parts.get("steering")
+        part = read_manifest(str(saved[max(saved)])).description.parts.get("steering")
+        return Steering.from_part(part) if part else None
     return None
 
 

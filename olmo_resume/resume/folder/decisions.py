@@ -6,8 +6,6 @@ from pathlib import Path
 
 from olmo_resume.checkpoint.branches import run_tag
 from olmo_resume.checkpoint.catalog import Catalog
-from olmo_resume.distributed.digests import as_hex
-from olmo_resume.resume.decide import still_holds
 from olmo_resume.resume.folder import logs
 from olmo_resume.resume.folder.run_folder import RunFolder
 from olmo_resume.resume.steering import Rollback
@@ -18,30 +16,13 @@ log = logging.getLogger(__name__)
 DECISIONS = "rollbacks.json"
 
 
-def recipe_of(settings_digest: str, rollbacks: list[Rollback]) -> str:
-    """A digest of all that makes a branch's steps differ from the run's first settings."""
-    return as_hex(settings_digest, json.dumps(rollbacks, sort_keys=True))
-
-
-def rollbacks_ahead(
-    folder: RunFolder, catalog: Catalog, made: list[Rollback], settings_digest: str, step: int
-) -> list[Rollback]:
-    """The rollbacks that were decided after the checkpoint of `step` was saved, and follow from it.
-
-    Others are dropped. That loses only time: if the spike is still there, the run meets it again
-    and decides the same.
-    """
+def written_decisions(folder: RunFolder, catalog: Catalog) -> list[list[Rollback]]:
+    """Each disk's, and the remote folder's. Collective."""
     found, run = folder.on_each_disk(read_decisions), run_tag(catalog.run_id)
     if (remote := folder.store.remote) and not catalog.outage:
         uploaded = folder.world.on_rank_zero(lambda: logs.read_uploaded(remote.url, run, DECISIONS))
         found.append(_parse(uploaded, f"The uploaded {DECISIONS}"))
-    fitting = []
-    for written in found:
-        before, ahead = written[: len(made)], written[len(made) :]
-        follow = all(r["branch"] == settings_digest and r["to_step"] >= step for r in ahead)
-        if before == made and follow and still_holds(catalog, recipe_of(settings_digest, written)):
-            fitting.append(ahead)
-    return max(fitting, key=len, default=[])
+    return found
 
 
 def write_decisions(folder: RunFolder, decisions: list[Rollback]) -> None:

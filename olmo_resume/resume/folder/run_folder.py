@@ -23,7 +23,6 @@ from olmo_resume.runs import history
 from olmo_resume.runs.recorder import Recorder
 from olmo_resume.storage import activity, disks, links
 from olmo_resume.storage.files import Lock, locking, write_atomically
-from olmo_resume.trainer.callbacks.base import Callback, Step
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -55,7 +54,8 @@ def locked(folder: Path) -> Iterator[Callable[[], None]]:
         if empty := layout.emptied_steps(folder):
             log.warning(
                 "Passing over %s in %s: there is no file in there. Has the disk been purged?",
-                *(", ".join(empty), folder),
+                ", ".join(empty),
+                folder,
             )
         yield lambda: _check_held(folder, held.fileno())
 
@@ -161,6 +161,11 @@ class RunFolder:
             self.recorder.log.check_folder = self.store.check_folder
             links.sign_lock(self.path)
 
+    def take_over_if_pending(self) -> None:
+        take_over, self.pending = self.pending, None
+        if take_over:
+            take_over()
+
     def write(self, name: str, content: str) -> None:
         self.on_each_disk(lambda path: self._write(path / name, content))
 
@@ -202,18 +207,3 @@ def _lost_steps(folder: Path, step: int) -> list[history.Span]:
     """A run that began in another folder has its earlier rows there."""
     began = min((event["step"] for event in history.read_events(folder)[:1]), default=0)
     return history.without([(began + 1, step)], history.logged_steps(folder))
-
-
-@dataclass
-class TakeOverAtFirstStep(Callback):
-    """Takes the folder over at the first step, where the plan said to wait for one."""
-
-    folder: RunFolder
-
-    def after_step(self, step: Step) -> None:
-        self.before_rollback()
-
-    def before_rollback(self) -> None:
-        take_over, self.folder.pending = self.folder.pending, None
-        if take_over:
-            take_over()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -38,8 +38,8 @@ class UserCallbacks(Callback):
     """One callback that stands for all of the user's. With none, it costs a step nothing."""
 
     parts: SavedCallbacks
-    engine: TransformerEngine
     recorder: Recorder
+    engine: TransformerEngine = field(init=False)  # The present trainer's.
     kept_step: int | None = None  # The last whose checkpoint a callback asked to have kept.
     _update: Update | None = None
     _rolled_back: bool = False
@@ -65,14 +65,14 @@ class UserCallbacks(Callback):
             yield
         engine.model.reshard()  # It may have run the model forward.
 
-    def _agree(self, hook: str, occasion: HookContext) -> None:
+    def _agree(self, hook: str, context: HookContext) -> None:
         """A request that one rank alone has made holds for all."""
         world = self.engine.world
-        if self.defines(hook) and world.any(bool(occasion.requests)):
-            found = world.gather((occasion.requests, occasion.keep))
-            occasion.requests = [request for requests, _ in found for request in requests]
+        if self.defines(hook) and world.any(bool(context.requests)):
+            found = world.gather((context.requests, context.keep))
+            context.requests = [request for requests, _ in found for request in requests]
             if any(keep for _, keep in found):
-                self.kept_step = occasion.number
+                self.kept_step = context.number
 
     def show_model(self) -> None:
         for part in self.parts:
@@ -128,7 +128,7 @@ class UserCallbacks(Callback):
         if any(p.defines("after_step") and p.callback.changes_training is not False for p in parts):
             engine.take_digests()  # It may have changed the weights.
             assert recorder.open_row is not None
-            recorder.open_row = recorder.open_row._replace(digests=engine.digests)
+            recorder.open_row = recorder.open_row._replace(digests=engine.digests.get)
 
     def weights_to_evaluate(self) -> dict[str, Mapping[str, Tensor]]:
         found: dict[str, Mapping[str, Tensor]] = {}

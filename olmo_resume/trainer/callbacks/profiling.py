@@ -3,7 +3,7 @@
 import cProfile
 import logging
 import pstats
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from olmo_resume.config import TrainConfig
-from olmo_resume.engine.engine import Engine
 from olmo_resume.trainer.callbacks.base import Callback, Step
 
 log = logging.getLogger(__name__)
@@ -23,8 +22,8 @@ _FIRST_PROFILED, _PROFILED_STEPS = 6, 3  # Counted from this start, so that warm
 class Profiler(Callback):
     """For rank 0 alone."""
 
-    def __init__(self, config: TrainConfig, engine: Engine) -> None:
-        self._config, self._engine, self._folder = config, engine, Path(config.save_folder)
+    def __init__(self, config: TrainConfig, model: Callable[[], torch.nn.Module]) -> None:
+        self._config, self._model, self._folder = config, model, Path(config.save_folder)
         self._profilers, self._traces = ExitStack(), ExitStack()
 
     def on_start(self, number: int) -> None:
@@ -40,8 +39,7 @@ class Profiler(Callback):
             if config.python_profiling:
                 self._profilers.enter_context(_python_profile(folder / "profiler", number))
         if number in (config.module_outputs_save_steps or ()):
-            module = self._engine.model.module
-            self._traces.enter_context(_traced(module, folder / "traces" / f"step{number}"))
+            self._traces.enter_context(_traced(self._model(), folder / "traces" / f"step{number}"))
 
     def after_step(self, step: Step) -> None:
         self._traces.close()

@@ -17,14 +17,13 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import Engine
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.engine.user_part import UserPart
+from olmo_resume.resume.saved import TRAINING_CALLBACKS
 from olmo_resume.trainer.callbacks import by_parameter
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.matching import Identity, match, part_names
 
 log = logging.getLogger(__name__)
 
-# Under this key a checkpoint's environment lists the callbacks without which it is another run.
-TRAINING_CALLBACKS = "training_callbacks"
 ROSTER = "callbacks"  # The part that says whose state each callback's part is.
 
 Entry = dict[str, Any]  # A callback's `name` and `args`, as a checkpoint stores them.
@@ -116,8 +115,8 @@ class SavedCallbacks:
 
     optional = True
 
-    def __init__(self, config: TrainConfig | None = None) -> None:
-        self._config = config = config or TrainConfig()
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
         self._entries: list[Entry] = [
             {"name": each["name"], "args": each["args"]}
             for each in config_to_dict(config)["callbacks"]
@@ -257,12 +256,3 @@ def _notes_on_match(now: Identity, then: Identity, entry: Entry, step: int) -> I
         yield f"{_in_words(now)} goes on with the state that {_in_words(then)} saved."
     if (last := entry.get("left_out_after", step)) < step:
         yield f"{_in_words(now)} is back with its state of step {last}, and has missed the rest."
-
-
-def training_alike(then: Sequence[Entry], now: Sequence[Entry]) -> bool:
-    """Of two lists of `TRAINING_CALLBACKS`. A class may have moved to another module."""
-
-    def essentials(entries: Sequence[Entry]) -> list[tuple[str, Mapping[str, Any]]]:
-        return [(each.class_name, each.args) for each in map(_identity, entries)]
-
-    return essentials(reconciled(list(then), list(now))) == essentials(now)

@@ -32,6 +32,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
+        self.step_began = time.perf_counter()
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
@@ -46,26 +47,21 @@ class Speedometer(Callback):
     def __init__(
         self, config: TrainConfig, engine: TransformerEngine, device_name: str, stopwatch: Stopwatch
     ) -> None:
-        self._engine, world = engine, engine.world
+        self._stopwatch, world = stopwatch, engine.world
         self._ranks, self._on_gpu = world.size, world.device.type == "cuda"
-        self._config = config
         self._peak = config.speed_monitor.gpu_flops_available or peak_flops(device_name)
         self._window: deque[float] = deque(maxlen=config.speed_monitor.window_size)
-        self._steps, self._spent = 0, stopwatch.seconds
-        self.follow_stage()
-
-    def follow_stage(self) -> None:
-        config = self._config
+        self._steps = 0
         self._tokens = config.global_train_batch_size * config.model.max_sequence_length
-        self._flops_per_token = self._engine.flops_per_token
-        self._window.clear()
+        self._flops_per_token = engine.flops_per_token
 
     def on_start(self, number: int) -> None:
-        self._last = time.perf_counter()
+        self._stopwatch.step_began = time.perf_counter()
 
     def after_step(self, step: Step) -> None:
-        now, spent = time.perf_counter(), self._spent
-        seconds, self._last = now - self._last - spent["checkpoint"] - spent["evaluation"], now
+        now, spent = time.perf_counter(), self._stopwatch.seconds
+        seconds = now - self._stopwatch.step_began - spent["checkpoint"] - spent["evaluation"]
+        self._stopwatch.step_began = now
         self._steps += 1
         if self._steps == 2:
             self._window.clear()  # The first step also paid for warming up.

@@ -1,4 +1,4 @@
-"""How the data differs from a checkpoint's, and whether its position can be carried over."""
+"""Reads what it takes to tell how the data differs from a checkpoint's."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -6,93 +6,86 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import Change
-from olmo_resume.config.keys import value_at
 from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import fingerprint
 from olmo_resume.data.index import DataIndex
-from olmo_resume.data.mixture.changes import DataChanges, changes_between
+from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.listing import sizes_of
-from olmo_resume.errors import DataError, StorageError
+from olmo_resume.errors import DataError
+from olmo_resume.resume.data_change import DataChange, HashComparison, judge_edit
+from olmo_resume.resume.saved import SavedRun
 from olmo_resume.storage.remote import local_path
 from olmo_resume.storage.retry import is_requeued
 from olmo_resume.trainer.data.files import TrainingData
-from olmo_resume.trainer.data.hashes import Comparison
 
-FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
 # With these, the same files give other instances.
 _CUTS = ("model.max_sequence_length", "data.chunk_size", "data.packing")
 _BYTES_COMPARED = 1 << 16
-_NOTHING = DataChanges([], [], {})
-
-
-class DataChange(NamedTuple):
-    earlier: DataIndex  # What the checkpoint's position counts in.
-    changes: DataChanges = _NOTHING
-    settings: tuple[Change, ...] = ()  # The same, as the config's old and new values.
-    refused: tuple[str, ...] = ()  # Why the position cannot be kept.
-    is_edit: bool = False  # Whether `data.on_change: continue` would keep it.
-    renamed: tuple[tuple[str, str], ...] = ()  # Files that are taken on trust to be the same.
-    hashes: Comparison = Comparison()
-
-    @property
-    def alters_training(self) -> bool:
-        return bool(self.changes.files or self.changes.weights)
 
 
 def compare_data(
     source: Source,
+    saved: SavedRun,
     data: TrainingData,
-    changes: list[Change],
-    warn: Callable[..., None],
     *,
+    changes: list[Change],
     may_edit: bool,
+    warn: Callable[..., None],
 ) -> DataChange:
     """`changes` are those of the settings. Collective."""
-    saved, now = source.description, config_to_dict(data.config)
     if saved.progress is None:
-        return DataChange(data.index)
+        return DataChange(earlier=data.index)
+    found = _compare(source, saved, data, changes=changes, may_edit=may_edit, warn=warn)
+    return replace(found, away=_file_that_is_away(saved, data.index)) if found.refused else found
+
+
+def _compare(
+    source: Source,
+    saved: SavedRun,
+    data: TrainingData,
+    *,
+    changes: list[Change],
+    may_edit: bool,
+    warn: Callable[..., None],
+) -> DataChange:
+    world, index = data.files.world, data.index
     reorders = [change for change in changes if change.kind == "data"]
     told = tuple(f"{c.key} was {c.old!r} and is now {c.new!r}" for c in reorders)
-    has_files = bool(data.index.files and (saved.data_index.files or paths_in(saved.config)))
+    had_files = saved.index is not None and bool(saved.index.files)
+    has_files = bool(index.files and (had_files or paths_in(saved.config)))
     can_edit = has_files and all(change.key in _CUTS for change in reorders)
     if told and not (can_edit and may_edit):
-        return DataChange(data.index, refused=told, is_edit=can_edit)
-    if not saved.data and not (
-        can_edit and may_edit and (told or paths_in(saved.config) != paths_in(now))
-    ):
-        return _by_name(source, data)._replace(is_edit=can_edit)
-    earlier = saved.data_index if saved.data else _index_earlier(source, data, warn)
-    if unlike := data.world.broadcast(source.data_differences(earlier)):
-        return DataChange(data.index, refused=tuple(unlike))
-    hashes = Comparison()
-    if saved.data_index.files and data.index.files:
-        arrays, step = data.dataset.arrays, saved.progress.step
-        hashes = data.hashes.compare(earlier, data.index, arrays, step, source.location)
+        return DataChange(earlier=index, refused=told, is_edit=can_edit)
+    if (earlier := saved.index) is None:
+        is_edited = told or paths_in(saved.config) != paths_in(config_to_dict(data.config))
+        if not (can_edit and may_edit and is_edited):
+            return replace(_by_name(source, data), is_edit=can_edit)
+        earlier = _index_earlier(source, data, warn)
+    if unlike := world.broadcast(source.data_differences(earlier)):
+        return DataChange(earlier=index, refused=tuple(unlike))
+    hashes = HashComparison()
+    if had_files and index.files:
+        arrays = data.dataset.arrays
+        hashes = data.files.hashes.compare(earlier, index, arrays, saved.step, saved.location)
         earlier = with_hashes(earlier, hashes.earlier_hashes) if hashes.earlier_hashes else earlier
-    found = data.world.broadcast(changes_between(earlier, data.index))
-    if (refused := (*found.files, *hashes.objections)) and not (can_edit and may_edit):
-        return DataChange(data.index, refused=refused, is_edit=can_edit)
-    values = ((key, value_at(saved.config, key), value_at(now, key)) for key in FILE_SETTINGS)
-    settings = tuple(Change(*each, "data") for each in values if each[1] != each[2])
-    return DataChange(
-        earlier, found, settings if found.files or found.weights else (), hashes=hashes
-    )
+    found = world.broadcast(changes_between(earlier, index))
+    return judge_edit(earlier, found, hashes, can_edit=can_edit, may_edit=may_edit)
 
 
-def check_for_outage(earlier: DataIndex, now: DataIndex) -> None:
+def _file_that_is_away(saved: SavedRun, now: DataIndex) -> str | None:
     """A pattern leaves out a file that is away. In a requeued job that is not the user's doing."""
-    was, listed = ({file["path"] for file in each.files} for each in (earlier, now))
-    for path in sorted(was - listed) if is_requeued() else ():
+    if saved.index is None or not is_requeued():
+        return None
+    was, listed = ({file["path"] for file in each.files} for each in (saved.index, now))
+    for path in sorted(was - listed):
         if (local := local_path(path)) and not os.path.exists(local):
-            raise StorageError(
-                f"The data file {path} is missing at the start of a requeued job. Check its disk, "
-                "or put it back."
-            )
+            return path
+    return None
 
 
 def _by_name(source: Source, data: TrainingData) -> DataChange:
@@ -109,9 +102,9 @@ def _by_name(source: Source, data: TrainingData) -> DataChange:
         found.append(f"it has read {saved.progress.position:,} of {data.instances:,} instances")
     found = found or source.data_differences(data.index)
     pairs = [*zip(paths_in(saved.config), paths_in(config_to_dict(config)), strict=False)]
-    found = found or data.world.on_rank_zero(lambda: _unlike_the_originals(pairs))
+    found = found or data.files.world.on_rank_zero(lambda: _unlike_the_originals(pairs))
     renamed = tuple((was, now) for was, now in zip(old, new, strict=False) if was != now)
-    return DataChange(data.index, refused=tuple(found), renamed=renamed)
+    return DataChange(earlier=data.index, refused=tuple(found), renamed=renamed)
 
 
 def _unlike_the_originals(pairs: list[tuple[str, str]]) -> list[str]:
@@ -154,12 +147,14 @@ def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]
     saved, config = source.description.config, data.config
     paths, names = paths_in(saved), _file_names(saved)
     listed = {file["path"]: file for file in data.index.files}
-    found, moved = data.world.broadcast(_among(listed, paths, names))
+    found, moved = data.files.world.broadcast(_among(listed, paths, names))
     if moved:
         warn(
             "%d DATA FILE(S) LIE ELSEWHERE than in %s: %s is taken to be %s. Only their names "
             "were recorded, and not their content.",
-            *(len(moved), source.location, *moved[0]),
+            len(moved),
+            source.location,
+            *moved[0],
         )
     length = saved.get("model", {}).get("max_sequence_length", config.model.max_sequence_length)
     if others := [path for path in dict.fromkeys(paths) if path not in found]:
@@ -168,7 +163,9 @@ def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]
         )
         model = replace(config.model, max_sequence_length=length)
         try:
-            more = data.index_of(replace(config, data=only, model=model, global_train_batch_size=0))
+            more = data.files.index_of(
+                replace(config, data=only, model=model, global_train_batch_size=0)
+            )
         except DataError as error:
             raise DataError(
                 f"The order of {source.location} depends on the size of each file that it was "

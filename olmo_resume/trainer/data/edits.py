@@ -7,17 +7,17 @@ from olmo_resume.data.mixture.forecast import Outlook, Phase, forecast
 from olmo_resume.data.mixture.listing import numbering
 from olmo_resume.optim.schedule import spans
 from olmo_resume.trainer.data.files import TrainingData
-from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.state import Parts, Timetable, TrainState
 
 
-def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> None:
+def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> TrainState:
     """Go on in `data` from a state that counts in `old`. Collective.
 
     A resume and a stage both come here, which is why the one equals the other.
     """
-    config, new, before = data.config, data.index, state.mixture.current
+    config, new, before = data.config, data.index, state.parts.mixture.current
     size = config.global_train_batch_size
-    with data.world.raise_on_all_ranks():
+    with data.files.world.raise_on_all_ranks():
         after = edited(
             before,
             state.progress,
@@ -25,22 +25,28 @@ def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> None:
             new,
             seed=config.data_seed,
             batch_size=size,
-            lists=data.lists,
+            lists=data.files.lists,
             dataset=data.dataset,
         )
     # Paths tell copies of a file apart, and another node may have others.
-    state.mixture.current, state.progress = data.world.broadcast(after)
-    data.follow(state.mixture.current)
-    if not old.files or not new.files:
-        return
-    changes = data.world.broadcast(changes_between(old, new))
-    stats, tokens = state.batch_stats, state.mixture.tokens
+    state.parts.mixture.current, progress = data.files.world.broadcast(after)
+    data.follow(state.parts.mixture.current)
+    if old.files and new.files:
+        _follow_the_files(data, state.parts, old)
+    return state.at(progress)
+
+
+def _follow_the_files(data: TrainingData, parts: Parts, old: DataIndex) -> None:
+    """Bring what is counted by source or by file up to date, and note the edit for the log."""
+    new = data.index
+    changes = data.files.world.broadcast(changes_between(old, new))
+    stats, tokens = parts.batch_stats, parts.mixture.tokens
     kept = {name: count for name, count in tokens.items() if name not in changes.names}
-    state.mixture.tokens = kept | {
+    parts.mixture.tokens = kept | {
         to: tokens[was] for was, to in changes.names.items() if was in tokens
     }
     if changes.in_words:
-        data.edits.append((old, changes.in_words))
+        data.files.edits.append((old, changes.in_words))
     if changes.files or changes.weights:
         stats.reset()  # What was usual need not be now.
     else:
@@ -48,12 +54,12 @@ def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> None:
         stats.rename_sources(dict(zip(*paths, strict=True)))
 
 
-def look_ahead(timetable: Timetable) -> dict[str, Outlook]:
+def look_ahead(data: TrainingData, timetable: Timetable) -> dict[str, Outlook]:
     """Open the data of each stage to come, and refuse a run that it cannot fill. Collective."""
-    data, config = timetable.data, timetable.config
+    config = timetable.config
     phases = [
-        Phase(data.index_of(each), start, steps or 0, each.global_train_batch_size)
+        Phase(data.files.index_of(each), start, steps or 0, each.global_train_batch_size)
         for each, start, steps, _ in spans(config, timetable.next_start, data.instances)
     ]
-    now = timetable.state.mixture.current, data.index
+    now = timetable.state.parts.mixture.current, data.index
     return forecast(*now, phases, config.data_seed, timetable.skipped_ranges)

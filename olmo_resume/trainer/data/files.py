@@ -4,15 +4,15 @@ import os
 import shutil
 import uuid
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from pathlib import Path
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import DataConfig, TrainConfig
 from olmo_resume.data.corpus import list_entries, open_parts
-from olmo_resume.data.dataset import index_data, open_dataset
+from olmo_resume.data.dataset import Dataset, index_data, open_dataset
 from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import Sampler, index_files
 from olmo_resume.data.index import DataIndex
@@ -25,83 +25,79 @@ from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
+from olmo_resume.resume.data_change import HashComparison
 from olmo_resume.runs.recorder import Recorder
-from olmo_resume.trainer.data.hashes import Comparison, DataHashes, pooled, refuse_other_data
+from olmo_resume.trainer.data.hashes import DataHashes, pooled, refuse_other_data
 
 
-class TrainingData:
-    """The data of the settings in force. A stage replaces its attributes, so keep none of them."""
-
-    order: EpochOrder | MixtureOrder  # As `follow` chose it.
+class DataFiles:
+    """What a job knows of its files, whichever stage reads them. Its methods are collective."""
 
     def __init__(
         self, config: TrainConfig, world: World, recorder: Recorder, cleanup: ExitStack
     ) -> None:
-        self.config, self.world = config, world
+        self.world = world
         folder = Path(config.save_folder, "train_data")
-        self._folder = None if config.dry_run else folder
+        kept_in = None if config.dry_run else folder
         self.hashes = DataHashes(world, recorder, folder, dry_run=config.dry_run)
         cleanup.callback(self.hashes.close)
-        self.lists = cleanup.enter_context(closing(UnreadLists(self._folder)))
-        self.packs = PackStore(self._folder, elsewhere=[folder] if config.dry_run else [])
+        self.lists = cleanup.enter_context(closing(UnreadLists(kept_in)))
+        self.packs = PackStore(kept_in, elsewhere=[folder] if config.dry_run else [])
         # The edits that are not in the log yet: the data before each, and what changed.
         self.edits: list[tuple[DataIndex, list[str]]] = []
+        self.logged_order: object = None  # The one that the log's last `data` event is of.
         # What the weights take ids for: by their origin, and by all the data that they have met.
         self.tokenizer: KnownTokenizer | None = None
         self._indexes: dict[object, DataIndex] = {}
         self._unparsed: frozenset[str] = frozenset()
+        self._last: TrainingData | None = None
         spare = Path(os.environ.get("TMPDIR") or "/tmp", world.broadcast(f"order-{uuid.uuid4()}"))
         if world.leads_node:
             cleanup.callback(shutil.rmtree, spare, ignore_errors=True)
-        self._epoch_order = lru_cache(1)(partial(EpochOrder, self._folder, spare=spare))
+        self.epoch_order = lru_cache(1)(partial(EpochOrder, kept_in, spare=spare))
 
-    def open(self) -> None:
-        """Open what the config names, unless a stage has. Collective."""
-        if not hasattr(self, "dataset"):
-            self.reopen()
-
-    def reopen(self) -> None:
-        """Open what the config now names. Collective."""
-        config, self.index = self.config, self.index_of(self.config)
+    def open(self, config: TrainConfig) -> "TrainingData":
+        """The data of these settings. It shares the last one's dataset, if that serves."""
+        last = self._last
+        if last and not self.world.any(_read_from(last.config) != _read_from(config)):
+            self._last = replace(last, config=config)
+            return self._last
+        index = self.index_of(config)
         with self.world.raise_on_all_ranks():
-            self.dataset = open_dataset(config.data, config.model, self.index, self.packs)
-        self._pass_hashes_on()
-        self.instances = instances_in_use(self.index)  # In an epoch.
-        self.table = FileTable(self.index) if self.index.sources else None
-        if own := KnownTokenizer.recorded_in(self.index):
+            dataset = open_dataset(config.data, config.model, index, self.packs)
+        self._last = data = TrainingData(
+            config=config,
+            files=self,
+            index=index,
+            dataset=dataset,
+            instances=instances_in_use(index),
+            table=FileTable(index) if index.sources else None,
+        )
+        data.pass_hashes_on()
+        if own := KnownTokenizer.recorded_in(index):
             may_differ = config.tokenizer.on_mismatch == "continue"
             self.tokenizer = (
                 self.tokenizer.followed_by(own) if self.tokenizer and not may_differ else own
             )
+        return data
 
-    def begin_hashing(self, comparison: Comparison) -> None:
-        """Once the start has indexed the stages to come. Collective."""
-        indexes = [self.index, *self._indexes.values()]
-        self.hashes.begin(
-            indexes, comparison, accepts_changes=self.config.data.on_change == "continue"
-        )
-        self._pass_hashes_on()
-
-    def describe(self) -> DataIndex:
-        """For a checkpoint: the index, with its hashes and the weights' tokenizer. Collective."""
-        described = self.hashes.describe(self.index)
-        self._pass_hashes_on()
-        return replace(described, tokenizer=self.tokenizer.plain()) if self.tokenizer else described
-
-    def _pass_hashes_on(self) -> None:
-        if self.hashes.known and self.index.files:
-            self.dataset.use_hashes(with_hashes(self.index, self.hashes.known))
-
-    def read_headers_as_in(self, saved: Description | None) -> bool:
-        """Read each file as this checkpoint did. Say if that changes anything. Collective."""
-        samples = upgrade.samples_read_raw(saved, self.index)
-        before, self._unparsed = self._unparsed, samples
-        if changes := self.world.any(bool((before ^ samples) & upgrade.raw_samples(self.index))):
-            self.reopen()
+    def read_headers_as_in(self, saved: Description | None, config: TrainConfig) -> bool:
+        """From now on, read each file as this checkpoint did. Say if that changes the config's."""
+        index = self.open(config).index
+        before, self._unparsed = self._unparsed, upgrade.samples_read_raw(saved, index)
+        if changes := self.world.any(bool((before ^ self._unparsed) & upgrade.raw_samples(index))):
+            self._last = None
         return changes
 
+    def begin_hashing(self, data: "TrainingData", comparison: HashComparison) -> None:
+        """Once the start has indexed the stages to come."""
+        accepts_changes = data.config.data.on_change == "continue"
+        indexes = [data.index, *self._indexes.values()]
+        self.hashes.begin(indexes, comparison, accepts_changes=accepts_changes)
+        data.pass_hashes_on()
+
     def index_of(self, config: TrainConfig) -> DataIndex:
-        """The sizes and fingerprints of the files of any stage, read once a job. Collective."""
+        """The sizes and fingerprints of the files of any stage, read once a job."""
         data, length = config.data, config.model.max_sequence_length
         with self.world.raise_on_all_ranks():
             cut = length, data.chunk_size, data.packing, data.generate_doc_lengths
@@ -119,14 +115,42 @@ class TrainingData:
             )
         return found
 
+
+def _read_from(config: TrainConfig) -> tuple[DataConfig, int]:
+    """Of all that a stage may set, what a dataset depends on."""
+    return config.data, config.model.max_sequence_length
+
+
+@dataclass(kw_only=True)
+class TrainingData:
+    """The data of one stage's settings."""
+
+    config: TrainConfig
+    files: DataFiles
+    index: DataIndex
+    dataset: Dataset
+    instances: int  # In an epoch.
+    table: FileTable | None  # Of a mixture.
+    order: EpochOrder | MixtureOrder = field(init=False, repr=False)  # Set as the state is loaded.
+
     def follow(self, mixture: Mixture | None) -> None:
         """Take the batches from this mixture, or with None in OLMo's order."""
-        self.order = MixtureOrder(mixture, self.lists) if mixture else self.plain_order(self.index)
+        lists = self.files.lists
+        self.order = MixtureOrder(mixture, lists) if mixture else self.plain_order(self.index)
         self.dataset = self.dataset.following(mixture)
 
-    def plain_order(self, found: DataIndex) -> EpochOrder:
-        seed, chunk_size = self.config.data_seed, found.chunk_size
-        return self._epoch_order(found.instances, seed, chunk_size)
+    def plain_order(self, index: DataIndex) -> EpochOrder:
+        return self.files.epoch_order(index.instances, self.config.data_seed, index.chunk_size)
+
+    def describe(self) -> DataIndex:
+        """For a checkpoint: the index, with its hashes and the weights' tokenizer. Collective."""
+        described, tokenizer = self.files.hashes.describe(self.index), self.files.tokenizer
+        self.pass_hashes_on()
+        return replace(described, tokenizer=tokenizer.plain()) if tokenizer else described
+
+    def pass_hashes_on(self) -> None:
+        if (known := self.files.hashes.known) and self.index.files:
+            self.dataset.use_hashes(with_hashes(self.index, known))
 
 
 def _index(config: TrainConfig, world: World, packs: PackStore) -> DataIndex:

@@ -25,6 +25,7 @@ from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import DataError
+from olmo_resume.resume.data_change import HashComparison
 from olmo_resume.runs.recorder import Recorder
 
 log = logging.getLogger(__name__)
@@ -32,15 +33,6 @@ log = logging.getLogger(__name__)
 # A start waits so long for its hashes, if no node has more than so many bytes to read.
 START_SECONDS, START_BYTES = 30.0, 8 << 30
 END_SECONDS = 10.0  # A job that was not told to stop waits so long before its last save.
-
-
-class Comparison(NamedTuple):
-    """What whole hashes and ETags add to a comparison of samples."""
-
-    claims: Mapping[str, Claim] = {}  # On this node's copies.
-    earlier_hashes: Mapping[str, str] = {}  # Of the checkpoint's copies of files that changed.
-    objections: Sequence[str] = ()  # These need `data.on_change: continue`.
-    doubts: Sequence[str] = ()  # Why no hash to come will show the data to be the same.
 
 
 class _Job(NamedTuple):
@@ -82,13 +74,13 @@ class DataHashes:
         arrays: Mapping[str, ArrayFile],
         step: int,
         location: str,
-    ) -> Comparison:
+    ) -> HashComparison:
         """Compare with the checkpoint at `location`. A changed file gets its hash in `now`."""
         world = self._world
         if self._has_begun:  # A rollback loads what this job's start has vouched for.
-            return Comparison()
+            return HashComparison()
         if not world.any(not (is_settled(saved) and is_settled(now))):
-            return Comparison()
+            return HashComparison()
         self._read_ledgers(self._folder, Path(location).parent / self._folder.name)
         self.known |= confirmed_in(saved)
         found = compare_copies(saved, now, step, self.known)
@@ -100,7 +92,7 @@ class DataHashes:
             file["whole"] = found.new_hashes.get(copy_of(file), file["whole"])
         objections = world.on_rank_zero(lambda: remote_files.replaced(found, arrays))
         doubts = world.gather(found.doubts if world.leads_node else [])
-        return Comparison(
+        return HashComparison(
             claims=found.claims,
             earlier_hashes=found.earlier_hashes,
             objections=[*found.objections, *objections],
@@ -108,7 +100,7 @@ class DataHashes:
         )
 
     def begin(
-        self, indexes: Sequence[DataIndex], comparison: Comparison, *, accepts_changes: bool
+        self, indexes: Sequence[DataIndex], comparison: HashComparison, *, accepts_changes: bool
     ) -> None:
         """Start to hash the local files of these indexes, and refuse what is known to differ."""
         files = [file for index in indexes for file in files_in(index)]

@@ -13,9 +13,10 @@ class ListCleanup(Callback):
     reads the old lists, and a start can no longer be refused."""
 
     data: TrainingData
-    _cleaned_for: object = None
+    _is_done: bool = False
 
     def after_step(self, step: Step) -> None:
-        if (order := self.data.order) is not self._cleaned_for:
-            self._cleaned_for = order
-            self.data.lists.keep_only(order.mixture if isinstance(order, MixtureOrder) else None)
+        if not self._is_done:
+            self._is_done, order = True, self.data.order
+            mixture = order.mixture if isinstance(order, MixtureOrder) else None
+            self.data.files.lists.keep_only(mixture)

@@ -26,19 +26,18 @@ class DataLog(Callback):
     data: TrainingData
     mixture: MixtureState
     recorder: Recorder
-    _logged: object = None
 
     def before_rollback(self) -> None:
-        self._logged = None
+        self.data.files.logged_order = None
 
     def after_step(self, step: Step) -> None:
         data = self.data
-        if self._logged is data.order or not data.index.files:
+        if data.files.logged_order is data.order or not data.index.files:
             return
-        self._logged = data.order
+        data.files.logged_order = data.order
         earlier = history.read_events(self.recorder.log.folder) if self.recorder.log else ()
         known = {e.get(key) for e in earlier if e["event"] == "data" for key in ("id", "data")}
-        edits, data.edits = data.edits, []
+        edits, data.files.edits = data.files.edits, []
         old = edits[0][0] if edits else None
         if old and not old.sources and old.fingerprint not in known and step.number > 1:
             self._log(step, old, None, known)  # The log has no list of what came before.

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.resume.saved import UnfinishedEvaluation
 from olmo_resume.runs.history import read_events
 from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Evaluated, Step
@@ -19,13 +20,12 @@ from olmo_resume.trainer.callbacks.speed import Stopwatch
 from olmo_resume.trainer.evaluation.evaluators import (
     Evaluator,
     Tally,
-    build_evaluators,
     evaluate,
     indexes_of,
 )
 from olmo_resume.trainer.evaluation.swap import swapped_in
 from olmo_resume.trainer.requests import Requests
-from olmo_resume.trainer.state import Timetable, TrainState
+from olmo_resume.trainer.state import Parts
 
 log = logging.getLogger(__name__)
 
@@ -33,25 +33,22 @@ _SECONDS_IT_MAY_DELAY_A_STOP = 10.0
 _MOST_BYTES_SAVED = 16 << 20  # Of a tally. A manifest may hold 64 MiB.
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Evaluation(Callback):
     config: TrainConfig
-    evaluators: list[Evaluator]
+    evaluators: Sequence[Evaluator]
     engine: TransformerEngine
-    state: TrainState
-    timetable: Timetable
+    parts: Parts
+    last_step: Callable[[], int]
     requests: Requests
     recorder: Recorder
     stopwatch: Stopwatch
     beat: Callable[[str], None]
-    custom: UserCallbacks
-
-    def follow_stage(self) -> None:
-        self.evaluators = build_evaluators(self.config, self.engine.world)
+    users: UserCallbacks
 
     def on_start(self, number: int) -> None:
-        if self.state.owes_evaluation:
-            found = self._score_step(self._saved_tallies(), {})
+        if unfinished := self.parts.evaluation.unfinished:
+            found = self._score_step(number, self._saved_tallies(unfinished), {})
             self.recorder.amend_row(number, found.logged)
             self.requests.add(r for r in found.requests if not r.save_only)  # It has been saved.
         elif self.config.eval_on_load and (number > 0 or self.config.load_path):
@@ -60,9 +57,9 @@ class Evaluation(Callback):
             log.info("eval_on_load has nothing to score: the run is at step 0, with no load_path.")
 
     def after_step(self, step: Step) -> None:
-        if step.number % self.config.eval_interval == 0 or step.number >= self.timetable.last_step:
+        if step.number % self.config.eval_interval == 0 or step.number >= self.last_step():
             with self.stopwatch.timing("evaluation"):
-                found = self._score_step({}, step.row)
+                found = self._score_step(step.number, {}, step.row)
             step.logged |= found.logged
             step.requests += found.requests
 
@@ -75,7 +72,7 @@ class Evaluation(Callback):
 
         if self.config.stop_after != 0 and self.engine.world.on_rank_zero(was_cut_short):
             log.info("eval_on_load is left out: it took all of an earlier job's time.")
-        elif (scores := self._score({})) is None:
+        elif (scores := self._score(step, {})) is None:
             self.recorder.event("eval_on_load_stopped", step)
         else:
             self.recorder.show_scores(step, scores)
@@ -87,33 +84,35 @@ class Evaluation(Callback):
         keys = "evaluators", "eval_subset_num_batches", "device_eval_batch_size", "tokenizer"
         batches = [evaluator.batches for evaluator in self.evaluators]
         data = [index.fingerprint for index in indexes_of(self.evaluators).values()]
-        return as_hex([settings[key] for key in keys], batches, data, self.state.steering.branch)
+        return as_hex([settings[key] for key in keys], batches, data, self.parts.steering.branch)
 
-    def _saved_tallies(self) -> dict[str, Tally]:
+    def _saved_tallies(self, unfinished: UnfinishedEvaluation) -> dict[str, Tally]:
         """By the label of the weights. The model's own have none."""
-        saved, key = json.loads(self.state.partial_evaluation or "{}"), self._key
+        saved, key = json.loads(unfinished.tallies or "{}"), self._key
         return {k.removeprefix(key): Tally(**v) for k, v in saved.items() if k.startswith(key)}
 
-    def _score_step(self, tallies: dict[str, Tally], row: Mapping[str, Any]) -> Evaluated:
-        state, scores = self.state, self._score(tallies)
-        state.owes_evaluation, state.partial_evaluation = scores is None, None
+    def _score_step(
+        self, step: int, tallies: dict[str, Tally], row: Mapping[str, Any]
+    ) -> Evaluated:
+        scores, owed = self._score(step, tallies), self.parts.evaluation
+        owed.unfinished = None
         if scores is None:
-            saved = {self._key + label: asdict(tally) for label, tally in tallies.items()}
-            state.partial_evaluation = json.dumps(saved)
-            if len(state.partial_evaluation) > _MOST_BYTES_SAVED:
-                state.owes_evaluation, state.partial_evaluation = False, None
+            saved = json.dumps({self._key + label: asdict(each) for label, each in tallies.items()})
+            if len(saved) <= _MOST_BYTES_SAVED:
+                owed.unfinished = UnfinishedEvaluation(tallies=saved)
+            else:
                 self.recorder.warn(
                     "Its scores so far are too many to save, so step %d will have none. "
                     "Set eval_subset_num_batches, or split the evaluator into smaller ones.",
-                    state.progress.step,
+                    step,
                 )
         scores = scores or {}
-        found = Evaluated(number=state.progress.step, row=row, logged=dict(scores), scores=scores)
+        found = Evaluated(number=step, row=row, logged=dict(scores), scores=scores)
         if scores:
-            self.custom.after_evaluation(found)
+            self.users.after_evaluation(found)
         return found
 
-    def _score(self, tallies: dict[str, Tally]) -> dict[str, float] | None:
+    def _score(self, step: int, tallies: dict[str, Tally]) -> dict[str, float] | None:
         """None means that a stop cut it short."""
         if not self.evaluators:
             return {}
@@ -129,7 +128,6 @@ class Evaluation(Callback):
 
         scores = self._score_each(tallies, should_stop)
         if scores is None:
-            step = self.state.progress.step
             log.info("The evaluation of step %d is cut short, to save in time.", step)
         self.requests.share(stop)  # As it was seen: a STOP file may be gone by now.
         return scores
@@ -139,7 +137,7 @@ class Evaluation(Callback):
     ) -> dict[str, float] | None:
         """The model's own weights, and then each set that a callback offers."""
         engine, scores = self.engine, dict[str, float]()
-        for label, weights in {"": {}, **self.custom.weights_to_evaluate()}.items():
+        for label, weights in {"": {}, **self.users.weights_to_evaluate()}.items():
             tally = tallies.setdefault(label, Tally())
             with swapped_in(engine.model.parameters, weights), engine.evaluating():
                 found = evaluate(self.evaluators, engine.forward, engine.world, should_stop, tally)

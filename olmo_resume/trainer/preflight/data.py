@@ -1,41 +1,38 @@
 """Says at the start what would make the run, or its scores, mean less than they seem to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import TrainConfig, stage_configs
+from olmo_resume.config.in_force import StageConfig
 from olmo_resume.config.meaning import doubtful
 from olmo_resume.data import checks
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.model.custom.huggingface import published_at
-from olmo_resume.resume.hub_commits import describe_origin
-from olmo_resume.resume.stages import Stages
 from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.evaluation.evaluators import Evaluator, build_evaluators, indexes_of
 from olmo_resume.trainer.preflight.tokenizers import TokenizerCheck
 
 
-@dataclass
-class MeaningCheck:
-    stages: Stages
+@dataclass(kw_only=True)
+class DataCheck:
+    stage: StageConfig
     data: TrainingData
-    evaluators: list[Evaluator]
+    evaluators: Sequence[Evaluator]
     engine: TransformerEngine
-    environment: dict[str, Any]
     warn: Callable[..., None]
 
-    def __call__(self, source: Source | None) -> None:
+    def run(self, source: Source | None) -> None:
         """Check this stage, and later ones with other data or evaluators. Collective.
 
-        `source` is where the weights were loaded from. Checkpoints then record what was found.
+        `source` is where the weights were loaded from.
         """
-        stages, data, world = self.stages, self.data, self.data.world
-        found, ids = doubtful(stage_configs(stages.declared)), TokenizerCheck(stages.config)
+        stage, data, world = self.stage, self.data, self.data.files.world
+        found, ids = doubtful(stage_configs(stage.declared)), TokenizerCheck(stage.config)
 
-        def check(config: TrainConfig, scorers: list[Evaluator]) -> None:
-            training = data.index_of(config)
+        def check(config: TrainConfig, scorers: Sequence[Evaluator]) -> None:
+            training = data.files.index_of(config)
             with world.raise_on_all_ranks():
                 if world.rank == 0:
                     found.extend(
@@ -51,17 +48,16 @@ class MeaningCheck:
         with world.raise_on_all_ranks():
             if world.rank == 0:
                 ids = self._meet_the_data(source, found)
-        data.tokenizer = world.broadcast(ids.known)
-        check(stages.config, self.evaluators)
-        for later in (*stages.each_changing("data"), *stages.each_changing("evaluators")):
+        data.files.tokenizer = world.broadcast(ids.known)
+        check(stage.config, self.evaluators)
+        for later in (*stage.each_changing("data"), *stage.each_changing("evaluators")):
             check(later, build_evaluators(later, world))
-        self.environment |= world.on_rank_zero(lambda: describe_origin(source))
         for line in dict.fromkeys(found):
             self.warn("%s", line)
 
     def _meet_the_data(self, source: Source | None, found: list[str]) -> TokenizerCheck:
         """Compare the weights with this stage's files, and add the warnings to `found`."""
-        config, index = self.stages.config, self.data.index
+        config, index = self.stage.config, self.data.index
         if source is None:
             published = next(iter(published_at(self.engine.model.module)), None)
             ids, only_data = TokenizerCheck.of_new_model(config, published), published is None

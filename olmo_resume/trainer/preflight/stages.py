@@ -1,4 +1,4 @@
-"""Tries a `model.custom` under each stage's settings, so that none fails weeks into the run."""
+"""Tries the model under each stage's settings, so that none fails weeks into the run."""
 
 import gc
 import json
@@ -10,14 +10,15 @@ import torch
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.dump import plain
 from olmo_resume.config.imports import last_frame
+from olmo_resume.config.in_force import StageConfig
 from olmo_resume.config.keys import value_at
 from olmo_resume.config.stages import STAGED
 from olmo_resume.data.batch import Batch
 from olmo_resume.distributed import randomness
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError, machine_fault
-from olmo_resume.resume.stages import Stages
 from olmo_resume.trainer.preflight.model import try_model
 
 Shapes = dict[str, tuple[int, ...]]
@@ -31,22 +32,32 @@ class StageTrial:
     error: str | None = None
 
 
-def try_stages(stages: Stages, world: World) -> list[StageTrial]:
+def try_stages(first: StageConfig, world: World) -> list[StageTrial]:
     """Build the model and run a pass for each stage that changes it. Collective.
 
     Call it before the run's own model is built, so that the device never holds two.
     """
-    if stages.config.model.custom is None:
+    if first.config.model.custom is None:
         return []
-    trials, tried = [], {_model_settings(stages.config)}
-    for name, config in stages.to_come:
+    trials, tried = [], {_model_settings(first.config)}
+    for name, config in first.to_come:
         if (settings := _model_settings(config)) not in tried:
             tried.add(settings)
             trials.append(_try(name, config, world))
             if trials[-1].error:
                 # A model that fails under the first settings too may need a callback's `on_model`.
-                return [] if _try("", stages.config, world).error else trials
+                return [] if _try("", first.config, world).error else trials
     return trials
+
+
+def check_later_layouts(first: StageConfig, engine: TransformerEngine) -> None:
+    """Refuse now, and not at its stage, a layout or an fp8 recipe that cannot run here."""
+    for later in first.each_changing("engine"):
+        try:
+            make_plan(later, engine.world)
+            engine.check_float8(later)
+        except ConfigError as error:
+            raise ConfigError(f"One of the config's stages cannot run here. {error}") from None
 
 
 def refuse_failed_stages(trials: Sequence[StageTrial], engine: TransformerEngine) -> None:

@@ -17,7 +17,7 @@ from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.progress import Progress
-from olmo_resume.trainer.state import TrainState
+from olmo_resume.trainer.state import Parts
 
 _SHOWN = 3
 _TOKENS_SHOWN = 512
@@ -70,16 +70,16 @@ def explain(departures: list[str], test_weights: Callable[[], tuple[bool, str]])
 
 
 def weights_are_sound(
-    engine: TransformerEngine, dataset: Dataset, state: TrainState, start: Progress
+    engine: TransformerEngine, dataset: Dataset, parts: Parts, start: Progress
 ) -> tuple[bool, str]:
     """Whether the last calm microbatch still has the loss that it had, and that in words."""
-    stats = state.batch_stats
+    stats = parts.batch_stats
     if not stats.last_indices:
         return False, "there is no earlier batch to test the weights on"
     with engine.world.raise_on_all_ranks():
         earlier = dataset.read(np.array(stats.last_indices))
     now = engine.world.broadcast(float(np.mean(engine.probe(earlier, start))))
-    sound = now <= stats.last_loss * math.exp(_HARMED_SIGMAS * state.detector.loss_noise())
+    sound = now <= stats.last_loss * math.exp(_HARMED_SIGMAS * parts.detector.loss_noise())
     return sound, f"the last calm batch's loss is now {now:.3g}, and was {stats.last_loss:.3g}"
 
 

@@ -7,69 +7,72 @@ from typing import Any
 
 from olmo_resume.checkpoint.store import CheckpointStore
 from olmo_resume.config import SpikesConfig
+from olmo_resume.config.in_force import StageConfig
 from olmo_resume.config.printed import shell_override, shell_path
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement, TransformerEngine
 from olmo_resume.errors import TrainingError
-from olmo_resume.resume.stages import Stages
 from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Verdict
 from olmo_resume.trainer.data.files import TrainingData
 from olmo_resume.trainer.spikes import diagnosis
 from olmo_resume.trainer.spikes.batch_stats import describe_batch
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
-from olmo_resume.trainer.state import TrainState
+from olmo_resume.trainer.state import Parts
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SpikeGuard(Callback):
-    settings: SpikesConfig
+    stage: StageConfig
     engine: TransformerEngine
     training_data: TrainingData
-    state: TrainState
+    parts: Parts
     measure: Callable[[StepData], Measurement]
     recorder: Recorder
     store: CheckpointStore
-    stages: Stages
     faults: HardwareFaults
+
+    @property
+    def settings(self) -> SpikesConfig:
+        return self.stage.config.spikes
 
     def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
         """If the hardware erred, the measurement that comes back is a better one."""
         if not measured.totals.target_tokens and measured.finite:
             return Verdict.UPDATE, measured  # Its loss of 0 says nothing of the weights.
-        settings, engine, state = self.settings, self.engine, self.state
-        detector, step, number = state.detector, data.start.step + 1, data.start.next_batch
+        settings, engine, parts = self.settings, self.engine, self.parts
+        detector, step, number = parts.detector, data.start.step + 1, data.start.next_batch
         dataset, order = self.training_data.dataset, self.training_data.order
         if isinstance(order, MixtureOrder) and order.loses_a_source(
-            state.steering.last_batch, number
+            parts.steering.last_batch, number
         ):
-            state.batch_stats.reset()
+            parts.batch_stats.reset()
         outlier = detector.is_outlier(settings, *_signals(measured))
-        test_weights = partial(diagnosis.weights_are_sound, engine, dataset, state, data.start)
+        test_weights = partial(diagnosis.weights_are_sound, engine, dataset, parts, data.start)
 
         if outlier and (truth := self._rule_out_hardware(data, measured)) is not measured:
             measured, outlier = truth, detector.is_outlier(settings, *_signals(truth))
 
         # A stretch of bad data may be longer than the part that the rollback had seen.
-        beyond = state.steering.batches_past_rollback(number)
+        beyond = parts.steering.batches_past_rollback(number)
         on_probation = beyond is not None and beyond <= settings.max_skip_batches
-        is_other_data = not state.batch_stats.features  # An edit of the data clears them.
+        is_other_data = not parts.batch_stats.features  # An edit of the data clears them.
         if on_probation and outlier and not is_other_data and test_weights()[0]:
             return Verdict.SKIP_BATCH, measured
 
         if is_other_data:
             detector.shift_to(*_signals(measured))
             outlier = detector.is_outlier(settings, *_signals(measured))
-        sources, stats = dataset.sources(data.indices), state.batch_stats
+        sources, stats = dataset.sources(data.indices), parts.batch_stats
         batch = describe_batch(measured.totals, sources, engine.config.model.max_sequence_length)
         episode = detector.episode
         findings = detector.observe(settings, step, number, *_signals(measured))
         episode = episode or detector.episode
         if episode is None:
             stats.observe(batch, sources)
-            first = slice(state.steering.microbatch_size)
+            first = slice(parts.steering.microbatch_size)
             stats.last_indices = data.indices[first].tolist()
             stats.last_loss = float(measured.instance_losses[first].mean())
             return Verdict.UPDATE, measured
@@ -105,7 +108,7 @@ class SpikeGuard(Callback):
         return truth
 
     def _verdict(self, step: int, measured: Measurement, outlier: bool, sustained: bool) -> Verdict:
-        settings, episode = self.settings, self.state.detector.episode
+        settings, episode = self.settings, self.parts.detector.episode
         if episode is None:
             return Verdict.UPDATE
         if settings.action == "skip_step" and episode["length"] <= settings.max_skip_batches:
@@ -125,13 +128,13 @@ class SpikeGuard(Callback):
                 f"The loss spiked at step {episode['onset']} and had not recovered by step {step}, "
                 f"and spikes.action is stop. {self._advice(episode['onset'])}"
             )
-        self.state.detector.accept(settings)
+        self.parts.detector.accept(settings)
         return Verdict.UPDATE
 
     def _advice(self, onset: int) -> str:
         """The newest checkpoint may lie inside the spike, so name an earlier one."""
         self.store.wait()
-        target = self.state.steering.rollback_target(onset, self.settings.rollback_steps)
+        target = self.parts.steering.rollback_target(onset, self.settings.rollback_steps)
         earlier = [step for step in self.store.steps() if step <= target]
         folder, start = self.store.folder, "from before it"
         if earlier:
@@ -143,14 +146,14 @@ class SpikeGuard(Callback):
         )
 
     def _report(self, kind: str, step: int, measured: Measurement, **fields: Any) -> None:
-        scores = self.state.detector.scores(self.settings, *_signals(measured))
+        scores = self.parts.detector.scores(self.settings, *_signals(measured))
         by_loss = kind != "onset" or scores.loss > self.settings.threshold
         metric = "train/CrossEntropyLoss" if by_loss else "optim/total_grad_norm"
         value = measured.loss if by_loss else measured.total_norm
-        if self.stages.number:
+        if self.stage.number:
             fields |= {
-                "stage": self.stages.number,
-                "detail": f"{fields.get('detail')}; in {self.stages}",
+                "stage": self.stage.number,
+                "detail": f"{fields.get('detail')}; in {self.stage}",
             }
         self.recorder.event("spike", step, kind=kind, metric=metric, value=value, **fields)
         message = {

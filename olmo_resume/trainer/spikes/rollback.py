@@ -1,26 +1,22 @@
-"""Takes the running job back to before a spike, or before a fault of the hardware."""
+"""Takes the running job back to before a spike, or before a fault of the hardware. Collective."""
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from olmo_resume.checkpoint.branches import Branch
 from olmo_resume.checkpoint.source import Source
-from olmo_resume.config import SpikesConfig
 from olmo_resume.config.printed import shell_path
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.errors import DamagedCheckpointError, OlmoResumeError, TrainingError
 from olmo_resume.resume import find
+from olmo_resume.resume.compare import continuation_of
 from olmo_resume.resume.decide import Choice, after_rollback, aside_name
-from olmo_resume.resume.folder.decisions import recipe_of, write_decisions
-from olmo_resume.resume.folder.run_folder import RunFolder
-from olmo_resume.resume.steering import Rollback
-from olmo_resume.trainer.saving import Checkpointer
-from olmo_resume.trainer.spikes.hardware import HardwareFaults
-from olmo_resume.trainer.state import TrainState
-from olmo_resume.trainer.switch import Restorer
+from olmo_resume.resume.folder.decisions import write_decisions
+from olmo_resume.resume.steering import Rollback, Steering, recipe_of
+from olmo_resume.trainer.candidate import candidate_of, read_saved
+from olmo_resume.trainer.job import Job
+from olmo_resume.trainer.switch import from_checkpoint, switch
 
 log = logging.getLogger(__name__)
 
@@ -29,125 +25,114 @@ class _TooEarly(OlmoResumeError):
     """The newest good checkpoint is from before the settings were these."""
 
 
-@dataclass
-class Rollbacks:
-    settings: SpikesConfig
-    state: TrainState
-    folder: RunFolder
-    restorer: Restorer
-    checkpointer: Checkpointer
-    faults: HardwareFaults
-
-    def roll_back(self, batch: int) -> None:
-        """Answer the open episode, which has reached this batch."""
-        settings, steering = self.settings, self.state.steering
-        episode = self.state.detector.episode
-        assert episode is not None
-        onset, step, folder = episode["onset"], self.state.progress.step + 1, self.folder
-        if len(steering.rollbacks) >= settings.max_rollbacks:
-            raise TrainingError(
-                f"The loss spiked at step {onset} and did not recover, and spikes.max_rollbacks "
-                f"({settings.max_rollbacks}) is used up. Look at "
-                f"`olmo-resume report {shell_path(folder.path)}`, then resume from an earlier "
-                "checkpoint with data.skip or a lower learning rate."
-            )
-        to_step = steering.rollback_target(onset, settings.rollback_steps)
-        decision = Rollback(
-            branch=steering.branch,
-            onset=onset,
-            to_step=to_step,
-            first_batch=episode["first_batch"],
-            last_batch=batch,
-            lr_factor=float(settings.lr_factor),
-            lr_steps=settings.lr_steps,
+def roll_back(job: Job, *, batch: int) -> None:
+    """Answer the open episode, which has reached this batch."""
+    settings, steering, folder = job.trainer.config.spikes, job.state.steering, job.folder
+    episode = job.state.parts.detector.episode
+    assert episode is not None
+    onset, step, first_batch = episode["onset"], job.state.progress.step + 1, episode["first_batch"]
+    if len(steering.rollbacks) >= settings.max_rollbacks:
+        raise TrainingError(
+            f"The loss spiked at step {onset} and did not recover, and spikes.max_rollbacks "
+            f"({settings.max_rollbacks}) is used up. Look at "
+            f"`olmo-resume report {shell_path(folder.path)}`, then resume from an earlier "
+            "checkpoint with data.skip or a lower learning rate."
         )
-        steering.rollbacks = [*steering.rollbacks, decision]
-        write_decisions(folder, steering.rollbacks)
-        branch = after_rollback(
-            *(self.state.run_id, folder.store.branch, folder.store.shared_now_ns()),
-            to_step=to_step,
-            from_step=step - 1,
-            recipe=recipe_of(steering.branch, steering.rollbacks),
+    to_step = steering.rollback_target(onset, settings.rollback_steps)
+    decision = Rollback(
+        branch=steering.branch,
+        onset=onset,
+        to_step=to_step,
+        first_batch=first_batch,
+        last_batch=batch,
+        lr_factor=float(settings.lr_factor),
+        lr_steps=settings.lr_steps,
+    )
+    steering.rollbacks = [*steering.rollbacks, decision]
+    write_decisions(folder, steering.rollbacks)
+    branch = after_rollback(
+        run_id=job.state.run_id,
+        branch=job.store.branch,
+        time_ns=job.store.shared_now_ns(),
+        to_step=to_step,
+        from_step=step - 1,
+        recipe=recipe_of(steering.branch, steering.rollbacks),
+    )
+    skip = [first_batch, batch]
+    job.recorder.event(
+        "rollback", step, onset=onset, to_step=to_step, skip=skip, abandoned=branch.name
+    )
+    job.recorder.warn(
+        "%s",
+        f"Rolling back to step {to_step}, to go on without batches {first_batch} to {batch} "
+        f"(rollback {len(steering.rollbacks)} of at most {settings.max_rollbacks}).",
+    )
+    if not return_to(job, to_step, aside=branch.name, branch=branch):
+        raise TrainingError(
+            f"Cannot roll back: {folder.path} has no good checkpoint from step "
+            f"{steering.earliest_rollback_step} to {to_step}. Resume from an earlier one by hand, "
+            "with data.skip or a lower learning rate."
         )
-        skip = [episode["first_batch"], batch]
-        folder.recorder.event(
-            "rollback", step, onset=onset, to_step=to_step, skip=skip, abandoned=branch.name
-        )
-        folder.recorder.warn(
-            "Rolling back to step %d, to go on without batches %d to %d (rollback %d of at most "
-            "%d).",
-            *(to_step, *skip, len(steering.rollbacks), settings.max_rollbacks),
-        )
-        if not self._return_to(to_step, branch.name, branch):
-            raise TrainingError(
-                f"Cannot roll back: {folder.path} has no good checkpoint from step "
-                f"{steering.floor} to {to_step}. Resume from an earlier one by hand, with "
-                "data.skip or a lower learning rate."
-            )
 
-    def reload(self, fault: HardwareFault) -> None:
-        """Replace a state that cannot be trusted by the last checkpoint's."""
-        step, store = self.state.progress.step, self.folder.store
-        self.faults.note(fault, fault.step or step)
-        self.restorer.engine.forget_damage()
-        if not self._return_to(step, aside_name(store.shared_now_ns(), step), None):
-            raise OlmoResumeError(f"{fault} This job has no checkpoint to reload.")
 
-    def _return_to(self, step: int, name: str, branch: Branch | None) -> bool:
-        """Load the newest checkpoint at or before the step, and say if there was one.
+def reload(job: Job, *, fault: HardwareFault) -> None:
+    """Replace a state that cannot be trusted by the last checkpoint's."""
+    step = job.state.progress.step
+    job.faults.note(fault, fault.step or step)
+    job.trainer.engine.forget_damage()
+    if not return_to(job, step, aside=aside_name(job.store.shared_now_ns(), step), branch=None):
+        raise OlmoResumeError(f"{fault} This job has no checkpoint to reload.")
 
-        The steps between are run again.
-        """
-        state, folder, restorer = self.state, self.folder, self.restorer
-        decisions, size = state.steering.rollbacks, state.steering.microbatch_size
-        steering, stage = state.steering.state_dict(), restorer.stages.number
-        self.checkpointer.wait()
-        if self._load_own(step, steering):
-            self.checkpointer.saved = state.progress
-        elif branch is None and self._load_what_the_job_began_with():
-            self.checkpointer.saved = None
-        else:
-            return False
-        if restorer.stages.number != stage:
-            size = state.steering.microbatch_size or size
-        state.steering.rollbacks, state.steering.microbatch_size = decisions, size
-        state.owes_evaluation = False
-        if state.steering.branch != steering["branch"]:  # A failed self-check was accepted there.
-            state.begin_branch(steering["branch"])
-        # Only now: if no checkpoint had loaded, the later ones would be all that the run has.
-        goes_on, new = (branch.id, [branch]) if branch else (folder.store.branch, [])
-        folder.switch(state.run_id, goes_on, new, state.progress.step, name)
-        log.info("Going on from the checkpoint of step %d.", state.progress.step)
-        return True
 
-    def _load_own(self, step: int, steering: dict[str, Any]) -> bool:
-        store, floor = self.folder.store, steering["floor"]
+def return_to(job: Job, step: int, *, aside: str, branch: Branch | None) -> bool:
+    """Load the newest checkpoint at or before the step, and say if there was one.
 
-        def load(source: Source) -> None:
-            saved = source.description
-            if saved.progress is None or saved.progress.step < floor:
-                raise _TooEarly
-            self._restore(source, own=True, toward=steering)
-
-        if any(floor <= saved <= step for saved in store.steps()):
-            with suppress(_TooEarly):
-                store.restore_newest(load, at_most=step)
-                return True
+    The steps between are run again, on `branch` if that is given. Later ones go to `aside`.
+    """
+    steering, stage_number = job.state.steering, job.trainer.stage.number
+    later = Steering.from_part(steering.state_dict())  # A copy, as the load overwrites it.
+    job.checkpointer.wait()
+    if _load_own(job, step, later):
+        job.checkpointer.saved = job.state.progress
+    elif branch is None and (first := job.began_with):  # It may have none of its own yet.
+        choice = Choice([], first.saved.location, by_name=True)
+        load = partial(_switch_to_intact, job, own=first.own, replaying=None)
+        find.load_choice(job.folder, job.store.catalog(), choice, load)
+        job.checkpointer.saved = None
+    else:
         return False
+    steering.rollbacks = later.rollbacks
+    if job.trainer.stage.number == stage_number or not steering.microbatch_size:
+        steering.microbatch_size = later.microbatch_size
+    if steering.branch != later.branch:  # A failed self-check was accepted there.
+        job.state.begin_branch(later.branch)
+    # Only now: if no checkpoint had loaded, the later ones would be all that the run has.
+    goes_on, new = (branch.id, [branch]) if branch else (job.store.branch, [])
+    job.folder.switch(job.state.run_id, goes_on, new, job.state.progress.step, aside)
+    log.info("Going on from the checkpoint of step %d.", job.state.progress.step)
+    return True
 
-    def _load_what_the_job_began_with(self) -> bool:
-        """A run from `load_path` has no checkpoint of its own until its first save."""
-        if (first := self.restorer.began_with) is None:
-            return False
-        choice, load = (
-            Choice([], first.location, by_name=True),
-            partial(self._restore, own=first.own),
-        )
-        find.load_choice(self.folder, self.folder.store.catalog(), choice, load)
-        return True
 
-    def _restore(self, source: Source, own: bool, toward: dict[str, Any] | None = None) -> None:
-        continuation = self.restorer.reconcile(source, own=own, toward=toward)
-        digests = self.restorer.restore(source, continuation)
-        if not digests.items() <= source.description.parts.get("digests", digests).items():
-            raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")
+def _load_own(job: Job, step: int, later: Steering) -> bool:
+    earliest = later.earliest_rollback_step
+
+    def load(source: Source) -> None:
+        progress = source.description.progress
+        if progress is None or progress.step < earliest:
+            raise _TooEarly
+        _switch_to_intact(job, source, own=True, replaying=later)
+
+    if any(earliest <= saved <= step for saved in job.store.steps()):
+        with suppress(_TooEarly):
+            job.store.restore_newest(load, at_most=step)
+            return True
+    return False
+
+
+def _switch_to_intact(job: Job, source: Source, *, own: bool, replaying: Steering | None) -> None:
+    saved = read_saved(job, source)
+    continuation = continuation_of(candidate_of(job, source, saved, own=own, replaying=replaying))
+    load = partial(from_checkpoint, source=source, continuation=continuation)
+    digests = switch(job, continuation.stage, load)
+    if not digests.items() <= (saved.evidence.digests or digests).items():
+        raise DamagedCheckpointError(f"{source.location} was saved from damaged memory.")

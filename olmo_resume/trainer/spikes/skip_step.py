@@ -1,6 +1,5 @@
 """The rule of OLMo-core's SkipStepAdamW, for any optimizer, with its history in checkpoints."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -40,11 +39,11 @@ def _last_is_usual(values: list[float], sigmas: float) -> bool:
 
 @dataclass
 class SkipStep(Callback):
-    config: Callable[[], TrainConfig]  # That of the stage which is being trained.
+    config: TrainConfig
     history: SkipHistory
 
     def review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
-        config = self.config()
+        config = self.config
         if (settings := config.optimizer.skip_step) is None:
             self.history.reset()
             return Verdict.UPDATE, measured
