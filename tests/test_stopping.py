@@ -154,7 +154,7 @@ def sending(name):
     return partial(signal.raise_signal, signal.Signals[name])
 
 
-START_UP = "trainer.job.build_trainer"
+START_UP = "trainer.main.Job"
 STEP = "engine.transformer.TransformerEngine.measure"
 EVALUATION = "trainer.evaluation.callback.evaluate"
 SAVE = "checkpoint.store.CheckpointStore.save"
@@ -284,9 +284,7 @@ def _failing_alone(place, call, argv):
     return _meddle([(place, call, _unreadable)], argv)
 
 
-@pytest.mark.parametrize(
-    ("place", "call"), [("trainer.resume.restore.Restorer.begin_afresh", 1), (STEP, 7)]
-)
+@pytest.mark.parametrize(("place", "call"), [("trainer.start.from_new_weights", 1), (STEP, 7)])
 def test_an_error_on_one_node_alone_ends_all_ranks_with_it(lab, tmp_path, place, call):
     work = partial(_failing_alone, place, call)
     output = lab.train(tmp_path, work=work, ranks_per_node=1, exit_code=2, timeout=100)

@@ -1,10 +1,13 @@
-"""The real catalog and deciding functions, against a model of a run that knows the truth.
+"""The real catalog and planning functions, against models of a run that know the truth.
 
-The model gives each state a `trail`: for every step, what it was trained under. One state leads to
-another if its trail is a prefix of the other's. It also keeps its own account of what the user and
-the rollbacks gave up, and of which disks have heard of that. It never asks the tree.
+`Model` follows branches. It gives each state a `trail`: for every step, what it was trained under.
+One state leads to another if its trail is a prefix of the other's. It keeps its own account of what
+the user and the rollbacks gave up, and of which disks have heard of that. It never asks the tree.
+
+`EditedRun` follows settings, data, stages and overrides, and says what kind each start must be.
 """
 
+import json
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -12,11 +15,22 @@ from itertools import count
 from typing import NamedTuple
 
 import pytest
+import yaml
 
 from olmo_resume.checkpoint.catalog import Catalog, Entry, Listing
 from olmo_resume.checkpoint.manifest import Head
-from olmo_resume.config import TrainConfig
-from olmo_resume.errors import CheckpointError, StorageError
+from olmo_resume.checkpoint.source import Description, Source, TensorSpec
+from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict, load_config
+from olmo_resume.config.in_force import StageConfig
+from olmo_resume.data.index import DataIndex
+from olmo_resume.data.mixture.changes import changes_between
+from olmo_resume.data.mixture.listing import with_weights
+from olmo_resume.errors import CheckpointError, ConfigError, DataError, StorageError
+from olmo_resume.model.build import build_spec
+from olmo_resume.progress import Progress
+from olmo_resume.resume import one_shots
+from olmo_resume.resume.compare import Candidate, may_edit_data
+from olmo_resume.resume.data_change import HashComparison, judge_edit
 from olmo_resume.resume.decide import (
     Origin,
     Situation,
@@ -25,6 +39,11 @@ from olmo_resume.resume.decide import (
     decide,
     still_holds,
 )
+from olmo_resume.resume.plan import Kind, Whereabouts, plan_resume
+from olmo_resume.resume.saved import SavedRun
+from olmo_resume.resume.stages import stage_of
+from olmo_resume.resume.steering import Steering
+from tests.runs import BATCH, LENGTH, SETTINGS, merged
 
 SPIKES, ROLLBACK_STEPS = (9, 17, 26), 3
 REQUEUE = TrainConfig(save_folder="run", remote_save_folder="remote", try_load_latest_save=True)
@@ -128,7 +147,7 @@ class Model:
             return self.tally.update(["nothing in reach"])
         except CheckpointError:
             assert not one_line, "refused, though there is only one history"
-            return self.tally.update(["two ways"])
+            return self.tally.update(["two histories"])
         head = draw.choice(list(saves)) if choice.by_name else choice.checkpoints[0].head
         saved = saves[head]
         if not choice.by_name:
@@ -218,3 +237,196 @@ def test_no_start_jumps_branches_or_abandons_a_step_that_nobody_gave_up(first_se
             except AssertionError as error:
                 pytest.fail(f"Seed {seed}, start {number}: {error}")
     assert len(tally) == 7 and min(tally.values()) > 20, tally
+
+
+FILE_RATE, LAST_STEP = 1e-3, 24
+ENVIRONMENT = {"determinism": "portable", "threads": 1}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The user's file and command line."""
+
+    stages: tuple = ((4, 2e-3), (10, 3e-3))  # Each (at, rate).
+    override: float | None = None  # Of the rate. No value comes twice.
+    clip: float = 1.0
+    weight: float = 1.0  # Of one source.
+    files: int = 1  # In that source.
+    save_interval: int = 5
+    skipped_batches: int | None = None  # A one-shot setting.
+    width: int = 32
+    consents: bool = False  # To other files.
+
+    def load(self, path):
+        files = [f"math-{number}" for number in range(self.files)]
+        sources = {"web": {"paths": ["web"]}, "math": {"paths": files, "weight": self.weight}}
+        changes = {
+            "model": {"d_model": self.width},
+            "optimizer": {"learning_rate": FILE_RATE},
+            "data": {"sources": sources, "on_change": "continue" if self.consents else "refuse"},
+            "stages": [{"at": at, "set": {"optimizer.learning_rate": r}} for at, r in self.stages],
+            "max_grad_norm": self.clip,
+            "max_duration": LAST_STEP,
+            "save_interval": self.save_interval,
+            "fast_forward_batches": self.skipped_batches,
+            "try_load_latest_save": True,
+        }
+        path.write_text(yaml.safe_dump(merged(SETTINGS, changes)))
+        overrides = [f"--optimizer.learning_rate={self.override}"] if self.override else []
+        return StageConfig.first(load_config(path, overrides))
+
+
+def index_of(config):
+    files = [
+        {"path": path, "sample": path, "count": 1000 * LENGTH, "source": name}
+        for name, source in config.data.sources.items()
+        for path in source.paths
+    ]
+    found = DataIndex(files=files, sequence_length=LENGTH, instances=1000 * len(files))
+    return with_weights(found, config.data)
+
+
+class EditedRun:
+    def __init__(self, seed, path, shapes, tally):
+        self.random, self.path, self.shapes, self.tally = random.Random(seed), path, shapes, tally
+        self.wishes, self.step, self.unused = Wishes(), 0, count(1)
+        self.override_at_last_stage = None
+        self.train(self.wishes.load(path), Steering(microbatch_size=2))
+
+    def rate(self, wishes):
+        """Of the checkpoint's step. Of a stage and an override, the later one holds."""
+        past = [rate for at, rate in wishes.stages if at < self.step]
+        if past and wishes.override in (None, self.override_at_last_stage):
+            return past[-1]
+        return wishes.override or FILE_RATE
+
+    def edited(self):
+        old, new = self.wishes, next(self.unused)
+        (at, rate), later = old.stages[0], max(self.step, old.stages[-1][0] + 1)
+        edits = [
+            {"override": 1e-4 * new + 1e-5},
+            {"override": 1e-4 * new + 2e-5},
+            {"override": None},
+            {"stages": (*old.stages, (later, 1e-4 * new + 3e-5))},
+            {"stages": ((at, rate * 1.5), *old.stages[1:])},
+            {"clip": 1.0 + new},
+            {"weight": 1.0 + new},
+            {"files": old.files + 1, "consents": self.random.random() < 0.5},
+            {"save_interval": new},
+            {"skipped_batches": new},
+            {"width": 64},
+        ]
+        chosen = self.random.sample(edits, self.random.choice([0, 1, 1, 2]))
+        return replace(old, **{key: value for edit in chosen for key, value in edit.items()})
+
+    def expected(self, new):
+        old = self.wishes
+        if any(
+            was != now and was[0] < self.step
+            for was, now in zip(old.stages, new.stages, strict=False)
+        ):
+            return "is past"
+        if new.width != old.width:
+            return "another model"
+        if new.files != old.files and not new.consents:
+            return "was added"
+        if self.step == LAST_STEP and new.skipped_batches == old.skipped_batches:
+            return Kind.DONE
+        no_matter = {"override": None, "save_interval": 0, "consents": False}
+        is_same = replace(new, **no_matter) == replace(old, **no_matter)
+        return Kind.CONTINUE if is_same and self.rate(new) == self.rate(old) else Kind.BRANCH
+
+    def plan(self, wishes):
+        saved = self.saved
+        stage, refusal = stage_of(saved, wishes.load(self.path), own=True)
+        if refusal:
+            raise ConfigError(refusal)
+        index = index_of(stage.config)
+        data = judge_edit(
+            saved.index,
+            changes_between(saved.index, index),
+            HashComparison(),
+            can_edit=True,
+            may_edit=may_edit_data(saved, stage.config, own=True, replaying=None),
+        )
+        candidate = Candidate(
+            saved=saved,
+            stage=stage,
+            shapes=self.shapes,
+            index=index,
+            data=data,
+            environment=ENVIRONMENT,
+            own=True,
+        )
+        listing = Listing([Entry(self.step, saved.head.save_id, saved.head)], set())
+        status = {"state": "finished" if self.step == LAST_STEP else "stopped", "step": self.step}
+        situation = Situation(10**9, "another", statuses=(status,))
+        whereabouts = Whereabouts(place="inside", by_name=False)
+        return plan_resume(Catalog([listing]), situation, candidate, whereabouts)
+
+    def start(self):
+        wishes = self.edited()
+        expected = self.expected(wishes)
+        self.tally.update([expected])
+        if isinstance(expected, str):
+            with pytest.raises((ConfigError, DataError), match=expected):
+                self.plan(wishes)
+            return
+        plan = self.plan(wishes)
+        assert plan.kind is expected, (self.wishes, wishes, plan.reasons)
+        assert plan.stage.config.optimizer.learning_rate == self.rate(wishes)
+        if expected is Kind.DONE:
+            return
+        digest = plan.continuation.settings_digest
+        is_same_branch = digest == self.saved.settings_digest
+        assert is_same_branch == (not plan.reasons) == (not plan.folder.new)
+        assert is_same_branch == (expected is Kind.CONTINUE)
+        self.wishes = wishes
+        self.train(plan.stage, replace(self.saved.steering, branch=digest))
+
+    def train(self, stage, steering):
+        """Take a few steps, and save as the trainer does."""
+        for _ in range(min(self.random.choice([1, 2, 3, 5, 8]), LAST_STEP - self.step)):
+            if stage.is_over(Progress(self.step)):
+                stage = stage.for_step_after(Progress(self.step))
+                self.override_at_last_stage = self.wishes.override
+            self.step += 1
+            assert stage.config.optimizer.learning_rate == self.rate(self.wishes)
+        steering.one_shots = one_shots.set_in(stage.config)
+        parts = {"steering": steering.state_dict(), "optimizer": {"updates": self.step}}
+        description = Description(
+            progress=Progress(self.step, position=self.step * BATCH),
+            run_id="run",
+            config=config_to_dict(stage.config),
+            data=index_of(stage.config).to_json(),
+            environment=ENVIRONMENT,
+            parts=json.loads(json.dumps(parts | stage.saved_parts)),
+        )
+        head = Head(f"{self.step:032x}", "run", self.step, self.step, False, True, 1, 0, "main")
+        self.saved = SavedRun.of(InMemory(description, head, self.shapes))
+
+
+class InMemory(Source):
+    """It has no tensors to read, and a plan needs none."""
+
+    location = format = "memory"
+
+    def __init__(self, description, head, shapes):
+        self.description, self.head = description, head
+        self.specs = {
+            f"{kind}/{name}": TensorSpec(shape, "float32")
+            for kind in ("model", "exp_avg", "exp_avg_sq")
+            for name, shape in shapes.parameters.items()
+        }
+
+    def read_rows(self, name, start, stop):
+        raise AssertionError("The plan read a tensor.")
+
+
+def test_a_start_is_a_branch_just_when_an_edit_reaches_its_steps(tmp_path):
+    tally, shapes = Counter(), build_spec(config_from_dict(SETTINGS)).shapes
+    for seed in range(16):
+        run = EditedRun(seed, tmp_path / "config.yaml", shapes, tally)
+        for _ in range(9):
+            run.start()
+    assert len(tally) == 6 and min(tally.values()) >= 3, tally
