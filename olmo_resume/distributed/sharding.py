@@ -132,7 +132,8 @@ class ShardedModel:
         buffers = [(each, dict(each._buffers)) for each in self.module.modules()]
         self.module.to_empty(device=self.world.device)
         for each, own in buffers:
-            each._buffers.update(own)
+            for name, buffer in own.items():
+                each._buffers[name] = None if buffer is None else buffer.to(self.world.device)
 
     def _replace_collectives(self, unit: Any) -> None:
         unit.set_custom_all_gather(collectives.AllGather())

@@ -13,13 +13,12 @@ from olmo_resume.distributed.world import World
 class LossTable:
     """A row for each name, with a column for each instance, as the cross-entropy has.
 
-    A name may come from only some microbatches, so the ranks agree on the rows: on the host, with
-    no wait for the device.
+    A name may come from only some microbatches, so unless the `names` are known, the ranks agree on
+    the rows: on the host, with no wait for the device.
     """
 
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._names: list[str] = []
+    def __init__(self, world: World, names: Sequence[str] | None) -> None:
+        self._world, self._names, self._are_known = world, sorted(names or ()), names is not None
         self._found: list[tuple[slice, dict[str, Tensor]]] = []
 
     def begin_step(self) -> None:
@@ -31,7 +30,7 @@ class LossTable:
     def rows(self, size: int) -> Tensor:
         """Collective. This rank's values, and zeros for the others' to be added to."""
         own = {name for _, values in self._found for name in values}
-        if self._world.any(not own.issubset(self._names)):
+        if not self._are_known and self._world.any(not own.issubset(self._names)):
             self._names = sorted(set(self._names).union(*self._world.gather(own)))
         rows = torch.zeros(len(self._names), size, device=self._world.device)
         for instances, values in self._found:

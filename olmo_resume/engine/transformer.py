@@ -107,7 +107,7 @@ class TransformerEngine(Engine[Optimizer]):
         if spec is None:
             with world.raise_on_all_ranks():
                 spec = build_spec(config)
-        self.spec, self._named = spec, LossTable(world)
+        self.spec, self._named = spec, LossTable(world, spec.loss_names)
         super().__init__(shard_model(spec, config, world, self.plan), config.seed, self.promise)
 
     @property
@@ -368,7 +368,7 @@ class TransformerEngine(Engine[Optimizer]):
             width=microbatch_size,
             counts=counts,
             loss_scale=loss_scale,
-            more_losses=partial(table.rows, size) if self.spec.adds_losses else None,
+            more_losses=partial(table.rows, size),
         )
         (ce, z), (flags, digest, *counted) = sums.losses[:2], sums.counts
         kinds = len(BatchTotals())

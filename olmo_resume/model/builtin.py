@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from olmo_resume.config import TrainConfig
+from olmo_resume.model.experts.block import BALANCE_LOSS, Z_LOSS
 from olmo_resume.model.init import initial_rows
 from olmo_resume.model.loss import Losses
 from olmo_resume.model.sizes import flops_per_token
@@ -23,7 +24,7 @@ class TransformerSpec(ModelSpec):
                 config.model, activation_checkpointing=config.activation_checkpointing
             )
         super().__init__(config, model, layers=list(model.transformer.blocks))
-        self.adds_losses = config.model.moe is not None
+        self.loss_names = (BALANCE_LOSS, Z_LOSS) if config.model.moe else ()
         self.flops_per_token = flops_per_token(config.model)
 
     def initial_rows(self, name: str, start: int, stop: int) -> Tensor:

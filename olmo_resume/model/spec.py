@@ -63,7 +63,7 @@ class ModelSpec(ABC):
     # Whether every pass is known to call each layer once, use every parameter, and keep nothing.
     # A model that is not is tried before it is trained, and watched while it is.
     regular: bool
-    adds_losses: bool  # Whether a pass may call `add_loss`.
+    loss_names: tuple[str, ...] | None  # What a pass gives to `add_loss`, if that is known.
 
     def __init__(
         self,

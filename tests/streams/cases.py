@@ -27,6 +27,7 @@ SETTINGS = (
     f"--reduce_group_size={RANKS_PER_NODE}",
 )
 HYBRID = "--fsdp.sharding_strategy=HYBRID_SHARD"
+EXPERTS = "--model.moe={experts: 8, top_k: 2, shared_experts: 1}", "--expert_parallel=4"
 
 
 class Layout(NamedTuple):
@@ -50,6 +51,8 @@ LAYOUTS = {
     "replicas of two nodes": Layout(
         16, 21, (HYBRID, "--fsdp.hybrid_sharding_num_model_replicas=2")
     ),
+    "experts": Layout(8, 13, EXPERTS),
+    "hybrid experts": Layout(8, 11, (*EXPERTS, HYBRID, "--activation_checkpointing=one_in_two")),
     "all together": Layout(
         8, 7, (HYBRID, "--context_parallel=2", "--activation_checkpointing=whole_layer")
     ),

@@ -58,7 +58,7 @@ def run(layout, rank, fault):
         patch.object(torch.cuda, "cudart", lambda: _RUNTIME),
         patch.object(randomness, "keyed", keyed_on_real_generators),
         patch.object(Fetch, "get", fetch_and_stop),
-        patch.object(collectives, "_last_ended", None),
+        patch.multiple(collectives, _last_ended=None, _side_stream=None),
         fault.planted() if fault else nullcontext(),
     ):
         engine = TransformerEngine(config, world)

@@ -34,7 +34,7 @@ _SOURCES = {
 
 class ModuleSpec(ModelSpec):
     regular = False
-    adds_losses = True
+    loss_names = None
 
     def __init__(self, config: TrainConfig) -> None:
         assert config.model.custom is not None

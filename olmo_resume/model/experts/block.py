@@ -14,6 +14,8 @@ from olmo_resume.model.masks import Visibility
 from olmo_resume.model.named_losses import add_loss
 from olmo_resume.model.rotary import Rotation
 
+BALANCE_LOSS, Z_LOSS = "LoadBalancingLoss", "RouterZLoss"
+
 
 class ExpertBlock(Block):
     """Its shared experts, if it has any, are one MLP under the plain block's names."""
@@ -31,8 +33,8 @@ class ExpertBlock(Block):
         if balance is not None and torch.is_grad_enabled():
             share, settings = self.share_of_losses, self.settings
             add_count(self.load_name, balance.load)
-            add_loss("LoadBalancingLoss", balance.loss * share, settings.balance_loss)
-            add_loss("RouterZLoss", balance.z_loss * share, settings.z_loss)
+            add_loss(BALANCE_LOSS, balance.loss * share, settings.balance_loss)
+            add_loss(Z_LOSS, balance.z_loss * share, settings.z_loss)
         return x
 
     def compile(self, *args: Any, **options: Any) -> None:
