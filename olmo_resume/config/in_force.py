@@ -13,6 +13,7 @@ from olmo_resume.config.keys import dotted, value_at
 from olmo_resume.config.passed import Passed
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.stages import (
+    Edits,
     InForce,
     fold,
     keys_set_by,
@@ -43,19 +44,25 @@ class StageConfig:
     passed: Passed
     as_trained: Mapping[str, AsTrained]
     folded: Sequence[InForce]  # Before the first stage, and then in each.
+    chat_files: frozenset[str] = frozenset()
 
     @classmethod
-    def first(cls, declared: TrainConfig) -> "StageConfig":
+    def first(
+        cls, declared: TrainConfig, chat_files: frozenset[str] = frozenset()
+    ) -> "StageConfig":
+        """`chat_files` are those of any stage that hold conversations."""
         # One that was built in Python may spell its stages in any way.
         declared = replace(declared, stages=stage_configs(declared)[0].stages)
-        folded = fold(declared, edits={})
-        return cls(declared=declared, passed=Passed(), as_trained={}, folded=folded)
+        folded = _folded(declared, {}, chat_files)
+        return cls(
+            declared=declared, passed=Passed(), as_trained={}, folded=folded, chat_files=chat_files
+        )
 
     def after(self, passed: Passed, as_trained: Mapping[str, AsTrained]) -> "StageConfig":
         """The settings of a run that has this past."""
         trained = {path_of(key): values["trained"] for key, values in as_trained.items()}
         edits = {**passed.edits(self.declared), **({0: trained} if trained else {})}
-        folded = fold(self.declared, edits=edits)
+        folded = _folded(self.declared, edits, self.chat_files)
         return replace(self, passed=passed, as_trained=as_trained, folded=folded)
 
     def for_step_after(self, progress: Progress) -> "StageConfig":
@@ -134,6 +141,22 @@ class StageConfig:
             return "stage 0"
         stage = self.declared.stages[self.number - 1]
         return f"stage {self.number}, which began at {stage.at} and set {', '.join(stage.set)}"
+
+
+def _folded(declared: TrainConfig, edits: Edits, chat_files: frozenset[str]) -> list[InForce]:
+    return [
+        replace(each, config=with_chat_defaults(each.config, chat_files))
+        for each in fold(declared, edits=edits)
+    ]
+
+
+def with_chat_defaults(config: TrainConfig, chat_files: frozenset[str]) -> TrainConfig:
+    """Unless the config says otherwise, chats are packed and their loss is a mean over targets."""
+    if not chat_files or chat_files.isdisjoint(config.data.token_paths):
+        return config
+    data = replace(config.data, packing=config.data.packing is not False)
+    denominator = "targets" if config.loss_denominator == "auto" else config.loss_denominator
+    return replace(config, data=data, loss_denominator=denominator)
 
 
 def in_words(changes: Iterable[Change]) -> str:

@@ -1,16 +1,24 @@
-"""The settings whose defaults depend on what the files hold."""
+"""Which files hold chats, for the settings whose defaults depend on that."""
 
-from dataclasses import replace
+from collections.abc import Iterable
 
 from olmo_resume.config import TrainConfig
+from olmo_resume.config.in_force import with_chat_defaults
 from olmo_resume.data.index import DataIndex
+from olmo_resume.data.record import find_listings
+
+
+def find_chats(configs: Iterable[TrainConfig]) -> frozenset[str]:
+    """Those of their training files that `prepare` made from conversations. It opens none."""
+    paths = list(dict.fromkeys(path for config in configs for path in config.data.token_paths))
+    return frozenset(
+        path
+        for path, listing in zip(paths, find_listings(paths), strict=True)
+        if listing and listing.record.kind == "chats" and listing.name in listing.record.parts
+    )
 
 
 def with_data_defaults(config: TrainConfig, index: DataIndex) -> TrainConfig:
-    """Chats are packed, and their loss is a mean over the targets. `index` is of its data."""
-    if not index.holds_chats:
-        return config
-    denominator = "targets" if config.loss_denominator == "auto" else config.loss_denominator
-    return replace(
-        config, data=replace(config.data, packing=index.packed), loss_denominator=denominator
+    return with_chat_defaults(
+        config, frozenset(config.data.token_paths if index.holds_chats else ())
     )

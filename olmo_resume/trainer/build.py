@@ -69,7 +69,7 @@ def build_trainer(job: Job, stage: StageConfig, previous: Trainer | None) -> Tra
     if previous and previous.config.model.max_sequence_length == config.model.max_sequence_length:
         evaluators = previous.evaluators
     else:
-        evaluators = build_evaluators(config, job.world)
+        evaluators = build_evaluators(config, job.world, job.files.packs)
     return Trainer(
         stage=stage,
         engine=engine,

@@ -26,7 +26,7 @@ from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.saved import SavedCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch
-from olmo_resume.trainer.data.files import DataFiles
+from olmo_resume.trainer.data.files import DataFiles, chat_files_of
 from olmo_resume.trainer.preflight.ranks import check_ranks_agree
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
@@ -70,7 +70,7 @@ class Job:
         extensions: Sequence[Extension] = (),
     ) -> None:
         self.world, self.recorder, self.beat, self.extensions = world, recorder, beat, extensions
-        self.first_stage = StageConfig.first(declared)
+        self.first_stage = StageConfig.first(declared, chat_files_of(declared, world))
         config, path = self.first_stage.config, Path(declared.save_folder)
         self.environment: dict[str, Any] = describe_environment(world.device)  # For checkpoints.
         self.environment |= check_ranks_agree(config, world, self.environment)

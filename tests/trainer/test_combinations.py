@@ -39,6 +39,10 @@ FEATURES = {
         "model": {"flash_attention": True, "attention_dropout": 0.0, "sliding_windows": [5, -1]},
         "data": {"generate_doc_lengths": True},
     },
+    "packed documents": {"data": {"packing": True}},
+    "a stage that repacks": {
+        "stages": [{"at": 6, "set": {"data.packing": True, "model.max_sequence_length": 12}}]
+    },
     "windows, YaRN and Qwen's heads": {
         "model": {"sliding_windows": [5, -1], "rope_scaling": {"original_length": 8}}
         | {"head_dim": 10, "qkv_bias": True, "attention_layer_norm_by_head": True}
@@ -101,6 +105,9 @@ ALTERNATIVES = [
     ("a fork's experts", "experts, spread over the ranks where they fit"),
     ("whole sequences", "context parallelism"),
     ("OLMo-core's chunks", "a mixture, of which one source runs out"),
+    ("OLMo-core's chunks", "packed documents"),
+    ("OLMo-core's chunks", "a stage that repacks"),
+    ("stages under wsd", "a stage that repacks"),
 ]
 
 

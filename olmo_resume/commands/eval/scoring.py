@@ -39,6 +39,7 @@ from olmo_resume.storage import hub
 from olmo_resume.storage.files import redact
 from olmo_resume.trainer.evaluation.evaluators import build_evaluators, evaluate, indexes_of
 from olmo_resume.trainer.main import prepare_process
+from olmo_resume.trainer.preflight.model import check_documents
 from olmo_resume.trainer.preflight.tokenizers import TokenizerCheck
 
 log = logging.getLogger(__name__)
@@ -236,6 +237,8 @@ class _Scorer:
         engine.use_kernels(environment)
         with engine.world.raise_on_all_ranks():
             source.load(engine.weights)
+        for evaluator in self.evaluators:
+            check_documents(engine, evaluator.blank())
         with engine.evaluating():
             return evaluate(self.evaluators, engine.forward, engine.world) or {}
 

@@ -93,6 +93,13 @@ class DataConfig:
         return {name: each for name, each in sorted((self.sources or {}).items()) if each}
 
     @property
+    def token_paths(self) -> list[str]:
+        """All that it names, in no order that counts."""
+        by_source = [source.paths for source in self.listed_sources.values()]
+        lists = [self.paths or [], *(self.datasets or {}).values(), *by_source]
+        return [path for paths in lists for path in paths]
+
+    @property
     def masks_documents(self) -> bool:
         return self.generate_doc_lengths or bool(self.packing)
 

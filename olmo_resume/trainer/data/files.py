@@ -10,9 +10,10 @@ from pathlib import Path
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.config import DataConfig, TrainConfig
+from olmo_resume.config import DataConfig, TrainConfig, stage_configs
 from olmo_resume.data.corpus import list_entries, open_parts
 from olmo_resume.data.dataset import Dataset, index_data, open_dataset
+from olmo_resume.data.defaults import find_chats
 from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import Sampler, index_files
 from olmo_resume.data.index import DataIndex
@@ -24,9 +25,10 @@ from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.distributed.world import World
-from olmo_resume.errors import DataError
+from olmo_resume.errors import DataError, StorageError
 from olmo_resume.resume.data_change import HashComparison
 from olmo_resume.runs.recorder import Recorder
+from olmo_resume.storage.remote import local_path
 from olmo_resume.trainer.data.hashes import DataHashes, pooled, refuse_other_data
 
 
@@ -42,7 +44,7 @@ class DataFiles:
         self.hashes = DataHashes(world, recorder, folder, dry_run=config.dry_run)
         cleanup.callback(self.hashes.close)
         self.lists = cleanup.enter_context(closing(UnreadLists(kept_in)))
-        self.packs = PackStore(kept_in, elsewhere=[folder] if config.dry_run else [])
+        self.packs = PackStore(kept_in, elsewhere=_folders_with_packs(config))
         # The edits that are not in the log yet: the data before each, and what changed.
         self.edits: list[tuple[DataIndex, list[str]]] = []
         self.logged_order: object = None  # The one that the log's last `data` event is of.
@@ -106,6 +108,11 @@ class DataFiles:
             self._indexes[key] = _index(config, self.world, self.packs)
         as_read = upgrade.with_headers_as_tokens(self._indexes[key], self._unparsed)
         found = with_weights(as_read, data)
+        if found.holds_chats and data.packing is None:
+            raise StorageError(
+                "The record of the chats among the data files was away when the job began. Check "
+                "their disk, and start again."
+            )
         if (instances := instances_in_use(found)) < config.global_train_batch_size:
             raise DataError(
                 f"The data holds {instances:,} instances of {length:,} tokens, less than one "
@@ -114,6 +121,23 @@ class DataFiles:
                 "global_train_batch_size."
             )
         return found
+
+
+def chat_files_of(declared: TrainConfig, world: World) -> frozenset[str]:
+    """Of all stages, and as any node names them. Collective."""
+    found: frozenset[str] = frozenset()
+    with world.raise_on_all_ranks():
+        if world.leads_node:
+            found = find_chats([declared, *stage_configs(declared)])
+    return found.union(*world.gather(found))
+
+
+def _folders_with_packs(config: TrainConfig) -> list[Path]:
+    """Those of a run that this one may go on from. `load_path` is its folder, or a checkpoint."""
+    runs = [Path(config.save_folder)] if config.dry_run else []
+    if loaded := config.load_path and local_path(config.load_path):
+        runs += [Path(loaded), Path(loaded).parent]
+    return [run / "train_data" for run in runs]
 
 
 def _read_from(config: TrainConfig) -> tuple[DataConfig, int]:

@@ -19,6 +19,7 @@ from olmo_resume.config import EvaluatorConfig, TrainConfig
 from olmo_resume.data.batch import IGNORED, Batch
 from olmo_resume.data.dataset import index_data, open_dataset
 from olmo_resume.data.index import DataIndex
+from olmo_resume.data.packing.store import PackStore
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import ConfigError, OlmoResumeError
 from olmo_resume.storage.threads import ThreadPool
@@ -41,8 +42,14 @@ class Evaluator(Protocol):
 class LanguageModelEvaluator:
     """The loss on held-out token files."""
 
-    def __init__(self, config: TrainConfig, own: EvaluatorConfig, found: DataIndex) -> None:
-        self._label, self._dataset = own.label, open_dataset(own.data, config.model, found)
+    def __init__(
+        self,
+        config: TrainConfig,
+        own: EvaluatorConfig,
+        found: DataIndex,
+        packs: PackStore | None = None,
+    ) -> None:
+        self._label, self._dataset = own.label, open_dataset(own.data, config.model, found, packs)
         self.index = found
         self._size, most = _limits(config, own)
         order = torch.arange(len(self._dataset))
@@ -118,7 +125,9 @@ def _limits(config: TrainConfig, own: EvaluatorConfig) -> tuple[int, int | None]
     return own.device_eval_batch_size or config.device_eval_batch_size, most if most > 0 else None
 
 
-def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
+def build_evaluators(
+    config: TrainConfig, world: World, packs: PackStore | None = None
+) -> list[Evaluator]:
     """Collective. Whatever is wrong with an evaluator is found here, before training."""
     if not config.evaluators:
         return []
@@ -127,7 +136,7 @@ def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
         downstream.check_tasks([own.label for own in config.evaluators if own.type != "lm"])
         for number, own in enumerate(config.evaluators):
             if own.type == "lm" and world.leads_node:
-                indexes[number] = _index(config, own)
+                indexes[number] = _index(config, own, packs)
     by_node = [found for found in world.gather(indexes) if found]
     evaluators: list[Evaluator] = []
     with world.raise_on_all_ranks():
@@ -140,7 +149,9 @@ def build_evaluators(config: TrainConfig, world: World) -> list[Evaluator]:
                     f"The nodes see different data for the evaluator {own.label}. "
                     "Give every node the same files."
                 )
-            evaluators.append(LanguageModelEvaluator(config, own, by_node[world.node][number]))
+            evaluators.append(
+                LanguageModelEvaluator(config, own, by_node[world.node][number], packs)
+            )
     return evaluators
 
 
@@ -149,9 +160,9 @@ def indexes_of(evaluators: Sequence[Evaluator]) -> dict[int, DataIndex]:
     return {n: e.index for n, e in enumerate(evaluators) if isinstance(e, LanguageModelEvaluator)}
 
 
-def _index(config: TrainConfig, own: EvaluatorConfig) -> DataIndex:
+def _index(config: TrainConfig, own: EvaluatorConfig, packs: PackStore | None) -> DataIndex:
     try:
-        return index_data(own.data, config.model)
+        return index_data(own.data, config.model, packs)
     except OlmoResumeError as error:
         raise type(error)(f"Evaluator {own.label}: {error}") from None
 

@@ -15,7 +15,7 @@ from olmo_resume.trainer.job import Job
 from olmo_resume.trainer.preflight.data import DataCheck
 from olmo_resume.trainer.preflight.memory import Room, check_state_fits
 from olmo_resume.trainer.preflight.microbatch import largest_microbatch
-from olmo_resume.trainer.preflight.model import try_model
+from olmo_resume.trainer.preflight.model import check_documents, try_model
 from olmo_resume.trainer.preflight.optimizer import check_optimizer
 from olmo_resume.trainer.preflight.schedule import check_schedule, check_the_next_rate
 from olmo_resume.trainer.preflight.stages import (
@@ -121,5 +121,7 @@ class Preflight:
         job, trainer = self._job, self._job.trainer
         size = min(job.state.steering.microbatch_size, trainer.config.global_train_batch_size)
         try_model(trainer.engine, trainer.data.dataset.blank(size))
+        for evaluator in trainer.evaluators:
+            check_documents(trainer.engine, evaluator.blank())
         refuse_failed_stages(self._stage_trials, trainer.engine)
         job.environment |= trainer.engine.promise.record

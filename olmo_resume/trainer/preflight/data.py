@@ -51,7 +51,7 @@ class DataCheck:
         data.files.tokenizer = world.broadcast(ids.known)
         check(stage.config, self.evaluators)
         for later in (*stage.each_changing("data"), *stage.each_changing("evaluators")):
-            check(later, build_evaluators(later, world))
+            check(later, build_evaluators(later, world, data.files.packs))
         for line in dict.fromkeys(found):
             self.warn("%s", line)
 
