@@ -44,7 +44,7 @@ def _read_messages(path: Path) -> list[Message]:
     for number, message in enumerate(found, 1):
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             raise UserError(f"Message {number} of {path} has no role. {_FORM}")
-        if "content" not in message and "tool_calls" not in message:
+        if message.get("content") is None and not message.get("tool_calls"):
             raise UserError(f"Message {number} of {path} has no content. {_FORM}")
     return found
 

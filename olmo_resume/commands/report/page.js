@@ -143,7 +143,7 @@ async function draw(chart) {
   const log = chart.parentElement.querySelector("input").checked;
   const lines = ofOneRun ? sectionLines(chart) : sharedLines(chart);
   const events = ofOneRun ? [] : Object.keys(SYMBOLS).flatMap((kind) => marks(kind, main));
-  const axis = { gridcolor: color("rule"), zeroline: false };
+  const axis = { gridcolor: "rgba(28,36,51,0.07)", zeroline: false }; // The marks' grid lies over the curves.
   chart.stale = false;
   await Plotly.react(
     chart,
