@@ -144,13 +144,15 @@ def test_each_degree_has_the_same_bits_and_the_gradients_of_a_plain_reference():
     on_ranks(4, partial(run_all, checks), ranks_per_node=2)
 
 
-def bits_of(world, layouts):
-    """Six ranks hold 47 of 280 rows each, so the third shard has parts of two ranks' experts."""
+def bits_of(world, *layout):
     settings = {"model": {"n_layers": 1}, "reduce_group_size": 2}
-    return [measure(engine_with(config_with(settings, *x), world), COUNT).bits for x in layouts]
+    return measure(engine_with(config_with(settings, *layout), world), 11).bits
 
 
 @pytest.mark.slow
-def test_shards_that_straddle_the_experts_of_two_ranks_have_one_ranks_bits():
-    (expected,) = on_ranks(1, bits_of, [[]])[0]
-    assert on_ranks(6, bits_of, [[degree(2)]])[0] == [expected]
+def test_wider_replicas_have_the_bits_of_one_rank():
+    """Six ranks hold 47 of 280 rows each, so the third shard has parts of two ranks' experts. On
+    eight, each of two replicas has two sets of ranks."""
+    expected = on_ranks(1, bits_of)[0]
+    assert on_ranks(6, bits_of, degree(2))[0] == expected
+    assert on_ranks(8, bits_of, degree(2), TWO_REPLICAS)[0] == expected

@@ -10,6 +10,7 @@ from olmo_resume.config.sections import MoEConfig
 from olmo_resume.errors import ConfigError
 from olmo_resume.kernels.kernel import Mismatch
 from olmo_resume.model.build import build_spec
+from olmo_resume.model.custom.build import build_transformer
 from olmo_resume.model.experts.mixture import has_load_table
 from olmo_resume.model.experts.products import (
     GROUPED,
@@ -144,6 +145,19 @@ def test_shapes_roles_and_flops_count_each_expert_by_itself():
     # A token passes three experts in one layer, and an MLP as wide in the other.
     dense = replace(config.model, moe=None, mlp_hidden_size=3 * 70)
     assert flops_per_token(config.model) == flops_per_token(dense) + 6 * 4 * 32
+
+
+def wrapped(config):
+    model = build_transformer(config)
+    model.transformer.blocks[1] = torch.nn.Sequential(model.transformer.blocks[1])
+    return model
+
+
+def test_a_fork_that_wraps_a_block_inherits_its_bias():
+    saved = build_spec(config_with()).shapes
+    fork = build_spec(config_with({"model": {"custom": {"name": f"{__name__}.wrapped"}}})).shapes
+    names = fork.inherited_names(saved.parameters | saved.buffers, saved_config={})
+    assert names["transformer.blocks.1.0.router.bias"] == "transformer.blocks.1.router.bias"
 
 
 def test_the_load_table_is_in_early_rows_and_then_in_every_hundredth():

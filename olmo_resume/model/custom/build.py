@@ -75,6 +75,8 @@ def build_custom(config: TrainConfig) -> tuple[nn.Module, dict[str, Rows]]:
     rows = {name: recording.rows_of(each) for name, each in model.named_parameters()}
     empties = {each: _empty_like(each) for each in model.parameters()}
     buffers = {each: each.detach().contiguous() for each in model.buffers()}
+    for old, new in buffers.items():
+        vars(new).update(vars(old))  # Its origin.
     for module in model.modules():
         module._parameters.update({n: empties.get(p) for n, p in module._parameters.items()})  # type: ignore[arg-type]
         module._buffers.update({n: buffers.get(b) for n, b in module._buffers.items()})  # type: ignore[arg-type]

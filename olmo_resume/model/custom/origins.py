@@ -8,13 +8,14 @@ _MARK = "_name_as_built"
 
 
 def mark(model: nn.Module) -> None:
-    """Have each parameter remember its name, which a wrapper around its module would change."""
-    for name, parameter in model.named_parameters():
-        setattr(parameter, _MARK, name)
+    """Have each tensor remember its name, which a wrapper around its module would change."""
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        setattr(tensor, _MARK, name)
 
 
 def origins_in(model: nn.Module) -> dict[str, str]:
-    return {n: getattr(each, _MARK) for n, each in model.named_parameters() if hasattr(each, _MARK)}
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return {name: getattr(each, _MARK) for name, each in tensors if hasattr(each, _MARK)}
 
 
 def match(

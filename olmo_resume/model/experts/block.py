@@ -42,6 +42,8 @@ class ExpertBlock(Block):
         recomputed block uncompiled."""
         for name in ("_attend_and_route", "_mlp", "_combine"):
             setattr(self, name, torch.compile(getattr(self, name), *args, **options))
+        # By this, torch marks a module as compiled, and the trainer keeps its own hooks out of one.
+        self._compiled_call_impl = self._call_impl
 
     def _routed(
         self, x: Tensor, rotation: Rotation | None, visibility: Visibility

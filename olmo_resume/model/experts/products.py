@@ -4,6 +4,7 @@ A group's bits must not depend on the groups beside it, since those change with 
 product takes two groups as one matrix, and no kernel may round by where a group lies in memory.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -202,7 +203,8 @@ def _refusing_waits(device: torch.device) -> Iterator[None]:
         yield
         return
     before = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
+    with warnings.catch_warnings(action="ignore"):  # It calls itself a prototype, on every rank.
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
