@@ -22,6 +22,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from olmo_resume.errors import OlmoResumeError, UserError, machine_fault
+from olmo_resume.launch import attempt
 from olmo_resume.launch.launcher import tell_launcher
 from olmo_resume.launch.stopping import StopWatcher
 
@@ -47,7 +48,7 @@ def main(argv: Sequence[str] | None = None, extensions: Sequence["Extension"] = 
     try:
         if arguments[0].startswith("--"):
             raise UserError(f"The config file comes first, before {arguments[0].split('=')[0]}.")
-        config = load_config(arguments[0], arguments[1:])
+        config = attempt.config_for(arguments) or load_config(arguments[0], arguments[1:])
         check_trainable(config)
     except OlmoResumeError as error:
         _report(error)

@@ -4,12 +4,14 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from olmo_resume.checkpoint.branches import Branch, Tree
 from olmo_resume.checkpoint.manifest import Head
 
 UNSHARDED = "-unsharded"
+_ORDER = attrgetter("order")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Checkpoint:
     uploaded: bool
     pooled: bool
     places: list[Place] = field(default_factory=list)
+    in_memory: bool = False  # A snapshot, which no folder holds.
 
     @property
     def location(self) -> str:
@@ -104,7 +107,7 @@ class Catalog:
                     checkpoint = found.setdefault(key, Checkpoint(*key, on_nodes))
                     checkpoint.places.append(Place(rank, entry))
         # Newest first, which is the order in which to try them.
-        self.checkpoints = sorted(found.values(), key=lambda c: c.order, reverse=True)
+        self.checkpoints = sorted(found.values(), key=_ORDER, reverse=True)
         self._join_broken(self.named and all(len(each.entries) <= 1 for _, each, _ in sources))
         branches = {branch for _, listing, _ in sources for branch in listing.branches}
         self.tree = Tree(branches, (c.head for c in self.checkpoints if c.head))
@@ -117,6 +120,22 @@ class Catalog:
             self.current = [
                 c for c in self.current if not c.uploaded or (c.head and c.head.run_id in ours)
             ]
+
+    def add_snapshot(self, head: Head, location: str) -> None:
+        """Offer it among the checkpoints, if it is of the folders' run and current branch."""
+        if self.run_id not in (None, head.run_id) or not self.tree.is_current(head):
+            return
+        snapshot = Checkpoint(
+            step=head.step,
+            head=head,
+            unsharded=False,
+            uploaded=False,
+            pooled=False,
+            places=[Place(0, Entry(head.step, location, head))],
+            in_memory=True,
+        )
+        self.checkpoints = sorted([*self.checkpoints, snapshot], key=_ORDER, reverse=True)
+        self.current = sorted([*self.current, snapshot], key=_ORDER, reverse=True)
 
     def _join_broken(self, all_one: bool) -> None:
         """A node with a broken manifest may still have good shards, and another a good manifest."""

@@ -64,13 +64,16 @@ def restore_first_good(
     load: Callable[[Source], T],
     scratch: Path,
     open_unsharded: Callable[[str], Source] | None,
+    open_snapshot: Callable[[], Source],
 ) -> Restored[T]:
     """Try each in turn. Only damage leads to the next: any other error ends the search."""
     failed: list[tuple[Checkpoint, str]] = []
     for checkpoint in checkpoints:
         problems: list[str] = []
         try:
-            if checkpoint.unsharded and open_unsharded:
+            if checkpoint.in_memory:
+                source = open_snapshot()
+            elif checkpoint.unsharded and open_unsharded:
                 source = open_unsharded(checkpoint.location)
             else:
                 manifest = _read_manifest(world, checkpoint, problems)

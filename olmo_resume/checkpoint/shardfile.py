@@ -8,7 +8,8 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ BLOCK_BYTES = 128 << 10  # Up to 64 KiB xxhash keeps the GIL, and so would hold 
 RANK_STATE, CHECKSUMS = "__rank_state__", "__checksums__"
 _DISK_WINDOW_BYTES, _URL_WINDOW_BYTES = 4 << 20, 16 << 20
 _WINDOWS_IN_FLIGHT = 4
+
+ReadInto = Callable[[int, memoryview], None]  # Fills the buffer from that offset on.
 
 
 def block_checksums(content: memoryview, block_bytes: int) -> bytes:
@@ -56,8 +59,23 @@ class ShardFile:
         self._entry, self._block = manifest.files[rank], manifest.block_bytes
         self._body_bytes = self._entry.size - 8 * -(-self._entry.size // (self._block + 8))
 
+    def _size(self) -> int:
+        return blobs.size(self.location)
+
+    @contextmanager
+    def _opened(self) -> Iterator[ReadInto]:
+        with blobs.opened(self.location) as descriptor:
+            yield partial(blobs.read_into, self.location, kept=descriptor)
+
+    def _read_unchecked(self, start: int, length: int) -> bytes:
+        content = bytearray(length)
+        if length:
+            with self._opened() as read_into:
+                read_into(start, memoryview(content))
+        return bytes(content)
+
     def check_size(self) -> None:
-        found = blobs.size(self.location)
+        found = self._size()
         if found != self._entry.size:
             problem = f"holds {found:,} bytes, but {self._entry.size:,} were saved"
             raise self._damaged(problem, found)
@@ -68,7 +86,7 @@ class ShardFile:
         """Say where the file came from, if its header names another save."""
         head = self._manifest.head
         try:
-            text = blobs.read(self.location, 0, min(size, 2048))[8:].decode("latin-1")
+            text = self._read_unchecked(0, min(size, 2048))[8:].decode("latin-1")
             found = json.JSONDecoder().raw_decode(text.removeprefix('{"__metadata__":'))[0]
             if found["save_id"] != head.save_id:
                 run = "this run" if found["run_id"] == (head.run_id or "") else "another run"
@@ -80,7 +98,7 @@ class ShardFile:
     @cached_property
     def _table(self) -> bytes:
         self.check_size()
-        table = blobs.read(self.location, self._body_bytes, self._entry.size - self._body_bytes)
+        table = self._read_unchecked(self._body_bytes, self._entry.size - self._body_bytes)
         if checksum(table) != self._entry.checksum:
             raise self._damaged("does not have the checksum in the manifest", self._entry.size)
         return table
@@ -113,7 +131,7 @@ class ShardFile:
             if len(getattr(scratch, "buffer", b"")) < length:
                 scratch.buffer = memoryview(bytearray(length))
             content = scratch.buffer[:length]
-            blobs.read_into(self.location, window.start, content, descriptor)
+            read_into(window.start, content)
             found, first = block_checksums(content, block), window.start // block * 8
             saved = table[first : first + len(found)]
             if found != saved:
@@ -128,7 +146,7 @@ class ShardFile:
 
         # On a disk the kernel reads ahead for us: threads would only contend for the GIL.
         threads = _WINDOWS_IN_FLIGHT if is_url(self.location) else 1
-        with blobs.opened(self.location) as descriptor:
+        with self._opened() as read_into:
             in_threads(read_window, list(self._windows(extents)), threads)
 
     def read_bytes(self, start: int, stop: int) -> bytes:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from olmo_resume.checkpoint.manifest import DTYPES, FileEntry, checksum
+from olmo_resume.checkpoint.manifest import DTYPES, FileEntry, Head, checksum
 from olmo_resume.checkpoint.reader import dtype_name
 from olmo_resume.checkpoint.shardfile import BLOCK_BYTES, CHECKSUMS, RANK_STATE, block_checksums
 from olmo_resume.checkpoint.source import TensorSpec
@@ -44,10 +44,25 @@ def _compact(value: Any) -> bytes:
     return json.dumps(value, separators=(",", ":")).encode()
 
 
+def metadata_of(head: Head) -> dict[str, str]:
+    """What a shard's header says of its save."""
+    return {"save_id": head.save_id, "run_id": head.run_id or "", "step": str(head.step)}
+
+
+def _private_memory(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
 class Snapshot:
     """Laid out once for a set of tensors, and reused by every save of them."""
 
-    def __init__(self, tensors: Mapping[str, Shard], rank_state_bytes: int) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, Shard],
+        rank_state_bytes: int,
+        get_memory: Callable[[int], mmap.mmap] = _private_memory,
+    ) -> None:
+        self._get_memory = get_memory
         self._signature = _signature(tensors)
         self.specs = {
             name: TensorSpec(tuple(shard.shape), dtype_name(shard.local))
@@ -69,7 +84,8 @@ class Snapshot:
         self._rank_state_room = rank_state_bytes + _RANK_STATE_SLACK_BYTES
         body = self._data_start + self._data_bytes + self._rank_state_room
         self._devices = {tensor.device for tensor in saved.values() if tensor.is_cuda}
-        self._memory = self._allocate(body + 8 * -(-body // BLOCK_BYTES))
+        self.capacity = body + 8 * -(-body // BLOCK_BYTES)
+        self._memory = self._allocate(self.capacity)
         data = torch.frombuffer(self._memory, dtype=torch.uint8)[self._data_start :]
         self._views = {
             name: data[slice(*entry["data_offsets"])]
@@ -81,7 +97,7 @@ class Snapshot:
         self.image = self._memory[:0]  # The whole file, once it is written.
 
     def _allocate(self, size: int) -> memoryview:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = self._get_memory(size)
         with suppress(AttributeError, OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
         if self._devices:
@@ -147,6 +163,10 @@ class Snapshot:
         self._memory[body : body + len(table)] = table
         self.image = self._memory[: body + len(table)]
         return FileEntry(len(self.image), checksum(table))
+
+    def seal(self, metadata: dict[str, str]) -> FileEntry:
+        """Finish the image where it lies."""
+        return self._seal(self._complete_body(metadata))
 
     def write(self, path: Path, metadata: dict[str, str]) -> FileEntry:
         """Write the image durably, and past the page cache where the file system allows it.

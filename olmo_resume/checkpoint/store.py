@@ -20,6 +20,14 @@ from olmo_resume.checkpoint.background.uploads import Remote
 from olmo_resume.checkpoint.branches import MAIN, Branch, Tree
 from olmo_resume.checkpoint.catalog import UNSHARDED, Catalog, Checkpoint, Listing
 from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.checkpoint.memory.client import Holders
+from olmo_resume.checkpoint.memory.source import (
+    IN_MEMORY,
+    HeldSnapshot,
+    SnapshotSource,
+    find_snapshot,
+)
+from olmo_resume.checkpoint.memory.writer import SnapshotWriter
 from olmo_resume.checkpoint.nodes import Disks, find_disks
 from olmo_resume.checkpoint.reader import NativeSource
 from olmo_resume.checkpoint.restore import Restored, restore_first_good
@@ -46,8 +54,12 @@ class Notice(NamedTuple):
 class CheckpointStore:
     """Constructing it writes and removes nothing."""
 
-    def __init__(self, config: TrainConfig, world: World) -> None:
+    def __init__(self, config: TrainConfig, world: World, holders: Holders | None = None) -> None:
         self._config, self._world = config, world
+        self.holders = holders  # Of the snapshots, under `launch`.
+        self.snapshot_problem: str | None = None  # Why the newest snapshot was of no use.
+        self._held: HeldSnapshot | None = None
+        self.last_saved_ns = 0  # Of the newest checkpoint that has been listed.
         # Raises if save_folder is no longer the one that this job locked.
         self.check_folder: Callable[[], None] = lambda: None
         # Gets the step of each save as soon as it is durable, in whichever thread wrote it.
@@ -122,8 +134,24 @@ class CheckpointStore:
         else:
             catalog = Catalog(listings, self._uploaded, pooled=self._pooled)
         times = [c.head.saved_ns for c in catalog.checkpoints if c.head]
+        self.last_saved_ns = max(times, default=0)
         self._clock_ns = max([self._clock_ns, *times, *(b.time_ns for b in catalog.tree.branches)])
         return catalog
+
+    def offer_snapshot(self, catalog: Catalog) -> None:
+        """Add the newest whole snapshot that earlier attempts of this job have left."""
+        if (holders := self.holders) is None or not holders.attempt:
+            return
+        search = self._world.on_rank_zero(lambda: find_snapshot(holders, self._world.size))
+        self._held, self.snapshot_problem = search
+        if self._held:
+            self._clock_ns = max(self._clock_ns, self._held.manifest.head.saved_ns)
+            catalog.add_snapshot(self._held.manifest.head, IN_MEMORY)
+
+    def _open_snapshot(self) -> Source:
+        assert self._held and self.holders, "Only `offer_snapshot` lists one."
+        world = self._world
+        return SnapshotSource(self._held, self.holders, rank=world.rank, node=world.node)
 
     def catalog_at(self, location: str, *, whole_run: bool = False) -> Catalog:
         """What a checkpoint, a `latest` link or a run folder offers, or the run around it."""
@@ -189,7 +217,7 @@ class CheckpointStore:
             return None
         try:
             restored = restore_first_good(
-                self._world, checkpoints, load, self.folder, open_unsharded
+                self._world, checkpoints, load, self.folder, open_unsharded, self._open_snapshot
             )
         except DamagedCheckpointError as error:
             raise (unreachable if outage else error) from None
@@ -199,6 +227,9 @@ class CheckpointStore:
             self._notify("damage", step, detail=problem, action="used a replica")
         moved = self._repair(restored) if own else {}
         for failed, problem in restored.failed:
+            if failed.in_memory:
+                self.snapshot_problem = problem.rstrip(".")
+                continue
             place = moved.get(failed.location)
             action = f"moved to {place}" if place else "left in place"
             self._warn("Fell back to step %d. Step %d is %s.", step, failed.step, action)
@@ -218,7 +249,9 @@ class CheckpointStore:
         if not restored.failed and not (self._pooled and self._world.any(bool(has_draft))):
             return {}
         in_use = restored.checkpoint.places
-        places = [p for c, _ in restored.failed if not c.uploaded for p in c.places]
+        places = [
+            p for c, _ in restored.failed if not (c.uploaded or c.in_memory) for p in c.places
+        ]
         keeps_disk = self._world.rank in self.disks.keepers
         with self._world.raise_on_all_ranks():
             if keeps_disk and self.folder.is_dir():
@@ -310,6 +343,20 @@ class CheckpointStore:
         self._start_saver().save(head, description, tensors, rank_state, protect_from)
         if not self._config.checkpoint.background:
             self.wait()
+
+    @cached_property
+    def snapshots(self) -> SnapshotWriter:
+        assert self.holders, "Only the agents of `launch` hold snapshots."
+        timeout_seconds = self._config.hang_timeout
+        return SnapshotWriter(self._world, self.holders, self._token, timeout_seconds, self._notify)
+
+    def snapshot(
+        self, description: Description, tensors: Mapping[str, Shard], rank_state: bytes
+    ) -> None:
+        """Copy the state to the memory of this node, and behind training to another's."""
+        head = replace(self._next_head(description, ephemeral=True), node_local=False)
+        last_save = self._saver.succeeded if self._saver else None
+        self.snapshots.take(head, description, tensors, rank_state, last_save)
 
     def save_unsharded(self, description: Description, write: Callable[[Path, Head], bool]) -> Path:
         """Have every rank call `write`, which says on rank 0 whether it made the folder."""

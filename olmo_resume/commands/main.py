@@ -19,6 +19,7 @@ COMMANDS = (
     "import",
     "prepare",
     "plan",
+    "launch",
     "data",
     "inspect",
     "export",
@@ -36,6 +37,7 @@ COMMANDS = (
 _ABOUT = "Tools around a trainer whose runs resume bit for bit, on any number of ranks."
 _EPILOG = """\
 to train:
+  olmo-resume launch CONFIG.yaml [--key.sub=value ...]
   torchrun --nproc-per-node=2 -m olmo_resume.train CONFIG.yaml [--key.sub=value ...]
 
 `olmo-resume COMMAND --help` shows a command's options and an example, and

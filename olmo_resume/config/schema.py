@@ -103,6 +103,7 @@ class TrainConfig:
     no_pre_train_checkpoint: bool = operational(False)
     save_data_indices: bool = operational(True)
     checkpoint: sections.CheckpointConfig = operational(sections.CheckpointConfig)  # New.
+    recovery: sections.RecoveryConfig = operational(sections.RecoveryConfig)  # New.
     sharded_checkpointer: str = obsolete("there is one sharded format", "torch_legacy", *_FORMATS)
     new_style_checkpoints: bool | None = obsolete("there is one sharded format", None)
 

@@ -1,1 +1,1 @@
-"""What surrounds a job: signals, Slurm, local ranks and the watchdog."""
+"""What surrounds a job: signals, Slurm, the node's agent, local ranks and the watchdog."""

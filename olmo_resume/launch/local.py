@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
-PRELOADED = ["torch._dynamo", "torch._inductor.config", "omegaconf", "olmo_resume.trainer.job"]
+PRELOADED = ["torch._dynamo", "torch._inductor.config", "omegaconf", "olmo_resume.trainer.main"]
 _SECONDS_TO_FOLLOW_A_FAILURE = 10.0
 
 

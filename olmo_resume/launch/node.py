@@ -1,8 +1,8 @@
 """Runs torchrun on one node of a Slurm step: `python -m olmo_resume.launch.node [-m] ENTRY ...`.
 
-Left to itself, torchrun answers a signal by giving its ranks a fixed time, dies of a third
-one, and exits 1 whatever became of them. Here signals are only passed on, any number of times,
-and the exit code is the ranks' own.
+verify.sbatch starts its verifiers so. Left to itself, torchrun answers a signal by giving its ranks
+a fixed time, dies of a third one, and exits 1 whatever became of them. Here signals are only
+passed on, any number of times, and the exit code is the ranks' own.
 """
 
 import os
@@ -10,22 +10,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
+from olmo_resume.launch.forks import children
 from olmo_resume.launch.stopping import SIGNALS
 
 
-def _children() -> list[int]:
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.parent.name))
-    return found
-
-
 def _pass_on(number: int, _frame: object) -> None:
-    if not (ranks := _children()):
+    if not (ranks := children()):
         os._exit(128 + number)  # No rank is running, so there is nothing to save.
     for pid in ranks:
         with suppress(ProcessLookupError):
@@ -42,9 +33,6 @@ def main(argv: Sequence[str]) -> int:
 
     environment = os.environ
     node = environment["SLURM_NODEID"]
-    if folder := environment.get("OLMO_RESUME_JOB_FOLDER"):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        environment["OLMO_RESUME_STATUS_FILE"] = f"{folder}/status.{node}.json"
     is_module = argv[0] == "-m"
     options = [
         f"--nnodes={environment['SLURM_STEP_NUM_NODES']}",

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from olmo_resume.errors import UserError
+from olmo_resume.launch import attempt
 
 if TYPE_CHECKING:
     from olmo_resume.config import TrainConfig
@@ -29,11 +30,15 @@ _SECONDS_TO_REQUEUE = 60.0
 
 @dataclass(frozen=True)
 class Request:
-    """A reason to save. A "preempted" run should be started again, a "stopped" one should not."""
+    """A reason to save. A "preempted" run should be started again, a "stopped" one should not.
+
+    A "paused" one goes on at once, on other nodes.
+    """
 
     save_only: bool
-    state: Literal["preempted", "stopped"]
+    state: Literal["paused", "preempted", "stopped"]
     reason: str
+    needs_disk: bool = True  # If not, a snapshot will do for the save.
 
 
 _FILES = {
@@ -71,6 +76,7 @@ class StopWatcher:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self._signalled: Request | None = None
+        self._paused: Request | None = None
         self._folder: Path | None = None
         self._time_limit_at = self._slurm_deadline = math.inf
         self._polled_at: float | None = None
@@ -82,6 +88,12 @@ class StopWatcher:
                     signal.signal(number, self._note)
                     # Python restores the default action as it exits, which can take seconds.
                     atexit.register(signal.signal, number, signal.SIG_IGN)
+            if attempt.current():
+                signal.signal(attempt.PAUSE, self._note_pause)
+                attempt.report_listening()
+
+    def _note_pause(self, _number: int, _frame: object) -> None:
+        self._paused = Request(False, "paused", "the job's nodes are changing", needs_disk=False)
 
     def _note(self, number: int, _frame: object) -> None:
         if self._signalled is not None:
@@ -98,7 +110,8 @@ class StopWatcher:
         self._folder = Path(folder) if rank == 0 else None
         self._slurm_deadline = _slurm_deadline(now)
         if config.time_limit is not None:
-            self._time_limit_at = now + config.time_limit
+            began = attempt.began()  # A recovery is no new job.
+            self._time_limit_at = (began.time if began else now) + config.time_limit
 
     def note_step(self) -> None:
         """A step has run since the last `request`. The next is taken to need as long."""
@@ -116,7 +129,7 @@ class StopWatcher:
             return Request(False, "preempted", "time_limit was reached")
         if now + self._step_seconds >= self._slurm_deadline:
             return Request(False, "preempted", "the Slurm job's time limit is near")
-        return _FILES["SAVE"] if self._is_present("SAVE") else None
+        return _FILES["SAVE"] if self._is_present("SAVE") else self._paused
 
     def seconds_to_spare(self) -> float | None:
         """How long a job that has saved may go on before Slurm ends it, less time to requeue."""
@@ -124,7 +137,9 @@ class StopWatcher:
         return max(end - self._clock() - _SECONDS_TO_REQUEUE, 0.0) if end else None
 
     def acknowledge(self, request: Request) -> None:
-        """Remove the files that this request answers. Any request answers SAVE."""
+        """Remove the files that this request answers. Any save answers SAVE."""
+        if not request.needs_disk:
+            return
         for name in ("STOP", "SAVE") if request == _FILES["STOP"] else ("SAVE",):
             if self._folder is None or (modified := self._modified(name)) is None:
                 continue

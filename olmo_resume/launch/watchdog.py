@@ -28,6 +28,7 @@ import torch.distributed as dist
 from olmo_resume.distributed.names import name_ranks
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import OlmoResumeError
+from olmo_resume.launch import attempt
 from olmo_resume.storage import activity
 from olmo_resume.storage.files import redact
 
@@ -80,6 +81,16 @@ def _suspects(answers: list[Answer]) -> list[Answer]:
     company = Counter(answer.stack for answer in found)
     least = min(company.values())
     return [answer for answer in found if company[answer.stack] == least]
+
+
+def _culprit(answers: list[Answer], ranks: int, caller: int) -> int | None:
+    """The first rank that `verdict` names."""
+    if silent := set(range(ranks)) - {answer.rank for answer in answers}:
+        return min(silent)
+    if failed := [answer.rank for answer in answers if answer.error]:
+        return caller if caller in failed and len(failed) < ranks else None
+    suspects = _suspects(answers)
+    return suspects[0].rank if len(suspects) < len(answers) else None
 
 
 def _compiler_positions() -> list[list[tuple[int, int]]]:
@@ -262,10 +273,13 @@ class Watchdog:
             report = str(self._cause) if expected else verdict(str(self._cause), answers, hosts)
             if self._error and not expected and (own := _own_traceback(self._error)):
                 report = f"{self._cause}\n{own.rstrip()}"  # The other ranks only waited for it.
-            store.set("verdict", json.dumps([redact(report), self.exit_code]))
+            culprit = _culprit(answers, len(hosts), self._world.rank)
+            store.set("verdict", json.dumps([redact(report), self.exit_code, culprit]))
         store.wait(["verdict"], timedelta(seconds=2 * self._roll_call_seconds))
-        report, self.exit_code = json.loads(store.get("verdict"))
-        if self._world.rank == 0 and len(hosts) > 1:
+        report, self.exit_code, culprit = json.loads(store.get("verdict"))
+        if culprit is not None:
+            attempt.report_culprit(culprit)
+        if self._world.rank == 0 and len(hosts) > 1 and not attempt.current():
             time.sleep(0.5)  # As in `_fail`.
         return report if calling or self._world.rank == 0 else report.partition("\n")[0]
 

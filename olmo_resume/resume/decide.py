@@ -163,7 +163,9 @@ def _plan(
         return FolderPlan(reason, run_id, new.id, (new,), continues=True, writes=writes)
 
     reason = "load_path names it, and the run has no later checkpoint."
-    if not origin.by_name:
+    if any(each.in_memory and each.head == head for each in catalog.current):
+        reason = "It is the run's newest state."
+    elif not origin.by_name:
         reason = f"It is the run's newest good checkpoint in {_places(catalog, config, situation)}."
     if same_recipe or not origin.run_id:
         return FolderPlan(reason, run_id, _inherited(tip, origin), continues=True)

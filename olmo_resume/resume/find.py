@@ -11,12 +11,14 @@ from typing import Literal, TypeVar
 from olmo_resume.checkpoint import blobs, layout
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.manifest import Head
+from olmo_resume.checkpoint.memory.source import IN_MEMORY
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.detect import latest_foreign, open_foreign
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.world import World
 from olmo_resume.errors import CheckpointError, StorageError
+from olmo_resume.launch import attempt
 from olmo_resume.launch.launcher import is_restartable, note_checkpoint
 from olmo_resume.resume.decide import Choice, Place, Situation
 from olmo_resume.resume.folder.decisions import written_decisions
@@ -42,6 +44,7 @@ def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
         remote.used |= has_saved  # New nodes have no events to tell by.
     catalog, statuses = store.catalog(), folder.statuses()
     note_checkpoint(max((checkpoint.step for checkpoint in catalog.current), default=0))
+    store.offer_snapshot(catalog)
     # torchrun starts a job again by itself after a failure, or when a node joins.
     restartable = os.environ.get("TORCHELASTIC_RUN_ID", "none") != "none" or is_restartable()
     unfinished = [s for s in statuses if s.get("state") in ("running", "preempted", "failed")]
@@ -56,7 +59,7 @@ def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
         hosts=tuple(dict.fromkeys(world.hosts)) if catalog.pooled else (),
         load_path_is=kinds.pop() if len(kinds) == 1 else "elsewhere",
         classic=None if catalog.current else world.on_rank_zero(lambda: _classic(config, catalog)),
-        restarted=world.any(restarted),
+        restarted=world.any(restarted or attempt.began() is not None),
         has_saved=has_saved,
         half_cleared=next(filter(None, (status.get("set_aside") for status in statuses)), None),
         purged=tuple(name for names in emptied for name in names),
@@ -148,6 +151,8 @@ def whereabouts_of(
 
 
 def _place_of(saved: SavedRun, folder: RunFolder, catalog: Catalog) -> Place:
+    if saved.location == IN_MEMORY:
+        return "inside"
     parent = os.path.dirname(canonical(saved.location))
     above, name = os.path.split(os.path.dirname(parent))
     run_folder = above if name == layout.ABANDONED else parent

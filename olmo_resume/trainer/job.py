@@ -13,6 +13,7 @@ from olmo_resume.config.validate import notices
 from olmo_resume.distributed.determinism import describe_environment
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.parallel import make_plan
+from olmo_resume.launch import attempt
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.resume.compare import Candidate
 from olmo_resume.resume.folder.run_folder import RunFolder, locked, separate_from_copies
@@ -28,6 +29,7 @@ from olmo_resume.trainer.callbacks.saved import SavedCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch
 from olmo_resume.trainer.data.files import DataFiles, chat_files_of
 from olmo_resume.trainer.preflight.ranks import check_ranks_agree
+from olmo_resume.trainer.recovery import RecoveryLog
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
@@ -89,10 +91,12 @@ class Job:
         self.files = DataFiles(config, world, recorder, cleanup)
         if not self.first_stage.each_changing("data"):  # Else a checkpoint says which are needed.
             self.files.open(config)
-        self.store = CheckpointStore(config, world)
+        launched = attempt.current()
+        self.store = CheckpointStore(config, world, launched.holders if launched else None)
         with world.raise_on_all_ranks():
             if recorder.keeps_folder:
-                self.store.check_folder = cleanup.enter_context(locked(path))
+                lock = locked(path, held_before=attempt.began() is not None)
+                self.store.check_folder = cleanup.enter_context(lock)
         self.folder = RunFolder(declared, world, self.store, recorder)
 
         self.environment |= callbacks.describe() | {
@@ -131,6 +135,8 @@ class Job:
     def _own_callbacks(self, config: TrainConfig, cleanup: ExitStack) -> list[Callback]:
         """The built-in ones whose work spans stages."""
         world, found = self.world, list[Callback]()
+        if launched := attempt.current():
+            found.append(RecoveryLog(self, launched))
         if world.rank == 0:
             found.append(Profiler(config, lambda: self.trainer.engine.model.module))
         if config.compile is not None or world.device.type == "cuda":

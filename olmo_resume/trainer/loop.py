@@ -9,6 +9,7 @@ from olmo_resume.config.in_force import in_words
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement
+from olmo_resume.launch import attempt
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict
 from olmo_resume.trainer.job import Job
 from olmo_resume.trainer.spikes.rollback import reload, roll_back
@@ -28,6 +29,8 @@ class Loop:
     def __init__(self, job: Job) -> None:
         """The job has a trainer, and its state is loaded."""
         self._job, self._first_step = job, job.state.progress.step
+        began = attempt.began()  # A recovery is no new job.
+        self._jobs_first_step = began.step if began else self._first_step
 
     def train(self, *, saves_last: bool = True) -> Ending:
         """Step until there is a reason to end, and save the last step."""
@@ -84,14 +87,21 @@ class Loop:
         job.recorder.start(self._first_step, job.timetable.last_step)
         for callback in self._callbacks:
             callback.on_start(self._first_step)
-        job.checkpointer.start_clock()
+        job.checkpointer.resume_clock()
         job.requests.share()  # A signal may have come during start-up.
 
     def _finish(self, ending: Ending) -> None:
         """Save the last step, and wait until it is on the disk."""
-        job, finished = self._job, ending.state == "finished"
-        hurried = job.requests.agreed is not None and not job.requests.agreed.save_only
-        job.checkpointer.save_last(self._first_step, finished=finished, hurried=hurried)
+        job, request = self._job, self._job.requests.agreed
+        if request and ending.state == "paused":
+            job.checkpointer.pause(asked=request.needs_disk)
+        else:
+            job.checkpointer.save_last(
+                self._jobs_first_step,
+                finished=ending.state == "finished",
+                hurried=request is not None and not request.save_only,
+                may_go_on=ending.state == "preempted",
+            )
         job.requests.acknowledge()
 
     def _ending(self) -> Ending | None:
@@ -103,7 +113,7 @@ class Loop:
             return Ending("finished", "max_duration was reached")
         if config.stop_at is not None and step >= config.stop_at:
             return Ending("stopped", "stop_at was reached")
-        if config.stop_after is not None and step >= self._first_step + config.stop_after:
+        if config.stop_after is not None and step >= self._jobs_first_step + config.stop_after:
             return Ending("stopped", "stop_after was reached")
         return Ending(request.state, request.reason) if request and not request.save_only else None
 

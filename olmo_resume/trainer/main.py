@@ -16,12 +16,14 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.distributed.determinism import choose_kernels, keep_freed_memory
 from olmo_resume.distributed.world import World, join_world
 from olmo_resume.errors import ConfigError, OlmoResumeError, StorageError, machine_fault
+from olmo_resume.launch import attempt
 from olmo_resume.launch.launcher import (
     is_restartable,
     note_checkpoint,
     say_after_torchrun,
     tell_launcher,
 )
+from olmo_resume.launch.protocol import WOULD_RECUR
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
 from olmo_resume.resume.plan import Kind
@@ -126,6 +128,11 @@ class _Supervisor:
                     self._keep_last_save()
                 raise
             spare_seconds = world.broadcast(self._watcher.seconds_to_spare())
+        if ending is not None and ending.state == "paused":
+            assert self._job is not None
+            with suppress(StorageError):  # The next attempt takes up the uploads.
+                self._job.checkpointer.close(0)
+            return attempt.GOES_ON
         if ending is not None:
             self._report(ending.state, ending.reason)
             log.info("%s at step %d: %s.", ending.state.title(), self._step, ending.reason)
@@ -136,7 +143,7 @@ class _Supervisor:
         if farewell:  # Now, as torchrun may not wait for the uploads.
             say_after_torchrun(farewell)
         # To an elastic job's other nodes, 0 would mean that the work is done.
-        exit_code = os.EX_TEMPFAIL if preempted and signalled and is_restartable() else 0
+        exit_code = attempt.GOES_ON if preempted and signalled and is_restartable() else 0
         try:  # A job that is to be requeued must end before Slurm ends it.
             self._job.checkpointer.close(spare_seconds if preempted else None)
         except StorageError as error:
@@ -175,7 +182,7 @@ class _Supervisor:
         if plan.kind is Kind.DONE:
             self._recorder.status(plan.ending or "finished", self._step, "it had already ended")
             return None
-        if config.force_save_unsharded:
+        if config.force_save_unsharded and not attempt.trained_before():
             job.checkpointer.save_unsharded()
         if config.dry_run:
             log.info("The dry run is complete.")
@@ -195,7 +202,11 @@ class _Supervisor:
         exit_code = exit_code or self._watchdog.exit_code
         self._recorder.console.close()
         log.error("%s", report)
-        self._report("failed", report.partition("\n")[0], exit_code=exit_code)
+        reason = report.partition("\n")[0]
+        if attempt.current() and exit_code not in WOULD_RECUR:  # The agents say if the run fails.
+            attempt.report_status("failed", self._step, reason, exit_code)
+        else:
+            self._report("failed", reason, exit_code=exit_code)
 
     def _report(self, state: str, reason: str, **fields: int) -> None:
         self._recorder.event("stop", self._step, state=state, reason=reason)

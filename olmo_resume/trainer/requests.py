@@ -1,9 +1,12 @@
 """Makes the ranks agree on a request to save or stop, and on an error that only some have met."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 from olmo_resume.distributed.world import World
 from olmo_resume.launch.stopping import Request, StopWatcher
+
+_PRECEDENCE = ("stopped", "preempted", "paused")
 
 
 class Requests:
@@ -40,8 +43,9 @@ class Requests:
 
     def add(self, requests: Iterable[Request]) -> None:
         """Take requests that all ranks hold. A stop outranks a save, and a user's a preemption."""
-        held = filter(None, [self.agreed, *requests])
-        self.agreed = min(held, key=lambda r: (r.save_only, r.state != "stopped"), default=None)
+        if held := [request for request in (self.agreed, *requests) if request]:
+            first = min(held, key=lambda r: (r.save_only, _PRECEDENCE.index(r.state)))
+            self.agreed = replace(first, needs_disk=any(request.needs_disk for request in held))
 
     def acknowledge(self) -> None:
         """The agreed request has been met."""

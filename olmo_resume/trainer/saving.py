@@ -13,8 +13,10 @@ from olmo_resume.config.duration import parse_seconds
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.engine.stateful import Stateful, save_parts
 from olmo_resume.engine.unsharded import LiveState
+from olmo_resume.launch import attempt
 from olmo_resume.progress import Progress
 from olmo_resume.resume.saved import Evidence, OrderChecksum
+from olmo_resume.trainer.recovery import Snapshots
 
 if TYPE_CHECKING:
     from olmo_resume.trainer.job import Job
@@ -27,17 +29,32 @@ class Checkpointer:
         self._job, self._store, self._recorder = job, job.store, job.recorder
         self.saved: Progress | None = None  # The last position that the folder has a checkpoint of.
         self._deadline = math.inf
+        self._snapshots = Snapshots(job)
 
     def start_clock(self) -> None:
         if (every := self._job.trainer.config.save_every) is not None:
             self._deadline = time.monotonic() + parse_seconds(every)
+
+    def resume_clock(self) -> None:
+        """Start it. After a recovery it has been running, or frequent ones would never save."""
+        self.start_clock()
+        if began := attempt.began():
+            self._deadline -= max(time.time() - max(began.time, self._store.last_saved_ns / 1e9), 0)
 
     def is_overdue(self) -> bool:
         """Whether `save_every` has passed. Not collective: clocks differ, so ranks must vote."""
         return time.monotonic() >= self._deadline
 
     def due(self, *, asked: bool) -> list[Callable[[], None]]:
-        """The saves that the step just taken calls for."""
+        """The saves that the step just taken calls for, and then its snapshot."""
+        saves = self._due_on_disk(asked=asked)
+        return (
+            [*saves, self._snapshots.take]
+            if self._snapshots.is_due(saves_too=bool(saves))
+            else saves
+        )
+
+    def _due_on_disk(self, *, asked: bool) -> list[Callable[[], None]]:
         config, step = self._job.trainer.config, self._job.state.progress.step
 
         def every(interval: int | None, kept: int = -1) -> bool:
@@ -82,8 +99,22 @@ class Checkpointer:
         self._recorder.event("save", step, format="unsharded", checkpoint=str(path))
         job.users.after_save(step, str(path))
 
-    def save_last(self, first_step: int, *, finished: bool, hurried: bool) -> None:
-        """Make the saves that end a job which began at `first_step`, and wait for them."""
+    def pause(self, *, asked: bool) -> None:
+        """Leave this step for the job's next attempt: in memory, or else on the disk."""
+        for save in self._due_on_disk(asked=asked):
+            save()
+        self._snapshots.take()
+        if not self._snapshots.wait() and self.saved != self._job.state.progress:
+            self.save(ephemeral=True)
+        self.wait()
+
+    def save_last(
+        self, first_step: int, *, finished: bool, hurried: bool, may_go_on: bool = False
+    ) -> None:
+        """Make the saves that end a job which began at `first_step`, and wait for them.
+
+        If it `may_go_on`, as when a signal has stopped only some nodes, leave a snapshot too.
+        """
         job = self._job
         config, step = job.trainer.config, job.state.progress.step
         if not self._recorder.is_open:  # The job trained no step, and leaves the folder as it was.
@@ -99,8 +130,11 @@ class Checkpointer:
             due = step > first_step and (step % interval == 0 or step == config.stop_at)
             if due or finished:
                 self.save_unsharded()
+        if may_go_on:
+            self._snapshots.take()
         job.beat("last save")
         self.wait()
+        self._snapshots.wait()
         job.world.raise_first(self._recorder.error)
         if finished:
             job.files.hashes.confirm()

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 
+from olmo_resume.checkpoint.memory.source import IN_MEMORY
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.resume import announce, find
 from olmo_resume.resume.code import describe_code
@@ -193,7 +194,7 @@ class Start:
         saved = plan.continuation.saved if plan.continuation else None
         if saved and saved.run_id and plan.folder.continues and step in job.store.steps():
             job.checkpointer.saved = job.state.progress
-        if not folder.pending:
+        if not (folder.pending or (saved and saved.location == IN_MEMORY)):
             self._save_first(plan, emptied=emptied, in_folder=step in held)
         target = job.timetable.rollback_target
         if saved and target is not None and not (folder.pending and self._config.stop_after == 0):

@@ -5,17 +5,21 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --signal=B:USR1@90
 #
-# Carries one run to its last step, through preemptions, time limits and crashes:
+# Carries one run to its last step, through lost ranks and nodes, preemptions and time limits:
 #
 #   sbatch --nodes=8 --gpus-per-node=8 --time=24:00:00 scripts/slurm/train.sbatch CONFIG [overrides]
 #
-# Settings come from the environment of that command. docs/slurm.md describes them:
-# PYTHON, CONTAINER, CONTAINER_MOUNTS, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT, MAX_FAILURES,
-# TRAIN_SCRIPT.
+# Settings come from the environment of that command. `olmo-resume docs slurm` describes them:
+# PYTHON, CONTAINER, CONTAINER_MOUNTS, NPROC_PER_NODE, MASTER_ADDR, MASTER_PORT, MIN_NODES,
+# MAX_IDLE, NODE_TIMEOUT, MAX_FAILURES, TRAIN_SCRIPT.
 
 set -uo pipefail
+
+# For srun: the other nodes go on when one fails, or its task ends.
+step_options=(--no-kill --wait=0)
 
 # One task of an array has the array's id, by which Slurm's commands would act on them all.
 this_job() { echo "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"; }
@@ -52,12 +56,34 @@ pass_on_signal() {
     scancel --signal=USR1 "$(this_job)" 2>/dev/null
 }
 
-# Runs `python ARGUMENTS` on every rank, passes signals on, and returns srun's exit code.
+# The nodes meet on the one that runs this script, which the job cannot lose in any case.
+choose_endpoint() {
+    local node=${SLURMD_NODENAME:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
+    : "${MASTER_ADDR:=$(retry scontrol show node "$node" | field NodeAddr)}"
+    : "${MASTER_PORT:=$((20000 + (SLURM_JOB_ID * 7 + ${SLURM_RESTART_COUNT:-0}) % 10000))}"
+    export MASTER_ADDR=${MASTER_ADDR:-$node} MASTER_PORT
+}
+
+# srun waits for frozen nodes too. This ends it soon after the first node has ended, or gone quiet.
+watch_step() {
+    local step=$1 files=$2 beat='' last quiet=0 since_end=0
+    while kill -0 "$step" 2>/dev/null && ((quiet < 120 && since_end < 10)); do
+        sleep 1
+        last=$beat
+        beat=$(cat "$files/alive.${SLURM_RESTART_COUNT:-0}" 2>/dev/null)
+        [[ -n $beat && $beat == "$last" ]] && quiet=$((quiet + 1)) || quiet=0
+        [[ -e $files/ended.${SLURM_RESTART_COUNT:-0} ]] && since_end=$((since_end + 1))
+    done
+    kill -KILL "$step" 2>/dev/null # Slurm then ends the step's tasks.
+}
+
+# Runs `python ARGUMENTS` on every node, passes signals on, and returns the job's exit code.
 launch() {
-    local first_node python=${PYTHON:-python3} mounts=$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
-    # One task a node, with all of the job's CPUs there. When one ends, the others get a minute.
+    local python=${PYTHON:-python3} mounts=$PWD:$PWD${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}
+    # One task a node, with all of the job's CPUs there.
     local options=(--nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES"
-        --ntasks-per-node=1 --whole --cpu-bind=none --kill-on-bad-exit=0 --wait=60 --export=ALL)
+        --ntasks-per-node=1 --whole --cpu-bind=none --kill-on-bad-exit=0 --export=ALL
+        "${step_options[@]}")
     # `sbatch --cpus-per-task` leaves these behind, and they would cancel --whole.
     unset SLURM_CPUS_PER_TASK SRUN_CPUS_PER_TASK SLURM_TRES_PER_TASK
     # Container engines mount the home folder, whose packages would hide the image's.
@@ -77,22 +103,27 @@ launch() {
         ;;
     esac
 
-    first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-    : "${MASTER_ADDR:=$(retry scontrol show node "$first_node" | field NodeAddr)}"
-    : "${MASTER_PORT:=$((20000 + (SLURM_JOB_ID * 7 + ${SLURM_RESTART_COUNT:-0}) % 10000))}"
-    export MASTER_ADDR=${MASTER_ADDR:-$first_node} MASTER_PORT PYTHONUNBUFFERED=1
-
+    export PYTHONUNBUFFERED=1
     trap pass_on_signal USR1 TERM
-    srun "${options[@]}" "${container[@]}" "$python" -m olmo_resume.launch.node "$@" &
-    local step=$!
+    srun "${options[@]}" "${container[@]}" "$python" "$@" &
+    local step=$! files=${OLMO_RESUME_JOB_FOLDER:-} watcher=''
+    if [[ -n $files ]]; then
+        (trap '' USR1 TERM && watch_step "$step" "$files") &
+        watcher=$!
+    fi
     while kill -0 "$step" 2>/dev/null; do
         wait "$step" # Returns early after each trap.
     done
     trap '' USR1 TERM
     wait "$step"
+    local code=$?
+    [[ -n $watcher ]] && disown "$watcher" && kill -KILL "$watcher" 2>/dev/null
+    # srun's code is the worst of any node, and the job may have outlived some.
+    [[ -s $files/ended.${SLURM_RESTART_COUNT:-0} ]] && code=$(<"$files/ended.${SLURM_RESTART_COUNT:-0}")
+    return "$code"
 }
 
-# Prints the values that the nodes' status files give for one key.
+# Prints the value that the job's status gives for one key.
 statuses() {
     grep -Ehos "[{, ]\"$1\": *\"?[a-z0-9]+" "$OLMO_RESUME_JOB_FOLDER"/status.*.json |
         grep -Eo '[a-z0-9]+$'
@@ -121,9 +152,9 @@ end_job() {
 
 main() {
     require_job "$@"
-    local config=$1 entry=(-m olmo_resume.train) max_failures=${MAX_FAILURES:-3}
-    shift
-    [[ -n ${TRAIN_SCRIPT:-} ]] && entry=("$TRAIN_SCRIPT")
+    local max_failures=${MAX_FAILURES:-3} nodes=${SLURM_JOB_NUM_NODES:-1}
+    # By default a job may lose half of its nodes, or three if that is more.
+    local fewest=$((nodes > 6 ? (nodes + 1) / 2 : nodes > 3 ? nodes - 3 : 1))
 
     # What must outlive a requeue: the furthest step, the attempts that did not pass it, and
     # whether the run has saved.
@@ -143,7 +174,14 @@ main() {
     [[ $end =~ ^[0-9]+$ ]] && export SLURM_JOB_END_TIME=$end
 
     say "attempt $attempt on $SLURM_JOB_NODELIST"
-    launch "${entry[@]}" "$config" "$@" --try_load_latest_save=true
+    export OLMO_RESUME_STATUS_FILE=$OLMO_RESUME_JOB_FOLDER/status.0.json
+    choose_endpoint
+    # Slurm starts every node, and adds none later.
+    local options=(--nnodes="${MIN_NODES:-$fewest}:$nodes" --last-call=300 --wait-for-nodes=15
+        --rdzv-endpoint="$MASTER_ADDR:$MASTER_PORT" --max-idle="${MAX_IDLE:-0.4}"
+        ${NPROC_PER_NODE:+"--nproc-per-node=$NPROC_PER_NODE"}
+        ${NODE_TIMEOUT:+"--node-timeout=$NODE_TIMEOUT"} ${TRAIN_SCRIPT:+"--script=$TRAIN_SCRIPT"})
+    launch -m olmo_resume launch "${options[@]}" "$@" --try_load_latest_save=true
     local code=$? state step verdict job
     # A node that Slurm has given up on may still be running this script.
     if [[ -e $OLMO_RESUME_JOB_FOLDER/began.$((attempt + 1)) ]]; then

@@ -25,4 +25,7 @@ require_job "$@"
 # torchrun starts one verifier a node, and that starts the node's ranks for each leg.
 ranks=(${NPROC_PER_NODE:+"--nproc=$NPROC_PER_NODE"})
 export NPROC_PER_NODE=1
-launch -m olmo_resume verify "$1" --output="olmo-verify-$SLURM_JOB_ID.json" "${ranks[@]}" "${@:2}"
+step_options=(--wait=60) # When one node ends, the others get a minute.
+choose_endpoint
+launch -m olmo_resume.launch.node -m olmo_resume verify "$1" \
+    --output="olmo-verify-$SLURM_JOB_ID.json" "${ranks[@]}" "${@:2}"

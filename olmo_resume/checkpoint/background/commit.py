@@ -29,7 +29,7 @@ from olmo_resume.checkpoint.manifest import (
 )
 from olmo_resume.checkpoint.nodes import Exchange, Incoming, Outgoing
 from olmo_resume.checkpoint.shardfile import BLOCK_BYTES
-from olmo_resume.checkpoint.snapshot import Snapshot
+from olmo_resume.checkpoint.snapshot import Snapshot, metadata_of
 from olmo_resume.checkpoint.source import Description, TensorSpec
 from olmo_resume.errors import OlmoResumeError, StorageError
 from olmo_resume.storage.files import sync_folder
@@ -126,8 +126,7 @@ class Committer:
             folders.make_folder(self.folder)
             folders.clear_leftovers(self.folder, keep=draft)
         draft.mkdir(parents=True, exist_ok=True)
-        metadata = {"save_id": head.save_id, "run_id": head.run_id or "", "step": str(head.step)}
-        file = snapshot.write(draft / shard_name(self.rank), metadata)
+        file = snapshot.write(draft / shard_name(self.rank), metadata_of(head))
         sync_folder(draft)
         return report_of(file, snapshot.specs, snapshot.spans)
 

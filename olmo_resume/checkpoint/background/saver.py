@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -55,6 +56,9 @@ class Saver:
         self._last_unsharded: Head | None = None
         self._made: set[str] = set()  # The ids of this job's saves.
         self.error: OlmoResumeError | None = None
+        self.succeeded: Future[bool] | None = (
+            None  # Whether the latest save did, once it has ended.
+        )
 
         timeout = config.hang_timeout
         replicas = config.checkpoint.replicas if config.checkpoint.node_local else 1
@@ -137,6 +141,7 @@ class Saver:
         if self._world.rank == 0:
             description = frozen(description)
         job = (self._snapshot, head, description, protect_from, started, time.monotonic() - started)
+        self.succeeded = Future()
         self._writer = threading.Thread(target=self._write, args=job, name="save", daemon=True)
         self._writer.start()
 
@@ -149,13 +154,17 @@ class Saver:
         started: float,
         stall_seconds: float,
     ) -> None:
+        succeeded = self.succeeded
+        assert succeeded is not None
         try:
             head, path = self._committer.commit(snapshot, head, description)
         except Exception as error:
             expected = isinstance(error, OlmoResumeError)
             message = str(error) if expected else f"Step {head.step} was not saved: {error!r}."
             self.error = self._lost_folder() or StorageError(message)
+            succeeded.set_result(False)
             return
+        succeeded.set_result(True)
         self._notify(
             "save",
             head.step,

@@ -34,6 +34,7 @@ _OURS = (
     "hang_timeout",
     "spikes",
     "checkpoint",
+    "recovery",
     "callbacks",
     "sinks",
     "stages",

@@ -111,6 +111,13 @@ class CheckpointConfig:
 
 
 @dataclass(frozen=True)
+class RecoveryConfig:
+    """New: the snapshots in memory from which a job under `launch` goes on after a failure."""
+
+    interval: int | str | None = operational("auto", "auto", least=1)  # In steps.
+
+
+@dataclass(frozen=True)
 class SpikesConfig:
     """New: what counts as a loss spike, and what is done about one."""
 

@@ -33,16 +33,17 @@ _NEVER_CHANGED = (".", layout.LATEST, layout.BRANCHES, layout.ABANDONED, layout.
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[Callable[[], None]]:
+def locked(folder: Path, *, held_before: bool = False) -> Iterator[Callable[[], None]]:
     """Hold the folder until the block ends or the process dies, however it dies.
 
     Yields a check to make before writing, which raises if the path no longer leads to it.
+    `held_before`: by an earlier attempt of this job, whose rank may be frozen with the lock.
     """
     disks.require_reachable(folder)
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if not stack.enter_context(_lock(folder)):
+            if not stack.enter_context(_lock(folder, held_before)):
                 # A trainer that is still running finds its lock replaced, and stops.
                 with suppress(OSError):  # `check_features` names a disk that cannot do this.
                     links.renew_lock(folder)
@@ -80,7 +81,7 @@ def _unwritable(folder: Path, error: OSError) -> OlmoResumeError:
 
 
 @contextmanager
-def _lock(folder: Path) -> Iterator[bool]:
+def _lock(folder: Path, held_before: bool) -> Iterator[bool]:
     """Yields whether the lock keeps out every node's trainers.
 
     A live trainer shows itself by its rows. A dead node's lock goes when the server says.
@@ -90,7 +91,8 @@ def _lock(folder: Path) -> Iterator[bool]:
         with locking(path, _SECONDS_BETWEEN_LOOKS) as lock:
             is_sure = lock is Lock.HELD and not disks.has_local_locks(folder)
             watched = time.monotonic() - began >= _SECONDS_TO_WAIT_FOR_LOCK / 2
-            if lock is not Lock.BUSY and (is_sure or watched or not _says_running(folder)):
+            is_free = lock is not Lock.BUSY and (is_sure or watched or not _says_running(folder))
+            if is_free or held_before:
                 yield is_sure
                 return
         if lock is not Lock.BUSY:

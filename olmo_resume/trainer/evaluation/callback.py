@@ -11,6 +11,7 @@ from typing import Any
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.launch import attempt
 from olmo_resume.resume.saved import UnfinishedEvaluation
 from olmo_resume.runs.history import read_events
 from olmo_resume.runs.recorder import Recorder
@@ -51,6 +52,8 @@ class Evaluation(Callback):
             found = self._score_step(number, self._saved_tallies(unfinished), {})
             self.recorder.amend_row(number, found.logged)
             self.requests.add(r for r in found.requests if not r.save_only)  # It has been saved.
+        elif attempt.trained_before():
+            return  # A recovery is no new load.
         elif self.config.eval_on_load and (number > 0 or self.config.load_path):
             self._score_on_load(number)
         elif self.config.eval_on_load:

@@ -1,0 +1,1 @@
+"""`olmo-resume launch`: one node of a job that recovers."""

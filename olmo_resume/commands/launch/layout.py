@@ -1,0 +1,44 @@
+"""Which sets of nodes a config can train on."""
+
+from functools import cache
+from typing import Any, cast
+
+import torch
+
+from olmo_resume.config import TrainConfig, stage_configs
+from olmo_resume.distributed.world import World
+from olmo_resume.engine.parallel import make_plan
+from olmo_resume.errors import ConfigError
+from olmo_resume.launch.coordinator import Busy
+
+
+def busy_share(config: TrainConfig | None) -> Busy:
+    """Every stage must fit. The share is that of the one which keeps the ranks busiest."""
+    stages = list(stage_configs(config)) if config else []
+
+    @cache
+    def busy(ranks_per_node: tuple[int, ...]) -> float | None:
+        nodes = tuple(node for node, ranks in enumerate(ranks_per_node) for _ in range(ranks))
+        unconnected = cast(Any, None)
+        world = World(
+            rank=0,
+            size=len(nodes),
+            device=torch.device("cpu"),
+            nodes=nodes,
+            hosts=("",) * len(nodes),
+            control=unconnected,
+            store=unconnected,
+        )
+        try:
+            return max((_busy_in(stage, world) for stage in stages), default=1.0)
+        except ConfigError:
+            return None
+
+    return busy
+
+
+def _busy_in(config: TrainConfig, world: World) -> float:
+    assignment = make_plan(config, world).layout.assignment(world.size)
+    size = config.device_train_microbatch_size
+    # A size that the ranks choose is not known here. The smallest leaves them least idle.
+    return assignment.busy(-(-config.global_train_batch_size // (size if size != "auto" else 1)))

@@ -1,0 +1,144 @@
+"""The trainer's part under `launch`: when to take snapshots, and the record of each recovery."""
+
+import logging
+import math
+import time
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from olmo_resume.checkpoint.memory.source import IN_MEMORY
+from olmo_resume.distributed import randomness
+from olmo_resume.launch import attempt
+from olmo_resume.launch.events import Source, recovery_events
+from olmo_resume.trainer.callbacks.base import Callback, Step
+
+if TYPE_CHECKING:
+    from olmo_resume.trainer.job import Job
+
+log = logging.getLogger(__name__)
+
+SHARE_OF_TIME = 0.012  # That snapshots may take under `auto`.
+
+
+def steps_between_snapshots(cost_seconds: float, step_seconds: float) -> int:
+    return max(math.ceil(cost_seconds / (SHARE_OF_TIME * step_seconds)), 1)
+
+
+class Snapshots:
+    """Its methods are collective. The step's row must be written before a snapshot.
+
+    Under `auto` the ranks compare their clocks only when the next one may be due.
+    """
+
+    def __init__(self, job: "Job") -> None:
+        self._job, self._interval = job, job.first_stage.config.recovery.interval
+        self._last_step: int | None = None
+        self._last_at = self._cost_seconds = 0.0
+        self._gap = self._next_look = 1  # In steps after the last.
+
+    @property
+    def _is_on(self) -> bool:
+        job = self._job
+        return self._interval is not None and job.store.holders is not None and job.recorder.is_open
+
+    def is_due(self, *, saves_too: bool) -> bool:
+        """One comes with each save, so that no recovery finds a later state on the disk.
+
+        Another follows an attempt's first step, as the last may have lost some of its copies.
+        """
+        step = self._job.state.progress.step
+        if not self._is_on:
+            return False
+        if saves_too or self._last_step is None or step <= self._last_step:  # After a rollback.
+            return True
+        if isinstance(self._interval, int):
+            return step % self._interval == 0
+        return step - self._last_step >= self._next_look and self._is_affordable(step)
+
+    def _is_affordable(self, step: int) -> bool:
+        job, steps = self._job, step - (self._last_step or 0)
+        writer = job.store.snapshots
+        # On a CPU, what is done behind training takes its processor.
+        behind = writer.cost.background if job.world.device.type == "cpu" else 0.0
+        own = [writer.busy, self._cost_seconds + behind, time.monotonic() - self._last_at]
+        worst = torch.tensor(own, dtype=torch.float64)
+        dist.all_reduce(worst, dist.ReduceOp.MAX, group=job.world.control)
+        busy, cost_seconds, elapsed_seconds = worst.tolist()
+        if busy:
+            self._next_look = steps + 1 + steps // 4
+            return False
+        self._gap = self._next_look = steps_between_snapshots(cost_seconds, elapsed_seconds / steps)
+        return steps >= 0.9 * self._gap
+
+    def take(self) -> None:
+        if not self._is_on:
+            return
+        job, writer = self._job, self._job.store.snapshots
+        job.beat("snapshot")
+        writer.wait()
+        if writer.given_up:
+            self._interval = None
+            return
+        began = time.monotonic()
+        job.recorder.sync()  # The node that writes the rows may be the one that is lost.
+        description, tensors = job.trainer.engine.contents(job.checkpointer.describe())
+        job.store.snapshot(description, tensors, randomness.capture_rank(job.world.device))
+        self._last_step, self._last_at = job.state.progress.step, time.monotonic()
+        self._cost_seconds, self._next_look = self._last_at - began - writer.cost.setup, self._gap
+
+    def wait(self) -> bool:
+        """Whether the last one counts."""
+        if self._is_on:
+            self._job.store.snapshots.wait()
+        return self._is_on and not self._job.store.snapshots.given_up
+
+
+class RecoveryLog(Callback):
+    """Tells the agent of each step, and records what the last interruptions cost."""
+
+    def __init__(self, job: "Job", current: attempt.Attempt) -> None:
+        self._job, self._interruptions = job, current.interruptions
+        self._first_step: int | None = None
+
+    @property
+    def _source(self) -> Source:
+        began_with = self._job.began_with
+        return "memory" if began_with and began_with.saved.location == IN_MEMORY else "disk"
+
+    def on_start(self, number: int) -> None:
+        if self._first_step is not None:
+            return
+        job, self._first_step = self._job, number
+        is_on = job.first_stage.config.recovery.interval is not None
+        if is_on and self._source == "disk" and attempt.trained_before():
+            why = job.store.snapshot_problem or "the nodes hold no snapshot that is as recent"
+            job.recorder.warn("The job goes on from the disk, at step %d: %s.", number, why)
+
+    def after_step(self, step: Step) -> None:
+        self._record()
+        if self._job.world.leads_node:
+            attempt.report_step(step.number)
+
+    def close(self) -> None:
+        if self._interruptions and self._first_step is not None and self._job.recorder.is_open:
+            self._record()
+            attempt.report_step(self._first_step)
+
+    def _record(self) -> None:
+        job, step = self._job, self._first_step or 0
+        interruptions, self._interruptions = self._interruptions, ()
+        if not interruptions:
+            return
+        events = recovery_events(
+            interruptions, step=step, now=time.time(), source=self._source, ranks=job.world.size
+        )
+        for event in events:
+            job.recorder.event("recovery", step, **event)
+        log.info(
+            "Recovered from %s in %.1f s, with %d step(s) to train again.",
+            self._source,
+            sum(event["seconds"] for event in events),
+            sum(event["steps"] for event in events),
+        )

@@ -1,0 +1,205 @@
+"""Real jobs under `launch`, on loopback, against the run that never stopped."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from olmo_resume.checkpoint.layout import local_steps
+from olmo_resume.commands.main import main
+from olmo_resume.launch.left_out import leave_out
+from olmo_resume.runs import history
+from tests.deadlines import until
+from tests.launch.nodes import Nodes, family_of, is_running, sabotaged_lab
+from tests.runs import assert_same_run
+
+EACH_STEP, ENDLESS = "--recovery.interval=1", "--max_duration=100000"
+HYBRID = "--fsdp.sharding_strategy=HYBRID_SHARD"
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    lab = sabotaged_lab(tmp_path_factory.mktemp("launch"), max_duration=12, save_interval=1000)
+    lab.train("straight", ranks=1)
+    return lab
+
+
+def summary(nodes):
+    return [(e["kind"], e["node"], e["source"], e["ranks"]) for e in nodes.events("recovery")]
+
+
+def stop_and_compare(lab, nodes, *names):
+    (lab / "slow").unlink(missing_ok=True)
+    (nodes.run / "STOP").touch()
+    assert nodes.end(*names) == [0] * len(names), nodes.output()
+    straight = f"{nodes.run.name}-straight"
+    lab.train(straight, ENDLESS, f"--stop_at={nodes.step()}", ranks=1)
+    assert_same_run(lab / straight, nodes.run)
+
+
+def test_a_lost_rank_and_a_lost_node_cost_two_steps_and_read_no_checkpoint(lab):
+    with Nodes(lab, "lost", "--nnodes=2:3", EACH_STEP, "--no_pre_train_checkpoint") as nodes:
+        nodes.plant("a", "step4", "kill")
+        nodes.plant("b", "step9", "kill-node")
+        nodes.start("a", "b", "c")
+        assert nodes.end("a", "c") == [0, 0], nodes.output()
+    assert summary(nodes) == [("rank failed", "a", "memory", 3), ("node lost", "b", "memory", 2)]
+    assert all(e["steps"] <= 2 and e["seconds"] > 0 for e in nodes.events("recovery"))
+    assert "Rank 0 on a was killed by SIGKILL." in nodes.output()
+    assert list(local_steps(nodes.run)) == [12]
+    assert [event["state"] for event in nodes.events("stop")] == ["finished"]
+    assert_same_run(lab / "straight", nodes.run)
+
+
+def test_a_recovery_is_no_new_job_and_leaves_no_save_out(lab, tmp_path):
+    """It keeps the settings that it began with, and counts stop_after from its first step."""
+    words = "--stop_after=7", "--save_interval=2", "--nproc-per-node=2"
+    with Nodes(lab, "alone", *words) as nodes:
+        nodes.plant("a", "step5", "kill")
+        nodes.start("a")
+        nodes.until(nodes.step)
+        text = lab.config.read_text()
+        try:
+            lab.config.write_text("not: [a config")
+            assert nodes.end("a") == [0], nodes.output()
+        finally:
+            lab.config.write_text(text)
+    assert list(local_steps(nodes.run)) == [0, 2, 4, 6, 7] and len(nodes.events("recovery")) == 1
+    with Nodes(lab, "alone") as again:
+        again.start("a")
+        assert again.end("a") == [0], again.output()
+    assert_same_run(lab / "straight", nodes.run)
+
+
+def test_short_memory_is_said_and_the_disk_is_used(lab):
+    with Nodes(lab, "short", "--snapshot-memory=0.0001", "--save_interval=3") as nodes:
+        nodes.plant("a", "step8", "kill")
+        nodes.start("a")
+        assert nodes.end("a") == [0], nodes.output()
+    assert "memory is short" in nodes.output() and "goes on from the disk" in nodes.output()
+    assert summary(nodes) == [("rank failed", "a", "disk", 1)]
+    assert_same_run(lab / "straight", nodes.run)
+
+
+@pytest.mark.parametrize(
+    ("words", "exit_code"),
+    [(["--d_modle=8"], 2), (["--context_parallel=2"], 2), (["--optimizer.learning_rate=1e9"], 3)],
+)
+def test_a_fault_that_would_recur_ends_the_job_at_once(lab, words, exit_code):
+    with Nodes(lab, f"recurs{exit_code}", *words) as nodes:
+        nodes.start("a")
+        assert nodes.end("a") == [exit_code], nodes.output()
+    assert "Going on" not in nodes.output() and "Traceback" not in nodes.output()
+
+
+def test_a_job_that_gives_up_says_so_in_its_status(lab):
+    with Nodes(lab, "gives-up", "--max-restarts=0") as nodes:
+        nodes.plant("a", "step3", "kill")
+        nodes.start("a")
+        assert nodes.end("a") == [1], nodes.output()
+    status = history.read_status(nodes.run)
+    assert (status["state"], status["step"], status["exit_code"]) == ("failed", 2, 1)
+    assert summary(nodes) == [("rank failed", "a", None, 0)]
+
+
+def test_nothing_outlives_an_agent_that_is_killed(lab, tmp_path):
+    script = tmp_path / "own.py"
+    script.write_text(
+        "import subprocess\nfrom olmo_resume.train import run\n"
+        "subprocess.Popen(['sleep', '600'], start_new_session=True)\nrun()\n"
+    )
+    with Nodes(lab, "killed", f"--script={script}", ENDLESS, EACH_STEP) as nodes:
+        nodes.start("a")
+        nodes.train_on()
+        family = family_of(nodes.pid("a"))
+        held = [os.readlink(path) for path in Path(f"/proc/{family[0]}/fd").iterdir()]
+        assert len(family) == 4 and any("memfd:olmo-resume" in name for name in held)
+        for pid in family[1:]:
+            os.kill(pid, signal.SIGSTOP)
+        os.kill(family[0], signal.SIGKILL)
+        until(lambda: not any(map(is_running, family)), nodes.output)
+
+
+def test_nodes_join_and_leave_with_no_step_repeated_and_a_stranger_is_refused(lab):
+    (lab / "slow").touch()
+    with Nodes(lab, "moving", "--nnodes=1:3", "--last-call=1", ENDLESS) as nodes:
+        nodes.start("a")
+        nodes.train_on()
+        nodes.start("stranger", words=["--seed=1"])
+        nodes.start("b")
+        nodes.until(lambda: nodes.events("recovery"))
+        assert list(local_steps(nodes.run)) == [0]
+        nodes.signal_all("b", signal.SIGTERM)
+        assert nodes.end("stranger", "b") == [2, 0], nodes.output()
+        nodes.until(lambda: nodes.events("recovery")[1:])
+        stop_and_compare(lab, nodes, "a")
+    assert summary(nodes) == [("node joined", "b", "memory", 2), ("node left", "b", "memory", 1)]
+    assert [event["steps"] for event in nodes.events("recovery")] == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_frozen_rank_0_loses_the_folder_and_comes_back_to_a_job_whose_host_is_left_out(lab):
+    (lab / "frozen").mkdir()
+    leave_out(lab / "frozen", "a", "it is wrong")
+    (lab / "slow").touch()
+    with Nodes(lab, "frozen", "--nnodes=1:3", "--node-timeout=5", ENDLESS, EACH_STEP) as nodes:
+        nodes.plant("b", "step5", "freeze-node")
+        nodes.start("a", "b", "c")
+        nodes.until(lambda: nodes.events("recovery"))
+        nodes.thaw("b")
+        nodes.until(lambda: nodes.events("recovery")[1:])
+        nodes.signal_all("a", signal.SIGTERM)
+        assert nodes.end("a", "b", "c") == [0, 0, 0], nodes.output()
+    assert summary(nodes) == [("node lost", "b", "memory", 1), ("node joined", "b", "memory", 2)]
+    assert "Node a runs no ranks: it is wrong. To use it again, remove" in nodes.output()
+    assert history.read_status(nodes.run)["state"] == "preempted"
+    lab.train("frozen-straight", ENDLESS, f"--stop_at={nodes.step()}", ranks=1)
+    assert_same_run(lab / "frozen-straight", nodes.run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "source"), [([HYBRID], "memory"), ([], "disk")])
+def test_the_loss_of_two_neighbours_needs_the_disk_unless_a_replica_is_whole(lab, layout, source):
+    (lab / "slow").touch()
+    with Nodes(lab, f"two-{source}", "--nnodes=1:3", ENDLESS, EACH_STEP, *layout) as nodes:
+        nodes.start("a", "b", "c")
+        nodes.train_on()
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            nodes.signal_all("b", number)
+            nodes.signal_all("c", number)
+        nodes.until(lambda: nodes.events("recovery")[1:])
+        stop_and_compare(lab, nodes, "a")
+    assert {event["source"] for event in nodes.events("recovery")} == {source}
+    assert ("has lost every copy" in nodes.output()) == (source == "disk")
+
+
+@pytest.mark.slow
+def test_hung_and_frozen_ranks_are_named_and_the_hosts_loss_ends_the_others(lab):
+    words = "--nnodes=2", "--hang_timeout=8", "--node-timeout=3", ENDLESS, EACH_STEP
+    with Nodes(lab, "hung", *words) as nodes:
+        nodes.plant("b", "step3", "hang")
+        nodes.plant("b", "step6", "freeze")
+        nodes.plant("a", "step9", "kill-node")
+        nodes.start("a", "b")
+        assert nodes.end("b") == [1], nodes.output()
+    hung, frozen = nodes.events("recovery")
+    assert "waiting for rank 1" in hung["cause"] and "frozen" in frozen["cause"]
+    assert summary(nodes) == [("rank failed", "b", "memory", 2)] * 2
+    assert "The node at --rdzv-endpoint is lost" in nodes.output()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--nnodes=3:2", "is not a number of nodes"),
+        ("--nnodes=2", "needs a place to meet"),
+        ("--rdzv_endpoint=gpu1:99999", "is not a host and a port"),
+        ("--nproc_per_node=0", "is not a number of ranks"),
+        ("--standalone", "does not need torchrun's --standalone"),
+        ("--script=none.py", "is not a file"),
+    ],
+)
+def test_a_mistaken_option_is_named(capsys, words, message):
+    assert main(["launch", words, "config.yaml"]) == 2
+    assert message in capsys.readouterr().err
