@@ -111,7 +111,9 @@ class ModelConfig:
     init_device: str | None = obsolete("each rank makes only its own shard", None)
     init_fn: str = training(
         "normal",
-        *("normal", "mitchell", "full_megatron"),
+        "normal",
+        "mitchell",
+        "full_megatron",
         refused={"kaiming_normal": _NO_SUCH_INIT, "fan_in": _NO_SUCH_INIT},
     )
     init_std: float = training(0.02, least=0, limit=MAX_FACTOR)

@@ -78,8 +78,13 @@ MUON_SETTINGS = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "adjust_
 class SchedulerConfig:
     name: str = training(
         "cosine_with_warmup",
-        *("cosine_with_warmup", "linear_with_warmup", "cosine_linear_envelope"),
-        *("inverse_sqrt_with_warmup", "max_scheduler", "constant_with_warmup", "constant"),
+        "cosine_with_warmup",
+        "linear_with_warmup",
+        "cosine_linear_envelope",
+        "inverse_sqrt_with_warmup",
+        "max_scheduler",
+        "constant_with_warmup",
+        "constant",
         *("wsd", "olmo_core"),  # New.
     )
     units: str = training("steps", "steps", "tokens")

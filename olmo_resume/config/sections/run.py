@@ -74,14 +74,25 @@ class FSDPConfig:
     use_orig_params: bool = obsolete("FSDP2 always keeps the original parameters", True)
     sharding_strategy: str = training(
         "FULL_SHARD",
-        *("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2"),
+        "FULL_SHARD",
+        "SHARD_GRAD_OP",
+        "NO_SHARD",
+        "HYBRID_SHARD",
+        "_HYBRID_SHARD_ZERO2",
     )
     hybrid_sharding_num_model_replicas: int | None = training(None, least=1)
     precision: str | None = training("pure", "pure", "mixed")
     wrapping_strategy: str | None = training(
         None,
-        *("by_block", "by_block_group", "by_block_and_size", "by_block_group_and_size"),
-        *("size_based", "one_in_two", "one_in_three", "one_in_four", "one_in_five"),
+        "by_block",
+        "by_block_group",
+        "by_block_and_size",
+        "by_block_group_and_size",
+        "size_based",
+        "one_in_two",
+        "one_in_three",
+        "one_in_four",
+        "one_in_five",
     )
 
 
