@@ -2,6 +2,8 @@
 
 Ours is the whole command: Python's start, reading, tokenizing and writing to the disk. The peer's
 time is that of its calls alone, on texts that are already in memory. The two take turns.
+
+For chats the peer is `apply_chat_template`, on batches, with no mask asked for.
 """
 
 import argparse
@@ -24,6 +26,10 @@ import tokenizers
 from pyarrow import parquet
 
 BATCH = 1000
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content | trim }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
 # A child's ru_maxrss starts from its parent's, so it reports its own peak.
 COMMAND = """
 import sys
@@ -54,17 +60,31 @@ def write(path: Path, texts: list[str]) -> Path:
     return path
 
 
-def ours(corpus: Path, tokenizer: Path) -> tuple[float, float, int]:
-    """Seconds, peak resident MB, and tokens without the EOS."""
+def conversations(texts: list[str]) -> list[list[dict[str, str]]]:
+    """Each document as up to three short questions, with their answers."""
+    found = []
+    for lines in (text.split("\n") for text in texts):
+        starts = range(0, len(lines), step := max(len(lines) // 3 + 1, 2))
+        pairs = ((lines[at], "\n".join(lines[at + 1 : at + step]) or "Yes.") for at in starts)
+        roles = ("user", "assistant")
+        turns = (turn for pair in pairs for turn in zip(roles, pair, strict=True))
+        found.append([{"role": role, "content": text} for role, text in turns])
+    return found
+
+
+def ours(corpus: Path, tokenizer: Path, *more: str | Path) -> tuple[float, float, int]:
+    """Seconds, peak resident MB, and the tokens but for any EOS that was added."""
     with tempfile.TemporaryDirectory(dir=corpus.parent) as output:
         arguments = ["prepare", corpus, "--tokenizer", tokenizer, "--output", output, "--json"]
+        command = [sys.executable, "-c", COMMAND, *arguments, *more]
         began = time.perf_counter()
-        done = subprocess.run([sys.executable, "-c", COMMAND, *arguments], capture_output=True)
+        done = subprocess.run(command, capture_output=True)
         seconds = time.perf_counter() - began
     if done.returncode:
         sys.exit(done.stderr.decode())
     result, peak = json.loads(done.stdout), re.search(rb"VmHWM:\s*(\d+)", done.stderr)
-    return seconds, int(peak[1]) * 1024 / 1e6, result["tokens"] - result["documents"]
+    added = result["documents"] if result["kind"] == "text" else 0
+    return seconds, int(peak[1]) * 1024 / 1e6, result["tokens"] - added
 
 
 def bare(texts: list[str], tokenizer: Path) -> tuple[float, int]:
@@ -77,11 +97,39 @@ def bare(texts: list[str], tokenizer: Path) -> tuple[float, int]:
     return seconds, tokens
 
 
+def compare_chats(
+    texts: list[str], tokenizer: Path, template: str, rounds: int, scratch: str
+) -> None:
+    from transformers import PreTrainedTokenizerFast
+
+    theirs = PreTrainedTokenizerFast(tokenizer_file=str(tokenizer), eos_token="<|endoftext|>")
+    chats, corpus, ratios = conversations(texts), Path(scratch, "chats.jsonl"), []
+    corpus.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    for _ in range(rounds):
+        expected, began = 0, time.perf_counter()
+        for start in range(0, len(chats), BATCH):
+            batch = theirs.apply_chat_template(chats[start : start + BATCH], chat_template=template)
+            expected += sum(map(len, batch["input_ids"]))
+        peer_seconds = time.perf_counter() - began
+        # Python's manual quotes `<s>` and its like, and the peer takes those for tokens.
+        more = "--chat-template", template, "--special-tokens"
+        seconds, peak, tokens = ours(corpus, tokenizer, *more)
+        if tokens != expected:
+            sys.exit(f"prepare gave {tokens:,} tokens, and the peer {expected:,}.")
+        ratios.append(peer_seconds / seconds)
+    print(
+        f"chats: {statistics.median(ratios):.2f} of the peer's speed ({min(ratios):.2f} to "
+        f"{max(ratios):.2f}), {tokens / seconds:,.0f} tokens/s, peak memory {peak:.0f} MB."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, default=60, help="of text; a tenth runs too")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--formats", nargs="+", default=["jsonl"], choices=["jsonl", "parquet"])
+    forms = ["jsonl", "parquet", "chats"]
+    parser.add_argument("--formats", nargs="+", default=["jsonl"], choices=forms)
+    parser.add_argument("--chat-template", type=Path, help="a .jinja file (default: a plain one)")
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json (default: train a BPE)")
     options = parser.parse_args()
     texts, tenth = (list(documents(options.megabytes / each)) for each in (1, 10))
@@ -90,9 +138,16 @@ def main() -> None:
         tokenizer = options.tokenizer or Path(scratch, "tokenizer.json")
         if not options.tokenizer:
             trained = tokenizers.ByteLevelBPETokenizer()
-            trained.train_from_iterator(tenth, 32_000, 2, False, ["<|endoftext|>"])
+            trained.train_from_iterator(
+                tenth, 32_000, 2, False, ["<|endoftext|>", "<|turn|>", "<|end|>"]
+            )
             trained.save(str(tokenizer))
-        for form in options.formats:
+        if "chats" in options.formats:
+            template = options.chat_template.read_text() if options.chat_template else TEMPLATE
+            compare_chats(texts, tokenizer, template, options.rounds, scratch)
+        if not (forms := [form for form in options.formats if form != "chats"]):
+            return
+        for form in forms:
             corpus, ratios, peaks = write(Path(scratch, f"large.{form}"), texts), [], []
             for _ in range(options.rounds):
                 peer_seconds, expected = bare(texts, tokenizer)

@@ -23,8 +23,19 @@ def choose_tokenizer(
 ) -> Tokenizer:
     """The one named, or the one that the checkpoint records, or its config's.
 
-    With `force`, the one named need not be the one that the weights were trained with.
+    It gets the chat template that the weights were trained with. With `force`, the one named need
+    not be the one that they were trained with, and keeps its own template.
     """
+    tokenizer = _choose(source, model, identifier, force=force)
+    known = None if source.format == HUGGING_FACE else known_tokenizer.shown_by(source)
+    if known and known.chat_templates and not (identifier and force):
+        tokenizer.replace_chat_templates(known.chat_templates)
+    return tokenizer
+
+
+def _choose(
+    source: Source, model: ModelConfig, identifier: str | None, *, force: bool
+) -> Tokenizer:
     if identifier:
         tokenizer, known = open_tokenizer(identifier), known_tokenizer.shown_by(source)
         if known and (fault := _fault(tokenizer, identifier, known, model)):

@@ -22,6 +22,7 @@ from olmo_resume.data.vocabulary import KnownTokenizer, Vocabulary
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
+from olmo_resume.storage.retry import RefusedError
 from olmo_resume.storage.threads import in_threads
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class Record(msgspec.Struct):
     contents: dict[str, Content] = {}  # By file name.
     vocabulary: Vocabulary | None = None
     kind: Kind = "text"
+    chat_templates: dict[str, str] = {}  # Those that rendered its conversations, by name.
 
 
 def read_record(folder: remote.Location) -> Record | None:
@@ -170,9 +172,12 @@ def recorded_tokenizer(parts: Sequence[RecordedPart]) -> dict[str, Any] | None:
     Where some have tokens appended, it is the one with most.
     """
     found: dict[str, KnownTokenizer] = {}  # By fingerprint.
-    eos_ids = set()
-    for array, folder, record, _ in parts:
+    eos_ids, rendered = set(), dict[str, RecordedPart]()
+    for part in parts:
+        array, folder, record, _ = part
         eos_ids.add(record.eos_id)
+        if record.chat_templates:
+            rendered.setdefault(record.chat_templates["default"], part)
         if record.fingerprint not in found:
             found[record.fingerprint] = _tokenizer_in(record, folder, array)
     if not found:
@@ -186,7 +191,16 @@ def recorded_tokenizer(parts: Sequence[RecordedPart]) -> dict[str, Any] | None:
                 "one tokenizer for both."
             )
     widest = max(found.values(), key=lambda each: each.vocab_size)
-    return msgspec.structs.replace(widest, eos_ids=sorted(eos_ids)).plain()
+    widest = msgspec.structs.replace(widest, eos_ids=sorted(eos_ids))
+    if rendered:
+        first, *others = rendered.values()
+        widest = msgspec.structs.replace(widest, chat_templates=first.record.chat_templates)
+        if others:
+            log.warning(
+                f"{first.array.name} and {others[0].array.name} were prepared with different chat "
+                "templates. An export will carry the first."
+            )
+    return widest.plain()
 
 
 def _tokenizer_in(record: Record, folder: str, array: ArrayFile) -> KnownTokenizer:
@@ -211,14 +225,24 @@ def _folder_and_name(location: str) -> tuple[str, str]:
 def _probe(folder: str) -> Record | None:
     try:
         return read_record(folder)
-    except (StorageError, PermissionError) as error:  # A signed URL opens one file alone.
-        _tell_once(f"Going on without a record of the files' tokenizer. {error}")
+    except PermissionError:
+        raise DataError(
+            f"{remote.join(folder, FOLDER, FILE)} cannot be read. Check its permissions."
+        ) from None
+    except StorageError as error:
+        # A signed URL opens one file alone, and a bucket may refuse to say that it has no record.
+        if not (isinstance(error, RefusedError) or "?" in folder):
+            raise
+        _tell_once(
+            "Going on without the record that `prepare` leaves, if there is one: the files are not "
+            f"checked, and chats would train with no masks. {error}"
+        )
         return None
 
 
 @cache
 def _tell_once(line: str) -> None:
-    log.info("%s", line)
+    log.warning("%s", line)
 
 
 def _describes(record: Record, array: ArrayFile, folder: str, name: str) -> bool:

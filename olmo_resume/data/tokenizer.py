@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +55,7 @@ class Tokenizer:
     """
 
     on_hub: str | None = None  # `name@commit`, if it came from there.
+    _chat_templates: Mapping[str, str] | None = None  # In the place of the folder's.
 
     def __init__(self, backend: tokenizers.Tokenizer, folder: Path | None = None) -> None:
         self.backend, self.folder = backend, folder
@@ -78,6 +79,12 @@ class Tokenizer:
         """The id that the folder's settings give a role, such as "bos"."""
         return self._vocabulary.get(self.settings.get(f"{role}_token", ""))
 
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `eos_token`, as chat templates use them."""
+        roles = {"eos_token": self.eos_id, "pad_token": self.pad_id}
+        found = {key: str(self.backend.id_to_token(n)) for key, n in roles.items() if n is not None}
+        return found | tokenizer_settings.named_tokens(self.settings)
+
     def _role(self, role: str, names: Sequence[str]) -> int | None:
         if (declared := self.declared(role)) is not None:
             return declared
@@ -99,10 +106,21 @@ class Tokenizer:
     def side_files(self, *, of_the_model: bool = False) -> dict[str, bytes]:
         """The settings and chat templates that lie beside tokenizer.json, by relative name."""
         patterns = (*_SETTINGS, *_TEMPLATES, *(_OF_THE_MODEL if of_the_model else ()))
-        if (folder := self.folder) is None:
-            return {}
-        paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
-        return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        files = {}
+        if (folder := self.folder) is not None:
+            paths = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        if self._chat_templates is not None:
+            files = {name: content for name, content in files.items() if "template" not in name}
+            for name, source in self._chat_templates.items():
+                file = _TEMPLATES[2].replace("*", re.sub(r"[^\w-]", "_", name))
+                files[_TEMPLATES[0] if name == "default" else file] = source.encode()
+        return files
+
+    def replace_chat_templates(self, templates: Mapping[str, str]) -> None:
+        """From now on, these are the only ones in `side_files` and `settings`."""
+        self._chat_templates = templates
+        self.settings.pop("chat_template", None)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -164,28 +182,39 @@ class Tokenizer:
 
     @cached_property
     def _reserved(self) -> frozenset[int]:
-        """Ids that no text may give. Single characters and bytes cannot be spelt otherwise."""
+        """Ids that no text may give."""
         names = self.special | {n: i for n, i in self.added.items() if i == self.eos_id}
-        spelt = (i for name, i in names.items() if not re.fullmatch(r"(?s).|<0x..>", name))
+        spelt = (i for name, i in names.items() if can_be_spelt(name))
         return frozenset(spelt).difference([self.unknown_id])
 
     @cached_property
     def _without_reserved(self) -> tokenizers.Tokenizer:
+        hidden = {name: f"\0{i}\0" for name, i in self.added.items() if i in self._reserved}
+        backend = self.renamed(hidden)
+        backend.encode_special_tokens = True
+        return backend
+
+    def renamed(self, hidden: Mapping[str, str]) -> tokenizers.Tokenizer:
+        """A copy in which these added tokens have other names, so that their own are just text."""
         content = json.loads(self.backend.to_str())
         model = content["model"]
-        hidden = {name: f"\0{i}\0" for name, i in self.added.items() if i in self._reserved}
         for token in content["added_tokens"]:
             token["content"] = hidden.get(token["content"], token["content"])
         pairs = model["vocab"].items() if isinstance(model["vocab"], dict) else model["vocab"]
         model["vocab"] = type(model["vocab"])((hidden.get(n, n), value) for n, value in pairs)
         if "merges" in model:
             model["merges"] = [m for m in model["merges"] if not hidden.keys() & {*m, "".join(m)}]
-        backend = tokenizers.Tokenizer.from_str(json.dumps(content))
-        backend.encode_special_tokens = True
-        return backend
+        if model.get("unk_token") in hidden:
+            model["unk_token"] = hidden[model["unk_token"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(each) for each in ids], skip_special_tokens=False)
+
+
+def can_be_spelt(token: str) -> bool:
+    """Single characters and bytes cannot be written with other tokens."""
+    return not re.fullmatch(r"(?s).|<0x..>", token)
 
 
 def _hash(content: object) -> str:

@@ -60,6 +60,12 @@ def apply_settings(backend: tokenizers.Tokenizer, folder: Path) -> Settings:
         ) from None
 
 
+def named_tokens(settings: Settings) -> dict[str, str]:
+    """The text of each token that has a role, from what `apply_settings` returned."""
+    named = {key: value for key, value in settings.items() if _names_a_token(key, value)}
+    return named | (extra if isinstance(extra := settings.get(_LISTS[0]), dict) else {})
+
+
 def _read(path: Path) -> Settings:
     try:
         content = dict(json.loads(path.read_bytes() or "{}")) if path.is_file() else {}

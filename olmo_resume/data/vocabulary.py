@@ -36,6 +36,7 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     copy: str | None = None  # The folder in which `prepare` kept it.
     file: str | None = None  # One of the token files.
     eos_ids: list[int] = []  # What ends their documents.
+    chat_templates: dict[str, str] = {}  # Those of the latest chats among them, by name.
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, identifier: str) -> KnownTokenizer:
@@ -55,9 +56,9 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
 
     def followed_by(self, later: KnownTokenizer) -> KnownTokenizer:
         """What weights know after training with this one and then another that agrees with it."""
-        if later.vocab_size >= self.vocab_size:
-            return later
-        return msgspec.structs.replace(self, eos_ids=later.eos_ids)
+        wider = later if later.vocab_size >= self.vocab_size else self
+        templates = later.chat_templates or self.chat_templates
+        return msgspec.structs.replace(wider, eos_ids=later.eos_ids, chat_templates=templates)
 
     def disagreement(self, other: KnownTokenizer) -> str | None:
         """Why the two cannot be used together, if they cannot."""

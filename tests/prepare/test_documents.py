@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import json
 import lzma
 import os
 import random
@@ -14,7 +15,7 @@ import pyarrow
 import pytest
 
 from olmo_resume.commands.main import main
-from olmo_resume.commands.prepare import documents, pieces, prepare, task
+from olmo_resume.commands.prepare import documents, json_files, pieces, prepare, task
 from olmo_resume.errors import DataError, UserError
 from tests.data.helpers import damage
 from tests.prepare.helpers import as_jsonl, as_table, byte_ids, ids_of
@@ -57,6 +58,37 @@ def test_files_as_people_save_them(run, form):
 def test_json_texts_are_stripped_and_empty_ones_skipped(run):
     lines = b'{"body": " a "}\n\n{"body": " "}\n\xef\xbb\xbf{"body": "\\ud83d\\ude00"}'
     assert ids_of(run("a.json", lines, text_field="body")) == byte_ids(["a", "\U0001f600"])
+
+
+@pytest.mark.parametrize("block", [1, 7, 1000])
+def test_json_is_read_however_its_records_are_laid_out(run, monkeypatch, block):
+    monkeypatch.setattr(json_files, "_BLOCK", block)
+    records = [{"n": [-1.5e3, True], "text": text} for text in (TEXTS[0], None, *TEXTS[1:])]
+    for content in (
+        json.dumps(records),
+        json.dumps(records, indent=2, ensure_ascii=False),
+        f"{json.dumps(records[:1])}\n\ufeff{json.dumps(records[1:])}[]",
+        "\n".join(json.dumps(record, indent=1) for record in records),
+        "\n".join(map(json.dumps, records)),
+    ):
+        for name in ("a.json", "no-suffix"):
+            prepared = run(name, content.encode("utf-8-sig"))
+            assert (ids_of(prepared), prepared.read[0].empty) == (byte_ids(TEXTS), 1)
+
+
+@pytest.mark.parametrize(
+    ("above", "mark", "title_lines"),
+    [
+        ("sep=,\n", ",", 0),
+        ("sep=|\n", "|", 0),
+        ("Our texts\n", ";", 1),
+        ("Our texts,\nMarch,\n", ",", 2),
+        ("sep=,\nTexts, in March\n\n", ",", 1),
+    ],
+)
+def test_what_a_spreadsheet_puts_above_the_header_is_passed_over(run, above, mark, title_lines):
+    prepared = run("a.csv", f"{above}id{mark}text\n1{mark}a\n".encode("utf-8-sig"))
+    assert (ids_of(prepared), prepared.read[0].title_lines) == (byte_ids("a"), title_lines)
 
 
 @pytest.mark.parametrize("form", ["parquet", "arrow", "stream"])
@@ -102,10 +134,12 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "line 3 has no \"text\".*'body'"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2 is not valid JSON"),
-        ("a.jsonl", b'{"text": null}', "line 1.*not a string"),
+        ("a.jsonl", b'{"text": 3}', "line 1.*not a string"),
         ("a.jsonl", b'{"text": "a", "text": "b"}', "line 1.*twice"),
-        ("a.json", b'[{"text": "a"}]', "line 1 is not a JSON object"),
-        ("a.json", b'[\n {"text": "a"}\n]', "line 1 is not a JSON object.*unpacks an array"),
+        ("a.json", b'["a"]', "record 1 .line 1. is not a JSON object"),
+        ("a.json", b'[\n {"text": "a"},\n', "line 3 is not valid JSON.*truncated"),
+        ("a.json", b'[\n {"text": "a"},\n {text}\n]', "line 3 is not valid JSON"),
+        ("a.json", b'[\n{"text": "' + b"a" * 300_000, "line 2 is longer than the limit"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1.*surrogate"),
         ("a.jsonl", b'\n{"text": "caf\xe9"}', "line 2.*--encoding"),
         ("a.jsonl", b"[" * 50_000, "line 1.*nested"),
@@ -126,8 +160,8 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
         ("a.arrow", as_table("arrow", TEXTS)[:-20], "truncated"),
         ("a.arrow", as_table("stream", TEXTS)[:-8], "truncated"),
         ("a.parquet", as_table("parquet", TEXTS, "body"), "no column.*'body'.*--text-field"),
-        ("a.parquet", as_table("parquet", [1, 2]), "holds int64, not text"),
-        ("a.arrow", as_table("stream", [["a"]]), "holds list.*not text"),
+        ("a.parquet", as_table("parquet", [1, 2]), "row 1.*holds 1, which is not a string"),
+        ("a.arrow", as_table("stream", [["a"]]), "row 1.*which is not a string"),
         ("a.parquet", as_table("parquet", pyarrow.array([], "string")), "no text"),
         ("a.parquet", b"<html>Not found</html>", "is not Parquet"),
         ("a.parquet", POINTER, "Git LFS pointer.*git lfs pull"),
@@ -135,6 +169,7 @@ def test_text_in_pieces_equals_text_read_whole(run, monkeypatch, split):
         ("a.txt", b"/annex/objects/SHA256E-s12--00.txt", "git annex get"),
         ("a.zip", b"PK\x03\x04\x14\0", "zip archive.*unzip"),
         ("a.csv", b"id,body\n1,a", "no one column.*--text-field"),
+        ("a.csv", b"id,body\n1,a\n2,text\n3,b", "no one column.*--text-field"),
         ("a.csv", b'id,text\n1,a\n2,"b', "line 3 is not valid CSV"),
         ("a.csv", b"id,text\n1,a, b", "line 2 is not valid CSV"),
     ],
@@ -348,6 +383,6 @@ def test_a_file_that_grows_while_it_is_read_is_refused(run, tmp_path, monkeypatc
         with (tmp_path / "a.txt").open("a") as file:
             file.write("more")
 
-    monkeypatch.setattr(documents, "_check_decoded", lambda text, *_: text == "a" and append())
+    monkeypatch.setattr(documents, "check_decoded", lambda text, *_: text == "a" and append())
     with pytest.raises(DataError, match="changed while it was read"):
         run("a.txt", b"a")

@@ -16,9 +16,11 @@ from olmo_resume.commands.main import main
 from olmo_resume.commands.prepare import pieces, prepare, progress, task
 from olmo_resume.config import load_config
 from olmo_resume.data.dataset import index_data
+from olmo_resume.data.record import read_record
 from olmo_resume.errors import DataError, StorageError, UserError
 from olmo_resume.storage.files import locking
 from tests.data.helpers import surveyed
+from tests.prepare.chat_helpers import TEMPLATES, as_lines, documents_of, turns
 from tests.prepare.helpers import as_jsonl, as_table, byte_ids, ids_of
 
 TEXTS = [f"Document {n}:" + " word" * (700 if n % 29 == 3 else n % 7) for n in range(90)]
@@ -68,6 +70,25 @@ def test_tasks_in_any_order_give_the_tokens_of_one_job(corpus, tmp_path, tasks):
     assert ids_of(prepared) == ids_of(whole) and prepared.read == whole.read
     assert ids_of(prepared, prepared.validation_paths) == ids_of(whole, whole.validation_paths)
     assert prepare([corpus], "bytes", out, validation=0.3, task=(0, tasks)) == prepared
+
+
+def test_each_part_records_where_its_documents_end(corpus, run, tmp_path):
+    for number in range(3):
+        prepared = prepare([corpus], "bytes", tmp_path / "a", part_tokens=1000, task=(number, 3))
+    found = [ids for ids, _ in documents_of(prepared)]
+    assert list(itertools.chain(*found)) == byte_ids(TEXTS)
+    assert all(256 not in ids[:-1] for ids in found)
+    assert 0 < sum(ids[-1] != 256 for ids in found) < len(prepared.paths)  # Cut by a part's end.
+    assert all(each.ends_at_eos for each in read_record(tmp_path / "a").contents.values())
+
+    prepared = run("a.txt", b"a<|endoftext|>b", special_tokens=True)
+    assert documents_of(prepared) == [([97, 256, 98, 256], None)]
+    assert not read_record(tmp_path / "out").contents["part-00000.npy"].ends_at_eos
+    ends = tmp_path / "out/.prepared/part-00000.ends"
+    for damage, message in ((bytes(8), "has changed"), (bytes(4), "holds 4 bytes")):
+        ends.write_bytes(damage)
+        with pytest.raises(DataError, match=message):
+            documents_of(prepared)
 
 
 def test_tasks_that_cannot_meet_say_so_and_lost_parts_are_made_again(corpus, tmp_path, caplog):
@@ -160,6 +181,28 @@ def test_a_kill_at_any_moment_leaves_no_false_whole_and_costs_no_byte(
         work()
         assert contents(out) == expected and not (tmp_path / ".out.prepare").exists()
     assert count > 30 and "Going on after" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_kill_costs_chats_no_mask_and_no_count(corpus, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "olmo_resume")
+    chats = [{"messages": turns(text, "Yes." * (n % 9))} for n, text in enumerate(TEXTS)]
+    (file := tmp_path / "chats.jsonl").write_bytes(as_lines(chats))
+    template = tmp_path / "own.jinja"
+    template.write_text(TEMPLATES["plain"])
+
+    def work(name="out"):
+        options = {"validation": 0.3, "part_tokens": 4000, "chat_template": str(template)}
+        return prepare([file], "bytes", tmp_path / name, **options)
+
+    assert sum(count.records for count in work("whole").omitted.values()) == 10
+    for count in itertools.count(0, 11):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
+        if not killed_at(count, work):
+            break
+        work()
+        assert contents(tmp_path / "out") == contents(tmp_path / "whole")
+    assert "Going on after" in caplog.text
 
 
 def test_work_before_a_bad_file_is_kept_and_work_on_a_changed_one_is_not(corpus, tmp_path, caplog):

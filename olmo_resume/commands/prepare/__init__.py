@@ -1,4 +1,4 @@
-"""Turns text into OLMo's token files."""
+"""Turns text, conversations and token ids into OLMo's token files."""
 
 from olmo_resume.commands.prepare.run import prepare
 

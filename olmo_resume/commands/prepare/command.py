@@ -11,10 +11,11 @@ from olmo_resume.commands.common import as_json, local_path, show
 if TYPE_CHECKING:
     from olmo_resume.commands.prepare.result import Prepared
 
-HELP = "tokenize text, JSONL, CSV, Parquet or Arrow files, or a dataset's folder, into token files"
+HELP = "make token files from text, chats or token ids, in JSON, CSV, Parquet, Arrow or text files"
 EXAMPLE = """\
 olmo-resume prepare corpus/*.jsonl.gz --tokenizer allenai/dolma2-tokenizer --output data
-olmo-resume prepare fineweb/ --tokenizer gpt2 --output data --validation 0.1% --task 3/16"""
+olmo-resume prepare fineweb/ --tokenizer gpt2 --output data --validation 0.1% --task 3/16
+olmo-resume prepare chats.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --output data"""
 
 
 def _share(text: str) -> float:
@@ -37,9 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", required=True, help="a tokenizer.json, a Hugging Face name, or `bytes`")
     add("--output", required=True, type=local_path, metavar="DIR", help="where the token files go")
     add(
-        *("--text-field", "--text-column"),
+        "--text-field",
+        "--text-column",
         metavar="KEY",
-        help="the JSON key or the column of the text (text)",
+        help="the JSON key or the column of the documents (text, messages, input_ids and the like)",
+    )
+    add(
+        "--chat-template",
+        metavar="TEMPLATE",
+        help="for conversations: a .jinja file, or a tokenizer that has one (the tokenizer's own)",
     )
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave out such files")
     add(

@@ -1,18 +1,19 @@
-"""Reads a file's documents: plain text, JSON Lines, CSV, Parquet or Arrow."""
+"""Reads a file's documents: plain text, JSON, CSV, Parquet or Arrow."""
 
-import csv
 import io
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TextIO
+from typing import BinaryIO, TextIO
 
-from olmo_resume.commands.prepare import compression, tables
+from olmo_resume.commands.prepare import compression, csv_files, json_files, tables
+from olmo_resume.commands.prepare.decoding import check_decoded, undecoded_at
+from olmo_resume.commands.prepare.records import DOCUMENTS, Fragment, Holds, Row, document_in
 from olmo_resume.errors import DataError, from_os_error
 
-LINE_LIMIT = 64 << 20  # Characters in one JSON line, or one CSV field.
+LINE_LIMIT = 64 << 20  # Characters in one JSON record, or one CSV field.
 BLOCK = 1 << 16  # Plain text is read in blocks of this many characters.
 SEPARATORS = {"file": None, "paragraph": re.compile(r"\n[^\S\n]*\n"), "line": re.compile(r"\n")}
 
@@ -25,6 +26,8 @@ JSON_NAME, CSV_NAME = _ending("jsonl?|ndjson|jsonlines"), _ending("csv|tsv")
 TABLE_NAME, TEXT_NAME = _ending("parquet|parq|pq|arrows?|feather"), _ending("txt|text|raw")
 _PROSE_NAME = _ending("txt|text|md")
 _ARRAY_NAME = _ending("npy|bin|idx|ds")
+# An array, or an object that goes on in the next line.
+_SPREAD_JSON = re.compile(r"\s*(\[|\{([^\n]*[,\[{])?[ \t]*[\r\n])")
 _MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # Those that a byte-order mark declares.
 _NOT_TEXT = (
     (rb"version https://git-lfs.github.com/spec/v1\r?\noid ", "a Git LFS pointer", "git lfs pull"),
@@ -34,18 +37,11 @@ _NOT_TEXT = (
 )
 
 
-class Fragment(NamedTuple):
-    """A document, or a stretch of a long one."""
-
-    text: str
-    ends_document: bool = True
-
-
 @dataclass(frozen=True)
 class ReadOptions:
     """How to read the inputs."""
 
-    text_field: str = "text"
+    text_field: str | None = None  # Or else the usual ones.
     split: str = "file"  # What one document of a text file is: a key of SEPARATORS.
     encoding: str = "utf-8"  # For files with no byte-order mark.
 
@@ -58,8 +54,10 @@ class FileRead:
     format: str = "text"
     documents: int = 0
     empty: int = 0  # Records with no text, which are left out.
-    held_out: int = 0
     quoting_eos: int = 0
+    holds: Holds | None = None  # Known from its first document,
+    field: str | None = None  # as is the field that has it.
+    title_lines: int = 0  # Above a CSV file's header.
 
 
 def read_fragments(
@@ -67,8 +65,8 @@ def read_fragments(
     reading: ReadOptions,
     tally: FileRead,
     on_open: Callable[[BinaryIO], object] = lambda file: None,
-) -> Iterator[Fragment]:
-    """The file's documents, stripped, with the empty ones left out."""
+) -> Iterator[Fragment | Row]:
+    """The file's documents, all of one kind. Texts are stripped, and empty ones left out."""
     try:
         with path.open("rb", compression.BUFFER_BYTES) as raw:
             on_open(raw)
@@ -90,7 +88,7 @@ def read_fragments(
 
 def _read(
     raw: io.BufferedReader, path: Path, reading: ReadOptions, tally: FileRead
-) -> Iterator[Fragment]:
+) -> Iterator[Fragment | Row]:
     never_empty = TABLE_NAME.search(path.name) or re.search(f"{compression.SUFFIX}$", path.name)
     if never_empty and not raw.peek(1):
         raise DataError(f"{path} is empty, with no text. Copy it again, or leave it out.")
@@ -101,7 +99,7 @@ def _read(
             raise DataError(f"{path} is {kind}, not the text itself. Run `{command}` first.")
     if table := tables.table_format(head):
         tally.format, seekable = table, stream is raw and raw.seekable()
-        return _records(tables.read_column(stream, path, field, seekable=seekable), tally)
+        return _documents(tables.read_rows(stream, path, field, seekable=seekable), field, tally)
     if TABLE_NAME.search(path.name):
         raise DataError(
             f"{path} is not Parquet or Arrow: it begins with {head[:20]!r}. Download it again."
@@ -115,33 +113,59 @@ def _read(
     if "\0" in start[:4]:  # Before it is reported as bad JSON, or as a missing column.
         raise _binary_error(path, line=1)
     if _is_json(path, start, field):
-        tally.format = "JSON Lines"
-        return _records(_json_documents(text, path, field), tally)
+        is_lines = not _SPREAD_JSON.match(start)
+        tally.format = "JSON Lines" if is_lines else "JSON"
+        read = json_files.read_lines if is_lines else json_files.read_values
+        return _documents(read(text, path, LINE_LIMIT), field, tally)
     if CSV_NAME.search(path.name):
         tally.format = "CSV"
-        return _records(_csv_documents(text, path, field), tally)
-    return _text_documents(text, path, SEPARATORS[reading.split])
+        if (header := csv_files.read_header(text, path, field)) is None:
+            return iter(())
+        tally.title_lines = header.title_lines
+        return _documents(csv_files.read_rows(text, path, header, LINE_LIMIT), field, tally)
+    return _text_documents(text, path, SEPARATORS[reading.split], tally)
 
 
-def _records(texts: Iterable[str | None], tally: FileRead) -> Iterator[Fragment]:
-    for text in texts:
-        if text := text and text.strip():
-            yield Fragment(text)
-        else:
+def _documents(
+    records: Iterable[tuple[object, str]], field: str | None, tally: FileRead
+) -> Iterator[Fragment | Row]:
+    for record, where in records:
+        if (document := document_in(record, field, where)) is None:
             tally.empty += 1
+            continue
+        holds: Holds = "text"
+        if isinstance(document, Row):
+            holds, tally.field = document.holds, tally.field or document.key
+        elif undecoded_at(document.text) is not None:
+            raise DataError(f"{where} has half of a \\u surrogate pair. Mend or remove it.")
+        if tally.holds not in (None, holds):
+            raise mixed_kinds(f"{where} holds {holds}", f"the records before it {tally.holds}")
+        tally.holds = holds
+        yield document
 
 
-def _is_json(path: Path, head: str, field: str) -> bool:
+def mixed_kinds(one: str, other: str) -> DataError:
+    return DataError(
+        f"{one}, and {other}. Prepare each kind with an --output of its own, and name both in the "
+        "config. Or choose one field with --text-field, or leave files out with --exclude."
+    )
+
+
+def _is_json(path: Path, head: str, field: str | None) -> bool:
     if JSON_NAME.search(path.name):
         return True
+    is_prose = _PROSE_NAME.search(path.name)
+    has_field = re.compile(f'"({re.escape(field) if field else "|".join(DOCUMENTS)})" *:').search
+    if _SPREAD_JSON.match(head):
+        return not is_prose and bool(re.match(r'[\s\[]*\{\s*"', head) and has_field(head))
     first_line, line_end, _ = head.lstrip().partition("\n")
     if not first_line.startswith('{"'):
         return False
-    if re.search(f'"{re.escape(field)}" *:', first_line):
+    if has_field(first_line):
         return True
     # Records whose text has another key. One may be longer than the head.
     is_object = first_line.rstrip().endswith("}") or not line_end
-    return is_object and not _PROSE_NAME.search(path.name)
+    return is_object and not is_prose
 
 
 def _binary_error(path: Path, line: int) -> DataError:
@@ -152,117 +176,18 @@ def _binary_error(path: Path, line: int) -> DataError:
     )
 
 
-def _undecoded_at(text: str) -> int | None:
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        return error.start
-    return None
-
-
-def _check_decoded(text: str, path: Path, first_line: int) -> None:
-    if (at := _undecoded_at(text)) is not None:
-        line = first_line + text.count("\n", 0, at)
-        raise DataError(
-            f"{path}, line {line}: this is not valid Unicode. Save the file as UTF-8, "
-            "or, if all the inputs are like it, name their encoding, as in --encoding cp1252."
-        )
-
-
-def _json_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
-    decode = json.JSONDecoder(strict=False, object_pairs_hook=_Pairs).decode
-    for number, line in enumerate(iter(lambda: text.readline(LINE_LIMIT + 1), ""), 1):
-        where = f"{path}, line {number}"
-        if len(line) > LINE_LIMIT:
-            raise DataError(
-                f"{where} is longer than the limit of {LINE_LIMIT:,} characters. "
-                "Write one JSON object a line, and split a document this long."
-            )
-        # Files that were joined with `cat` keep their byte-order marks.
-        if not (line := line.strip().lstrip("\ufeff")):
-            continue
-        try:
-            record = [] if line == "[" else decode(line)  # An array over many lines.
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "it is too large or too deeply nested")
-            raise DataError(
-                f"{where} is not valid JSON: {reason}. Write one whole JSON object a line, "
-                "or copy the file again if it is truncated."
-            ) from None
-        document = _text_of(record, field, where)
-        _check_decoded(line, path, number)
-        if _undecoded_at(document) is not None:
-            raise DataError(f"{where} has half of a \\u surrogate pair. Mend or remove it.")
-        yield document
-
-
-class _Pairs(list):
-    """A JSON object that still shows a repeated key."""
-
-
-def _text_of(record: object, field: str, where: str) -> str:
-    if not isinstance(record, _Pairs):
-        raise DataError(
-            f'{where} is not a JSON object. Write one a line, as in {{"{field}": "..."}}; '
-            "`jq -c '.[]'` unpacks an array."
-        )
-    values = [value for key, value in record if key == field]
-    if not values:
-        keys = ", ".join(ascii(key[:40]) for key, _ in record[:8]) or "none"
-        raise DataError(
-            f'{where} has no "{field}" field (its fields: {keys}). '
-            "Name the right one with --text-field, or remove the line."
-        )
-    if len(values) > 1 or not isinstance(values[0], str):
-        fault = "is given twice" if len(values) > 1 else "is not a string"
-        raise DataError(f'{where}: the "{field}" field {fault}. Mend or remove the line.')
-    return values[0]
-
-
-def _csv_documents(text: TextIO, path: Path, field: str) -> Iterator[str]:
-    csv.field_size_limit(LINE_LIMIT)
-    header, header_line = text.readline(BLOCK), 1
-    while header.isspace():
-        header, header_line = text.readline(BLOCK), header_line + 1
-    if not header:
-        return
-    _check_decoded(header, path, header_line)
-    marks = "\t,;" if ".tsv" in path.name.lower() else ",;\t"
-    columns = {m: [name.strip() for name in next(csv.reader([header], delimiter=m))] for m in marks}
-    if not any(field in names for names in columns.values()):
-        columns = {mark: [name.lower() for name in names] for mark, names in columns.items()}
-        field = field.lower()
-    mark = next((mark for mark in marks if columns[mark].count(field) == 1), None)
-    if mark is None:
-        raise DataError(
-            f'{path} has no one column "{field}" in its first line, {header.strip()[:100]!a}. Name '
-            "the right one with --text-field, and begin the file with its header."
-        )
-    names, rows = columns[mark], csv.reader(text, delimiter=mark, strict=True)
-    try:
-        for row in rows:
-            if len(row) < len(names) and not "".join(row).strip():
-                continue
-            if len(row) != len(names):
-                raise csv.Error(f"it has {len(row)} fields, and the first line {len(names)}")
-            _check_decoded(document := row[names.index(field)], path, header_line + rows.line_num)
-            yield document
-    except csv.Error as error:
-        raise DataError(
-            f"{path}, line {header_line + rows.line_num} is not valid CSV: {error}. Put texts in "
-            "quotes, or copy the file again if it is truncated."
-        ) from None
-
-
-def _text_documents(text: TextIO, path: Path, separator: re.Pattern | None) -> Iterator[Fragment]:
+def _text_documents(
+    text: TextIO, path: Path, separator: re.Pattern | None, tally: FileRead
+) -> Iterator[Fragment]:
     pending, begun, line = "", False, 1
     while True:
         block = text.read(BLOCK)
         if "\0" in block:
             raise _binary_error(path, line=line + block.count("\n", 0, block.index("\0")))
-        _check_decoded(block, path, line)
+        check_decoded(block, path, line)
         line += block.count("\n")
+        if block.strip():
+            tally.holds = "text"
         parts = separator.split(pending + block) if separator else [pending + block]
         pending = parts.pop() if block else ""
         for part in parts:

@@ -18,7 +18,7 @@ from olmo_resume.errors import DataError, UserError
 
 log = logging.getLogger(__name__)
 
-_ADVICE = "Give text, JSONL, Parquet or Arrow files, or their folders."
+_ADVICE = "Give text, JSON, CSV, Parquet or Arrow files, or their folders."
 _ABOUT = re.compile(
     r"((README|LICEN[CS]E)[-_][\w-]+|"
     r"(?i:readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d*)sums))"
@@ -104,7 +104,8 @@ def list_files(
     if repeated := [path for path, count in Counter(map(Path.resolve, files)).items() if count > 1]:
         log.warning(
             "%d file(s), such as %a, are named more than once, and read as often.",
-            *(len(repeated), str(repeated[0])),
+            len(repeated),
+            str(repeated[0]),
         )
     if not allow_missing_shards and files != list(inputs[:1]):  # One file is plainly a choice.
         refuse_missing_shards(files, passed_over)

@@ -1,5 +1,6 @@
 """One task's unfinished token files, and the marks from which it can go on after a kill."""
 
+import copy
 import json
 import logging
 import os
@@ -12,8 +13,9 @@ import numpy as np
 import xxhash
 
 from olmo_resume.commands.prepare.documents import FileRead
+from olmo_resume.commands.prepare.encoded import Counts, Stretch
 from olmo_resume.commands.prepare.inputs import Share
-from olmo_resume.data.arrays import ArrayFile
+from olmo_resume.commands.prepare.parts import Written, append_to, file_sizes, seal
 from olmo_resume.data.record import Content
 from olmo_resume.storage.files import sync_folder, write_atomically
 from olmo_resume.storage.threads import in_threads
@@ -23,15 +25,26 @@ log = logging.getLogger(__name__)
 SPLITS = ("train", "validation")
 
 
+class Totals(msgspec.Struct):
+    """What a task has written and left out so far."""
+
+    tokens: list[int] = msgspec.field(default_factory=lambda: [0, 0])  # By split, as are the next.
+    documents: list[int] = msgspec.field(default_factory=lambda: [0, 0])
+    targets: list[int] = msgspec.field(default_factory=lambda: [0, 0])
+    unknown: int = 0
+    omitted: Counts = {}
+    notes: Counts = {}
+
+
 class Mark(msgspec.Struct):
     """All is on the disk up to this piece of this share."""
 
     key: str = ""
     share: int = 0
     pieces: int = 0
-    tokens: tuple[int, int] = (0, 0)  # By split.
-    unknown: int = 0
-    read: list[FileRead] = []  # The files that were finished since the mark before.
+    totals: Totals = msgspec.field(default_factory=Totals)
+    parts: dict[str, Written] = {}  # Those that have grown since the mark before.
+    read: list[FileRead] = []  # The files that were finished since then.
     contents: dict[str, Content] = {}  # Of each part, in the mark that ends the task.
 
 
@@ -43,15 +56,16 @@ class Journal:
         self, folder: Path, shares: Sequence[Share], options: str, dtype: str, part_tokens: int
     ) -> None:
         self.folder, self.shares, self._path = folder, shares, folder / "journal.jsonl"
-        self._itemsize, self._part_tokens = np.dtype(dtype).itemsize, part_tokens
+        self._dtype, self._part_tokens = dtype, part_tokens
         hasher, self.keys = xxhash.xxh3_128(options.encode()), []
         for share in (*((os.path.abspath(share.path), *share[1:]) for share in shares), "end"):
             hasher.update(json.dumps(share).encode())
             self.keys.append(hasher.hexdigest())
         self.marks: list[Mark] = []
-        self.tokens, self.unknown = [0, 0], 0
-        self._dtype, self._contents = dtype, dict[str, Content]()
-        self._unsynced: set[Path] = set()
+        self.totals = Totals()
+        self._written: tuple[list[Written], list[Written]] = [], []  # By split, marked or not.
+        self._grown: dict[Path, Written] = {}
+        self._contents: dict[str, Content] = {}
 
     @property
     def last(self) -> Mark:
@@ -72,67 +86,86 @@ class Journal:
                 self.marks.append(mark)
         return False
 
-    def parts(self, split: int) -> dict[Path, int]:
-        """The split's files as of the last mark, and their tokens."""
-        return self._parts_of(split, self.last.tokens[split])
+    def parts(self, split: int) -> dict[Path, Written]:
+        """The split's files as of the last mark."""
+        latest = {name: written for mark in self.marks for name, written in mark.parts.items()}
+        return {self.folder / n: each for n, each in latest.items() if n.startswith(SPLITS[split])}
 
-    def hash_parts(self) -> None:
+    def seal_parts(self, eos_id: int) -> None:
         """Read back all that was written, for the last mark to hold its hashes."""
         if self.is_finished:
             return
-        parts = self._parts_of(0, self.tokens[0]) | self._parts_of(1, self.tokens[1])
-        arrays = [ArrayFile(str(path), self._dtype, count) for path, count in parts.items()]
-        contents = in_threads(_content_of, arrays, 4)
+        parts = {
+            self._path_of(split, number): written
+            for split, listed in enumerate(self._written)
+            for number, written in enumerate(listed)
+        }
+        contents = in_threads(lambda path: seal(path, parts[path], self._dtype, eos_id), parts, 4)
         self._contents = {path.name: each for path, each in zip(parts, contents, strict=True)}
 
-    def _parts_of(self, split: int, tokens: int) -> dict[Path, int]:
-        size = self._part_tokens
-        return {self._part(split, at): min(size, tokens - at) for at in range(0, tokens, size)}
-
-    def _part(self, split: int, position: int) -> Path:
-        return self.folder / f"{SPLITS[split]}-{position // self._part_tokens:05d}.unfinished"
+    def _path_of(self, split: int, number: int) -> Path:
+        return self.folder / f"{SPLITS[split]}-{number:05d}.unfinished"
 
     def rewind(self) -> None:
         """Drop whatever was written after the last mark that holds."""
-        sizes = {path: n * self._itemsize for s in (0, 1) for path, n in self.parts(s).items()}
+        sizes: dict[Path, int] = {}
+        for path, written in (self.parts(0) | self.parts(1)).items():
+            sizes |= file_sizes(path, written, self._dtype)
         if not all(path.exists() and path.stat().st_size >= n for path, n in sizes.items()):
             log.warning("Files of the earlier attempt are missing. Starting over.")
             self.marks, sizes = [], {}
         write_atomically(self._path, "".join(map(_as_line, self.marks)))
-        for path in self.folder.glob("*.unfinished"):
+        for path in (path for split in SPLITS for path in self.folder.glob(f"{split}-*")):
             if path in sizes:
                 os.truncate(path, sizes[path])
             else:
                 path.unlink()
-        self.tokens, self.unknown = list(self.last.tokens), self.last.unknown
+        self.totals = copy.deepcopy(self.last.totals)
+        self._written = list(self.parts(0).values()), list(self.parts(1).values())
 
-    def append(self, split: int, ids: np.ndarray) -> None:
-        while len(ids):
-            room = self._part_tokens - self.tokens[split] % self._part_tokens
-            head, ids, path = ids[:room], ids[room:], self._part(split, self.tokens[split])
-            with path.open("ab") as file:
-                file.write(head.data)
-            self._unsynced.add(path)
-            self.tokens[split] += len(head)
+    def append(self, split: int, stretch: Stretch) -> None:
+        parts, totals = self._written[split], self.totals
+        totals.tokens[split] += len(stretch.ids)
+        totals.documents[split] += len(stretch.ends)
+        is_target = np.ones(len(stretch.ids), bool) if stretch.mask is None else stretch.mask
+        totals.targets[split] += int(np.count_nonzero(is_target))
+        while len(stretch.ids):
+            if not parts or not (count := self._room_in(parts[-1], stretch)):
+                parts.append(Written())
+                # A document that is longer than a part gets one to itself.
+                count = self._room_in(parts[-1], stretch) or int(stretch.ends[0])
+            head, stretch = stretch.split_at(count)
+            path = self._path_of(split, len(parts) - 1)
+            parts[-1] = self._grown[path] = append_to(path, parts[-1], head)
+
+    def _room_in(self, part: Written, stretch: Stretch) -> int:
+        """How many of the stretch's tokens it can take."""
+        room = max(self._part_tokens - part.tokens, 0)
+        if stretch.keep_whole:
+            return int(stretch.ends[stretch.ends <= room].max(initial=0))
+        return min(room, len(stretch.ids))
 
     def mark(self, share: int, pieces: int, read: list[FileRead]) -> None:
-        while self._unsynced:
-            with self._unsynced.pop().open("rb") as part:
-                os.fsync(part.fileno())
+        for part, written in self._grown.items():
+            for path in file_sizes(part, written, self._dtype):
+                with path.open("rb") as grown:
+                    os.fsync(grown.fileno())
         sync_folder(self.folder)
-        tokens = self.tokens[0], self.tokens[1]
-        mark = Mark(self.keys[share], share, pieces, tokens, self.unknown, read, self._contents)
+        mark = Mark(
+            key=self.keys[share],
+            share=share,
+            pieces=pieces,
+            totals=copy.deepcopy(self.totals),
+            parts={path.name: written for path, written in self._grown.items()},
+            read=read,
+            contents=self._contents,
+        )
         with self._path.open("a") as file:
             file.write(_as_line(mark))
             file.flush()
             os.fsync(file.fileno())
         self.marks.append(mark)
-
-
-def _content_of(array: ArrayFile) -> Content:
-    largest: list[int] = []
-    whole = array.hash_whole(lambda ids: largest.append(int(ids.max())))
-    return Content(hash=whole, largest_id=max(largest))
+        self._grown = {}
 
 
 def _as_line(mark: Mark) -> str:

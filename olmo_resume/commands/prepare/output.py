@@ -12,7 +12,17 @@ import numpy as np
 
 from olmo_resume.commands.prepare.inputs import stages_of
 from olmo_resume.commands.prepare.journal import Journal
-from olmo_resume.data.record import FILE, FOLDER, PARTS, Content, Record, read_record
+from olmo_resume.commands.prepare.parts import ENDS, MASK, Written
+from olmo_resume.data.record import (
+    ENDS_DTYPE,
+    FILE,
+    FOLDER,
+    MASK_DTYPE,
+    PARTS,
+    Content,
+    Record,
+    read_record,
+)
 from olmo_resume.errors import DataError, StorageError, UserError, from_os_error
 from olmo_resume.storage.files import Lock, locking, sync_folder, write_atomically
 
@@ -38,12 +48,19 @@ def is_published(output: Path, job: str) -> bool:
     found = {folder: record_in(folder) for folder in (output, output / "validation")}
     records = {folder: each for folder, each in found.items() if each and each.job == job}
     return output in records and all(
-        record.state == "whole"
-        and (folder / name).is_file()
-        and (folder / name).stat().st_size == tokens * np.dtype(record.dtype).itemsize
+        record.state == "whole" and path.is_file() and path.stat().st_size == size_bytes
         for folder, record in records.items()
-        for name, tokens in record.parts.items()
+        for path, size_bytes in _sizes_in(folder, record)
     )
+
+
+def _sizes_in(folder: Path, record: Record) -> Iterator[tuple[Path, int]]:
+    for name, tokens in record.parts.items():
+        yield folder / name, tokens * np.dtype(record.dtype).itemsize
+    for content in record.contents.values():
+        for file, dtype in ((content.ends, ENDS_DTYPE), (content.mask, MASK_DTYPE)):
+            if file:
+                yield folder / FOLDER / file.name, file.count * np.dtype(dtype).itemsize
 
 
 def refuse_if_taken(output: Path, job: str, *, validation: bool) -> None:
@@ -55,6 +72,11 @@ def refuse_if_taken(output: Path, job: str, *, validation: bool) -> None:
     for folder in (output, output / "validation")[: 1 + validation]:
         if any(folder.glob(PARTS)):
             whose = "the token files that this command makes" if is_ours else "token files"
+            if old and old.state != "whole":
+                raise UserError(
+                    f"{folder} holds the token files of a `prepare` that did not finish, and had "
+                    "other inputs, options or versions. Pass --overwrite to make them again."
+                )
             raise UserError(
                 f"{folder} already holds {whose}, which a run may depend on. "
                 "Choose another --output, or pass --overwrite."
@@ -115,7 +137,7 @@ def publish(
     if not any(journal.parts(1) for journal in journals):
         _remove_held_out(target)
     for split, folder in enumerate(folders):
-        parts = {path: n for journal in journals for path, n in journal.parts(split).items()}
+        parts = {path: each for one in journals for path, each in one.parts(split).items()}
         if parts:
             records[folder] = _fill(folder, parts, contents, record, files)
     for folder, written in reversed(records.items()):
@@ -144,24 +166,30 @@ def _remove_held_out(output: Path) -> None:
 
 def _fill(
     folder: Path,
-    parts: Mapping[Path, int],
+    parts: Mapping[Path, Written],
     contents: Mapping[Path, Content],
     record: Record,
     files: Mapping[str, bytes],
 ) -> Record:
     """The record says throughout that the folder is not whole, so the trainer refuses it."""
     names = {path: f"part-{number:05d}.npy" for number, path in enumerate(parts)}
+    has_masks = record.kind == "chats"
     record = msgspec.structs.replace(
         record,
-        parts={names[path]: tokens for path, tokens in parts.items()},
-        contents={names[path]: each for path, each in contents.items() if path in names},
+        parts={names[path]: written.tokens for path, written in parts.items()},
+        contents={name: _renamed(contents[path], name, has_masks) for path, name in names.items()},
     )
+    moves = {}
+    for path, name in reversed(names.items()):
+        for suffix in (ENDS, MASK) if has_masks else (ENDS,):
+            moves[path.with_suffix(suffix)] = (folder / FOLDER / name).with_suffix(suffix)
+        moves[path] = folder / name
     old = record_in(folder)
     if (
         old is None
         or old.job != record.job
         or old.state == "clearing"
-        or all(map(Path.exists, parts))
+        or all(map(Path.exists, moves))
     ):
         (folder / FOLDER).mkdir(parents=True, exist_ok=True)
         _write_record(folder, record, "clearing")
@@ -170,14 +198,22 @@ def _fill(
             (folder / FOLDER / name).parent.mkdir(exist_ok=True)
             write_atomically(folder / FOLDER / name, content)
         _write_record(folder, record, "moving")
-    for path, name in reversed(names.items()):
+    for path, place in moves.items():
         if path.exists():
-            path.rename(folder / name)
-        elif not (folder / name).exists():
+            path.rename(place)
+        elif not place.exists():
             shutil.rmtree(path.parent)
             raise StorageError(f"{path} has gone. Run the same command to make it again.")
+    sync_folder(folder / FOLDER)
     sync_folder(folder)
     return record
+
+
+def _renamed(content: Content, part: str, has_mask: bool) -> Content:
+    replace, name = msgspec.structs.replace, Path(part)
+    ends = content.ends and replace(content.ends, name=name.with_suffix(ENDS).name)
+    mask = content.mask and replace(content.mask, name=name.with_suffix(MASK).name)
+    return replace(content, ends=ends, mask=mask if has_mask else None)
 
 
 def _clear(folder: Path) -> None:

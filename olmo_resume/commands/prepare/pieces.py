@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-import xxhash
-
-from olmo_resume.commands.prepare.documents import FileRead, Fragment
+from olmo_resume.commands.prepare.documents import FileRead
+from olmo_resume.commands.prepare.encoded import is_held_out
+from olmo_resume.commands.prepare.records import Fragment
 from olmo_resume.errors import DataError
 
 PIECE = 1 << 17  # Characters.
@@ -44,7 +44,7 @@ class Cutter:
         """`keep_words` is for Unigram, whose ties fall by rounding errors from a word's start."""
         self._keep_words = keep_words
         self._encode, self._overlap = encode, max(128, 2 * longest_token)
-        self._threshold, self._eos_text = int(validation * 2**64), eos_text
+        self._validation, self._eos_text = validation, eos_text
 
     def pieces(self, fragments: Iterable[Fragment], tally: FileRead) -> Iterator[Piece]:
         """Also count the documents into `tally`."""
@@ -52,7 +52,7 @@ class Cutter:
         pending, overlap_tokens, search, held_out, quotes = "", 0, size, None, False
         for text, ends in fragments:
             pending, start = pending + text, 0
-            if held_out is None and (ends or len(pending) >= _HASHED or not self._threshold):
+            if held_out is None and (ends or len(pending) >= _HASHED or not self._validation):
                 held_out = self._holds_out(pending)
             quotes = quotes or (self._eos_text is not None and self._eos_text in text)
             while held_out is not None and len(pending) > search + _SEARCHED + self._overlap:
@@ -70,13 +70,11 @@ class Cutter:
             if ends:
                 yield Piece(pending, overlap_tokens, True, bool(held_out))
                 tally.documents += 1
-                tally.held_out += bool(held_out)
                 tally.quoting_eos += quotes
                 pending, overlap_tokens, search, held_out, quotes = "", 0, size, None, False
 
     def _holds_out(self, text: str) -> bool:
-        threshold = self._threshold
-        return bool(threshold) and xxhash.xxh3_64_intdigest(text[:_HASHED].encode()) < threshold
+        return self._validation > 0 and is_held_out(text[:_HASHED].encode(), self._validation)
 
     def _find_cut(
         self, text: str, first: int, kinds: list[re.Pattern[str]]

@@ -15,10 +15,13 @@ import xxhash
 from olmo_resume import __version__
 from olmo_resume.commands.prepare import output as out
 from olmo_resume.commands.prepare.documents import SEPARATORS, FileRead, ReadOptions
+from olmo_resume.commands.prepare.encoded import Count, Counts, count_in
+from olmo_resume.commands.prepare.example import example_in
 from olmo_resume.commands.prepare.inputs import list_files, share_out
 from olmo_resume.commands.prepare.journal import Journal
 from olmo_resume.commands.prepare.result import LISTING, Prepared
-from olmo_resume.commands.prepare.task import Task
+from olmo_resume.commands.prepare.task import Task, check_same_kind
+from olmo_resume.commands.prepare.templates import TemplateChoice
 from olmo_resume.data.record import FOLDER, Record
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import DataError, UserError
@@ -41,24 +44,23 @@ def prepare(
     allow_missing_shards: bool = False,
     validation: float = 0.0,
     special_tokens: bool = False,
+    chat_template: str | None = None,
     task: tuple[int, int] = (0, 1),
     report: Callable[[Prepared], object] = lambda prepared: None,
 ) -> Prepared:
-    """Write each document's tokens and an EOS to `output/part-NNNNN.npy`, in the inputs' order.
+    """Write each document's tokens to `output/part-NNNNN.npy`, in the inputs' order.
 
     The bytes depend on the arguments alone. No part appears until all are complete. `task` is this
     call's number, and how many calls share the work. A kill before `report` has returned leaves the
     job unfinished, so that the same call reports again and is not refused.
     """
     inputs, output = [Path(each).expanduser() for each in inputs], Path(output).expanduser()
-    reading = ReadOptions(
-        text_field="text" if text_field is None else text_field,
-        split=split,
-        encoding=encoding or "utf-8",
-    )
+    reading = ReadOptions(text_field=text_field, split=split, encoding=encoding or "utf-8")
     _check_options(reading, part_tokens, validation, output)
     files, left_out = list_files(inputs, output, exclude, allow_missing_shards=allow_missing_shards)
     encoder = load_tokenizer(tokenizer)
+    chats = TemplateChoice(encoder, tokenizer, chat_template, validation, special_tokens)
+    is_eos_named = eos_id is not None
     eos_id, size = _choose_eos(encoder, tokenizer, eos_id), encoder.vocab_size
     dtype = "uint16" if size <= 1 << 16 else "uint32"
     pad_id = eos_id if encoder.pad_id is None else encoder.pad_id
@@ -67,7 +69,8 @@ def prepare(
 
     saved = encoder.backend.to_str().encode()
     versions = __version__, tokenizers.__version__, xxhash.xxh3_128_hexdigest(saved)
-    options = repr((versions, reading, eos_id, part_tokens, validation, special_tokens))
+    choices = eos_id, is_eos_named, part_tokens, validation, special_tokens, chats.fingerprint
+    options = repr((versions, reading, choices))
     stage, (number, tasks) = out.stage_of(output), task
     journals = [
         Journal(stage / f"task-{at}-of-{tasks}", shares, options, dtype, part_tokens)
@@ -78,7 +81,6 @@ def prepare(
     name = place if tokenizer != "bytes" and on_disk(place) else encoder.on_hub or tokenizer
     record = Record(job, "whole", name, encoder.fingerprint, size, eos_id, dtype, {})
     record.vocabulary = encoder.vocabulary
-    kept = {"tokenizer.json": saved} | encoder.side_files(of_the_model=True)
     would_add = encoder.backend.encode("").tokens
     encoder.backend.post_processor = None  # It would only work on offsets, and that takes time.
 
@@ -91,22 +93,33 @@ def prepare(
             out.refuse_if_taken(output, job, validation=validation > 0)
         mine = journals[number]
         with out.working_on(mine, output):
-            work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens)
+            work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens, chats)
             work.tokenize()
-            mine.hash_parts()
+            mine.seal_parts(eos_id)
             with out.taking_turns(stage):
                 work.finish()
                 if waiting := _unfinished(journals):
                     report(result := replace(_counted(result, [mine]), waiting_for=waiting))
                     return result
                 result = _counted(result, journals)
+                check_same_kind(result.read)
                 if not result.documents or (validation and not result.validation_documents):
                     mine.marks = []
                     raise DataError(_empty_split(result, files[0]))
+                record.kind = result.kind
+                if result.holds == "conversations":
+                    record.chat_templates = chats.templates
+                    encoder.replace_chat_templates(chats.templates)
+                    if not is_eos_named:
+                        record.eos_id = chats.closing_id(eos_id)
+                        result = replace(result, eos_id=record.eos_id)
+                kept = {"tokenizer.json": saved} | encoder.side_files(of_the_model=True)
                 kept[LISTING] = json.dumps(asdict(result), indent=1, default=str).encode()
                 out.publish(output, journals, record, kept)
     result = _published(output, result)
-    if would_add:
+    if result.kind == "chats":
+        result = replace(result, example=example_in(output, encoder))
+    if would_add and result.holds == "text":
         log.warning("The tokenizer would add %a to each text. Only an EOS was added.", would_add)
     _warn_of_what_was_altered(result, encoder, special_tokens)
     report(result)
@@ -121,14 +134,17 @@ def _unfinished(journals: Sequence[Journal]) -> list[int]:
         log.warning(
             "%d task(s), such as %d/%d, ran with other inputs, options or versions than this one. "
             "All must have the same command.",
-            *(len(changed), changed[0], len(journals)),
+            len(changed),
+            changed[0],
+            len(journals),
         )
     waiting = [number for number, journal in enumerate(journals) if not journal.is_finished]
     counts = {path.name.split("-")[-1] for path in journals[0].folder.parent.glob("task-*")}
     if waiting and (others := sorted(counts - {str(len(journals))})):
         log.warning(
             "Other tasks ran with --task I/%s, and their work does not count toward I/%d.",
-            *(others[0], len(journals)),
+            others[0],
+            len(journals),
         )
     return waiting
 
@@ -167,19 +183,35 @@ def _choose_eos(encoder: Tokenizer, name: str, chosen: int | None) -> int:
 
 def _counted(result: Prepared, journals: Sequence[Journal]) -> Prepared:
     read = [file for journal in journals for mark in journal.marks for file in mark.read]
-    held_out = sum(file.held_out for file in read)
+    totals = [journal.last.totals for journal in journals]
+    omitted: Counts = {}
+    notes: Counts = {}
+    for each in totals:
+        for counts, more in ((omitted, each.omitted), (notes, each.notes)):
+            for reason, count in more.items():
+                count_in(counts, reason, count)
+    is_masked = any(each.targets != each.tokens for each in totals)
     return replace(
         result,
         read=read,
-        documents=sum(file.documents for file in read) - held_out,
-        tokens=sum(journal.last.tokens[0] for journal in journals),
-        validation_documents=held_out,
-        validation_tokens=sum(journal.last.tokens[1] for journal in journals),
-        unknown_tokens=sum(journal.last.unknown for journal in journals),
+        documents=sum(each.documents[0] for each in totals),
+        tokens=sum(each.tokens[0] for each in totals),
+        targets=sum(each.targets[0] for each in totals),
+        validation_documents=sum(each.documents[1] for each in totals),
+        validation_tokens=sum(each.tokens[1] for each in totals),
+        unknown_tokens=sum(each.unknown for each in totals),
+        kind="chats" if is_masked else "text",
+        omitted=omitted,
+        notes=notes,
     )
 
 
 def _empty_split(result: Prepared, first: Path) -> str:
+    if result.omitted and not (result.documents or result.validation_documents):
+        advice = "Mend them"
+        if any("template" in reason for reason in result.omitted):
+            advice += ", or name another template with --chat-template"
+        return f"No record can be trained on. {' '.join(result.omissions())} {advice}."
     if result.documents:
         return (
             f"None of the {result.documents:,} document(s) of {first} and any other input was "
@@ -202,7 +234,10 @@ def _published(output: Path, result: Prepared) -> Prepared:
         # Another command may have made the files in validation/.
         record = out.record_in(folder) if found[key.replace("paths", "tokens")] else None
         found[key] = [folder / name for name in (record.parts if record else ())]
-    return replace(result, read=msgspec.convert(listing["read"], list[FileRead]), **found)
+    for key in ("omitted", "notes"):
+        found[key] = msgspec.convert(listing[key], dict[str, Count])
+    read = msgspec.convert(listing["read"], list[FileRead])
+    return replace(result, read=read, kind=listing["kind"], **found)
 
 
 def _warn_of_what_was_altered(result: Prepared, encoder: Tokenizer, special_tokens: bool) -> None:
@@ -212,6 +247,8 @@ def _warn_of_what_was_altered(result: Prepared, encoder: Tokenizer, special_toke
         log.warning("%d file(s), such as %a, hold no text.", len(blank), blank[0])
     if empty := sum(file.empty for file in result.read):
         log.warning("%s record(s) with no text were left out.", f"{empty:,}")
+    for line in (*result.omissions(), *result.remarks()):
+        log.warning("%s", line)
     if result.unknown_tokens:
         log.warning(
             "%s of the tokens are the unknown token: the tokenizer lacks what stood there.",
@@ -221,5 +258,6 @@ def _warn_of_what_was_altered(result: Prepared, encoder: Tokenizer, special_toke
         log.warning(
             "%s document(s) hold %a, which stayed text. If it separates documents there, pass "
             "--special-tokens.",
-            *(f"{quoting:,}", encoder.backend.id_to_token(result.eos_id)),
+            f"{quoting:,}",
+            encoder.backend.id_to_token(result.eos_id),
         )
