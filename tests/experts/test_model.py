@@ -86,7 +86,7 @@ def passes(mlp, rows, grad, up, down):
         (PLAIN, "gelu", 31, 35, 1),
         (GROUPED, "swiglu", 32, 96, 1),
         (GROUPED, "swiglu", 32, 128, 1),
-        (GROUPED, "swiglu", 32, 128, 3),
+        (GROUPED, "swiglu", 32, 768, 7),  # Their shares of a buffer end inside rows.
     ],
 )
 def test_a_group_has_the_same_bits_whatever_shares_its_buffer_even_on_dirty_memory(
