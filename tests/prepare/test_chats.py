@@ -156,6 +156,8 @@ def test_every_notation_in_every_format_gives_the_same_tokens(run, tmp_path):
         for name, content in (files | {"lines": as_lines(rows)}).items():
             prepared = run(name, content, tokenizer)
             assert (documents_of(prepared), prepared.read[0].empty) == (expected * 2, 1)
+    spaced = 'system, prompt, completion\nS, "Q, ""é""\n", A'.encode()
+    assert documents_of(run("a.csv", spaced, tokenizer)) == expected
     content = as_lines([{"chosen": chat, "text": "a"}])
     assert documents_of(run("a.jsonl", content, tokenizer, text_field="chosen")) == expected
 
@@ -197,6 +199,7 @@ def test_what_cannot_be_trained_on_is_left_out_and_counted(chats, caplog):
         "leaves out one of its messages": [said("system", "Be an assistant"), *turns("a", "b")],
         "leaves out its tool calls": [said("user", "a"), calling],
         "fails on it": turns("refuse", "b"),
+        'no "content"': [{"role": "user", "text": "a"}, said("assistant", "b")],
         "not text": [picture, said("assistant", "b")],
         "surrogate": turns("\ud802", "b"),
     }

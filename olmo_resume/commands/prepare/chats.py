@@ -113,7 +113,7 @@ class ChatEncoder:
 
     def _render(self, row: Row, batch: Batch) -> _Rendered:
         given = conversation_in(row)
-        self._check_roles(given.messages)
+        self._check_messages(given.messages)
         with_tools = "tools" in given.variables and WITH_TOOLS in self._turns
         turns = self._turns[WITH_TOOLS if with_tools else DEFAULT]
         if not turns.takes_arguments_as_text:
@@ -146,10 +146,13 @@ class ChatEncoder:
     def _hide(self, token: re.Match[str]) -> str:
         return self._hidden.get(token[0], token[0])
 
-    def _check_roles(self, messages: Sequence[Message]) -> None:
+    def _check_messages(self, messages: Sequence[Message]) -> None:
         for message in messages:
             if message["role"] not in self._roles:
                 raise OmittedError("it has an unknown role", example=ascii(message["role"]))
+            # Its text may be under a key that the template would pass over in silence.
+            if message.keys().isdisjoint((*_SUBSTANCE, "functions")):
+                raise OmittedError('a message has no "content"')
         if not any(m["role"] == ASSISTANT and any(map(m.get, _SUBSTANCE)) for m in messages):
             raise OmittedError("it has no assistant turn, or only empty ones")
 

@@ -19,6 +19,7 @@ class Header(NamedTuple):
     columns: dict[str, int]  # Those to read, and their places.
     line: int
     title_lines: int
+    is_spaced: bool  # Whether a space follows each delimiter.
 
 
 def read_header(text: TextIO, path: Path, field: str | None) -> Header | None:
@@ -33,7 +34,14 @@ def read_header(text: TextIO, path: Path, field: str | None) -> Header | None:
         for mark in marks:
             names = [name.strip() for name in _cells(line, mark)]
             if (columns := _columns(names, field)) and _is_title(above, mark, len(names)):
-                return Header(mark, len(names), columns, number, sum(map(_is_filled, above)))
+                return Header(
+                    delimiter=mark,
+                    width=len(names),
+                    columns=columns,
+                    line=number,
+                    title_lines=sum(map(_is_filled, above)),
+                    is_spaced=f"{mark} " in line,
+                )
         above.append(line)
         if sum(map(_is_filled, above)) > _MOST_TITLE_LINES:
             break
@@ -75,7 +83,9 @@ def _is_title(lines: list[str], mark: str, width: int) -> bool:
 def read_rows(text: TextIO, path: Path, header: Header, limit: int) -> Iterator[tuple[object, str]]:
     """Each row, and where it is. `limit` is the most characters in a field."""
     csv.field_size_limit(limit)
-    rows = csv.reader(text, delimiter=header.delimiter, strict=True)
+    rows = csv.reader(
+        text, delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+    )
     try:
         for row in rows:
             if len(row) < header.width and not "".join(row).strip():
