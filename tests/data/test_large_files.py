@@ -1,6 +1,5 @@
 """Files that no start reads whole. Here that is any of more than 32,768 tokens."""
 
-import json
 import os
 import shutil
 import threading
@@ -159,7 +158,7 @@ def test_a_mirrors_etag_is_no_replacement():
     with serving(Mirrors) as server:
         server.files["/a"] = tokens(TOKENS).tobytes()
         saved = surveyed(paths := [f"{server.url}/a"])
-        now = json.loads(json.dumps(saved))
+        now = as_stored(saved)
         now.files[0]["stamp"]["version"] = "another mirror's"
         found = compare_copies(saved, now, 5, {})
         assert found.earlier_etags and not remote_files.replaced(found, dataset(paths).arrays)
