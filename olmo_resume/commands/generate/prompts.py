@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from olmo_resume.errors import UserError, require
+from olmo_resume.errors import UserError
 
 if TYPE_CHECKING:
     from olmo_resume.data.tokenizer import Tokenizer
@@ -61,17 +61,14 @@ def encode(prompt: Prompt, tokenizer: Tokenizer) -> list[int]:
 
 
 def _rendered(messages: list[Message], tokenizer: Tokenizer) -> str:
-    require("A chat", "transformers", "transformers")
-    from jinja2 import TemplateError
-    from transformers import PreTrainedTokenizerFast
+    from olmo_resume.data.chat_template import DEFAULT, ChatTemplate, RenderError, templates_of
 
-    theirs = PreTrainedTokenizerFast.from_pretrained(str(tokenizer.folder))
-    if not theirs.chat_template:
+    if (source := templates_of(tokenizer).get(DEFAULT)) is None:
         raise UserError(
             "The model's tokenizer has no chat template. Give a plain --prompt, or name a copy of "
             "the tokenizer that has one with --tokenizer."
         )
     try:
-        return str(theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-    except TemplateError as error:
+        return ChatTemplate(source, tokenizer).render(messages, add_generation_prompt=True)
+    except RenderError as error:
         raise UserError(f"The chat template refuses this chat: {error}. Change it.") from None

@@ -16,8 +16,8 @@ train, as one node of a job that recovers from lost ranks and nodes
 It resumes the run in save_folder. After a failure the job goes on from a snapshot in memory, on
 whichever nodes it has, with the same bits. Run the same command on every node."""
 EXAMPLE = """\
-olmo-resume launch configs/tiny.yaml
-olmo-resume launch --nnodes=6:8 --rdzv-endpoint=gpu1:29400 configs/olmo2-7b-tuned.yaml"""
+olmo-resume launch tiny.yaml
+olmo-resume launch --nnodes=6:8 --rdzv-endpoint=gpu1:29400 olmo2-7b-tuned.yaml"""
 TAKES_OVERRIDES = True
 
 _DEFAULT_PORT = 29400  # As torchrun's.
