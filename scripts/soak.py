@@ -7,6 +7,10 @@ not what the machine is doing when each one lands.
 With --bucket each job starts on an empty disk, and the run lasts only in a SeaweedFS server on
 loopback, behind a proxy that injects faults. Kills that aim at a save then fall while the
 proxy holds one of an upload's writes. That needs `weed` on PATH or in WEED, and pytest.
+
+With --launch one job of three nodes, under `olmo-resume launch`, outlives all the failures. Ranks
+and nodes are killed or frozen in steps, snapshots, saves, audits, stages and recoveries. That
+needs pytest too.
 """
 
 import argparse
@@ -280,9 +284,22 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--node-local", action="store_true", help="two nodes with private disks")
     mode.add_argument("--bucket", action="store_true", help="a faulty bucket, and no lasting disk")
+    mode.add_argument("--launch", action="store_true", help="one job that recovers by itself")
+    parser.add_argument(
+        "--hybrid", action="store_true", help="with --launch: a replica on each node"
+    )
     parser.add_argument("--folder", type=Path, help="on the disk to try (default: temporary)")
     args, began = parser.parse_args(), time.monotonic()
+    if args.hybrid and not args.launch:
+        parser.error("--hybrid needs --launch")
     root = Path(tempfile.mkdtemp(prefix="soak-", dir=args.folder)).absolute()
+    if args.launch:
+        sys.path.insert(0, str(Path(__file__).parent.parent))
+        from tests.launch.soak import soak_one_job
+
+        print(soak_one_job(root, failures=args.kills, seed=args.seed, hybrid=args.hybrid))
+        shutil.rmtree(root)
+        return
     # Each start is then a fork of a process that has imported the trainer, and run none of it.
     forkserver.set_forkserver_preload(
         ["olmo_resume.trainer.main", "olmo_resume.train", "torch._dynamo"]

@@ -67,7 +67,8 @@ class ForkServer:
         self._inbox, ranks_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         _flush()
         if (pid := os.fork()) == 0:
-            for each in (self._control, self._inbox, *not_inherited):
+            self._control.close()
+            for each in (self._inbox, *not_inherited):
                 each.close()
             _run_and_exit(partial(_serve, servers_end, ranks_end, entry))
         self._pid = pid

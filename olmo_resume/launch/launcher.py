@@ -75,8 +75,9 @@ def say_after_torchrun(text: str) -> None:
     """Once its ranks have ended, a signalled torchrun prints a traceback that reads like a crash.
     Leave a process behind to have the last word."""
     environment = os.environ
+    own_launcher = "OLMO_RESUME_JOB_FOLDER" in environment  # `node.py` prints no traceback.
     first = "TORCHELASTIC_RUN_ID" in environment and environment.get("RANK") == "0"
-    if first and not is_restartable():  # Or the job may go on.
+    if first and not own_launcher and not is_restartable():  # Or the job may go on.
         with suppress(OSError, AttributeError):  # It takes Linux 5.3.
             torchrun = os.pidfd_open(os.getppid())
             command = [sys.executable, "-I", "-S", "-c", _ECHO_AFTER, str(torchrun), text]

@@ -33,6 +33,8 @@ def main(argv: Sequence[str]) -> int:
 
     environment = os.environ
     node = environment["SLURM_NODEID"]
+    if folder := environment.get("OLMO_RESUME_JOB_FOLDER"):
+        environment["OLMO_RESUME_STATUS_FILE"] = f"{folder}/status.{node}.json"
     is_module = argv[0] == "-m"
     options = [
         f"--nnodes={environment['SLURM_STEP_NUM_NODES']}",

@@ -37,6 +37,7 @@ class Snapshots:
         self._last_step: int | None = None
         self._last_at = self._cost_seconds = 0.0
         self._gap = self._next_look = 1  # In steps after the last.
+        self._waits_for_a_save = False  # After one has failed, as for want of memory.
 
     @property
     def _is_on(self) -> bool:
@@ -51,7 +52,9 @@ class Snapshots:
         step = self._job.state.progress.step
         if not self._is_on:
             return False
-        if saves_too or self._last_step is None or step <= self._last_step:  # After a rollback.
+        if saves_too or self._waits_for_a_save:
+            return saves_too
+        if self._last_step is None or step <= self._last_step:  # After a rollback.
             return True
         if isinstance(self._interval, int):
             return step % self._interval == 0
@@ -78,8 +81,8 @@ class Snapshots:
         job, writer = self._job, self._job.store.snapshots
         job.beat("snapshot")
         writer.wait()
-        if writer.given_up:
-            self._interval = None
+        self._waits_for_a_save = writer.failed and job.checkpointer.saved != job.state.progress
+        if self._waits_for_a_save:
             return
         began = time.monotonic()
         job.recorder.sync()  # The node that writes the rows may be the one that is lost.
@@ -92,7 +95,7 @@ class Snapshots:
         """Whether the last one counts."""
         if self._is_on:
             self._job.store.snapshots.wait()
-        return self._is_on and not self._job.store.snapshots.given_up
+        return self._is_on and not self._job.store.snapshots.failed
 
 
 class RecoveryLog(Callback):

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# A cluster on one machine: the hosts head, node1, node2 and node3, each with its own network
+# A cluster on one machine: the hosts head and node1 to node4, each with its own network
 # namespace and host name, on a bridge that nothing outside can reach. Needs root.
 #
-#   cluster.sh start DIR              munge, slurmctld and three slurmd, with all state in DIR
+#   cluster.sh start DIR              munge, slurmctld and four slurmd, with all state in DIR
 #   cluster.sh run DIR HOST COMMAND   for example: cluster.sh run DIR head sinfo
 #   cluster.sh stop DIR
 #
@@ -12,7 +12,7 @@ set -euo pipefail
 
 action=${1:?start, run or stop}
 dir=$(realpath -m "${2:?a scratch folder}")
-nodes=(node1 node2 node3)
+nodes=(node1 node2 node3 node4)
 export SLURM_CONF=$dir/slurm.conf PATH=$PATH:/usr/sbin:/sbin
 
 configure() {
@@ -42,7 +42,7 @@ MinJobAge=3600
 KillWait=30
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=node[1-3] CPUs=2
+NodeName=node[1-4] CPUs=2
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=600
 PartitionName=high Nodes=ALL PriorityTier=2
 CONF
@@ -95,7 +95,7 @@ first_process() {
 
 case $action in
 start)
-    mkdir -p "$dir/state" "$dir"/spool-node{1,2,3}
+    mkdir -p "$dir/state" "$dir"/spool-node{1,2,3,4}
     rm -f "$dir/ready"
     configure
     setsid unshare --pid --fork --kill-child --mount-proc --net --uts \

@@ -1,6 +1,5 @@
 """Plays the trainer's part for train.sbatch. The "config" lists what each attempt does."""
 
-import ctypes
 import json
 import os
 import sys
@@ -8,18 +7,16 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from olmo_resume.launch.launcher import note_checkpoint
+from olmo_resume.launch.launcher import note_checkpoint, tell_launcher
 from olmo_resume.launch.stopping import StopWatcher
 from tests.deadlines import until
 
 
 def write_status(state, **fields):
-    status = {"state": state, "step": int(step), "reason": 'a "step": 99', **fields}
-    Path(os.environ["OLMO_RESUME_STATUS_FILE"]).write_text(json.dumps(status))
+    tell_launcher(state, int(step), 'a "step": 99', **fields)
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(1, 9)  # Dies with its launcher, as the trainer does.
     watcher = StopWatcher()
     attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     action, step = sys.argv[1].split(",")[attempt].split("@")

@@ -50,7 +50,7 @@ def test_a_config_error_and_a_requested_stop_are_not_requeued(submit):
 def test_crashes_are_requeued_until_they_stop_making_progress(submit):
     job = submit("crash@0,crash@5,crash@5,crash@3,finished@9", MAX_FAILURES=2)
     assert job.end() == ("FAILED", 1, 3), job.log()
-    assert job.log().count("was killed by SIGKILL") == 4  # The log is appended to.
+    assert job.log().count("5 attempts in a row got no further.") == 4  # The log is appended to.
     assert "giving up: 2 attempts in a row got no further than step 5" in job.log()
 
 
@@ -87,8 +87,8 @@ def test_a_job_that_runs_into_its_limit_unwarned_is_requeued(submit):
 
 
 @pytest.mark.parametrize("failing", [0, 1], ids=["the script's", "another"])
-def test_a_job_whose_node_fails_goes_on_and_knows_that_it_saved(submit, cluster, failing):
-    job = submit("wait@3,finished@9", options=["--nodes=2"])
+def test_a_job_that_lacks_a_node_is_requeued_and_knows_that_it_saved(submit, cluster, failing):
+    job = submit("wait@3,finished@9", options=["--nodes=2"], MIN_NODES=2)
     wait_for_attempt(job, 0)
     node = cluster.run("scontrol", "show", "hostnames", job["NodeList"]).split()[failing]
     cluster.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test")

@@ -12,6 +12,7 @@ import pytest
 
 from olmo_resume.runs import history
 from tests.cluster.conftest import until
+from tests.launch.nodes import sabotaged_lab
 from tests.runs import Lab, assert_same_run
 
 pytestmark = pytest.mark.cluster
@@ -46,7 +47,7 @@ def is_training(folder, start):
     return max(saves, default=0) > first and history.last_row(folder)["step"] > max(saves)
 
 
-def test_one_submission_survives_preemption_a_time_limit_and_a_killed_rank(cluster, lab, slow):
+def test_one_submission_survives_preemption_and_a_time_limit(cluster, lab, slow):
     run = lab / "slurm"
     job = cluster.submit(
         *(slow.parent, "train.sbatch", lab.config, f"--save_folder={run}"),
@@ -55,7 +56,7 @@ def test_one_submission_survives_preemption_a_time_limit_and_a_killed_rank(clust
         TRAIN_SCRIPT=PACED,
     )
     job.until(lambda: is_training(run, 1))
-    cluster.run("sbatch", "--partition=high", "--nodes=3", "--output=/dev/null", "--wrap=true")
+    cluster.run("sbatch", "--partition=high", "--nodes=4", "--output=/dev/null", "--wrap=true")
 
     # The limit is lowered under the running job, and raised again for the next attempt.
     job.until(lambda: is_training(run, 2))
@@ -63,35 +64,49 @@ def test_one_submission_survives_preemption_a_time_limit_and_a_killed_rank(clust
     job.update(f"TimeLimit={hours * 60 + minutes + 1 + (seconds > 10)}")
     job.until(lambda: job["Restarts"] == "2" and job["JobState"] == "PENDING")
     job.update("TimeLimit=60")
-
-    job.until(lambda: is_training(run, 3))
-    (victim,) = cluster.processes(RANK="1", SLURM_JOB_ID=job.number)
-    victim.kill()
     slow.unlink()
 
-    assert job.end() == ("COMPLETED", 0, 3), job.log()
+    assert job.end() == ("COMPLETED", 0, 2), job.log()
     assert_same_run(lab / "straight", run)
     stops, resumes = lab.events("slurm", "stop"), lab.events("slurm", "resume")
-    assert [stop["state"] for stop in stops] == ["preempted", "preempted", "failed", "finished"]
+    assert [stop["state"] for stop in stops] == ["preempted", "preempted", "finished"]
     assert [stop["reason"] for stop in stops[:2]] == ["received SIGTERM", "received SIGUSR1"]
-    assert "No answer from rank 1 on node" in stops[2]["reason"]
-    for stop, resume in zip(stops[:2], resumes, strict=False):
+    for stop, resume in zip(stops[:2], resumes, strict=True):
         assert (resume["step"], resume["abandoned"]) == (stop["step"], None)
 
 
-@pytest.mark.parametrize(
-    ("lost", "how", "own_store"), [("node2", "SIGKILL", 0), ("node1", "SIGTERM", 1)]
-)
-def test_an_elastic_job_loses_a_node_and_goes_on_with_two(cluster, lab, slow, lost, how, own_store):
+def test_one_submission_outlives_its_faulty_ranks_and_nodes_with_no_requeue(cluster, tmp_path):
+    lab = sabotaged_lab(tmp_path, max_duration=24, save_interval=1000, recovery={"interval": 1})
+    faults = {"node1.step12": "kill", "node3.step16": "kill-node", "node4.step20": "freeze-node"}
+    for name, action in faults.items():
+        (lab / "faults" / name).write_text(action)
+    words = lab.config, f"--save_folder={lab / 'run'}"
+    job = cluster.submit(tmp_path, "train.sbatch", *words, options=["--nodes=4"])
+    job.until(lambda: "node3 is lost" in job.log())
+    cluster.run("scontrol", "update", "NodeName=node3", "State=DOWN", "Reason=test")
+    try:
+        assert job.end() == ("COMPLETED", 0, 0), job.log()
+    finally:
+        cluster.run("scontrol", "update", "NodeName=node3", "State=RESUME")
+    assert [(e["kind"], e["node"], e["source"]) for e in lab.events("run", "recovery")] == [
+        ("rank failed", "node1", "memory"),
+        ("node lost", "node3", "memory"),
+        ("node lost", "node4", "memory"),
+    ]
+    lab.train("straight", ranks=1)
+    assert_same_run(lab / "straight", lab / "run")
+
+
+def test_an_elastic_torchrun_job_loses_a_node_and_goes_on_with_two(cluster, lab, slow):
     """node1 has rank 0, whose loss torchrun survives only if the ranks keep their own store."""
-    name, log = f"without-{lost}", slow.parent / "log"
-    run, host = lab / name, "node3" if own_store else "node1"
+    name, log = "elastic", slow.parent / "log"
+    run, host = lab / name, "node3"
 
     def agent(node):
         words = [
-            *("env", f"AGENT={node}", f"TORCH_DISABLE_SHARE_RDZV_TCP_STORE={own_store}"),
+            *("env", f"AGENT={node}", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"),
             *(sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3", "--max-restarts=5"),
-            *("--rdzv-backend=c10d", f"--rdzv-endpoint={host}:{29400 + own_store}"),
+            *("--rdzv-backend=c10d", f"--rdzv-endpoint={host}:29400"),
             *(f"--rdzv-id={name}", "--rdzv-conf=last_call_timeout=10", "--", PACED),
             *(lab.config, f"--save_folder={run}", "--save_num_checkpoints_to_keep=2"),
         ]
@@ -106,16 +121,16 @@ def test_an_elastic_job_loses_a_node_and_goes_on_with_two(cluster, lab, slow, lo
 
     agents = {node: agent(node) for node in ("node1", "node2", "node3")}
     until(is_training_on_three, log.read_text)
-    for process in cluster.processes(AGENT=lost):
+    for process in cluster.processes(AGENT="node1"):
         with suppress(psutil.NoSuchProcess):
-            process.send_signal(signal.Signals[how])
-    agents.pop(lost).wait(600)
+            process.send_signal(signal.SIGTERM)
+    agents.pop("node1").wait(600)
     slow.unlink()
 
     assert [agent.wait(600) for agent in agents.values()] == [0, 0], log.read_text()
     assert [node["host"] for node in lab.events(name, "start")[-1]["nodes"]] == list(agents)
     resume = lab.events(name, "resume")[-1]
-    assert resume["step"] > 0 and (how == "SIGKILL" or resume["abandoned"] is None)
+    assert resume["step"] > 0 and resume["abandoned"] is None
     assert_same_run(lab / "straight", run)
 
 

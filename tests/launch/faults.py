@@ -1,7 +1,8 @@
-"""A callback that meets the faults which a test has planted as files, each one once."""
+"""Meets the faults which a test has planted as files, each one once."""
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -15,45 +16,34 @@ def parent_of(pid):
 
 
 class Saboteur(Callback):
-    """The file `faults/NODE.PLACE` holds what the first rank of that node to get there does.
-
-    Each step is slow for as long as the file `slow` exists.
-    """
+    """Meets the faults of `stepN`. Each step is slow for as long as the file `slow` exists."""
 
     changes_training = False
 
     def __init__(self, folder):
         self.folder = Path(folder)
 
-    def on_model(self, model):
-        self.meet("build")
-
-    def on_start(self, number):
-        self.meet("start")
-
     def before_step(self, number):
-        self.meet(f"step{number}")
-        self.meet("step")
+        meet(self.folder, f"step{number}")
         if (self.folder / "slow").exists():
             time.sleep(0.1)
 
-    def before_save(self, number):
-        self.meet("save")
 
-    def meet(self, place):
-        path = self.folder / "faults" / f"{node_name()}.{place}"
-        if attempt.current() is None or not path.exists():
-            return
-        try:
-            action, _, delay = path.read_text().partition(" ")
-            path.unlink()
-        except FileNotFoundError:
-            return
-        if delay:
-            signal.signal(signal.SIGALRM, lambda *_: act(action))
-            signal.setitimer(signal.ITIMER_REAL, float(delay))
-        else:
-            act(action)
+def meet(folder, place):
+    """The file `faults/NODE.PLACE` holds what the first rank of that node to get there does, and
+    perhaps after how many seconds."""
+    path = folder / "faults" / f"{node_name()}.{place}"
+    if attempt.current() is None:
+        return
+    try:
+        action, _, delay = path.read_text().partition(" ")
+        path.unlink()
+    except FileNotFoundError:
+        return
+    if delay:
+        threading.Timer(float(delay), act, [action]).start()
+    else:
+        act(action)
 
 
 def act(action):

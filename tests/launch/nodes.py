@@ -47,7 +47,9 @@ class Nodes:
     def __enter__(self):
         return self
 
-    def __exit__(self, *_):
+    def __exit__(self, failure, *_):
+        if failure:
+            print(self.output())
         for job in self.jobs.values():
             job.wait(0)
         for path in (self.lab / "slow", *(self.lab / "faults").glob("*")):

@@ -5,14 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-# For each version of cgroups: its mount, and its names for the limit, the use and the idle cache.
+# For each version of cgroups: its mount, and its names for the limit, the use and the page cache.
 _CGROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
+    "": ("/sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
         "/sys/fs/cgroup/memory",
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
-        "total_inactive_file",
+        ("total_active_file", "total_inactive_file"),
     ),
 }
 _LEFT_FREE = 0.1  # Of each limit, for the ranks to grow into.
@@ -41,7 +41,8 @@ def _cgroups() -> Iterator[Room]:
             group = Path(mount + str(level))
             with suppress(OSError, ValueError):  # It is not visible from here, or has no limit.
                 total, used = (int((group / file).read_text()) for file in (limit, use))
-                yield Room(total, total - used + _numbers(group / "memory.stat").get(cache, 0))
+                counts = _numbers(group / "memory.stat")
+                yield Room(total, total - used + sum(counts.get(name, 0) for name in cache))
 
 
 def _numbers(path: Path) -> dict[str, int]:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from olmo_resume.checkpoint.memory.room import spare_bytes
 
 MAX_LINE_BYTES = 1 << 20
+MEMORY_IS_SHORT = "memory is short"
 
 
 class Refusal(Exception):
@@ -79,7 +80,7 @@ class Holdings:
         room = min(self._limit_bytes, (held + spare_bytes()) / 1.5)
         if held + size > room:
             raise Refusal(
-                f"memory is short: snapshots need at least {(held + size) / 1e9:.3g} GB, and "
+                f"{MEMORY_IS_SHORT}: snapshots need at least {(held + size) / 1e9:.3g} GB, and "
                 f"there is room for {max(room, 0) / 1e9:.3g} GB"
             )
 

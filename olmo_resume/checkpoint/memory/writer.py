@@ -24,6 +24,7 @@ from olmo_resume.checkpoint.background.channel import Channel
 from olmo_resume.checkpoint.background.commit import build_manifest, frozen, report_of
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.memory.client import Holders
+from olmo_resume.checkpoint.memory.server import MEMORY_IS_SHORT
 from olmo_resume.checkpoint.snapshot import Snapshot, metadata_of
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.distributed.shards import Shard, share_out
@@ -81,7 +82,7 @@ class SnapshotWriter:
         self._images: dict[tuple[int, int], Snapshot] = {}  # By shard and turn.
         self._turn, self._any_committed = 0, False
         self._thread: threading.Thread | None = None
-        self.given_up = False  # The same on all ranks, after `wait`.
+        self.failed = False  # Whether the last one did. The same on all ranks, after `wait`.
         self.cost = Cost()
 
     @property
@@ -102,8 +103,6 @@ class SnapshotWriter:
         its step, and that checkpoint would never be written.
         """
         self.wait()
-        if self.given_up:
-            return
         self.cost, world = Cost(), self._world
         images: dict[int, Snapshot] = {}
         problem = None
@@ -161,10 +160,12 @@ class SnapshotWriter:
             problem = self._everyone.broadcast(problem, patient=True)
         except StorageError:  # A rank has gone. The agents, or else the watchdog, end the rest.
             threading.Event().wait()
-        self._turn = 1 - self._turn
         self.cost.background = time.thread_time()
         if problem:
             self._give_up(head.step, problem)
+        else:
+            self._turn = 1 - self._turn
+        self.failed = problem is not None
 
     def _hand_over(self, head: Head, shard: int, image: Snapshot) -> dict[str, Any]:
         file = image.seal(metadata_of(head))
@@ -200,14 +201,13 @@ class SnapshotWriter:
         return None
 
     def _give_up(self, step: int, problem: str) -> None:
-        self.given_up = True
         self._images.clear()
-        if self._everyone.is_root:
-            if "memory is short" in problem:
-                self._holders.clear(self._holders.all)
+        if self._everyone.is_root and MEMORY_IS_SHORT in problem:
+            self._holders.clear(self._holders.all)
+        if self._everyone.is_root and not self.failed:
             log.warning(
                 "No snapshots are kept from step %d on: %s. After a failure the job goes on from "
-                "its newest checkpoint on disk, so consider saving more often.",
+                "the disk, so consider saving more often. Each save tries a snapshot again.",
                 step,
                 problem,
             )

@@ -41,4 +41,5 @@ def _busy_in(config: TrainConfig, world: World) -> float:
     assignment = make_plan(config, world).layout.assignment(world.size)
     size = config.device_train_microbatch_size
     # A size that the ranks choose is not known here. The smallest leaves them least idle.
-    return assignment.busy(-(-config.global_train_batch_size // (size if size != "auto" else 1)))
+    size = size if isinstance(size, int) else 1
+    return assignment.busy(-(-config.global_train_batch_size // size))

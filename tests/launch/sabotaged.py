@@ -1,0 +1,32 @@
+"""An entry script, whose trainer also meets faults in places that no user's callback sees."""
+
+import sys
+from pathlib import Path
+
+from olmo_resume import train
+from olmo_resume.trainer.job import Extension
+from tests.launch.faults import meet
+from tests.trainer.faults import after
+
+
+class Sabotage(Extension):
+    def __init__(self, folder):
+        self._folder = folder
+
+    def wrap_stepper(self, job, stepper):
+        if job.built is None:
+            self._meet("recovery")
+            # Both go on behind training once the call has returned.
+            after(job.store, "snapshot", lambda *_: self._meet("snapshot"))
+            after(job.store, "save", lambda *_: self._meet("save"))
+        elif stepper.config.optimizer != job.built.config.optimizer:
+            self._meet("stage")
+        after(stepper, "read", lambda *_: self._meet("step"))
+        return stepper
+
+    def _meet(self, place):
+        meet(self._folder, place)
+
+
+if __name__ == "__main__":
+    sys.exit(train.main(extensions=[Sabotage(Path(sys.argv[1]).parent)]))
