@@ -15,12 +15,12 @@ from olmo_resume.compat.stored import Span, reading
 from olmo_resume.config.sections import TokenizerConfig
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import OlmoResumeError, UserError
+from olmo_resume.model.custom.huggingface import FROM_TRANSFORMERS
 from olmo_resume.storage import hub, remote
 from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
 
-FROM_TRANSFORMERS = "olmo_resume.from_transformers"
 MOST_SPARE_IDS = 1023  # Configs round a vocabulary up, but no further.
 
 

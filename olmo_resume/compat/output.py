@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.errors import UserError
+
+_BIASES = (".router.bias", ".e_score_correction_bias")  # Ours, and that of `transformers`.
 
 
 def weight_names(source: Source) -> list[str]:
@@ -19,16 +22,25 @@ def lazy_tensor(
     """Some rows of a tensor, by default all, to be read when they are written."""
     spec = source.specs[name]
     span = rows or range(spec.shape[0] if spec.shape else 1)
-    kind = dtype if dtype and "float" in spec.dtype else spec.dtype  # A count is no weight.
+    kind = written_dtype(source, name, dtype)
 
     def chunks() -> Iterator[memoryview]:
-        saved = source.read_rows(name, span.start, span.stop)
-        tensor = saved.to(getattr(torch, kind))
-        if kind != spec.dtype and tensor.isinf().sum() > saved.isinf().sum():
-            raise UserError(
-                f"{name.removeprefix('model/')} holds values too large for {kind}, which would "
-                "become infinite. Export with --dtype float32."
-            )
-        yield tensor.reshape(-1).view(torch.uint8).numpy().data
+        yield bytes_of(source.read_rows(name, span.start, span.stop), kind, name)
 
     return LazyTensor(kind, spec.shape and (len(span), *spec.shape[1:]), chunks)
+
+
+def written_dtype(source: Source, name: str, wanted: str | None) -> str:
+    """A count is no weight. Nor is a router's bias, whose small differences choose the experts."""
+    saved = source.specs[name].dtype
+    return wanted if wanted and "float" in saved and not name.endswith(_BIASES) else saved
+
+
+def bytes_of(saved: Tensor, dtype: str, name: str) -> memoryview:
+    tensor = saved.to(getattr(torch, dtype))
+    if tensor.dtype != saved.dtype and tensor.isinf().sum() > saved.isinf().sum():
+        raise UserError(
+            f"{name.removeprefix('model/')} holds values too large for {dtype}, which would "
+            "become infinite. Export with --dtype float32."
+        )
+    return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data

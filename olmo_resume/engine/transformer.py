@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import IGNORED, Batch, BatchTotals
 from olmo_resume.data.loader import StepData
@@ -193,6 +194,10 @@ class TransformerEngine(Engine[Optimizer]):
             times = 1 if self.world.rank % width else 2 - width
             local[0] += Digester(shards, self.world.device).local() * times
         return local
+
+    def contents(self, description: Description) -> tuple[Description, dict[str, Shard]]:
+        environment = description.environment | self.spec.record
+        return super().contents(replace(description, environment=environment))
 
     def take_digests(self) -> None:
         """Call it after each change to the weights or the optimizer, but for an update."""

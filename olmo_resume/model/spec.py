@@ -1,5 +1,6 @@
 """All that the engine knows of a model. `builtin.py` and `custom/adapter.py` implement it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -120,6 +121,18 @@ class ModelSpec(ABC):
         return units
 
     @property
+    def active_parameters(self) -> int:
+        """All but those of the built-in experts that a token does not choose."""
+        return (
+            sum(map(math.prod, self.shapes.parameters.values())) - self._experts.unused_parameters
+        )
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """For a checkpoint's environment: what its tools cannot tell from the config."""
+        return {}
+
+    @property
     def expert_layers(self) -> list[Any]:
         """The modules that `expert_parallel` spreads over ranks."""
         return self._experts.layers
@@ -133,6 +146,11 @@ class ModelSpec(ABC):
     def metrics(self, step: int, counts: Mapping[str, Tensor]) -> dict[str, Any]:
         """Entries for that step's row, from its counts."""
         return self._experts.metrics(step, counts)
+
+    def faults_shown_by(self, counts: Mapping[str, Tensor]) -> dict[str, str]:
+        """For a spike's diagnosis: each part that a step's counts show to have failed, and how."""
+        collapse = self._experts.collapse(counts)
+        return {"router": collapse} if collapse else {}
 
     def after_update(self, counts: Mapping[str, Tensor]) -> None:
         """Move the state that follows a step's counts, and not its gradients."""

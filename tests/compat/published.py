@@ -7,11 +7,15 @@ import transformers
 
 from olmo_resume.compat.huggingface import writer as hf_writer
 from olmo_resume.data.tokenizer import load_tokenizer
+from olmo_resume.model.transformer import Transformer
 from tests.compat.support import OLMO1, OLMO2
 
+TOKENS = torch.randint(256, (3, 16), generator=torch.Generator().manual_seed(0))
 LLAMA = OLMO2 | {"norm_after": False, "attention_layer_norm": False}
 LLAMA |= {"n_kv_heads": 2, "weight_tying": True}
 YARN = {"factor": 4, "original_length": 64}
+QK_NORM = {"attention_layer_norm": True}
+MOE = {"experts": 5, "top_k": 3, "balance_loss": 0.01, "z_loss": 0.002}
 MODELS = {
     "olmo": OLMO1,
     "olmo, grouped and untied": OLMO1 | {"n_kv_heads": 2, "weight_tying": False, "rope_theta": 77},
@@ -34,6 +38,13 @@ MODELS = {
     | {"attention_layer_norm": True, "attention_layer_norm_by_head": True, "head_dim": 16}
     | {"sliding_windows": [4, -1]},
     "olmo2, one key head and tied": OLMO2 | {"multi_query_attention": True, "weight_tying": True},
+    "olmoe": LLAMA | QK_NORM | {"moe": MOE},
+    "flex_olmo": OLMO2 | {"moe": MOE | {"renormalize": True}},
+    "qwen3_moe": LLAMA
+    | QK_NORM
+    | {"attention_layer_norm_by_head": True, "head_dim": 16, "sliding_windows": [4]}
+    | {"moe": MOE | {"renormalize": True, "dense_layers": [0], "dense_hidden_size": 20}},
+    "mixtral": LLAMA | {"moe": MOE | {"renormalize": True}, "sliding_windows": [4]},
 }
 
 
@@ -43,6 +54,14 @@ def exported(source, folder, dtype=None):
 
 
 QWEN_WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+
+
+def our_logits(model, source, tokens=TOKENS):
+    with torch.device("meta"):
+        network = Transformer(model)
+    weights = {name: source.read(f"model/{name}").float() for name in network.state_dict()}
+    network.load_state_dict(weights, assign=True)
+    return network.eval()(tokens)
 
 
 def published(family, dtype=torch.float32, **settings):

@@ -20,7 +20,7 @@ from olmo_resume.checkpoint.reader import open_checkpoint
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.config import config_from_dict, config_to_dict
 from olmo_resume.distributed.shards import Shard
-from olmo_resume.model.sizes import parameter_shapes
+from olmo_resume.model.sizes import buffer_shapes, parameter_shapes
 from olmo_resume.progress import Progress
 from tests.conftest import ROOT, SHARED, unavailable
 from tests.runs import Lab
@@ -99,6 +99,8 @@ class InMemory(Source):
             for kind in ("model", "exp_avg", "exp_avg_sq")
             for name, shape in parameter_shapes(self.config.model).items()
         }
+        for name, shape in buffer_shapes(self.config.model).items():
+            self.tensors[f"model/{name}"] = torch.zeros(shape)
         self.specs = {n: TensorSpec(tuple(t.shape), "float32") for n, t in self.tensors.items()}
         self.description = Description(
             Progress(7, 1, 24, 896, 2),

@@ -22,9 +22,16 @@ from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import compare
 from olmo_resume.data.tokenizer import Tokenizer
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
-from olmo_resume.model.transformer import Transformer
 from olmo_resume.storage import remote
-from tests.compat.published import LLAMA, MODELS, QWEN_WINDOWS, exported, published
+from tests.compat.published import (
+    LLAMA,
+    MODELS,
+    QWEN_WINDOWS,
+    TOKENS,
+    exported,
+    our_logits,
+    published,
+)
 from tests.compat.support import (
     OLMO1,
     OLMO2,
@@ -35,16 +42,6 @@ from tests.compat.support import (
     tensors_of,
 )
 from tests.data.servers import use_hub
-
-TOKENS = torch.randint(256, (3, 16), generator=torch.Generator().manual_seed(0))
-
-
-def our_logits(model, source):
-    with torch.device("meta"):
-        network = Transformer(model)
-    weights = {name: source.read(f"model/{name}").float() for name, _ in network.named_parameters()}
-    network.load_state_dict(weights, assign=True)
-    return network.eval()(TOKENS)
 
 
 def weights_of(source):
@@ -284,6 +281,7 @@ def test_olmos_own_wrapper_for_transformers(tmp_path):
         (OLMO2, {"bias_for_layer_norm": True}),
         (OLMO2, {"embedding_layer_norm": True}),
         (OLMO2, {"attention_layer_norm_with_affine": False}),
+        (MODELS["olmoe"], {"clip_qkv": 8}),
     ],
 )
 def test_what_transformers_cannot_express_is_refused_by_name(model, change, tmp_path):

@@ -33,6 +33,9 @@ _HARMLESS = (
     *("attention_dropout", "residual_dropout", "embedding_dropout", "flash_attention"),
     *("init_fn", "init_std", "init_cutoff_factor", "emb_init_std", "scale_emb_init"),
     *("max_sequence_length", "vocab_size", "eos_token_id", "pad_token_id", "rope_full_precision"),
+    "moe.balance_loss",
+    "moe.z_loss",
+    "moe.bias_rate",
     "layer_norm_type",  # Any change of it that is not refused outright is one of precision.
 )
 

@@ -28,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--force",
         action="store_true",
-        help="for hf: go on with a --tokenizer that the model was not trained with, or without "
-        "the published model that the run began from",
+        help="for hf: go on with a --tokenizer that the model was not trained with, without the "
+        "published model that the run began from, or without tensors that transformers has no "
+        "place for",
     )
     add("--ema", action="store_const", const="", help="take the moving average of the weights")
     add("--ema-label", dest="ema", metavar="LABEL", help="take this one of several averages")

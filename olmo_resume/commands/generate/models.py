@@ -15,11 +15,11 @@ from olmo_resume.checkpoint.source import Source
 from olmo_resume.commands.export.writing import open_any, tokenizer_beside, write_for_transformers
 from olmo_resume.commands.generate.sampling import Sampling, require_finite
 from olmo_resume.compat.ema import WithEMA
+from olmo_resume.compat.huggingface.experts import moved_biases
 from olmo_resume.compat.huggingface.mapping import family_of
 from olmo_resume.compat.huggingface.origin import find_origin
 from olmo_resume.compat.huggingface.settings import to_hf_config
 from olmo_resume.compat.huggingface.writer import write_for_text
-from olmo_resume.compat.known_tokenizer import FROM_TRANSFORMERS
 from olmo_resume.compat.olmo.writer import config_of
 from olmo_resume.compat.output import weight_names
 from olmo_resume.compat.tokenizer_choice import choose_tokenizer
@@ -30,6 +30,7 @@ from olmo_resume.config.loader import with_overrides
 from olmo_resume.distributed.world import local_device
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.model.build import build_spec
+from olmo_resume.model.custom.huggingface import FROM_TRANSFORMERS
 from olmo_resume.model.sizes import learns_positions
 from olmo_resume.storage import hub
 from olmo_resume.storage.files import redact
@@ -66,7 +67,7 @@ def open_model(choice: ModelChoice, folder: Path) -> Model:
     hub.pin(source.description.environment.get("hub", {}))
     config = _settings(source, choice)
     named = choice.tokenizer or tokenizer_beside(source, choice.checkpoint)
-    kind = TransformersModel if _fits_transformers(config.model) else OwnModel
+    kind = TransformersModel if _fits_transformers(source, config.model) else OwnModel
     return kind(source, config, replace(choice, tokenizer=named), folder)
 
 
@@ -93,12 +94,14 @@ def _settings(source: Source, choice: ModelChoice) -> TrainConfig:
     return with_variables(config, where, needed=("model",), consent=choice.import_code)
 
 
-def _fits_transformers(model: ModelConfig) -> bool:
+def _fits_transformers(source: Source, model: ModelConfig) -> bool:
     if model.custom:  # A user's wrapper of such a model may change its logits.
         return model.custom.name == FROM_TRANSFORMERS
     try:
         to_hf_config(model, family_of(model), "float32")
     except ConfigError:
+        return False
+    if moved_biases(source, model):
         return False
     if not find_spec("transformers"):
         log.info("With `pip install transformers`, long samples of this model are much quicker.")
@@ -165,7 +168,11 @@ class TransformersModel(Model):
         architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self._config)]
         weights = {name: _read(tensor) for name, tensor in self._tensors.items()}
         model = architecture.from_pretrained(
-            None, config=self._config, state_dict=weights, dtype="auto"
+            None,
+            config=self._config,
+            state_dict=weights,
+            dtype="auto",
+            experts_implementation="eager",  # The default takes only some widths.
         )
         return model.to(local_device())
 

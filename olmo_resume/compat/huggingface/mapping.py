@@ -1,6 +1,7 @@
 """The architectures of `transformers`, in one table that serves both import and export."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 from olmo_resume.compat import layers
@@ -23,9 +24,28 @@ _KEYS = {
     "clip_qkv": "clip_qkv",
 }
 _DEFAULTS = {
-    **{"max_position_embeddings": 2048, "tie_word_embeddings": False, "attention_dropout": 0.0},
-    **{"rms_norm_eps": 1e-6, "rope_theta": 10_000},
+    "max_position_embeddings": 2048,
+    "tie_word_embeddings": False,
+    "attention_dropout": 0.0,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10_000,
 }
+
+
+@dataclass(frozen=True)
+class Experts:
+    """How a family keeps its experts, in the hub's layout."""
+
+    count_key: str = "num_experts"
+    width_key: str = "intermediate_size"
+    module: str = "mlp"
+    up_gate_down: tuple[str, str, str] = ("up_proj", "gate_proj", "down_proj")
+    always_renormalizes: bool = False
+    has_dense_layers: bool = False
+    # The balancing loss of `transformers` is `top_k` times ours. AI2's configs state the factor
+    # that it trained with, under our formula. The others are known only under that library's.
+    balances_as_transformers: bool = True
+    z_loss: float = 0.0  # As it was trained with, which its config.json leaves out.
 
 
 @dataclass(frozen=True)
@@ -35,6 +55,7 @@ class Family:
     defaults: dict[str, Any] = field(default_factory=dict)  # For keys that config.json leaves out.
     windows: str | None = None  # Which layers may have one: "all", or "some".
     rope_by_layer: bool = False  # Whether those layers have a RoPE of their own.
+    experts: Experts | None = None
 
     @property
     def keys(self) -> dict[str, str]:
@@ -44,10 +65,17 @@ class Family:
         return _DEFAULTS | self.defaults | config
 
 
-_ALL = {
-    **{"rope": True, "alibi": False, "activation_type": "swiglu", "include_bias": False},
-    **{"embedding_layer_norm": False, "scale_logits": False, "norm_after": False},
-    **{"qkv_bias": False, "attention_layer_norm": False, "attention_layer_norm_by_head": False},
+_ALL: dict[str, Any] = {
+    "rope": True,
+    "alibi": False,
+    "activation_type": "swiglu",
+    "include_bias": False,
+    "embedding_layer_norm": False,
+    "scale_logits": False,
+    "norm_after": False,
+    "qkv_bias": False,
+    "attention_layer_norm": False,
+    "attention_layer_norm_by_head": False,
 }
 _OLMO = _ALL | {
     "layer_norm_type": "default",
@@ -55,7 +83,9 @@ _OLMO = _ALL | {
     "layer_norm_eps": 1e-5,
 }
 _LLAMA = _ALL | {
-    **{"layer_norm_type": "rms", "layer_norm_with_affine": True, "bias_for_layer_norm": False},
+    "layer_norm_type": "rms",
+    "layer_norm_with_affine": True,
+    "bias_for_layer_norm": False,
     "clip_qkv": None,
 }
 _QK_NORM = {"attention_layer_norm": True, "attention_layer_norm_with_affine": True}
@@ -64,9 +94,48 @@ _QWEN3 = _LLAMA | _QK_NORM | {"attention_layer_norm_by_head": True}
 _OF_OLMO3 = {"rms_norm_eps": 1e-5, "rope_theta": 500_000, "sliding_window": 4096}
 _OF_MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096, "max_position_embeddings": 131_072}
 _OF_QWEN = {
-    **{"num_key_value_heads": 32, "max_position_embeddings": 32_768},
-    **{"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32_768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
 }
+_OF_OLMOE = {
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "router_aux_loss_coef": 0.01,
+}
+_OF_FLEX_OLMO = _OF_OLMOE | {
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 500_000,
+    "num_experts": 7,
+    "num_experts_per_tok": 5,
+}
+_OF_QWEN_MOE = _OF_QWEN | {
+    "num_key_value_heads": 4,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "router_aux_loss_coef": 0.001,
+}
+_OF_MIXTRAL = _OF_MISTRAL | {
+    "sliding_window": None,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1_000_000,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "router_aux_loss_coef": 0.001,
+}
+_AI2_EXPERTS = Experts(balances_as_transformers=False, z_loss=0.001)
+_QWEN_EXPERTS = Experts(width_key="moe_intermediate_size", has_dense_layers=True)
+_MIXTRAL_EXPERTS = Experts(
+    count_key="num_local_experts",
+    module="block_sparse_moe",
+    up_gate_down=("w3", "w1", "w2"),
+    always_renormalizes=True,
+)
 # By `model_type`. An export takes the first that fits.
 FAMILIES = {
     "olmo": Family("OlmoForCausalLM", _OLMO),
@@ -77,6 +146,10 @@ FAMILIES = {
     "ministral": Family("MinistralForCausalLM", _LLAMA, _OF_MISTRAL, "some"),
     "qwen2": Family("Qwen2ForCausalLM", _LLAMA | {"qkv_bias": True}, _OF_QWEN, "some"),
     "qwen3": Family("Qwen3ForCausalLM", _QWEN3, _OF_QWEN | {"head_dim": 128}, "some"),
+    "olmoe": Family("OlmoeForCausalLM", _LLAMA | _QK_NORM, _OF_OLMOE, experts=_AI2_EXPERTS),
+    "flex_olmo": Family("FlexOlmoForCausalLM", _OLMO2, _OF_FLEX_OLMO, experts=_AI2_EXPERTS),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", _QWEN3, _OF_QWEN_MOE, "all", experts=_QWEN_EXPERTS),
+    "mixtral": Family("MixtralForCausalLM", _LLAMA, _OF_MIXTRAL, "all", experts=_MIXTRAL_EXPERTS),
 }
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -97,6 +170,10 @@ _NORMS_AFTER = {
 
 def tensor_parts(model: ModelConfig, family: str) -> layers.Parts:
     block = _BLOCK | (_NORMS_AFTER if FAMILIES[family].fixed["norm_after"] else _NORMS_BEFORE)
+    if experts := FAMILIES[family].experts:
+        up, gate, down = (f"{experts.module}.experts.{{expert}}.{n}" for n in experts.up_gate_down)
+        block["router"] = (f"{experts.module}.gate",)
+        block |= {"experts.ff_proj": (up, gate), "experts.ff_out": (down,)}
     inside = {
         f"blocks.{ours}": tuple("model.layers.{}." + name for name in theirs)
         for ours, theirs in block.items()
@@ -106,7 +183,8 @@ def tensor_parts(model: ModelConfig, family: str) -> layers.Parts:
 
 def family_of(model: ModelConfig, preferred: str | None = None) -> str:
     """The architecture that computes what this model does, or an error naming what prevents it."""
-    obstacles = {name: _obstacles(model, name) for name in FAMILIES}
+    alike = (name for name, each in FAMILIES.items() if bool(each.experts) == bool(model.moe))
+    obstacles = {name: _obstacles(model, name) for name in alike}
     name = min(obstacles, key=lambda name: (len(obstacles[name]), name != preferred))
     if obstacles[name]:
         raise ConfigError(
@@ -136,4 +214,13 @@ def _obstacles(model: ModelConfig, name: str) -> list[str]:
         wanted[key] = "the same in every layer"
     if name == "llama" and model.d_model % model.n_heads:
         wanted["d_model"] = "a multiple of n_heads"
-    return [f"model.{key} is {getattr(model, key)}, not {value}" for key, value in wanted.items()]
+    if name == "olmoe" and model.head_size * model.n_heads != model.d_model:
+        wanted["head_dim"] = None
+    if model.moe and (experts := family.experts):
+        fixed: dict[str, Any] = {"scores": "softmax", "shared_experts": 0}
+        fixed |= {"renormalize": True} if experts.always_renormalizes else {}
+        fixed |= {} if experts.has_dense_layers else {"dense_layers": []}
+        wanted |= {
+            f"moe.{k}": value for k, value in fixed.items() if getattr(model.moe, k) != value
+        }
+    return [f"model.{k} is {attrgetter(k)(model)}, not {value}" for k, value in wanted.items()]

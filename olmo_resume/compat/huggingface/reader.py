@@ -4,8 +4,10 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from olmo_resume.compat.huggingface import experts
 from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.settings import from_hf_config
 from olmo_resume.compat.huggingface.versions import layout_warnings
@@ -17,6 +19,7 @@ from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.config import ModelConfig, config_from_dict
 from olmo_resume.config.fields import settings_of
 from olmo_resume.errors import CheckpointError, ConfigError
+from olmo_resume.model.sizes import buffer_shapes
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
 from olmo_resume.storage.hub import WEIGHT_FILES
@@ -123,6 +126,11 @@ def open_hf(location: str) -> ForeignSource:
         found.notes.append(
             f"It comes with code of its own, which is not run: it is trained as a plain {family}."
         )
+    if layout := hf_mapping.FAMILIES[family].experts:
+        stored = experts.one_by_one(stored, layout)
+        found.notes += experts.notes(config, model, layout)
+    for name, shape in buffer_shapes(model).items():  # No family's routers have a bias.
+        found.add("model", name, PiecedTensor(shape, torch.float32, pieces=None))
     head = stored.pop(_HEAD, None) if model.weight_tying else None
     if head and _TABLE not in stored:  # A tied table may be saved under either name.
         stored[_TABLE], head = head, None

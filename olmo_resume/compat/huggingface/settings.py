@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from olmo_resume.compat.huggingface import experts
 from olmo_resume.compat.huggingface.mapping import FAMILIES, Family
 from olmo_resume.compat.layers import window_pattern
 from olmo_resume.config import ModelConfig
@@ -45,6 +46,7 @@ def to_hf_config(model: ModelConfig, name: str, dtype: str) -> Json:
         "bos_token_id": None,
         "torch_dtype": dtype,
     }
+    config |= experts.to_hf_config(model, family.experts) if family.experts else {}
     window = next(filter(None, windows), None)
     if family.windows == "all":
         config["sliding_window"] = window
@@ -93,7 +95,9 @@ def from_hf_config(config: Json) -> tuple[str, Json]:
     if name == "mistral" and "layer_types" in config:  # As `transformers` reads it.
         name = "ministral"
     family = FAMILIES[name]
-    config = family.completed(config)
+    config = family.completed(experts.with_both_counts(config))
+    if name == "olmoe" and (limit := config.get("clip_qkv")) is not None:  # Ours clips before it.
+        raise ConfigError(f"its clip_qkv is {limit!a}, which cannot be applied after the QK norm")
     # Qwen2 has its biases whatever that key says.
     _refuse_what_is_not_neutral(config | ({"attention_bias": None} if name == "qwen2" else {}))
     for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"):
@@ -111,6 +115,7 @@ def from_hf_config(config: Json) -> tuple[str, Json]:
         "block_type": "sequential",
         "mlp_hidden_size": 2 * config["intermediate_size"],
         "sliding_windows": window_pattern(windows),
+        **(experts.from_hf_config(config, family.experts) if family.experts else {"moe": None}),
         **_rope_from_hf(config, family, windows),
     }
 
@@ -133,7 +138,7 @@ def _windows(config: Json, family: Family) -> list[int | None]:
     has_one = config["use_sliding_window"] if is_qwen else family.windows
     window = config["sliding_window"] if has_one else None
     if family.windows != "some" or (kinds := config.get("layer_types")) is None:
-        first = config["max_window_layers"] if is_qwen else 0
+        first = config["max_window_layers"] if is_qwen and family.windows == "some" else 0
         full = range(3, count, 4) if family.rope_by_layer else range(first)
         return [None if layer in full else window for layer in range(count)]
     if len(kinds) != count or set(kinds) - {FULL, SLIDING if window else FULL}:

@@ -8,6 +8,7 @@ from typing import Any
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.compat.huggingface import mapping as hf_mapping
+from olmo_resume.compat.huggingface.experts import moved_biases
 from olmo_resume.compat.huggingface.origin import Origin, find_origin
 from olmo_resume.compat.huggingface.reader import FORMAT
 from olmo_resume.compat.huggingface.settings import to_hf_config
@@ -20,6 +21,8 @@ from olmo_resume.compat.torch_file import LazyTensor
 from olmo_resume.config import ModelConfig
 from olmo_resume.data.tokenizer import Tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
+from olmo_resume.errors import UserError
+from olmo_resume.model.sizes import buffer_shapes
 from olmo_resume.storage.drafts import new_folder
 
 log = logging.getLogger(__name__)
@@ -60,12 +63,14 @@ def write_hf(
     force: bool = False,
     write_tensors: WriteTensors = write_weights,
 ) -> None:
-    """With `force`, the published model that the run began from may be gone."""
+    """With `force`, the published model that the run began from may be gone, and routers may lose
+    their bias."""
     origin = find_origin(source, model, tokenizer.folder if tokenizer else None, force=force)
     family = hf_mapping.family_of(model, origin.family if origin else None)
     if origin and not (dtype or _has_trained(source) or source.format == FORMAT):
         dtype = origin.dtype_that_holds(source.read(f"model/{n}") for n in weight_names(source))
     tensors = _tensors(source, model, family, dtype)
+    _refuse_to_lose_biases(source, model, family, force=force)
     model = origin.as_published(model) if origin else model
     config = to_hf_config(model, family, next(iter(tensors.values())).dtype)
     for warning in rope_warnings(model, config):
@@ -78,6 +83,22 @@ def write_hf(
             _warn_of_qwen(tokenizer, family)
         write_tensors(draft, tensors)
         _write_json(draft / "config.json", config | ids)
+
+
+def _refuse_to_lose_biases(source: Source, model: ModelConfig, family: str, *, force: bool) -> None:
+    if not (moved := moved_biases(source, model)):
+        return
+    problem = (
+        f"model.moe.bias_rate has moved the bias of {len(moved)} router(s), and "
+        f"{hf_mapping.FAMILIES[family].architecture} has no such bias, so it would choose other "
+        "experts and give other logits."
+    )
+    if not force:
+        raise UserError(
+            f"{problem} Export with --format safetensors, which keeps it, or pass --force to go "
+            "without it."
+        )
+    log.warning("%s", problem)
 
 
 def _has_trained(source: Source) -> bool:
@@ -131,7 +152,7 @@ def _tensors(
     source: Source, model: ModelConfig, family: str, dtype: str | None
 ) -> dict[str, LazyTensor]:
     parts, tensors = hf_mapping.tensor_parts(model, family), {}
-    if odd := sorted(set(parts) ^ set(weight_names(source))):
+    if odd := sorted({*parts, *buffer_shapes(model)} ^ set(weight_names(source))):
         raise damaged(source.location, f"its tensors and its config disagree about {odd[0]}")
     for ours, theirs in parts.items():
         row = 0

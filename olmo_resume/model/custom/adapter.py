@@ -13,6 +13,7 @@ from olmo_resume.config import TrainConfig
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.custom import splitting, units
 from olmo_resume.model.custom.build import build_custom
+from olmo_resume.model.custom.huggingface import FROM_TRANSFORMERS, Wrapped, find_wrapped
 from olmo_resume.model.custom.origins import origins_in
 from olmo_resume.model.loss import Losses, LossSettings, losses_from_logits
 from olmo_resume.model.masks import position_ids_of
@@ -41,8 +42,9 @@ class ModuleSpec(ModelSpec):
         self.name, self._vocabulary = config.model.custom.name, config.model.vocab_size
         module, self._initial = build_custom(config)
         super().__init__(config, module, units.find_layers(module), origins_in(module))
-        count = sum(each.numel() for each in module.parameters()) - self._experts.unused_parameters
-        self.flops_per_token = getattr(module, "flops_per_token", 6 * count)
+        self.flops_per_token = getattr(module, "flops_per_token", 6 * self.active_parameters)
+        tensors = self.shapes.parameters | self.shapes.buffers
+        self._wrapped = find_wrapped(module, tensors, origins_in(module))
         for key in ("compile", "activation_checkpointing"):
             if getattr(config, key) and not self.layers:
                 raise ConfigError(
@@ -80,6 +82,11 @@ class ModuleSpec(ModelSpec):
         self._finish: Any = None
         # Before FSDP2's hook, which must find the loss among the outputs.
         self.module.register_forward_hook(lambda _, __, out: self._finish and self._finish(out))
+
+    @property
+    def record(self) -> dict[str, Any]:
+        is_wrapped = self._wrapped and self.name != FROM_TRANSFORMERS
+        return {Wrapped.KEY: vars(self._wrapped)} if is_wrapped else {}
 
     def initial_rows(self, name: str, start: int, stop: int) -> Tensor:
         if not self._initial:  # They were forgotten, and a rollback has gone back to the start.

@@ -4,8 +4,10 @@ import inspect
 import logging
 import os
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from olmo_resume.storage import hub
 
 log = logging.getLogger(__name__)
 
+FROM_TRANSFORMERS = "olmo_resume.from_transformers"
 _PUBLISHED_AT = "_published_at"
 _OF_ANY_MODEL = {"attn_implementation", "experts_implementation", "bos_token_id", "pad_token_id"}
 
@@ -60,6 +63,42 @@ def published_at(model: nn.Module) -> list[str]:
     return [
         getattr(each, _PUBLISHED_AT) for each in model.modules() if hasattr(each, _PUBLISHED_AT)
     ]
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    """The model of `transformers` inside a user's module. Checkpoints record it under `KEY`, so
+    that an export needs none of the user's code."""
+
+    KEY = "wrapped_model"
+
+    config: str  # Its config.json.
+    names: dict[str, str]  # Its own, by those that its tensors have in the user's module.
+    published: str | None  # Where its pretrained weights came from.
+
+
+def find_wrapped(
+    module: nn.Module, tensors: Iterable[str], origins: Mapping[str, str]
+) -> Wrapped | None:
+    """None unless `module` holds just one such model, or just its trunk, beside other things."""
+    if "transformers" not in sys.modules:
+        return None
+    from transformers import PreTrainedModel
+
+    outermost: dict[str, Any] = {}
+    for path, each in module.named_modules():
+        if isinstance(each, PreTrainedModel) and not f"{path}.".startswith(tuple(outermost)):
+            outermost[path and f"{path}."] = each
+    if len(outermost) != 1:
+        return None
+    ((prefix, model),) = outermost.items()
+    own_prefix = f"{model.base_model_prefix}." if model.base_model is model else ""
+    by_place = {n: own_prefix + n.removeprefix(prefix) for n in tensors if n.startswith(prefix)}
+    return Wrapped(
+        config=model.config.to_json_string(),
+        names=by_place | dict(origins),
+        published=next(iter(published_at(module)), None),
+    )
 
 
 def model_folder(name: str, *, weights: bool = False) -> tuple[str, str]:
@@ -109,8 +148,7 @@ def transformers_config(
             settings = values | dict.fromkeys(("bos_token_id", "pad_token_id")) | settings
         else:
             base = AutoConfig.from_pretrained(model_folder(name)[0], trust_remote_code=False)
-    known = {*base.to_dict(), *base.attribute_map, *inspect.signature(type(base)).parameters}
-    if unknown := sorted(settings.keys() - known - _OF_ANY_MODEL):  # It would ignore them.
+    if unknown := _unread(settings.keys() - _OF_ANY_MODEL, base):  # It would ignore them.
         raise ConfigError(
             f"model.custom.args: {base.model_type} has no setting {unknown[0]}. "
             f"It has {', '.join(sorted(base.to_diff_dict()))}."
@@ -118,7 +156,29 @@ def transformers_config(
     if settings.get("router_aux_loss_coef", getattr(base, "router_aux_loss_coef", 0)):
         settings = {"output_router_logits": True} | settings
     with _refusing(name or model_type):
-        return type(base)(**(base.to_dict() if name else {}) | settings)
+        return type(base)(**_replaced(base, settings) if name else settings)
+
+
+def _unread(keys: set[str], base: Any) -> list[str]:
+    """Those that neither the config declares, nor the model's code looks for by name."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    keys -= {*base.to_dict(), *base.attribute_map, *inspect.signature(type(base)).parameters}
+    if hasattr(base, "rope_parameters"):  # It is folded into those.
+        keys.discard("rope_theta")
+    if keys and type(base) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        code = inspect.getsource(sys.modules[MODEL_FOR_CAUSAL_LM_MAPPING[type(base)].__module__])
+        keys -= set(re.findall(r'attr\(\s*(?:self\.)?config,\s*"(\w+)"', code))
+    return sorted(keys)
+
+
+def _replaced(base: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """A published config's values with these, under the names that it keeps them by."""
+    values = base.to_dict() | {base.attribute_map.get(k, k): v for k, v in settings.items()}
+    if "rope_theta" in settings and (rope := values.get("rope_parameters")):  # That would win.
+        for each in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
+            each["rope_theta"] = settings["rope_theta"]
+    return values
 
 
 @contextmanager

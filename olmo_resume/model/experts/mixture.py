@@ -13,6 +13,7 @@ from olmo_resume.model.experts.products import GROUPED, PLAIN, check_grouped, su
 
 GROUPED_KERNEL = "grouped_experts"
 _MOST_STEPS_BETWEEN_TABLES = 100
+_COLLAPSED = 0.8  # Of the way from an even load to every token.
 
 
 class ExpertBlocks:
@@ -57,6 +58,24 @@ class ExpertBlocks:
         if has_load_table(step):
             metrics["moe/load"] = [load.tolist() for load in loads]
         return metrics
+
+    def collapse(self, counts: Mapping[str, Tensor]) -> str | None:
+        """In words, the routers that send nearly every token to one and the same expert."""
+        found = []
+        for name, block in self._blocks.items():
+            if block.load_name in counts and (load := counts[block.load_name].numpy()).any():
+                top_k = block.router.top_k
+                share, even = top_k * load.max() / load.sum(), top_k / len(load)
+                if even < 1 and share - even >= _COLLAPSED * (1 - even):
+                    found.append((share, name, int(load.argmax()), even))
+        if not found:
+            return None
+        share, name, expert, even = max(found, key=lambda each: each[0])
+        others = f", as have those of {len(found) - 1} more layer(s)" if found[1:] else ""
+        return (
+            f"the router of {name} has collapsed{others}: {share:.0%} of the tokens chose its "
+            f"expert {expert}, where an even load is {even:.0%}"
+        )
 
     def kernel_checks(
         self, device: torch.device, dtype: torch.dtype
