@@ -27,9 +27,10 @@ class LeastMemory:
 
 
 def _hidden_values(model: ModelConfig, layer: int) -> int:
-    """Those that a token has in this layer's MLPs, before the activation."""
+    """Those that a token has in this layer's MLPs, before the activation. Each expert that it
+    chooses also keeps a copy of the token, and its result."""
     chosen = model.moe.top_k if model.moe and layer not in model.moe.dense_layers else 0
-    return plain_mlp_width(model, layer) + chosen * model.mlp_width
+    return plain_mlp_width(model, layer) + chosen * (model.mlp_width + 2 * model.d_model)
 
 
 def least_memory(
@@ -48,7 +49,7 @@ def least_memory(
     kept = [index for index in layers if not RECOMPUTES_BLOCK[strategy](index)]
     for_a_token = max(len(kept), 1) * in_a_block + (model.n_layers - max(len(kept), 1)) * width
     if any_frozen:  # Blocks before the first parameter that trains keep nothing.
-        kept, for_a_token = [], width + mlp_width
+        kept, for_a_token = [], width + model.mlp_width * (not model.moe)
     if not config.fused_loss:
         for_a_token += model.embedding_rows
     activations = microbatch_size * length // pieces * for_a_token * itemsize

@@ -101,11 +101,18 @@ def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(shape) for shape in parameter_shapes(config).values())
 
 
+def expert_parameter_count(config: ModelConfig) -> int:
+    """Those of the routed experts."""
+    each = config.d_model * (config.mlp_width + mlp_inner_width(config))
+    return len(config.expert_layers) * config.moe.experts * each if config.moe else 0
+
+
 def active_parameter_count(config: ModelConfig) -> int:
     """Less those of the experts that a token does not choose."""
-    unchosen = config.moe.experts - config.moe.top_k if config.moe else 0
-    each = config.d_model * (config.mlp_width + mlp_inner_width(config))
-    return parameter_count(config) - len(config.expert_layers) * unchosen * each
+    if (moe := config.moe) is None:
+        return parameter_count(config)
+    unchosen = expert_parameter_count(config) // moe.experts * (moe.experts - moe.top_k)
+    return parameter_count(config) - unchosen
 
 
 def flops_per_token(config: ModelConfig) -> int:

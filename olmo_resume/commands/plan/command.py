@@ -91,6 +91,8 @@ def _choice(title: str, choice: dict[str, Any]) -> Iterator[str]:
 
 def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "Parameters", f"{result['parameters']:,}"
+    if result["active_parameters"] != result["parameters"]:
+        yield "  active", f"{result['active_parameters']:,} for each token"
     data = f"{result['data_paths']:,} file(s)"
     if result["instances"] is not None:
         data += f", {result['instances']:,} instances, {result['steps_per_epoch']:,} steps an epoch"

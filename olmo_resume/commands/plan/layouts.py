@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import FSDPConfig, TrainConfig
+from olmo_resume.config.changes import LAYOUT
 from olmo_resume.distributed.sums.ordered import nodes_hold_whole_groups
 from olmo_resume.distributed.sums.rounds import Assignment
 from olmo_resume.errors import UserError
+from olmo_resume.model.sizes import expert_parameter_count
 
 GIGABYTES = {"a100-40gb": 40, "a100": 80, "h100": 80, "h200": 141, "mi300x": 192}
 _SHARE_OF_MEMORY = 0.85  # The rest is for the allocator and the libraries.
@@ -47,6 +49,7 @@ class Candidate(NamedTuple):
     pieces: int
     microbatch_size: int
     recomputation: str | None
+    expert_ranks: int = 1
 
     def applied_to(self, config: TrainConfig) -> TrainConfig:
         fsdp = replace(
@@ -59,6 +62,7 @@ class Candidate(NamedTuple):
             fsdp=fsdp,
             reduce_group_size=self.group_size,
             context_parallel=self.pieces,
+            expert_parallel=self.expert_ranks,
             device_train_microbatch_size=self.microbatch_size,
             activation_checkpointing=self.recomputation,
         )
@@ -71,13 +75,14 @@ def _settings(config: TrainConfig) -> dict[str, Any]:
         "fsdp.sharding_strategy": fsdp.sharding_strategy,
         _REPLICAS: fsdp.hybrid_sharding_num_model_replicas,
         **{key: getattr(config, key) for key in (*keys, "activation_checkpointing")},
+        "expert_parallel": config.expert_parallel,
     }
 
 
 def _changes_bits(key: str, config: TrainConfig) -> bool:
     if key == "activation_checkpointing":
         return config.compile is not None
-    return config.determinism != "portable" or not key.startswith("fsdp.")
+    return config.determinism != "portable" or key not in LAYOUT
 
 
 def _divisors(number: int) -> list[int]:
@@ -100,7 +105,8 @@ class Chooser:
         self.ranks = self.nodes * self.ranks_per_node
         self._rehearsed: dict[Candidate, dict[str, Any]] = {}
         narrow = self.config.precision != "fp32" and self.config.fsdp and self.config.fsdp.precision
-        self._gathered_bytes = self.parameters * (2 if narrow else 4)
+        self._itemsize = 2 if narrow else 4  # Of a gathered weight.
+        self._in_experts = min(expert_parameter_count(self.config.model), self.parameters)
         # What one instance keeps, with all and with none of its blocks recomputed.
         self._least, self._most = (
             self._rehearse_one_round(Candidate(1, False, 1, 1, 1, kind))["activation_bytes"]
@@ -147,10 +153,22 @@ class Chooser:
             if config.determinism == "portable":
                 groups += [self.ranks_per_node, -(-batch_size // (size * replicas)) * pieces]
             kinds = dict.fromkeys([*_RECOMPUTED, config.activation_checkpointing])
-            for stays, group, kind in itertools.product(
-                (False, True), dict.fromkeys(groups), kinds
+            degrees = _divisors(math.gcd(self._experts, self.ranks // replicas))
+            for stays, group, kind, degree in itertools.product(
+                (False, True), dict.fromkeys(groups), kinds, degrees
             ):
-                yield Candidate(replicas, stays, group, pieces, size, kind)
+                yield Candidate(replicas, stays, group, pieces, size, kind, degree)
+
+    @property
+    def _experts(self) -> int:
+        """Those of a layer that can be spread. A user's model may have left them out."""
+        model = self.config.model
+        spreads = model.custom is None or self.config.expert_parallel > 1
+        return model.moe.experts if model.moe and spreads else 1
+
+    def _gathered_bytes(self, each: Candidate) -> int:
+        """Of the weights that FSDP gathers."""
+        return self._itemsize * (self.parameters - self._in_experts * (each.expert_ranks > 1))
 
     def _cost(self, each: Candidate) -> tuple[float, ...]:
         """Idle ranks, bytes between nodes, recomputation and all bytes, in that order of weight."""
@@ -168,24 +186,46 @@ class Chooser:
             / (rounds * self.ranks * each.microbatch_size)
         )
 
-        gathers = self._gathered_bytes * (1 if each.stays_gathered else 2)
+        gathered = self._gathered_bytes(each)
+        gathers = gathered * (1 if each.stays_gathered else 2)
         places = [
             rank // self.ranks_per_node for rank in range(min(width, 2 * self.ranks_per_node))
         ]
         staged = not ordered or nodes_hold_whole_groups(places, each.group_size)
-        sums = 4 * self.parameters / self.ranks_per_node if staged else self._gathered_bytes
+        sums = 4 / self._itemsize * gathered / self.ranks_per_node if staged else gathered
         within = rounds * (gathers / self.ranks_per_node + sums) * (1 - 1 / nodes)
+        of_experts, of_experts_between = self._sent_for_experts(each)
+        within += rounds * of_experts_between
         across = (
             (waves + 1 if ordered else 2) * 4 * self.parameters / width * (1 - 1 / each.replicas)
         )
-        total = rounds * (gathers + self._gathered_bytes) * (1 - 1 / width) + across
+        total = rounds * ((gathers + gathered) * (1 - 1 / width) + of_experts) + across
         return -round(busy, 1), round(within + across), _share_recomputed(each), total, each.pieces
+
+    def _sent_for_experts(self, each: Candidate) -> tuple[float, float]:
+        """A rank's bytes in one round under `expert_parallel`: in all, and between nodes."""
+        config, model, degree = self.config, self.config.model, each.expert_ranks
+        if degree == 1 or model.moe is None:
+            return 0, 0
+        rows = _instances(each) * model.max_sequence_length * model.moe.top_k
+        trips = len(model.expert_layers) * (4 + 2 * _share_recomputed(each))
+        tokens = trips * rows * model.d_model * (4 if config.precision == "fp32" else 2)
+        width, served = self.ranks // each.replicas, self._in_experts / degree
+        weights = served * self._itemsize * (1 if each.stays_gathered else 2)
+        group = each.group_size if config.determinism == "portable" else degree
+        as_sums = group > 1 and degree % group == 0
+        gradients = self._in_experts * (4 / group if as_sums else self._itemsize)
+        shards = 0 if degree == width else weights + gradients
+        on_its_node = math.gcd(degree, self.ranks_per_node) / degree
+        between = tokens * (1 - on_its_node) + shards * (1 - self.ranks_per_node / width)
+        return tokens * (1 - 1 / degree) + shards * (1 - 1 / width), between
 
     def _floor(self, each: Candidate) -> float:
         """Memory that it needs for certain."""
         saved = self._most + (self._least - self._most) * _share_recomputed(each)
         state = self.state_bytes * each.replicas / self.ranks
-        return state + self._gathered_bytes * each.stays_gathered + saved * _instances(each)
+        gathered = self._gathered_bytes(each) if each.stays_gathered else 0
+        return state + gathered + saved * _instances(each)
 
     def _first_to_fit(self, ordered: list[Candidate], budget: float) -> Candidate | None:
         for each in ordered:
@@ -194,6 +234,8 @@ class Chooser:
                 figures["peak_bytes"] - self._floor(tried)
                 for tried, figures in self._rehearsed.items()
                 if _instances(tried) <= _instances(each)
+                and tried.expert_ranks == each.expert_ranks
+                and (each.expert_ranks == 1 or tried.stays_gathered <= each.stays_gathered)
                 and _share_recomputed(tried) <= _share_recomputed(each)
             ]
             hopeful = self._floor(each) + max(beyond, default=0) <= budget

@@ -4,11 +4,13 @@ The trainer's own sharding, ordered sums, norms, update and digests run, with no
 memory behind them. What they would allocate and send is counted.
 """
 
+import inspect
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +28,7 @@ from torch.utils._pytree import tree_leaves
 
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import Batch
+from olmo_resume.distributed import experts
 from olmo_resume.distributed.norms import square_sums
 from olmo_resume.distributed.sums.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import allow_fake_collectives, forget_meshes
@@ -39,7 +42,7 @@ from olmo_resume.model.build import build_spec
 
 MOST_RANKS = 65_536
 _PROCESSORS = 132  # An H100's. Attention's backward pass needs more memory on more of them.
-_KINDS = ("weights", "sums", "heads")
+_KINDS = ("weights", "sums", "heads", "tokens")
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 
 
@@ -49,7 +52,8 @@ def rehearse(
     """Rank 0's memory, and the bytes that a rank sends in one step, on average over the ranks.
 
     Memory is that of tensors, without the compiler: a device's allocator and libraries add theirs.
-    A model whose passes depend on values, as a router's do, gets only the sizes of its state.
+    The built-in routers are taken to spread the tokens evenly. Another model whose passes depend on
+    values gets only the sizes of its state.
     `notes` gains what the trainer would say of idle ranks and of its groups.
     """
     if not 1 <= ranks <= MOST_RANKS or ranks_per_node < 1:
@@ -66,6 +70,8 @@ def rehearse(
     with fake_rank(nodes, torch.device("cpu")) as world:
         with _Ledger(nodes) as ledger:
             engine = TransformerEngine(config, world, spec)
+            if engine.plan.autocast == torch.bfloat16:  # As on a GPU, where the widths suit.
+                spec.use_kernels(spec.kernel_checks(torch.device("cuda"), torch.bfloat16))
             rounds = sum(1 for _ in engine.model.assignment.rounds(terms, 0))
             try:
                 _step(engine, size, terms, ledger)
@@ -84,7 +90,12 @@ def rehearse(
     sharded, sent = engine.model, ledger.sent
     trained = sum(sharded.parameters[name].numel for name, yes in sharded.trainable.items() if yes)
     gradient_bytes = trained * engine.plan.layout.reduce_dtype.itemsize
-    return state | {
+    of_experts = {
+        "token_bytes_sent": round(sent["tokens"]),
+        "token_bytes_between_nodes": round(sent["tokens between"]),
+        "weight_bytes_between_nodes": round(sent["weights between"]),
+    }
+    figures = {
         "optimizer_bytes": moments,
         "activation_bytes": ledger.saved_bytes,
         "peak_bytes": ledger.peak_bytes,
@@ -94,6 +105,7 @@ def rehearse(
         "gradient_bytes_between_nodes": round(sent["sums between"]),
         "the_same_bytes_by_a_ring": round(rounds * gradient_bytes * _ring_shares(nodes)[1]),
     }
+    return state | figures | (of_experts if spec.expert_layers else {})
 
 
 class _FakeWorld(World):
@@ -246,4 +258,14 @@ class _Ledger(TorchDispatchMode):
             size *= 2  # A reduce-scatter, and then an all-gather.
         in_one_replica = ranks[-1] < len(self._nodes) // self.replicas
         kind = "weights" if "allgather" in name and in_one_replica else "sums"
+        if _is_within(experts):
+            kind = "tokens" if "alltoall" in name else "weights"
         self.sent.update({kind: size * sent, f"{kind} between": size * between})
+
+
+def _is_within(module: ModuleType) -> bool:
+    """Whether its code made this call. Tokens and weights may share a communicator with sums."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is not vars(module):
+        frame = frame.f_back
+    return frame is not None

@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from olmo_resume.commands.plan.data import count_files, path_problems, plan_packs, plan_sources
 from olmo_resume.commands.plan.sizes import Sizes
@@ -14,7 +14,7 @@ from olmo_resume.config.meaning import doubtful
 from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.data.defaults import with_data_defaults
 from olmo_resume.data.mixture.listing import instances_in_use
-from olmo_resume.model.sizes import flops_per_token, parameter_shapes
+from olmo_resume.model.sizes import active_parameter_count, flops_per_token, parameter_shapes
 from olmo_resume.optim.course import check_course, rate_of, tokens_by
 from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.schedule import Span, last_step, spans
@@ -48,7 +48,7 @@ def plan(
     batch_size = config.global_train_batch_size
     tokens_per_step = batch_size * config.model.max_sequence_length
     max_steps, rest = last_step(config, Progress(), instances), spans(config, Progress(), instances)
-    parameters, trained, state, flops = _sizes(config)
+    parameters, active, trained, state, flops = _sizes(config)
     weight_bytes = _FP32_BYTES * parameters
     optimizer_bytes = _FP32_BYTES * state
     microbatch_size = config.device_train_microbatch_size
@@ -86,9 +86,15 @@ def plan(
         notes.append(
             "The model's passes depend on values, so its peak and traffic are not counted."
         )
+    elif config.model.moe and (per_rank or layout):
+        notes.append(
+            "The experts' load is taken to be even. Under expert_parallel, a rank with busier "
+            "experts needs more memory."
+        )
     return {
         "run_name": config.run_name,
         "parameters": parameters,
+        "active_parameters": active,
         "flops_per_token": flops,
         "data_paths": count_files(config),
         "instances": instances,
@@ -116,25 +122,33 @@ def plan(
     }
 
 
-def _sizes(config: TrainConfig) -> tuple[int, int, int, float]:
-    """The parameters, those that train, the values of their optimizer, and the FLOPs a token."""
+class _Sizes(NamedTuple):
+    parameters: int
+    active: int  # Those that a token uses.
+    trained: int
+    optimizer_values: int
+    flops_per_token: float
+
+
+def _sizes(config: TrainConfig) -> _Sizes:
     flops: float
     if config.model.custom is None:
         counts = {name: math.prod(shape) for name, shape in parameter_shapes(config.model).items()}
         trained, roles, flops = counts, None, flops_per_token(config.model)
+        active = active_parameter_count(config.model)
     else:  # Only this needs torch.
         from olmo_resume.model.build import build_spec
 
         spec = build_spec(config)
         counts = {name: math.prod(shape) for name, shape in spec.shapes.parameters.items()}
         trained = {name: count for name, count in counts.items() if name not in spec.shapes.frozen}
-        roles, flops = spec.shapes.roles, spec.flops_per_token
+        roles, flops, active = spec.shapes.roles, spec.flops_per_token, spec.active_parameters
     state = sum(
         trained.get(name, 0) * (1 if group.rule in ("lionw", "muon") else 2)
         for group in parameter_groups(counts, config.optimizer, roles)
         for name in group.names
     )
-    return sum(counts.values()), sum(trained.values()), state, flops
+    return _Sizes(sum(counts.values()), active, sum(trained.values()), state, flops)
 
 
 def _learning_rates(
