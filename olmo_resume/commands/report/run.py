@@ -19,7 +19,7 @@ MAX_METRICS = 1000
 _ALWAYS_READ = (*noise.KEYS, NORM, RATE, SPEED, TOKENS, TIME, STEP_SECONDS)
 # The trainer's counters and digests, and figures that only restate another.
 _BOOKKEEPING = re.compile(
-    r"state/\w*digest|data/(digest|epoch|position|batch|sources)|step"
+    r"state/\w*digest|data/(digest|epoch|position|batch|sources)|step|moe/load"
     r"|train/(Perplexity|masked_instances_local_rank)"
     r"|optim/(learning_rate_group\d+|max_grad_norm|skipped)|System/Peak (GPU )?Memory \(MB\)"
     r"|throughput/(total_training_\w+|device/\w+|(data|checkpoint|evaluation)_seconds)"

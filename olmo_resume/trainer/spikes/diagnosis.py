@@ -1,7 +1,7 @@
-"""Finds what lies behind a spike: the hardware, the data or the optimizer."""
+"""Finds what lies behind a spike: the hardware, the data, a router or the optimizer."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,8 +56,20 @@ def recheck(
     return third, HardwareFault(detail, ranks)
 
 
-def explain(departures: list[str], test_weights: Callable[[], tuple[bool, str]]) -> dict[str, Any]:
-    """Say whether it is the batch or the weights that changed."""
+def explain(
+    departures: list[str], test_weights: Callable[[], tuple[bool, str]], faults: Mapping[str, str]
+) -> dict[str, Any]:
+    """`faults` are by the model's parts. A strange batch may overload a sound part, so they are
+    the cause only if the weights have changed."""
+    found = _batch_or_weights(departures, test_weights)
+    if faults and found["cause"] == "optimizer":
+        found["cause"] = next(iter(faults))
+    return found | {"detail": "; ".join([found["detail"], *faults.values()])}
+
+
+def _batch_or_weights(
+    departures: list[str], test_weights: Callable[[], tuple[bool, str]]
+) -> dict[str, str]:
     if departures:
         return {"cause": "data", "detail": "; ".join(departures)}
     try:

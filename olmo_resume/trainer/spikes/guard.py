@@ -80,7 +80,8 @@ class SpikeGuard(Callback):
         if "onset" in findings:
             # One rank's view, since a collective follows and nodes may name files differently.
             departures = engine.world.broadcast(stats.departures(batch, sources))
-            episode["cause"] = cause = diagnosis.explain(departures, test_weights)
+            faults = engine.spec.faults_shown_by(measured.counts)
+            episode["cause"] = cause = diagnosis.explain(departures, test_weights, faults)
             if table := self.training_data.table:
                 cause["detail"] += f"; {diagnosis.worst_sources(table, data, measured)}"
             logs = self.recorder.keeps_folder
