@@ -1,6 +1,6 @@
-"""Counts what a 7B model holds and sends under each layout, as one rank on fake tensors.
+"""Counts what a large model holds and sends under each layout, as one rank on fake tensors.
 
-python -m benchmarks.layouts [hybrid] [pieces] [long]
+python -m benchmarks.layouts [hybrid] [pieces] [long] [olmoe] [qwen]
 """
 
 import sys
@@ -11,6 +11,20 @@ from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import load_config, stage_configs
 
 CONFIGS = Path(__file__).parent.parent / "configs"
+QWEN3_30B_A3B = (
+    "--model.n_layers=48",
+    "--model.n_heads=32",
+    "--model.n_kv_heads=4",
+    "--model.head_dim=128",
+    "--model.attention_layer_norm_by_head=true",
+    "--model.mlp_hidden_size=1536",
+    "--model.moe.experts=128",
+    "--model.moe.renormalize=true",
+    "--model.embedding_size=151936",
+    "--device_train_microbatch_size=1",
+    "--fsdp.sharding_strategy=FULL_SHARD",
+    "--reduce_group_size=8",
+)
 
 
 def olmo2(ranks: int, *overrides: str) -> dict:
@@ -41,6 +55,27 @@ def long() -> None:
     print(f"OLMo 3 7B at {length:,} tokens, as one rank of 64: a peak of {peak / 1e9:.1f} GB")
 
 
+def olmoe() -> None:
+    def counted(*overrides: str) -> dict:
+        return rehearse(load_config(CONFIGS / "olmoe-1b-7b.yaml", overrides), 64)
+
+    ours, stock = counted(), counted("--determinism=fixed", "--expert_parallel=1")
+    key = "gradient_bytes_between_nodes"
+    print(
+        f"OLMoE as one rank of 64, between nodes: {ours['weight_bytes_between_nodes']} bytes of "
+        f"weights, {ours['token_bytes_between_nodes']} of tokens, and {ours[key] / 1e9:.2f} GB of "
+        f"gradients, {ours[key] / stock[key]:.2f} times stock HSDP's. In all it sends "
+        f"{ours['bytes_sent'] / 1e9:.0f} GB against {stock['bytes_sent'] / 1e9:.0f}, and peaks at "
+        f"{ours['peak_bytes'] / 1e9:.1f} GB"
+    )
+
+
+def qwen() -> None:
+    found = rehearse(load_config(CONFIGS / "olmoe-1b-7b.yaml", QWEN3_30B_A3B), 64)
+    print(f"Qwen3-30B-A3B, as one rank of 64: a peak of {found['peak_bytes'] / 1e9:.1f} GB")
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("hybrid", "pieces", "long"):
-        {"hybrid": hybrid, "pieces": pieces, "long": long}[name]()
+    counts = {each.__name__: each for each in (hybrid, pieces, long, olmoe, qwen)}
+    for name in sys.argv[1:] or counts:
+        counts[name]()

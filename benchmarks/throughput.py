@@ -1,4 +1,4 @@
-"""Training speed and peak memory, beside ai2-olmo, ai2-olmo-core and a bare FSDP2 loop.
+"""Training speed and peak memory, beside ai2-olmo, ai2-olmo-core, transformers and bare FSDP2.
 
 The trainers of a comparison all stay alive and take turns, so that a slow minute on the machine
 slows them all. docs/performance.md has the method.
@@ -28,8 +28,13 @@ TRAINERS = {
     "bare": ("bare", ["--fused_loss=true"]),
     "classic": ("classic", []),
     "core": ("core", []),
+    "transformers": ("olmoe", []),
+    "merged": ("merged", ["--fused_loss=true", "--determinism=off"]),
 }
 SPEED_TARGETS = {"classic": 1.15, "core": 1.0, "bare": 1.0, "off": 0.95, "float8": 1.2}
+SPEED_TARGETS |= {"transformers": 1.2, "merged": 0.9}
+_ONLY_WITH_EXPERTS = ("transformers", "merged")
+_ONLY_WITHOUT = ("classic", "bare", "hybrid", "loss")
 CASES = (*SPEED_TARGETS, "hybrid", "resume", "loss")
 # What the trainer sets for itself. Here its script imports torch first, which may be too late.
 _OUR_ALLOCATOR = {
@@ -57,10 +62,10 @@ class Bench:
         config = self.scratch / f"{name}.yaml"
         work.write(config, ranks, self.on_gpu)
         arguments = [str(config), *settings, *more]
-        if script == "ours":
+        if script in ("ours", "merged"):
             arguments.append(f"--threads={options.threads}")
         environment = {"OMP_NUM_THREADS": options.threads, "MKL_NUM_THREADS": options.threads}
-        if options.tune_peers or script in ("ours", "bare"):
+        if options.tune_peers or script in ("ours", "merged", "bare", "olmoe"):
             environment |= _OUR_ALLOCATOR
         python = options.classic_python if script == "classic" else sys.executable
         return Contender(script, arguments, self.scratch / name, ranks, environment, python)
@@ -144,7 +149,7 @@ class Bench:
 
     def run(self, cases: list[str]) -> list[dict]:
         rows = self.race(["classic"], 1) if "classic" in cases else []
-        if peers := [name for name in ("core", "bare", "off", "float8") if name in cases]:
+        if peers := [name for name in SPEED_TARGETS if name in cases and name != "classic"]:
             rows += self.race(peers, self.ranks)
         rows += [getattr(self, case)() for case in ("hybrid", "resume", "loss") if case in cases]
         for found in rows:
@@ -184,7 +189,7 @@ def table(rows: list[dict]) -> str:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, help="default: all but `hybrid` and `float8`")
+    add("--cases", nargs="+", choices=CASES, help="default: all that suit, but `hybrid`, `float8`")
     add("--workload", choices=WORKLOADS, help="default: olmo-20m, or 7b-width on a GPU")
     add("--ranks", type=int, help="for all but `classic`, `hybrid` and `loss`; default: 2 or 1")
     add("--threads", type=int, default=1, help="for each rank of every trainer")
@@ -218,12 +223,20 @@ def parse_options() -> argparse.Namespace:
         missing["core"] = "`pip install ai2-olmo-core` installs its peer."
     if "float8" in (options.cases or ()) and not find_spec("torchao"):
         missing["float8"] = "`pip install torchao` installs what it needs."
+    has_experts = options.workload and WORKLOADS[options.workload].experts
+    unsuited = _ONLY_WITHOUT if has_experts else _ONLY_WITH_EXPERTS
+    if wrong := [case for case in options.cases or () if case in unsuited]:
+        kind = "without experts" if has_experts else "with experts, such as olmoe"
+        parser.error(f"The case `{wrong[0]}` needs a --workload {kind}.")
+    if not find_spec("transformers"):
+        missing["transformers"] = "`pip install transformers` installs its peer."
+    missing = {case: advice for case, advice in missing.items() if case not in unsuited}
     for case, advice in missing.items():
         if options.cases is None:
             print(f"The case `{case}` is left out. {advice}")
         elif case in options.cases:
             parser.error(f"The case `{case}` cannot run. {advice}")
-    left_out = {*missing, "hybrid", "float8"}
+    left_out = {*missing, *unsuited, "hybrid", "float8"}
     options.cases = options.cases or [case for case in CASES if case not in left_out]
     return options
 

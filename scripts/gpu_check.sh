@@ -8,7 +8,7 @@
 # is named, and changes no exit code.
 #   PYTHON      names the interpreter.
 #   WHEELS      is a folder of wheels that the image lacks. They are unpacked in a temporary folder.
-#   PARTS       picks some of: throughput profile checkpoint verify resume kernels tests.
+#   PARTS       picks some of: throughput profile experts checkpoint verify resume kernels tests.
 #   TIME_SCALE  multiplies every time limit, for a machine with fewer cores.
 #   DEVICE=cpu  runs the same parts with no GPU, at toy sizes.
 set -euo pipefail

@@ -12,6 +12,7 @@ _NEEDED = {name: name for name in ("torch", "triton", "numpy", "omegaconf", "msg
 _NEEDED |= {name: name for name in ("xxhash", "rich", "jinja2", "tokenizers", "pytest")}
 _NEEDED |= {"yaml": "pyyaml"}
 _SECONDS_TO_IMPORT = 60
+_NO_TRANSFORMERS = "the comparison with the experts of transformers, which is not installed."
 
 
 class CannotRun(Exception):
@@ -52,6 +53,7 @@ def inspect_machine(gpu: bool) -> Machine:
         gpu=gpu,
         without_fp8=without_fp8,
         without_core=_without_core(),
+        without_transformers=None if find_spec("transformers") else _NO_TRANSFORMERS,
     )
 
 

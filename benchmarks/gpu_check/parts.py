@@ -6,10 +6,10 @@ from pathlib import Path
 # From the script's start to the first part: unpacking wheels, and importing torch.
 SETUP_SECONDS = 20
 # The timed parts have the GPU to themselves. The others share it, and compile side by side.
-SECONDS = {"throughput": 160, "profile": 90, "checkpoint": 50, "checks": 260}
-NAMES = ("throughput", "profile", "checkpoint", "verify", "resume", "kernels", "tests")
+SECONDS = {"throughput": 145, "profile": 75, "experts": 60, "checkpoint": 40, "checks": 240}
+NAMES = ("throughput", "profile", "experts", "checkpoint", "verify", "resume", "kernels", "tests")
 
-RESUME_CASES = ("wide", "dropout", "documents", "documents-dropout")
+RESUME_CASES = ("wide", "dropout", "documents", "documents-dropout", "experts")
 FP8_RESUME_CASES = ("fp8-tensorwise", "fp8-rowwise")
 _RESUME_TEST = "tests/gpu/test_resume.py::test_a_killed_run_goes_on_exactly_on_fewer_ranks"
 _KERNEL_TESTS = "tests/gpu/test_kernels.py"
@@ -36,12 +36,13 @@ class Machine:
     gpu: bool
     without_fp8: str | None  # Why fp8 cannot run here.
     without_core: str | None  # Why ai2-olmo-core cannot.
+    without_transformers: str | None = None
 
 
 def schedule(machine: Machine, results: Path, scratch: Path) -> list[Group]:
     """The parts write what is to be kept into `results`. `scratch` holds the sample data."""
     timed = [_throughput(machine, results), _profile(machine, results)]
-    timed.append(_checkpoint(machine, results))
+    timed += [_experts(machine, results), _checkpoint(machine, results)]
     checks = [*_resumes(machine), _verify(machine, results, scratch), *_tests(machine)]
     return [
         *(Group([part], SECONDS[part.name]) for part in timed),
@@ -57,6 +58,17 @@ def _throughput(machine: Machine, results: Path) -> Part:
     arguments = ["benchmarks.throughput", "--ranks=1", "--rounds=5", "--cases", *cases]
     arguments += ["--workload", *workload, f"--json={results / 'throughput.json'}"]
     return Part("throughput", arguments)
+
+
+def _experts(machine: Machine, results: Path) -> Part:
+    """Uncompiled, for lack of time. Most of the work is in products, which no compiler touches."""
+    cases = ["merged"]
+    cases += [] if machine.without_core else ["core"]
+    cases += [] if machine.without_transformers else ["transformers"]
+    workload = "olmoe-width" if machine.gpu else "tiny-experts"
+    arguments = ["benchmarks.throughput", "--ranks=1", "--rounds=3", "--warmup=1", "--eager"]
+    arguments += ["--cases", *cases, f"--workload={workload}", f"--json={results / 'experts.json'}"]
+    return Part("experts", arguments)
 
 
 def _profile(machine: Machine, results: Path) -> Part:

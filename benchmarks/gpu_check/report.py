@@ -38,7 +38,8 @@ def write_report(
         lines.append(f"| {figure['name']} | {figure['ratio']:.2f} | {target} | {result} |")
 
     notes = [] if machine.gpu else ["This was on a CPU, at toy sizes. It says nothing of a GPU."]
-    notes += [f"NOT RUN: {why}" for why in (machine.without_fp8, machine.without_core) if why]
+    lacking = machine.without_fp8, machine.without_core, machine.without_transformers
+    notes += [f"NOT RUN: {why}" for why in lacking if why]
     notes += [f"Too large for {ARCHIVE}: {name}." for name in too_large]
     if missed := [figure["name"] for figure in figures if not figure["met"]]:
         notes.append(f"MISSED speed targets, which change no exit code: {'; '.join(missed)}.")
@@ -60,9 +61,10 @@ def _log_of(results: Path, outcome: Outcome) -> list[str]:
 
 def _figures(results: Path, outcomes: Sequence[Outcome]) -> list[dict]:
     passed, figures = {outcome.name for outcome in outcomes if outcome.passed}, []
-    if "throughput" in passed:
-        rows = json.loads((results / "throughput.json").read_text())["rows"]
-        figures += [row | {"ratio": row["ratio"]["median"]} for row in rows]
+    for part, label in (("throughput", ""), ("experts", "experts: ")):
+        if part in passed:
+            for row in json.loads((results / f"{part}.json").read_text())["rows"]:
+                figures.append(row | {"name": label + row["name"], "ratio": row["ratio"]["median"]})
     if "checkpoint" in passed:
         rows = json.loads((results / "checkpoint.json").read_text())["targets"]
         figures += [row | {"name": f"checkpoint: {row['name']}"} for row in rows]

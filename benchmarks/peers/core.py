@@ -17,7 +17,9 @@ from olmo_core.nn.attention import AttentionBackendName, SlidingWindowAttentionC
 from olmo_core.nn.attention.flash_attn_api import has_flash_attn_2, has_flash_attn_3
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.lm_head import LMLossImplementation
-from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig
+from olmo_core.nn.moe import MoEConfig, MoERouterConfig, MoEType
+from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig, TransformerType
+from olmo_core.ops import moe as moe_ops
 from olmo_core.optim import AdamWConfig, CosWithWarmup
 from olmo_core.train import Duration, TrainerConfig
 from olmo_core.train.callbacks import Callback
@@ -38,6 +40,37 @@ class TakeTurns(Callback):
         self.turn.wait()
 
 
+def sort_rows_without_triton() -> None:
+    """Its experts are sorted by two Triton kernels. On a CPU, torch's indexing stands in."""
+
+    def gather(x, indices, bin_ids, bins, top_k):
+        return x.index_select(0, indices // top_k)
+
+    def scatter(x, indices, bin_ids, weights, bins, top_k):
+        by_token = x.index_select(0, indices.argsort()).unflatten(0, (-1, top_k))
+        return torch.bmm(weights.view(-1, 1, top_k).to(x.dtype), by_token)[:, 0]
+
+    moe_ops.gather, moe_ops.scatter = gather, scatter
+
+
+def mlp_settings(shape: ModelConfig) -> dict:
+    if (moe := shape.moe) is None:
+        dense = FeedForwardConfig(hidden_size=shape.mlp_width // 2, bias=False)
+        return {"feed_forward": dense, "block_name": TransformerBlockType.reordered_norm}
+    if not torch.cuda.is_available():
+        sort_rows_without_triton()
+    experts = MoEConfig(
+        name=MoEType.dropless,
+        num_experts=moe.experts,
+        hidden_size=shape.mlp_width // 2,
+        router=MoERouterConfig(top_k=moe.top_k),
+        lb_loss_weight=moe.balance_loss,
+        z_loss_weight=moe.z_loss,
+    )
+    kinds = {"name": TransformerType.moe, "block_name": TransformerBlockType.moe}
+    return kinds | {"feed_forward_moe": experts}
+
+
 def build_model(shape: ModelConfig) -> torch.nn.Module:
     backend = "torch"
     if shape.flash_attention:
@@ -52,13 +85,12 @@ def build_model(shape: ModelConfig) -> torch.nn.Module:
         n_heads=shape.n_heads,
         n_layers=shape.n_layers,
         vocab_size=shape.embedding_rows,
-        feed_forward=FeedForwardConfig(hidden_size=shape.mlp_width // 2, bias=False),
-        block_name=TransformerBlockType.reordered_norm,
         qk_norm=True,
         layer_norm_eps=shape.layer_norm_eps,
         rope_theta=shape.rope_theta,
         sliding_window=windows,
         attn_backend=AttentionBackendName(backend),
+        **mlp_settings(shape),
     )
     if torch.cuda.is_available() and find_spec("liger_kernel"):
         config.lm_head.loss_implementation = LMLossImplementation.fused_linear
@@ -83,7 +115,9 @@ def build_train_module(config: TrainConfig, model: torch.nn.Module):
             reduce_dtype=DType.float32,
         ),
         compile_model=config.compile is not None,
-        z_loss_multiplier=config.auxiliary_loss_multiplier,
+        z_loss_multiplier=config.auxiliary_loss_multiplier
+        if config.softmax_auxiliary_loss
+        else None,
         max_grad_norm=config.max_grad_norm,
         scheduler=CosWithWarmup(warmup=int(config.scheduler.t_warmup)),
     ).build(model)

@@ -9,7 +9,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Workload:
-    """An OLMo 2 model, or with a window an OLMo 3 model, and its batch."""
+    """An OLMo 2 model, with a window an OLMo 3 model, or with experts an OLMoE, and its batch."""
 
     width: int
     heads: int
@@ -20,6 +20,7 @@ class Workload:
     microbatches_per_rank: int = 2
     window: int | None = None
     mlp_width: int | None = None  # SwiGLU's value and gate together. By default, 8 widths.
+    experts: int = 0  # A token takes one in eight, as in OLMoE. `mlp_width` is then each one's.
 
     def tokens_per_step(self, ranks: int) -> int:
         return self.length * self.microbatch * self.microbatches_per_rank * ranks
@@ -66,6 +67,10 @@ class Workload:
             "no_pre_train_checkpoint": True,
             "console_log_interval": 10,
         }
+        if self.experts:  # transformers has no Z-loss on the logits.
+            model |= {"moe": {"experts": self.experts, "top_k": max(self.experts // 8, 2)}}
+            model |= {"norm_after": False}
+            config |= {"expert_parallel": ranks, "softmax_auxiliary_loss": False}
         path.write_text(json.dumps(config))
 
 
@@ -80,5 +85,10 @@ WORKLOADS = {
     # As in OLMo 3, three layers of four see half of the sequence, and most work is in the blocks.
     "olmo3": Workload(256, 4, 4, 4_096, 1024, 1, window=512),  # 6M parameters.
     "olmo3-gpu": Workload(1024, 8, 12, 50_304, 8192, 1, window=4096),
+    # OLMoE at an eighth of its width and layers, and with a head that keeps its share: 14M.
+    "olmoe": Workload(256, 4, 2, 768, 512, 2, mlp_width=256, experts=64),
+    # One of OLMoE's 16 layers, and a sixteenth of its vocabulary: 433M parameters.
+    "olmoe-width": Workload(2048, 16, 1, 3_200, 4096, 2, 4, mlp_width=2048, experts=64),
+    "tiny-experts": Workload(32, 2, 2, 256, 32, 2, mlp_width=32, experts=4),
     "tiny": Workload(32, 2, 2, 256, 32, 2),  # Only shows that the benchmark runs.
 }

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from olmo_resume.kernels import selection
+from olmo_resume.model.experts.mixture import GROUPED_KERNEL
 from tests.gpu.cases import CASES
 from tests.gpu.support import SLOW_ON_CPU, needs_fp8, placement
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
@@ -50,7 +51,8 @@ def test_a_killed_run_goes_on_exactly_on_fewer_ranks(tmp_path, device, case):
     straight = lab.start("straight", **placement(device))
     try:
         killed = {"work": partial(faults.killed_after, 3), "exit_code": -signal.SIGKILL}
-        lab.train("moved", "--save_interval=2", **killed, **placement(device, 2), timeout=600)
+        flags = "--save_interval=2", f"--expert_parallel={2 if case == 'experts' else 1}"
+        lab.train("moved", *flags, **killed, **placement(device, 2), timeout=600)
         lab.resume("moved", **placement(device), timeout=600)
         assert straight.wait(600) == [0], straight.log.read_text()
     finally:
@@ -59,5 +61,7 @@ def test_a_killed_run_goes_on_exactly_on_fewer_ranks(tmp_path, device, case):
     assert_same_run(lab / "straight", lab / "moved")
     if device == "cuda":  # A kernel that failed its check would have been left out.
         environment = lab.events("moved", "start")[-1]["environment"]
-        assert environment["kernels"] == list(selection.ROUNDING)
+        # Older GPUs have no grouped product. `test_experts.py` says whether this one should.
+        kernels = [name for name in environment["kernels"] if name != GROUPED_KERNEL]
+        assert kernels == list(selection.ROUNDING)
         assert environment["attention"] not in ("sdpa-efficient", "sdpa-math")
