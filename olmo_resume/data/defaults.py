@@ -19,6 +19,7 @@ def find_chats(configs: Iterable[TrainConfig]) -> frozenset[str]:
 
 
 def with_data_defaults(config: TrainConfig, index: DataIndex) -> TrainConfig:
+    """For one stage's config, whose data has this index."""
     return with_chat_defaults(
         config, frozenset(config.data.token_paths if index.holds_chats else ())
     )

@@ -162,6 +162,15 @@ def test_perplexity_is_over_targets_whatever_the_loss_is_divided_by(tmp_path):
     assert "loss_denominator" in output and "targets" in output
 
 
+def test_a_resume_turns_packing_on_only_as_an_edit_of_the_data(tmp_path):
+    lab = Lab(tmp_path, max_duration=3)
+    lab.train("run", "--stop_at=2", ranks=1)
+    output = lab.resume("run", "--data.packing", ranks=1, exit_code=2)
+    assert "data.packing" in output and "--data.on_change=continue" in output
+    lab.resume("run", "--data.packing", "--data.on_change=continue", ranks=1)
+    assert ["data/real_tokens" in row for row in lab.rows("run")] == [False, False, True]
+
+
 @pytest.mark.slow
 def test_a_model_of_transformers_trains_on_documents_only_if_none_leaks(tmp_path):
     pytest.importorskip("transformers")
@@ -177,4 +186,7 @@ def test_a_model_of_transformers_trains_on_documents_only_if_none_leaks(tmp_path
         tmp_path / "hybrid", model=of_transformers("olmo_hybrid", **layers), max_duration=1
     )
     assert "let a document see the one before it" in lab.train("run", ranks=1, exit_code=2)
-    lab.train("run", "--data.packing=false", ranks=1)
+    held = {"label": "held", "data": {"paths": [str(lab / "chats/part-00000.npy")]}}
+    flags = ["--data.packing=false", f"--evaluators=[{held}]"]
+    assert "Set evaluators.0.data.packing to" in lab.train("run", *flags, ranks=1, exit_code=2)
+    lab.train("run", *flags, "--evaluators.0.data.packing=false", ranks=1)

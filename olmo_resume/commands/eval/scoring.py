@@ -237,8 +237,8 @@ class _Scorer:
         engine.use_kernels(environment)
         with engine.world.raise_on_all_ranks():
             source.load(engine.weights)
-        for evaluator in self.evaluators:
-            check_documents(engine, evaluator.blank())
+        for number, evaluator in enumerate(self.evaluators):
+            check_documents(engine, evaluator.blank(), f"evaluators.{number}.data")
         with engine.evaluating():
             return evaluate(self.evaluators, engine.forward, engine.world) or {}
 

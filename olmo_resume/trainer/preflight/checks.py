@@ -121,7 +121,7 @@ class Preflight:
         job, trainer = self._job, self._job.trainer
         size = min(job.state.steering.microbatch_size, trainer.config.global_train_batch_size)
         try_model(trainer.engine, trainer.data.dataset.blank(size))
-        for evaluator in trainer.evaluators:
-            check_documents(trainer.engine, evaluator.blank())
+        for number, evaluator in enumerate(trainer.evaluators):
+            check_documents(trainer.engine, evaluator.blank(), f"evaluators.{number}.data")
         refuse_failed_stages(self._stage_trials, trainer.engine)
         job.environment |= trainer.engine.promise.record

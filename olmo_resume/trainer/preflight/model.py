@@ -37,8 +37,11 @@ def try_model(engine: TransformerEngine, blank: Batch) -> None:
     check_documents(engine, blank)
 
 
-def check_documents(engine: TransformerEngine, blank: Batch) -> None:
-    """Refuse a model in which a document of such a batch would see another. Collective."""
+def check_documents(engine: TransformerEngine, blank: Batch, key: str = "data") -> None:
+    """Refuse a model in which a document of such a batch would see another. Collective.
+
+    `key` is the place of the batch's data in the config.
+    """
     packed, length = blank.position_ids is not None, blank.input_ids.shape[1]
     # A model that can be cut mixes positions only in the built-in attention.
     if blank.doc_lens is None or length < 2 or engine.config.context_parallel > 1:
@@ -55,9 +58,9 @@ def check_documents(engine: TransformerEngine, blank: Batch) -> None:
         found = leaks(engine.spec.module, batch.input_ids.shape, boundary, run)
     engine.model.drop_gradients(engine.model.gradients())
     if engine.world.any(found):
-        setting = "data.packing" if packed else "data.generate_doc_lengths"
+        setting = f"{key}.packing" if packed else f"{key}.generate_doc_lengths"
         if blank.attention_mask is not None:
-            setting = f"data.generate_attention_mask, or else {setting},"
+            setting = f"{key}.generate_attention_mask, or else {setting},"
         raise ConfigError(
             f"In a trial, the model of {engine.spec.name} let a document see the one before it, as "
             f"recurrent layers and convolutions do. Set {setting} to false, or have the model "

@@ -97,8 +97,8 @@ def weights_are_sound(
 
 def worst_sources(table: FileTable, data: StepData, measured: Measurement) -> str:
     """The sources of a mixture that had the highest mean loss, in words."""
-    sources, losses = table.sources_of(data.indices), measured.instance_losses
-    means = {table.names[each]: losses[sources == each].mean() for each in np.unique(sources)}
+    sources = table.sources_of(data.indices)
+    means = {table.names[each]: measured.loss_of(sources == each) for each in np.unique(sources)}
     worst = sorted(means.items(), key=lambda item: -np.nan_to_num(item[1], nan=np.inf))[:_SHOWN]
     return f"the loss by source is {', '.join(f'{loss:.3g} for {name}' for name, loss in worst)}"
 
