@@ -6,7 +6,8 @@
 #   sbatch --nodes=8 scripts/slurm/train.sbatch THIS_FILE \
 #       '--data.paths=${path.glob:/data/tokens/*.npy}'
 #
-# To go on from one of AI2's checkpoints instead, see `olmo-resume docs olmo-core`.
+# `olmo-resume docs olmo-core` sets it beside AI2's own stages, and says how to go on from one of
+# AI2's checkpoints instead.
 extends: olmo2-7b-tuned.yaml
 run_name: olmo3-7b
 seed: 34521
@@ -16,6 +17,7 @@ model:
   sliding_windows: [4096, 4096, 4096, -1]  # Every fourth layer sees the whole sequence.
 
 data:
+  seed: 34522  # AI2's order, given its files in its order. Its seed is 34521, and its first epoch 1.
   instance_filter: null
 
 global_train_batch_size: 512  # The warm-up is then 2,000 steps.
@@ -28,11 +30,11 @@ optimizer:
   skip_step: {}
 
 stages:
-  # The last 50B tokens. AI2 has a midtraining stage before this one, packs whole documents, and
-  # warms up again to 2.07e-4. Here the rate goes on from where the cosine ended, down to zero.
+  # The last 50B tokens. The rate goes on from where the cosine ended, down to zero.
   - at: 5e12T
     set:
       # data.paths: ${path.glob:/data/long-documents/*.npy}
+      # data.packing: true  # With those files, whole documents.
       model.max_sequence_length: 65536
       model.rope_scaling: {name: yarn, factor: 8, original_length: 8192}
       data.generate_doc_lengths: true

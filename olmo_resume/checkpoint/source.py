@@ -57,6 +57,8 @@ class Source(ABC):
     drift: tuple[str, ...] = ()  # Why later steps differ from those of the code that saved it.
     obstacles: tuple[str, ...] = ()  # Why its place in the data means nothing to this trainer.
     optimizer_fault: str | None = None  # Why its optimizer's state is not what it seems.
+    # Whether its own trainer goes on in a new order, if asked to, once the data has changed.
+    may_lose_its_order: bool = False
 
     @abstractmethod
     def read_rows(self, name: str, start: int, stop: int) -> Tensor:

@@ -83,6 +83,7 @@ class TrainConfig:
     # When to end.
     max_duration: int | str = training(10_000)
     stop_at: int | None = operational(None, least=0)
+    stop_at_epoch: int | None = operational(None, least=1)  # New.
     stop_after: int | None = operational(None, least=0)
     time_limit: float | None = operational(None, least=0)
     early_stopping_factor: float | None = operational(None, above=0)

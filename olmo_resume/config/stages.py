@@ -45,7 +45,7 @@ STAGED = {
     ),
     "data": (
         *("data.sources", "data.paths", "data.label_mask_paths", "data.instance_filter"),
-        *("data.generate_attention_mask", *_SHAPES_THE_BATCH),
+        *("data.instance_table", "data.generate_attention_mask", *_SHAPES_THE_BATCH),
     ),
     "optimizer": (
         *("optimizer.learning_rate", "optimizer.weight_decay", "optimizer.betas"),
@@ -63,7 +63,7 @@ STAGED = {
 }
 _NEW_RUN = (
     "Remove it from the stage, or start another run from a checkpoint with it. "
-    "docs/recipes.md lists what a stage can set."
+    "`olmo-resume docs recipes` lists what a stage can set."
 )
 
 Edits = Mapping[int, Mapping[Keys, Any]]  # Values to put in once so many stages have begun.

@@ -199,6 +199,12 @@ def _data_conflicts(data: DataConfig, key: str) -> Iterator[Conflict]:
             [f"{key}.packing", f"{key}.chunk_size"],
             f"{key}.chunk_size keeps neighbours together, and packs have none. Set it to 1.",
         )
+    if data.instance_table and (key != "data" or data.packing or given not in ([], ["data.paths"])):
+        yield (
+            [f"{key}.instance_table", f"{key}.packing", *given],
+            f"{key}.instance_table is only for training on the data.paths that it was made for, "
+            "with no data.packing. Set it to null to train on other instances.",
+        )
     if data.label_mask_paths and data.paths and len(data.label_mask_paths) != len(data.paths):
         yield (
             [f"{key}.paths", f"{key}.label_mask_paths"],

@@ -3,6 +3,7 @@
 import copy
 import weakref
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch
 from olmo_resume.data.packing.documents import Documents
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.repetition import is_repetitive
+from olmo_resume.data.table import TableFile
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
 from olmo_resume.storage.threads import ThreadPool
@@ -145,9 +147,7 @@ class FileDataset(Dataset):
         found = self._reader.read(places)
         sizes = np.array([sum(count for _, count in place.stretches) for place in places])
         unpadded = np.arange(model.max_sequence_length) < sizes[:, None]
-        # Padding is never seen or predicted, so any id will do that has an embedding.
-        filler = model.pad_token_id if model.pad_token_id < model.vocab_size else 0
-        rows = Rows(np.full(unpadded.shape, filler, np.int64))
+        rows = Rows(np.full(unpadded.shape, _filler(model), np.int64))
         rows.input_ids[unpadded] = np.concatenate([ids.astype(np.int64) for ids, _ in found])
         if self._packed or any(mask is not None for _, mask in found):
             masks = [np.ones(len(ids), bool) if mask is None else mask for ids, mask in found]
@@ -193,6 +193,43 @@ class FileDataset(Dataset):
             replace(part, tokens=hashed(part.tokens), mask=part.mask and hashed(part.mask))
             for part in parts
         ]
+
+
+class TablePacks(FileDataset):
+    """The packs of `data.instance_table`. As in OLMo-core, which made them, a document's last
+    token predicts the next one's first, and the filter sees the padding."""
+
+    def __init__(
+        self, data: DataConfig, model: ModelConfig, index: DataIndex, store: PackStore
+    ) -> None:
+        super().__init__(data, model, index, store)
+        assert data.instance_table is not None
+        self._table = TableFile(data.instance_table, expected=index.table)
+
+    def _rows(self, indices: list[int]) -> Rows:
+        model, parts = self._model, self._corpus.parts
+        shape = len(indices), model.max_sequence_length
+        ids, targets = np.full(shape, _filler(model), np.int64), np.zeros(shape, bool)
+        ends = np.zeros(shape, bool)
+        for row, documents in enumerate(map(self._table.documents, indices)):
+            places = [Place(parts[n], [(start, length)]) for n, length, start in documents.tolist()]
+            at = 0
+            for tokens, mask in self._reader.read(places):
+                here = slice(at, at := at + len(tokens))
+                ids[row, here], targets[row, here] = tokens, True if mask is None else mask
+            ends[row] = self._table.document_ends(documents, ids[row], model.eos_token_id)
+        doc_lens = document_lengths(ends, eos_id=True) if self._data.generate_doc_lengths else None
+        return Rows(ids, label_mask=targets, doc_lens=doc_lens)
+
+    def sources(self, indices: Iterable[int]) -> dict[str, int]:
+        """A pack counts for the file of its longest document, which is its first."""
+        files = (self._table.documents(int(index))["file"][0] for index in indices)
+        return dict(Counter(self._corpus.parts[n].tokens.name for n in files).most_common())
+
+
+def _filler(model: ModelConfig) -> int:
+    """Padding is never seen or predicted, so any id will do that has an embedding."""
+    return model.pad_token_id if model.pad_token_id < model.vocab_size else 0
 
 
 class _Reader:
@@ -301,4 +338,5 @@ def open_dataset(
     """Open the data that was indexed, without touching a token file."""
     if data.custom_dataset is not None:
         return CustomDataset(data, model)
-    return FileDataset(data, model, data_index, store or PackStore())
+    kind = TablePacks if data_index.table and data_index.table["packs"] else FileDataset
+    return kind(data, model, data_index, store or PackStore())

@@ -35,11 +35,12 @@ from olmo_resume.data.corpus import (
     open_parts,
 )
 from olmo_resume.data.index import DataIndex, IndexedFile
-from olmo_resume.data.mixture.listing import check_sources, sizes_of, with_weights
+from olmo_resume.data.mixture.listing import check_sources, shares_places, sizes_of, with_weights
 from olmo_resume.data.packing.documents import CONCURRENT_PACKS, Documents
 from olmo_resume.data.packing.report import packs_in_words
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.record import RecordedPart, recorded_parts, recorded_tokenizer, side_file_of
+from olmo_resume.data.table import with_table
 from olmo_resume.errors import DataError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
@@ -104,6 +105,8 @@ class Sampler:
 
 
 def is_packed(data: DataConfig, parts: Sequence[Part]) -> bool:
+    if data.instance_table:
+        return False
     packed = any(part.is_chats for part in parts) if data.packing is None else data.packing
     if packed and data.chunk_size > 1:
         raise DataError(
@@ -127,6 +130,8 @@ def index_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = 
     found = _summary(sampler.describe(), length, data.chunk_size, packed=sampler.packed)
     _add_what_prepare_found(found.files, prepared, model.vocab_size)
     found = replace(found, tokenizer=tokenizer or None)
+    if data.instance_table:
+        return with_table(found, data)
     length *= data.chunk_size
     sizes = zip(parts, sizes_of(found), strict=True)
     short = [part.tokens for part, size in sizes if not size]
@@ -187,7 +192,8 @@ def index_parts(parts: Sequence[Part], data: DataConfig, model: ModelConfig) -> 
     """Only sample the files, and pack none."""
     describe = partial(_describe_part, set(), model.vocab_size, None)
     files = in_threads(describe, parts, CONCURRENT_READS)
-    return _summary(files, model.max_sequence_length, data.chunk_size, packed=False)
+    index = _summary(files, model.max_sequence_length, data.chunk_size, packed=False)
+    return with_table(index, data)
 
 
 def _summary(files: list[IndexedFile], length: int, chunk_size: int, *, packed: bool) -> DataIndex:
@@ -287,6 +293,10 @@ def cut_differences(old: DataIndex, new: DataIndex) -> list[str]:
         found.append(f"the sequence length was {old.sequence_length} and is {new.sequence_length}")
     if old.packed != new.packed:
         found.append(f"the documents are {'now' if new.packed else 'no longer'} packed")
+    if old.table_checksum != new.table_checksum:
+        change = "is another" if old.table and new.table else "is new" if new.table else "is gone"
+        effect = "" if shares_places(old, new) else ", so every file would begin at its start"
+        found.append(f"data.instance_table {change}{effect}")
     return found
 
 

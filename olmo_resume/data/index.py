@@ -12,6 +12,15 @@ class SourceSettings(TypedDict):
     max_passes: float | None
 
 
+class TableSummary(TypedDict):
+    """Of `data.instance_table`."""
+
+    path: str
+    checksum: str
+    origin: str  # Another trainer's fingerprint of the data.
+    packs: bool  # Whether its instances are lists of documents, or else each file's first.
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataIndex:
     """The sizes and fingerprints of token files, or of a custom dataset."""
@@ -25,6 +34,7 @@ class DataIndex:
     tokenizer: Mapping[str, Any] | None = None  # As `KnownTokenizer.plain` gives it.
     chunk_size: int = 1
     packed: bool = False  # Whether an instance is whole documents. Each file then has `packs`.
+    table: TableSummary | None = None  # With one, each file has its `instances`.
     sources: Mapping[str, SourceSettings] = field(default_factory=dict)
     # In a checkpoint: the copies that its job was reading, and had not hashed yet.
     unconfirmed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
@@ -37,6 +47,10 @@ class DataIndex:
     @property
     def holds_chats(self) -> bool:
         return any(file.get("side_files", {}).get("chats") for file in self.files)
+
+    @property
+    def table_checksum(self) -> str | None:
+        return self.table["checksum"] if self.table else None
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "DataIndex":

@@ -29,6 +29,14 @@ def start(plan: ResumePlan, place: str, *, ranks: int, warn: Callable[..., None]
     log.info("%s", plan.reason)
     for note in saved.notes:
         warn("%s", note)
+    if plan.continuation.data.loses_order:
+        warn(
+            "%s",
+            f"THE DATA'S ORDER IS NOT THAT OF {saved.location}: "
+            f"{'; '.join(plan.continuation.data.changes.files)}. As in OLMo-core, the epoch goes "
+            "on at the same position in a new order, so it will repeat some instances and miss "
+            "others.",
+        )
     if renamed := plan.continuation.data.renamed:
         old, new = renamed[0]
         warn(

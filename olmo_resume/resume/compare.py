@@ -43,6 +43,10 @@ _SAME_MODEL = (
 _EDITED_DATA = (
     ", or pass --data.on_change=continue to go on with this data, each file from where it was"
 )
+_REORDERED_DATA = (
+    ", or pass --data.on_change=continue to go on with this data. Where the old order cannot be "
+    "worked out, the epoch then goes on at the same position in a new one"
+)
 FRESH_DATA = (
     "To train these weights on other data from its start, pass --restore_dataloader=false with "
     "a new --save_folder, and name the checkpoint as --load_path."
@@ -292,10 +296,11 @@ def _refuse_other_data(saved: SavedRun, data: DataChange) -> None:
             "or put it back."
         )
     if data.refused:
+        way_on = _REORDERED_DATA if data.loses_order else _EDITED_DATA
         raise DataError(
             f"Cannot resume {saved.location} at its data position: "
             f"{'; '.join(data.refused)}. Put back what it was trained on"
-            f"{_EDITED_DATA if data.is_edit else ''}. {FRESH_DATA}"
+            f"{way_on if data.is_edit else ''}. {FRESH_DATA}"
         )
 
 

@@ -10,7 +10,13 @@ from olmo_resume.data.hashes.claims import Claim
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import DataChanges
 
-FILE_SETTINGS = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
+FILE_SETTINGS = (
+    "data.paths",
+    "data.label_mask_paths",
+    "data.datasets",
+    "data.sources",
+    "data.instance_table",
+)
 
 
 class HashComparison(NamedTuple):
@@ -29,6 +35,7 @@ class DataChange:
     hashes: HashComparison = HashComparison()  # noqa: RUF009
     refused: tuple[str, ...] = ()  # Why the position cannot be kept.
     is_edit: bool = False  # Whether `data.on_change: continue` would keep it.
+    loses_order: bool = False  # Whether it may do so only as a count, in another order.
     renamed: tuple[tuple[str, str], ...] = ()  # Files that are taken on trust to be the same.
     away: str | None = None  # A file that a requeued job finds missing, by no fault of the user's.
 

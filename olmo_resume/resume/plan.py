@@ -168,9 +168,11 @@ def _ending(
     instances = instances_in_use(candidate.index)
     skipped = config.data.skip_ranges + skipped_by(saved.rollbacks)
     start = locate(saved.progress, config.global_train_batch_size, instances, skipped)
+    is_at_step = config.stop_at is not None and saved.step >= config.stop_at
+    is_at_epoch = config.stop_at_epoch is not None and start.epoch >= config.stop_at_epoch
     if saved.step >= (last_step(config, start, instances) or 0):
         ending = "finished"
-    elif config.stop_at is not None and saved.step >= config.stop_at:
+    elif is_at_step or is_at_epoch:
         ending = "stopped"
     else:
         return None

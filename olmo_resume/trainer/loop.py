@@ -113,6 +113,8 @@ class Loop:
             return Ending("finished", "max_duration was reached")
         if config.stop_at is not None and step >= config.stop_at:
             return Ending("stopped", "stop_at was reached")
+        if config.stop_at_epoch and job.timetable.next_start.epoch >= config.stop_at_epoch:
+            return Ending("stopped", "stop_at_epoch was reached")
         if config.stop_after is not None and step >= self._jobs_first_step + config.stop_after:
             return Ending("stopped", "stop_after was reached")
         return Ending(request.state, request.reason) if request and not request.save_only else None

@@ -13,10 +13,12 @@ from olmo_core.data import (
     InstanceFilterConfig,
     NumpyDataLoaderConfig,
     NumpyFSLDatasetConfig,
+    NumpyPackedFSLDatasetConfig,
     TokenizerConfig,
 )
 from olmo_core.distributed import parallel
 from olmo_core.distributed.utils import get_full_tensor
+from olmo_core.float8 import AOFloat8LinearConfig, Float8Config
 from olmo_core.nn import rope
 from olmo_core.nn.attention import SlidingWindowAttentionConfig
 from olmo_core.nn.attention.backend import TorchAttentionBackend
@@ -30,6 +32,8 @@ from olmo_core.train.train_module import (
     TransformerTrainModuleConfig,
 )
 from safetensors.torch import save_file
+
+from tests.olmo_core_runs.datasets import source_mixture, write_documents
 
 LENGTH, MIDDLE = 16, 7
 Group = optim.OptimGroupOverride
@@ -120,6 +124,74 @@ def bfloat16():
     return {"model": tiny(), "optim": adam, "scheduler": None, "duration": end, "dtype": "bfloat16"}
 
 
+def _olmo3(yarn=False, hidden_size=12):
+    """The model and the optimizer that all of OLMo 3's stages have."""
+    model = tiny(
+        block_name="reordered_norm",
+        qk_norm=True,
+        sliding_window=SlidingWindowAttentionConfig([5], force_full_attention_on_first_layer=False),
+        feed_forward=FeedForwardConfig(hidden_size=hidden_size, bias=False),
+    )
+    if yarn:
+        model = model.with_rope_scaling(rope.YaRNRoPEScalingConfig(factor=2, old_context_len=8))
+    groups = [Group(["embeddings.weight"], {"weight_decay": 0.0})]
+    return {"model": model, "optim": optim.SkipStepAdamWConfig(lr=2e-3, group_overrides=groups)}
+
+
+def pretraining():
+    """It stops with an epoch, long before its schedule ends."""
+    return _olmo3() | {
+        "scheduler": optim.HalfCosWithWarmup(warmup=3),
+        "duration": Duration.tokens(100 * LENGTH),
+        "hard_stop": Duration.epochs(2),
+    }
+
+
+def midtraining():
+    return _olmo3() | {
+        "scheduler": optim.LinearWithWarmup(warmup=0, alpha_f=0.0),
+        "duration": Duration.tokens(13 * 4 * LENGTH),
+        "dataset": {"paths": None, "source_mixture_config": source_mixture(os.getcwd(), LENGTH)},
+    }
+
+
+def long_context():
+    return _olmo3(yarn=True) | {
+        "scheduler": optim.LinearWithWarmup(warmup=2, alpha_f=0.0),
+        "duration": Duration.steps(14),
+        "dataset_class": NumpyPackedFSLDatasetConfig,
+        "dataset": {
+            "paths": [f"token_ids_part_{number}.npy" for number in range(5)],
+            "generate_doc_lengths": True,
+            "source_group_size": 2,
+            "source_permutation_seed": 123,
+            "instance_filter_config": InstanceFilterConfig(repetition_max_count=4),
+        },
+    }
+
+
+def float8():
+    """Only two of its widths are multiples of 16, so K and V stay in bfloat16."""
+    settings = Float8Config(ao=AOFloat8LinearConfig(round_scales_to_power_of_2=True, emulate=True))
+    wider = _olmo3(yarn=True, hidden_size=16)
+    return long_context() | wider | {"float8": settings, "dtype": "bfloat16"}
+
+
+def sft():
+    return _olmo3(yarn=True) | {
+        "scheduler": optim.LinearWithWarmup(warmup_fraction=0.1, alpha_f=0.0),
+        "duration": Duration.epochs(2),
+        "z_loss": None,
+        "dataset_class": NumpyPackedFSLDatasetConfig,
+        "dataset": {
+            "paths": [f"{os.getcwd()}/token_ids_part_*.npy"],
+            "label_mask_paths": [f"{os.getcwd()}/labels_mask_*.npy"],
+            "expand_glob": True,
+            "generate_doc_lengths": True,
+        },
+    }
+
+
 def _by_document(backend, qkv, cu_doc_lens=None, _attend=TorchAttentionBackend.forward, **_):
     """Only OLMo-core's GPU kernels take boundaries. Its plain one gets a document at a time."""
     if cu_doc_lens is None:
@@ -153,7 +225,7 @@ class Recorder(callbacks.Callback):
         if "train/CE loss" in metrics:
             self.rows[step] |= {
                 "ce_loss": metrics["train/CE loss"],
-                "z_loss": metrics["train/Z loss"],
+                "z_loss": metrics.get("train/Z loss", 0),
                 "total_grad_norm": metrics["optim/total grad norm"],
                 "skipped": metrics.get("optim/step skipped", 0),
             }
@@ -175,6 +247,7 @@ def train(world, folder, cases):
         if world.rank == 0:
             (folder / name).mkdir()
             write_data(folder / name)
+            write_documents(folder / name, LENGTH)
         dist.barrier()
         os.chdir(folder / name)
         parallel._WORLD_MESH = None  # It allows a process one run.
@@ -188,13 +261,12 @@ def _train(case, rank):
     )
     config = ExperimentConfig(
         model=case["model"],
-        dataset=NumpyFSLDatasetConfig(
+        dataset=case.get("dataset_class", NumpyFSLDatasetConfig)(
             tokenizer=TokenizerConfig(60, eos_token_id=58, pad_token_id=59),
-            paths=[f"part-{number}.npy" for number in range(3)],
             dtype="uint16",
             sequence_length=LENGTH,
             work_dir="work",
-            **case.get("dataset", {}),
+            **{"paths": [f"part-{number}.npy" for number in range(3)]} | case.get("dataset", {}),
         ),
         data_loader=NumpyDataLoaderConfig(case.get("batch", 4) * LENGTH, seed=5),
         train_module=TransformerTrainModuleConfig(
@@ -203,12 +275,14 @@ def _train(case, rank):
             optim=case["optim"],
             scheduler=case["scheduler"],
             max_grad_norm=1.0,
-            z_loss_multiplier=1e-3,
+            z_loss_multiplier=case.get("z_loss", 1e-3),
+            float8_config=case.get("float8"),
             dp_config=TransformerDataParallelConfig("fsdp", param_dtype=dtype and DType(dtype)),
         ),
         trainer=TrainerConfig(
             save_folder=".",
             max_duration=case["duration"],
+            hard_stop=case.get("hard_stop"),
             metrics_collect_interval=1,
             async_bookkeeping=False,
             callbacks={"checkpointer": saver, "saver": callbacks.ConfigSaverCallback()}

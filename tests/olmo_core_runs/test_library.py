@@ -9,7 +9,7 @@ from olmo_core.train import TrainerConfig
 from olmo_core.train.train_module import TransformerTrainModuleConfig
 
 from olmo_resume.compat.olmo_core import schedule, trainer
-from olmo_resume.config import config_from_dict
+from olmo_resume.config import config_from_dict, load_config
 from olmo_resume.errors import ConfigError
 from olmo_resume.optim.schedule import Schedule
 from olmo_resume.progress import Progress
@@ -21,12 +21,15 @@ from tests.ranks import on_ranks
 @pytest.mark.slow
 def test_runs_of_the_installed_library_are_followed_from_the_middle(tmp_path):
     cases = ["llama", "qwen", "olmo", "with_biases", "documents", "bfloat16"]
+    cases += ["pretraining", "midtraining", "long_context", "float8", "sft"]  # OLMo 3's stages.
     on_ranks(2, reference.train, tmp_path, cases)
     assert '"skipped": 1' in (tmp_path / "olmo/metrics.jsonl").read_text().split("\n", 7)[7]
     configs = [imported(tmp_path / case / "step7", tmp_path / f"{case}-on.yaml") for case in cases]
     assert "Changed settings" not in train_each(configs)
+    slack = {"bfloat16": 30, "float8": 100}
     for case, config in zip(cases, configs, strict=True):
-        assert_follows(tmp_path / case, config, reference.MIDDLE, 30 if case == "bfloat16" else 1)
+        assert_follows(tmp_path / case, config, reference.MIDDLE, slack.get(case, 1))
+    assert load_config(tmp_path / "float8-on.yaml").float8.exclude == ["*blocks.*.att_proj"]
 
 
 Stage, Decay = optim.scheduler.ComposableSchedulerStage, optim.scheduler.OverrideDecay

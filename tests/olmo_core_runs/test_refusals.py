@@ -14,7 +14,7 @@ from tests.olmo_core_runs.support import edited, imported, train_each
 
 MIXER, OPTIM = "model.block.sequence_mixer", "train_module.optim"
 OVERRIDE = {"_CLASS_": "olmo_core.optim.config.OptimGroupOverride"}
-PACKED = {"dataset._CLASS_": "olmo_core.data.numpy_dataset.NumpyPackedFSLDatasetConfig"}
+PADDED = {"dataset._CLASS_": "olmo_core.data.numpy_dataset.NumpyPaddedFSLDatasetConfig"}
 GROWING = {
     "_CLASS_": "olmo_core.train.callbacks.batch_size_scheduler.BatchSizeSchedulerCallback",
     "batch_sizes": [256, 512],
@@ -73,7 +73,8 @@ def test_another_architecture_is_refused_by_name(checkpoint, tmp_path, refusal, 
         (f"{OPTIM}.group_overrides", [OVERRIDE | {"params": ["*.w_q.*"], "opts": {"lr": 1e-4}}]),
         (f"{OPTIM}.group_overrides", [OVERRIDE | {"params": ["*"], "opts": {"amsgrad": True}}]),
         ("train_module.scheduler", {"_CLASS_": "my_fork.Sawtooth"}),
-        ("train_module.float8_config", {"enabled": True}),
+        ("train_module.float8_config", {"ao_recipe": "rowwise_with_gw_hp"}),
+        ("train_module.float8_config", {"ao_mx": {"block_size": 32}}),
         ("train_module.autocast_precision", "float16"),
         ("train_module.from_a_later_release", 1),
         ("trainer.steps_to_skip", [{"start": 13, "stop": 14}]),
@@ -88,23 +89,19 @@ def test_a_setting_is_left_out_only_at_the_users_word(checkpoint, tmp_path, refu
 
 
 def test_other_data_gives_the_weights_alone(checkpoint, core_runs, tmp_path, refusal):
-    copy = edited(checkpoint, tmp_path / "copy", PACKED)
+    copy = edited(checkpoint, tmp_path / "copy", PADDED)
     said = refusal(copy)
-    assert "dataset is a NumpyPackedFSLDatasetConfig" in said and "--weights-only" in said
+    assert "dataset is a NumpyPaddedFSLDatasetConfig" in said and "--weights-only" in said
     assert "--ignore dataset names no" in refusal(copy, "--ignore", "dataset")
     data = f"--data.paths=[{core_runs}/olmo3_yarn/data/part-0.npy]"
     alone = imported(copy, tmp_path / "alone.yaml", data, "--max_duration=2", weights_only=True)
 
-    # A config that goes round the import is refused too, as is one whose files have changed.
+    # A config that goes round the import is refused too.
     by_hand = imported(checkpoint, tmp_path / "by-hand.yaml", f"--load_path={copy}")
-    shutil.copytree(core_runs / "olmo3/data", tmp_path / "data")
-    os.truncate(tmp_path / "data/part-1.npy", 4000)
-    cut = imported(edited(checkpoint, tmp_path / "step12", {}), tmp_path / "cut.yaml")
-    output = train_each([alone, by_hand, cut], exit_code=2)
-    assert "NumpyPackedFSLDatasetConfig" in output and "sizes that OLMo-core recorded" in output
+    assert "NumpyPaddedFSLDatasetConfig" in train_each([alone, by_hand], exit_code=2)
     rows = history.read_rows(tmp_path / "alone")
     assert [(row["step"], row["optim/updates"]) for row in rows] == [(1, 1), (2, 2)]
-    assert not list(tmp_path.glob("[bc]*/metrics.jsonl"))
+    assert not (tmp_path / "by-hand/metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize(

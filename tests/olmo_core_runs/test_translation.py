@@ -7,17 +7,20 @@ from pathlib import Path
 import pytest
 import tokenizers
 import torch
+from olmo_core.data import NumpyDataLoaderConfig, NumpyFSLDatasetConfig, TokenizerConfig
+from olmo_core.float8 import AOFloat8LinearConfig, Float8Config
 from olmo_core.nn.rope import ABFRoPEScalingConfig, YaRNRoPEScalingConfig
 from olmo_core.nn.transformer import TransformerConfig
 
 from olmo_resume.commands.export.writing import export
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.layers import tensor_parts
-from olmo_resume.compat.olmo_core import model
+from olmo_resume.compat.olmo_core import data, float8, model, trainer
 from olmo_resume.compat.olmo_core.configs import Findings
 from olmo_resume.config import config_from_dict, load_config
 from olmo_resume.errors import UserError
 from olmo_resume.model.rotary import frequencies
+from olmo_resume.progress import Progress
 from olmo_resume.storage import remote
 from tests.olmo_core_runs.support import edited, imported
 from tests.s3 import s3, use_environment  # noqa: F401
@@ -69,6 +72,7 @@ def test_a_clusters_settings_are_carried_or_listed(core_runs, tmp_path):
     changes = {
         "train_module.dp_config": {"name": "hsdp", "param_dtype": "bfloat16"},
         "train_module.compile_model": True,
+        "train_module.cp_config": {"degree": 2},
         "train_module.float8_config": {"enabled": False},
         "train_module.ac_config": {"mode": "selected_blocks", "block_interval": 2},
         "trainer.hard_stop": {"value": 5000, "unit": "tokens"},
@@ -87,7 +91,7 @@ def test_a_clusters_settings_are_carried_or_listed(core_runs, tmp_path):
     config, notes = load_config(file), file.read_text().partition("run_name")[0]
     assert (config.precision, config.fsdp.precision) == ("amp_bf16", "mixed")
     assert config.compile and config.activation_checkpointing == "one_in_two"
-    assert config.stop_at == 20
+    assert config.stop_at == 20 and config.context_parallel == 2
     assert len(config.data.paths) > 100 and config.data.paths[0].startswith(str(tmp_path))
     # As at OLMo-core's own resume, what was saved wins over an edited config.
     assert (config.data.seed, config.optimizer.weight_decay) == (34522, 0.1)
@@ -109,6 +113,41 @@ def test_a_config_in_the_form_of_release_2_2_is_read(core_runs, tmp_path):
     assert "denominator" not in str(open_foreign(filtered).notes)
     (filtered / ".metadata.json").write_text('{"version": "2.2.0"}')
     assert "denominator" in str(open_foreign(filtered).notes)
+
+
+def test_the_config_of_olmo3s_second_half_is_followed():
+    """Its dataset has keys of other kinds', and it stops with its first epoch."""
+    dataset = NumpyFSLDatasetConfig.from_data_mix(
+        "OLMoE-mix-0824", tokenizer=TokenizerConfig.dolma2(), mix_base_dir=".", sequence_length=8192
+    ).as_config_dict()
+    dataset |= {"_CLASS_": "olmo_core.data.numpy_dataset.NumpyDatasetConfig", "name": "fsl"}
+    curriculum = {"_CLASS_": "olmo_core.data.numpy_dataset.VSLCurriculumConfig", "num_cycles": 8}
+    dataset |= {"max_sequence_length": 8192, "min_sequence_length": 256}
+    config = {"dataset": dataset | {"vsl_curriculum": curriculum}}
+    config["data_loader"] = NumpyDataLoaderConfig(1 << 22, seed=34521).as_config_dict()
+    findings = Findings()
+    values, _ = data.translate(config, {}, None, findings)
+    assert len(values["paths"]) > 1000 and values["seed"] == 34522
+    lengths = {"max_duration": {"value": 7 * 10**12, "unit": "tokens"}}
+    lengths["hard_stop"] = {"value": 1, "unit": "epochs"}
+    for epoch, stop in enumerate([1, None]):
+        values = trainer.run_settings(lengths, Progress(step=9, epoch=epoch), 1 << 22, findings)
+        assert (values.get("stop_at_epoch"), values.get("stop_at")) == (stop, None)
+    assert not findings.obstacles
+
+
+def test_the_long_context_stages_fp8_and_context_parallelism_are_carried():
+    values, names = model.translate(json.loads(json.dumps(OLMO3.as_config_dict())), Findings())
+    values |= {"vocab_size": 100278, "max_sequence_length": 65536}
+    parts, findings = tensor_parts(config_from_dict({"model": values}).model, names), Findings()
+    official = Float8Config(ao=AOFloat8LinearConfig.recommended()).as_config_dict()
+    assert float8.translate(official, parts, findings) == {"recipe": "tensorwise", "exclude": []}
+    by_row = {"ao_recipe": "rowwise", "modules_to_ignore": ["blocks.1.feed_forward.w2"]}
+    expected = {"recipe": "rowwise", "exclude": ["*blocks.1.ff_out"]}
+    assert float8.translate(by_row, parts, findings) == expected
+    for theirs, ours in ((8, 8), (64, 32)):
+        assert trainer.context_parallel({"cp_config": {"degree": theirs}}, values, findings) == ours
+    assert not findings.obstacles
 
 
 def test_a_finished_run_is_said_to_be_so(core_runs, tmp_path):

@@ -14,9 +14,9 @@ from olmo_resume.commands.data.text import describe
 from olmo_resume.config import TrainConfig, stage_configs
 from olmo_resume.config.consent import read_run_config, with_variables
 from olmo_resume.config.loader import with_overrides
-from olmo_resume.data.corpus import Place, list_entries, open_parts, place_of
+from olmo_resume.data.corpus import Part, Place, list_entries, open_parts, place_of
 from olmo_resume.data.identity import index_files, index_parts, is_packed
-from olmo_resume.data.index import DataIndex
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.listing import FileTable
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.repacked import Repacker
@@ -24,7 +24,9 @@ from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.data.packing.documents import Documents
+from olmo_resume.data.packing.spans import Spans
 from olmo_resume.data.packing.store import PackStore
+from olmo_resume.data.table import TableFile
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer
 from olmo_resume.data.vocabulary import KnownTokenizer
 from olmo_resume.errors import DataError, UserError
@@ -37,6 +39,7 @@ class _Data(NamedTuple):
     data_index: DataIndex
     table: FileTable
     order: MixtureOrder | None
+    packs: TableFile | None  # Those of data.instance_table.
 
 
 class RunData:
@@ -89,7 +92,7 @@ class RunData:
             is_repacked = data.order and data.order.mixture.files[place].is_repacked
             if not 0 <= number < total * (2 if is_repacked else 1):
                 raise self._not_its_own(step)
-            file = table.files[place]
+            file = table.files[data.packs.documents(number)["file"][0] if data.packs else place]
             instance = {"path": file["path"], "index": table.index_in_file(number)}
             instance |= {"source": file["source"]} if "source" in file else {}
             found.append(instance | ({"repacked": True} if number >= total else {}))
@@ -103,7 +106,7 @@ class RunData:
             eos_id=self._config.model.eos_token_id if self._masks_documents(step) else None,
         )
         pairs = zip(found, indices, strict=True)
-        return [instance | show(self._place(step, number)) for instance, number in pairs]
+        return [instance | show(self._places(step, number)) for instance, number in pairs]
 
     def _check_range(self, first: int, last: int) -> None:
         newest = history.last_row(self._folder) if self._folder.is_dir() else None
@@ -154,10 +157,16 @@ class RunData:
                 if not (data_index.instances and data_index.files and data_index.sequence_length):
                     raise self._not_its_own(step)
                 order = MixtureOrder(mixture, self._lists) if mixture else None
-                self._last = logged, _Data(data_index, FileTable(data_index), order)
+                packs = self._table_of(data_index)
+                self._last = logged, _Data(data_index, FileTable(data_index), order, packs)
             except (KeyError, TypeError, ValueError):
                 raise self._not_its_own(step) from None
         return self._last[1]
+
+    def _table_of(self, data_index: DataIndex) -> TableFile | None:
+        if not (table := data_index.table) or not table["packs"]:
+            return None
+        return TableFile(self._config.data.instance_table or table["path"], expected=table)
 
     def _other_files(self, step: int) -> DataError:
         return DataError(
@@ -169,16 +178,21 @@ class RunData:
     def _override(self) -> str:
         return f"--data.{'sources.NAME.' if self._config.data.listed_sources else ''}paths='[...]'"
 
-    def _place(self, step: int, number: int) -> Place:
+    def _places(self, step: int, number: int) -> list[Place]:
         """Where the tokens of this instance of the step lie now."""
         data = self._data_of(step)
+        if data.packs:
+            return [
+                Place(
+                    part=self._part(step, data.table.files[file]),
+                    stretches=[(start, length)],
+                    documents=Spans(np.array([start]), np.array([length])),
+                )
+                for file, length, start in data.packs.documents(number).tolist()
+            ]
         place = int(data.table.files_of(np.array([number]))[0])
         file, index = data.table.files[place], data.table.index_in_file(number)
-        if (part := self._files.find(file)) is None:
-            raise DataError(
-                f"{file['path']} is gone, or is not the file that step {step} trained on. "
-                f"If it has moved, pass {self._override}."
-            )
+        part = self._part(step, file)
         documents = Documents(part, self._config.model.eos_token_id, self._packs)
         table = documents.table(file)
         if data.order and number >= data.table.starts[-1]:
@@ -187,7 +201,15 @@ class RunData:
             table = repacker.rest(mixture.files[place], documents)
         if table is not None and index >= len(table):
             raise self._not_its_own(step)
-        return place_of(part, index, data.data_index.sequence_length, table)
+        return [place_of(part, index, data.data_index.sequence_length, table)]
+
+    def _part(self, step: int, file: IndexedFile) -> Part:
+        if (part := self._files.find(file)) is None:
+            raise DataError(
+                f"{file['path']} is gone, or is not the file that step {step} trained on. "
+                f"If it has moved, pass {self._override}."
+            )
+        return part
 
     def _masks_documents(self, step: int) -> bool:
         stages = stage_configs(self._config)
@@ -211,7 +233,10 @@ class RunData:
         config = with_overrides(read_run_config(self._folder), self._overrides)
         needed = ("data.paths", "data.label_mask_paths", "data.datasets", "data.sources")
         return with_variables(
-            config, self._folder, needed=(*needed, "tokenizer"), consent=self._import_code
+            config,
+            self._folder,
+            needed=(*needed, "data.instance_table", "tokenizer"),
+            consent=self._import_code,
         )
 
     @cached_property

@@ -2,7 +2,7 @@
 
 import itertools
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,18 +13,27 @@ from olmo_resume.data.tokenizer import Tokenizer
 
 
 def describe(
-    place: Place, tokenizer: Tokenizer, *, length: int, packed: bool, eos_id: int | None
+    places: Sequence[Place], tokenizer: Tokenizer, *, length: int, packed: bool, eos_id: int | None
 ) -> dict[str, Any]:
-    """`eos_id` ends documents, if the run masked by it. A plain instance lists none."""
+    """`eos_id` ends documents, if the run masked by it. A plain instance lists none.
+
+    A table's pack may span files, so it has a place for each document.
+    """
+    place, reads = places[0], [(each.part, read) for each in places for read in each.stretches]
     part, first = place.part, place.stretches[0][0]
-    ids = np.concatenate([part.tokens.read(*stretch) for stretch in place.stretches])
+    ids = np.concatenate([each.tokens.read(*read) for each, read in reads])
     found = {"path_now": part.tokens.name, "start": first, "text": tokenizer.decode(ids.tolist())}
     if not (part.mask or place.documents is not None or eos_id is not None):
         return found
-    targets = np.ones(len(ids), bool)
-    if part.mask:
-        targets = np.concatenate([part.mask.read(*stretch) for stretch in place.stretches]) != 0
-    if (spans := place.documents) is None:
+    targets = np.concatenate(
+        [
+            each.mask.read(*read) != 0 if each.mask else np.ones(read[1], bool)
+            for each, read in reads
+        ]
+    )
+    if known := [each.documents for each in places if each.documents is not None]:
+        spans = sum(known[1:], known[0])
+    else:
         ends = Spans.ending_at(np.append(np.flatnonzero(ids == eos_id) + 1, len(ids)))
         spans = Spans(first + ends.starts, ends.lengths)
     edges = [0, *spans.lengths.cumsum().tolist()]
@@ -33,6 +42,9 @@ def describe(
         {"start": start} | _document(tokenizer, ids[low:high], targets[low:high])
         for start, (low, high) in zip(spans.starts.tolist(), itertools.pairwise(edges), strict=True)
     ]
+    for document, each in zip(documents, places, strict=False):
+        if each.part.tokens.name != part.tokens.name:
+            document["path_now"] = each.part.tokens.name
     return found | {"documents": documents, "padding": length - len(ids)}
 
 
@@ -54,7 +66,8 @@ def lines_of(instance: dict[str, Any]) -> Iterator[str]:
         yield _quoted(instance["text"])
     for number, document in enumerate(instance.get("documents", ()), 1):
         start, tokens = document["start"], document["tokens"]
-        yield f"    document {number}: {tokens:,} tokens, from token {start:,}"
+        elsewhere = f" of {document['path_now']}" if "path_now" in document else ""
+        yield f"    document {number}: {tokens:,} tokens, from token {start:,}{elsewhere}"
         yield _quoted(_marked(document["text"], document["targets"]))
     if padding := instance.get("padding"):
         yield f"    padding: {padding:,} tokens"

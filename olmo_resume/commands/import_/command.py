@@ -23,19 +23,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="go on without this setting of OLMo-core's, which cannot be followed",
     )
+    add(
+        "--moved",
+        metavar=("OLD", "NEW"),
+        nargs=2,
+        action="append",
+        default=[],
+        help="what lay under the folder or URL OLD in OLMo-core's run lies under NEW",
+    )
+    add("--skip-missing", action="store_true", help="go on without its files that cannot be had")
 
 
 def run(args: argparse.Namespace) -> int:
     from olmo_resume.commands.import_.config import write_config
     from olmo_resume.config.printed import shell_path
 
-    notes = write_config(
+    written = write_config(
         args.checkpoint,
         args.output,
         args.overrides,
         weights_only=args.weights_only,
         ignored=args.ignore,
+        moves=dict(args.moved),
+        skip_missing=args.skip_missing,
     )
-    train = f"torchrun --nproc-per-node=2 -m olmo_resume.train {shell_path(args.output)}"
-    show(*notes, f"Wrote {args.output}. To train:", f"  {train}")
+    ranks = max(written.fewest_ranks, 2)
+    train = f"torchrun --nproc-per-node={ranks} -m olmo_resume.train {shell_path(args.output)}"
+    show(*written.notes, f"Wrote {args.output}. To train:", f"  {train}")
     return 0

@@ -4,9 +4,9 @@ import os
 import re
 import tempfile
 import textwrap
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.source import Source
@@ -14,8 +14,9 @@ from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface import hub, origin
 from olmo_resume.compat.huggingface import reader as hf_reader
 from olmo_resume.compat.olmo_core import importing as from_core
+from olmo_resume.compat.olmo_core.files import Finder
 from olmo_resume.compat.olmo_core.reader import CoreSource
-from olmo_resume.config import ModelConfig, load_config
+from olmo_resume.config import ModelConfig, TrainConfig, load_config
 from olmo_resume.config.dump import escape, plain
 from olmo_resume.config.reading.origins import Origins, SizeLimit
 from olmo_resume.config.reading.overrides import apply_overrides
@@ -28,12 +29,17 @@ from olmo_resume.storage import remote
 from olmo_resume.storage.files import is_url, redact, write_atomically
 from olmo_resume.storage.hub import at_its_commit, one_commit_each
 
-Imported = tuple[dict[str, Any], list[str]]  # Settings, and notes on them for the user.
+Settings = dict[str, Any]
 _ALWAYS_SHOWN = (
     *("d_model", "n_heads", "n_layers", "max_sequence_length", "weight_tying"),
     *("name", "factor", "original_length"),  # Of `rope_scaling`.
 )
 _USUAL_SCALING = plain(RopeScalingConfig())
+
+
+class Written(NamedTuple):
+    notes: list[str]  # What its user should know.
+    fewest_ranks: int
 
 
 @one_commit_each()
@@ -44,45 +50,69 @@ def write_config(
     *,
     weights_only: bool = False,
     ignored: Collection[str] = (),
-) -> list[str]:
-    """Write the new file `output`, and return what its user should know."""
+    moves: Mapping[str, str] = {},
+    skip_missing: bool = False,
+) -> Written:
+    """Write the new file `output`, and beside it any table of instances that it needs."""
     if os.path.lexists(output):
         raise UserError(f"{output} already exists, and is not overwritten. Name a new file.")
-    values, notes = _settings(checkpoint, weights_only, ignored)
-    values["model"] = _without_defaults(values["model"])
-    head = {"run_name": output.stem, "load_path": values.pop("load_path")}
-    values = escape(head | values)
-    data = values.pop("data")  # Last, since it may list many files.
-    values |= {"save_folder": "runs/${run_name}", "try_load_latest_save": True, "data": data}
-    source = "the imported config"
-    values = apply_overrides(SizeLimit().copy(values, source), Origins(source), overrides)
-    comments = textwrap.wrap(printable(" ".join(notes)), 98, break_long_words=False)
-    text = "".join(f"# {line}\n" for line in comments) + _as_yaml(values)
-    remarks = _check(text, output)
+    location, source = _open(checkpoint)
+    if isinstance(source, CoreSource):
+        values, notes = from_core.starting_config(source, weights_only, ignored)
+    elif ignored or moves or skip_missing:
+        flag = "--ignore" if ignored else "--moved" if moves else "--skip-missing"
+        raise UserError(f"{flag} is for the settings of an OLMo-core checkpoint. Leave it out.")
+    else:
+        location = at_its_commit(location)
+        values, notes = origin.starting_config(source, redact(location))
+    if redact(location) != location:
+        notes.append("The URL's credentials are left out. Pass the whole of it as --load_path.")
+    values = _with_overrides({"load_path": redact(location)} | values, output, overrides)
+
+    table = None
+    if isinstance(source, CoreSource):
+        finder = Finder(source.location, moves, skips_missing=skip_missing)
+        found = from_core.find_data(source, _load(values, output).config, finder)
+        values["data"] = _files_last(values["data"] | escape(found.settings))
+        notes, table = notes + found.notes, found.table
+    if table:
+        table_path = table.path_beside(output.absolute())
+        values["data"] = _files_last(values["data"] | {"instance_table": escape(str(table_path))})
+        notes.append(f"Keep {table_path.name}: it says which tokens each instance holds.")
+    config, remarks = _load(values, output)
+
     output.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(output, text)
-    return notes + remarks
+    if table:
+        table.write(table_path)
+    comments = textwrap.wrap(printable(" ".join(notes)), 98, break_long_words=False)
+    write_atomically(output, "".join(f"# {line}\n" for line in comments) + _as_yaml(values))
+    return Written(notes + remarks, config.fewest_ranks)
 
 
-def _settings(checkpoint: str, weights_only: bool, ignored: Collection[str]) -> Imported:
+def _open(checkpoint: str) -> tuple[str, Source]:
     location = remote.local_path(checkpoint) or checkpoint
     if hub.is_hub_name(checkpoint):
         location = checkpoint
     elif not is_url(location):
         location = os.path.abspath(location)
     source = open_foreign(location)
-    if isinstance(source, CoreSource):
-        values, notes = from_core.starting_config(source, weights_only, ignored)
-    elif source is None or source.format != hf_reader.FORMAT:
+    if source is None or not (isinstance(source, CoreSource) or source.format == hf_reader.FORMAT):
         raise CheckpointError(f"Cannot import {redact(checkpoint)}: {_why_not(location, source)}.")
-    elif ignored:
-        raise UserError("--ignore is for the settings of an OLMo-core checkpoint. Leave it out.")
-    else:
-        location = at_its_commit(location)
-        values, notes = origin.starting_config(source, redact(location))
-    if redact(location) != location:
-        notes.append("The URL's credentials are left out. Pass the whole of it as --load_path.")
-    return {"load_path": redact(location)} | values, notes
+    return location, source
+
+
+def _with_overrides(values: Settings, output: Path, overrides: Sequence[str]) -> Settings:
+    """As the file will have them."""
+    head = {"run_name": output.stem, "load_path": values["load_path"]}
+    values = escape(head | values | {"model": _without_defaults(values["model"])})
+    data = values.pop("data")  # Last, since it may list many files.
+    values |= {"save_folder": "runs/${run_name}", "try_load_latest_save": True, "data": data}
+    source = "the imported config"
+    return apply_overrides(SizeLimit().copy(values, source), Origins(source), overrides)
+
+
+def _files_last(data: Settings) -> Settings:
+    return dict(sorted(data.items(), key=lambda item: item[0].endswith("paths")))
 
 
 def _why_not(location: str, source: Source | None) -> str:
@@ -128,14 +158,19 @@ def _as_yaml(values: dict[str, Any]) -> str:
     return text.replace("\n\n\n", "\n\n").rstrip() + "\n"
 
 
-def _check(text: str, output: Path) -> list[str]:
-    """Load it as training will, and say what must still be set."""
+class _Loaded(NamedTuple):
+    config: TrainConfig
+    remarks: list[str]  # What must still be set.
+
+
+def _load(values: Settings, output: Path) -> _Loaded:
+    """As training will."""
     with tempfile.TemporaryDirectory() as scratch:
-        write_atomically(draft := Path(scratch, output.name), text, durable=False)
+        write_atomically(draft := Path(scratch, output.name), _as_yaml(values), durable=False)
         unmatched: list[str] = []
         try:
             config = load_config(draft, unmatched_globs=unmatched)
         except ConfigError as error:
             reason = re.sub(rf"{re.escape(str(draft))}(, line \d+)?( and |: )?", "", str(error))
             raise ConfigError(f"{output} is not written: {reason}") from None
-    return unmatched or list(obstacles(config))
+    return _Loaded(config, unmatched or list(obstacles(config)))

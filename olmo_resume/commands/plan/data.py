@@ -7,9 +7,11 @@ from olmo_resume.commands.plan.sizes import Sizes, without_remote_mask
 from olmo_resume.config import DataConfig, TrainConfig, stage_configs
 from olmo_resume.data.arrays import open_array
 from olmo_resume.data.corpus import list_entries, open_parts
+from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture import listing
 from olmo_resume.data.mixture.forecast import Phase, cautions, forecast
 from olmo_resume.data.packing.report import counts_of, losses_in_words, real_share
+from olmo_resume.data.table import TableFile
 from olmo_resume.errors import DataError, OlmoResumeError
 from olmo_resume.optim.schedule import spans
 from olmo_resume.progress import Progress
@@ -49,8 +51,17 @@ def _first_problem(data: DataConfig, sequence_length: int) -> str | None:
     try:
         entries = [without_remote_mask(entry) for entry in list_entries(data)]
         local = [entry for entry in entries if local_path(entry.path)]
-        open_parts(local, data.memmap_dtype, sequence_length)
+        parts = open_parts(local, data.memmap_dtype, sequence_length)
         masks = [e.mask_path for e in entries if e.mask_path and not local_path(e.path)]
+        if data.instance_table and local_path(data.instance_table):
+            table = TableFile(data.instance_table)
+            if len(local) == len(entries):
+                files = [{"path": part.tokens.name, "count": part.tokens.count} for part in parts]
+                table.check_fit(
+                    DataIndex(
+                        files=files, sequence_length=sequence_length, chunk_size=data.chunk_size
+                    )
+                )
         in_threads(lambda mask: open_array(mask, "uint8", "label_mask_paths"), masks)
     except OlmoResumeError as error:
         return str(error)

@@ -13,7 +13,9 @@ from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture import listing
 from olmo_resume.data.packing.documents import CONCURRENT_PACKS, Documents
 from olmo_resume.data.packing.store import PackStore
+from olmo_resume.data.table import with_table
 from olmo_resume.errors import ConfigError, DataError
+from olmo_resume.storage.files import is_url
 from olmo_resume.storage.remote import local_path
 from olmo_resume.storage.threads import in_threads
 
@@ -32,7 +34,7 @@ class Sizes:
         except ConfigError:
             return None
         paths = [path for entry in entries if (path := local_path(entry.path))]
-        if len(paths) < len(entries):
+        if len(paths) < len(entries) or is_url(data.instance_table or ""):
             return None
         try:
             packed, files = self._measured(entries, config)
@@ -47,7 +49,10 @@ class Sizes:
         index = DataIndex(
             files=files, sequence_length=length, chunk_size=data.chunk_size, packed=packed
         )
-        index = listing.with_weights(index, data)
+        try:
+            index = with_table(listing.with_weights(index, data), data)
+        except DataError:  # It gets a note.
+            return None
         return replace(index, instances=sum(listing.sizes_of(index)))
 
     def _measured(

@@ -56,7 +56,13 @@ from olmo_resume.trainer.switch import from_checkpoint, switch
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
     *("remote_save_folder", "wandb", "save_interval", "save_interval_ephemeral", "time_limit"),
-    *("save_interval_unsharded", "save_every", "stop_after", "early_stopping_factor"),
+    *(
+        "save_interval_unsharded",
+        "save_every",
+        "stop_after",
+        "stop_at_epoch",
+        "early_stopping_factor",
+    ),
     "module_outputs_save_steps",
 )
 _NEEDED = ("model", "optimizer", "data", "stages", "callbacks", "evaluators", "tokenizer")

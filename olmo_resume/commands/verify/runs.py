@@ -127,6 +127,7 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         ],
         dry_run=False,
         stop_at=None,
+        stop_at_epoch=None,
         stop_after=None,
         time_limit=None,
         early_stopping_factor=None,

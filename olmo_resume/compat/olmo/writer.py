@@ -43,6 +43,7 @@ _OURS = (
     "loss_denominator",
     "loss_groups",
     "context_parallel",
+    "stop_at_epoch",
     "expert_parallel",
     "float8",
 )
@@ -173,6 +174,7 @@ def _config_for_olmo(config: TrainConfig, steering: dict[str, Any]) -> str:
         del values[key]
     for data in (values["data"], *(evaluator["data"] for evaluator in values["evaluators"])):
         del data["skip"], data["chunk_size"], data["sources"], data["on_change"], data["packing"]
+        del data["instance_table"]
         if data["custom_dataset"] is None:
             del data["custom_dataset"]
     for key in NEWER_MODEL_OPTIONS:  # One that is set stays, so OLMo refuses what it cannot build.
@@ -242,6 +244,8 @@ def limits_in_olmo(description: Description, config: TrainConfig) -> list[str]:
         limits.append(f"OLMo will train on the header of {headed[0]}, and so in another order.")
     if description.data_index.packed:
         limits.append("OLMo does not pack documents, and will read the data in another order.")
+    if config.data.instance_table:
+        limits.append("OLMo has no data.instance_table, and will train on other instances.")
     if config.data.chunk_size > 1:
         limits.append("OLMo has no data.chunk_size, and will read the data in another order.")
     if config.model.rope and config.model.rope_theta % 1:

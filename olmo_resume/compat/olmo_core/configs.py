@@ -21,7 +21,8 @@ _CLASSES = {
         "YaRNRoPEScalingConfig"
     ),
     "data.data_loader": "NumpyDataLoaderConfig",
-    "data.numpy_dataset": "NumpyFSLDatasetConfig InstanceFilterConfig",
+    "data.numpy_dataset": "NumpyFSLDatasetConfig NumpyPackedFSLDatasetConfig InstanceFilterConfig",
+    "data.source_mixture": "SourceMixtureConfig SourceMixtureList SourceMixtureDatasetConfig",
     "data.tokenizer": "TokenizerConfig",
     "optim.adam": "AdamConfig",
     "optim.adamw": "AdamWConfig SkipStepAdamWConfig",

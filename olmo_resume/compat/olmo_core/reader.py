@@ -32,10 +32,11 @@ class CoreSource(ForeignSource):
     values: Json  # Only the settings that the checkpoint decides.
     findings: Findings
     is_converted: bool  # From another format, so it never had more than weights.
-    fingerprint: data.Fingerprint | None
+    data: data.CoreData | None
+    may_lose_its_order = True
 
     def data_differences(self, index: DataIndex) -> list[str]:
-        return self.fingerprint.differences(index) if self.fingerprint else []
+        return self.data.differences(index) if self.data else []
 
 
 def open_core(location: str) -> CoreSource:
@@ -49,8 +50,15 @@ def open_core(location: str) -> CoreSource:
     tensors = _weights(location, folder, parts, shape["weight_tying"])
     state = _trainer_state(location, findings)
     with reading(config_file):
-        inputs = config, state, _listed_paths(location), parts, SavedGroups(folder)
-        found = run.translate(*inputs, shape["max_sequence_length"], findings)
+        found = run.translate(
+            config,
+            state,
+            listed=_listed_paths(location),
+            parts=parts,
+            saved=SavedGroups(folder),
+            model=shape,
+            findings=findings,
+        )
     values, saved = {"model": shape} | found.values, {}
     if identifier := data.tokenizer_of(config).get("identifier"):
         values["tokenizer"] = {"identifier": identifier}
@@ -74,7 +82,7 @@ def open_core(location: str) -> CoreSource:
     unmet = [f"Its {o}. This run will {o.instead}." for o in findings.obstacles if o.instead]
     notes = [printable(note) for note in findings.notes + unmet] if state else []
     source = CoreSource(location, FORMAT, description, tensors, notes)
-    source.values, source.findings, source.fingerprint = values, findings, found.fingerprint
+    source.values, source.findings, source.data = values, findings, found.data
     source.is_converted = not state and not config.keys() & {"trainer", "train_module"}
     source.obstacles = tuple(
         printable(str(each)) for each in findings.obstacles if not each.instead

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from olmo_resume.compat.layers import Parts
-from olmo_resume.compat.olmo_core import data, optimizer, schedule, trainer
+from olmo_resume.compat.olmo_core import data, float8, optimizer, schedule, trainer
 from olmo_resume.compat.olmo_core.configs import Findings, Json, Unsupported, class_name
 from olmo_resume.progress import Progress
 
@@ -15,7 +15,7 @@ _ADAMW = {"name": "adamw", "learning_rate": 2e-5, "weight_decay": 0.1, "eps": 1e
 class Run:
     values: Json  # Where a section cannot be followed, it has a place to start.
     progress: Progress
-    fingerprint: data.Fingerprint | None
+    data: data.CoreData | None  # None if it cannot be followed.
     has_adam: bool
 
 
@@ -25,20 +25,21 @@ def translate(
     listed: list[str] | None,
     parts: Parts,
     saved: optimizer.SavedGroups,
-    length: int,
+    model: Json,
     findings: Findings,
 ) -> Run:
-    """`state` is the trainer's, and is empty if it was not saved."""
+    """`state` is the trainer's, and is empty if it was not saved. `model` has our settings."""
+    length = model["max_sequence_length"]
     module, settings = config.get("train_module") or {}, config.get("trainer") or {}
     loader = state.get("data_loader") or {}
     if module and class_name(module) != "TransformerTrainModuleConfig":
         findings.refuse("train_module", f"is a {class_name(module)[:200]}")
     try:
-        files, fingerprint = data.translate(config, loader, listed, findings)
+        files, dataset = data.translate(config, loader, listed, findings)
     except Unsupported as error:
         findings.refuse(*error.args)
         wide = data.tokenizer_of(config).get("vocab_size", 0) > 1 << 16
-        files, fingerprint = {"memmap_dtype": "uint32" if wide else "uint16", "paths": None}, None
+        files, dataset = {"memmap_dtype": "uint32" if wide else "uint16", "paths": None}, None
 
     step, tokens = state.get("global_step", 0), state.get("global_train_tokens_seen", 0)
     now = Progress(step, state.get("epoch", 1) - 1, 0, tokens)
@@ -49,9 +50,14 @@ def translate(
         "seed": config.get("init_seed", 0),
         "global_train_batch_size": batch // length,
         "device_train_microbatch_size": max(module.get("rank_microbatch_size", 0) // length, 1),
+        "context_parallel": trainer.context_parallel(module, model, findings),
+        "float8": float8.translate(module.get("float8_config"), parts, findings),
         **trainer.step_settings(module, findings),
     }
-    if files.get("label_mask_paths") or files.get("instance_filter"):
+    if values["float8"] and values["precision"] != "amp_bf16":
+        values["precision"] = "amp_bf16"
+        findings.notes.append("What it computed in float32 beside float8 is now in bfloat16.")
+    if dataset and dataset.has_masked_tokens:
         values["loss_groups"] = trainer.data_parallel_ranks(module, state.get("world_size", 1))
     values |= trainer.run_settings(settings, now, batch, findings)
 
@@ -72,7 +78,7 @@ def translate(
             "It has reached its own max_duration. Training on needs a higher one."
         )
     progress = Progress(step, now.epoch, position, tokens)
-    return Run(values | {"data": files}, progress, fingerprint, adam is not None)
+    return Run(values | {"data": files}, progress, data=dataset, has_adam=adam is not None)
 
 
 def _scheduler(

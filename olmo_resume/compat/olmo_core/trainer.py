@@ -31,8 +31,6 @@ _RECOMPUTED = {2: "one_in_two", 3: "one_in_three", 4: "one_in_four", 8: "one_in_
 
 def step_settings(module: Json, findings: Findings) -> Json:
     _only(module, "train_module", MODULE_KEYS, findings)
-    if (float8 := module.get("float8_config")) and float8.get("enabled", True):
-        findings.refuse("train_module.float8_config", "is enabled", "train without float8")
     if module.get("label_ignore_index", -100) >= 0:
         key, instead = "train_module.label_ignore_index", "score that token too"
         findings.refuse(key, "is the id of a token", instead)
@@ -47,7 +45,7 @@ def step_settings(module: Json, findings: Findings) -> Json:
             findings.refuse(f"train_module.{key}", f"is {dtype}", "compute in bfloat16")
     if parallel.get("reduce_dtype", "float32") != "float32":
         findings.notes.append(f"It added gradients in {parallel['reduce_dtype']}; we use float32.")
-    layouts = [key for key in ("tp_config", "cp_config", "pp_config") if module.get(key)]
+    layouts = [key for key in ("tp_config", "pp_config") if module.get(key)]
     if layouts := layouts + ["dp_config: hsdp"] * (parallel.get("name") == "hsdp"):
         findings.notes.append(
             f"Its layout ({', '.join(layouts)}) becomes plain FSDP, which computes the same."
@@ -71,9 +69,21 @@ def step_settings(module: Json, findings: Findings) -> Json:
     return values
 
 
+def context_parallel(module: Json, model: Json, findings: Findings) -> int:
+    """Ours deals out the heads, so it may need a lower degree than one of OLMo-core's rings."""
+    degree = (module.get("cp_config") or {}).get("degree", 1)
+    ours = math.gcd(degree, model["n_heads"], model["max_sequence_length"])
+    if ours != degree:
+        findings.notes.append(
+            f"Its cp_config has a degree of {degree}. context_parallel must divide the heads and "
+            f"the length, so it is {ours}, which computes the same."
+        )
+    return ours
+
+
 def data_parallel_ranks(module: Json, world_size: int) -> int:
     others = (module.get(f"{kind}_config") or {} for kind in ("tp", "cp", "pp"))
-    return world_size // math.prod(each.get("degree", 1) for each in others)
+    return max(world_size // math.prod(each.get("degree", 1) for each in others), 1)
 
 
 def ends(trainer: Json, now: Progress, batch_tokens: int, max_steps: int | None) -> dict[str, int]:
@@ -91,8 +101,8 @@ def run_settings(trainer: Json, now: Progress, batch_tokens: int, findings: Find
     value, unit = _duration(trainer)
     values: Json = {"max_duration": f"{value}{_SUFFIXES[unit]}" if unit != "steps" else value}
     if stop := trainer.get("hard_stop"):
-        if stop["unit"] == "epochs":
-            findings.refuse("trainer.hard_stop", "is in epochs", "train to max_duration")
+        if stop["unit"] == "epochs" and stop["value"] > now.epoch:
+            values["stop_at_epoch"] = int(stop["value"])
         elif (step := ends({"max_duration": stop}, now, batch_tokens, None)["steps"]) > now.step:
             values["stop_at"] = step
         else:

@@ -70,6 +70,7 @@ class DataConfig:
     seed: int | None = data_order(None, least=0)
     chunk_size: int = data_order(1, least=1, limit=MAX_LENGTH)  # New.
     packing: bool | None = data_order(None)  # New. Null: for chats.
+    instance_table: str | None = operational(None, path=True)  # New. Compared by its content.
     pad_direction: str = training("right", "right", "left")
     generate_attention_mask: bool = training(False)
     generate_doc_lengths: bool = training(False)

@@ -13,6 +13,7 @@ from olmo_resume.data.mixture.listing import (
     keys_of,
     numbering,
     packs_of,
+    shares_places,
     sizes_of,
     sources_of,
 )
@@ -53,6 +54,8 @@ def edited(
     and is needed if the run has ever been packed.
     """
     untouched = mixture is None and progress.epoch == progress.position == 0
+    if not shares_places(old, new):
+        mixture, progress, untouched = None, replace_progress(progress, position=0), True
     if mixture is None and not new.sources and (untouched or _same_order(old, new)):
         return None, progress
     keys = keys_after(old, _keys_in(mixture, old), new)
@@ -109,6 +112,7 @@ def _same_order(old: DataIndex, new: DataIndex) -> bool:
     if old.custom or new.custom:
         return True  # Such a run takes no edit.
     same_cut = (old.sequence_length, old.chunk_size) == (new.sequence_length, new.chunk_size)
+    same_cut = same_cut and old.table_checksum == new.table_checksum
     return same_cut and keys_of(old) == keys_of(new) and packs_of(old) == packs_of(new)
 
 

@@ -76,10 +76,18 @@ def numbering(index: DataIndex) -> list[int]:
 
 def sizes_of(index: DataIndex) -> list[int]:
     """Each file's instances, in the config's order."""
+    if index.table:
+        return [file["instances"] for file in index.files]
     if index.packed:
         return [file["packs"]["instances"] for file in index.files]
     chunk = index.chunk_size
     return [file["count"] // (index.sequence_length * chunk) * chunk for file in index.files]
+
+
+def shares_places(old: DataIndex, new: DataIndex) -> bool:
+    """Whether what was read of the one can be found in the other. A table's packs span files."""
+    has_packs = any(index.table and index.table["packs"] for index in (old, new))
+    return not has_packs or old.table_checksum == new.table_checksum
 
 
 def packs_of(index: DataIndex) -> list[str]:

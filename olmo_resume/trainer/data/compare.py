@@ -14,13 +14,14 @@ from olmo_resume.config.changes import Change
 from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import fingerprint
 from olmo_resume.data.index import DataIndex
-from olmo_resume.data.mixture.changes import changes_between
+from olmo_resume.data.mixture.changes import DataChanges, changes_between
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.errors import DataError
+from olmo_resume.resume.compare import FRESH_DATA
 from olmo_resume.resume.data_change import DataChange, HashComparison, judge_edit
 from olmo_resume.resume.saved import SavedRun
 from olmo_resume.storage.remote import local_path
-from olmo_resume.storage.retry import is_requeued
+from olmo_resume.storage.retry import RefusedError, is_requeued
 from olmo_resume.trainer.data.files import TrainingData
 
 # With these, the same files give other instances.
@@ -57,17 +58,18 @@ def _compare(
     reorders = [change for change in changes if change.kind == "data"]
     told = tuple(f"{c.key} was {c.old!r} and is now {c.new!r}" for c in reorders)
     had_files = saved.index is not None and bool(saved.index.files)
-    has_files = bool(index.files and (had_files or paths_in(saved.config)))
+    has_files = bool(
+        index.files and (had_files or paths_in(saved.config) or source.may_lose_its_order)
+    )
     can_edit = has_files and all(change.key in _CUTS for change in reorders)
     if told and not (can_edit and may_edit):
         return DataChange(earlier=index, refused=told, is_edit=can_edit)
     if (earlier := saved.index) is None:
         is_edited = told or paths_in(saved.config) != paths_in(config_to_dict(data.config))
-        if not (can_edit and may_edit and is_edited):
-            return replace(_by_name(source, data), is_edit=can_edit)
-        earlier = _index_earlier(source, data, warn)
-    if unlike := world.broadcast(source.data_differences(earlier)):
-        return DataChange(earlier=index, refused=tuple(unlike))
+        if can_edit and may_edit and is_edited and not index.table:
+            earlier = _order_earlier(source, data, warn, is_needed=bool(told))
+        if earlier is None:
+            return _by_position(source, data, can_edit=can_edit, may_edit=may_edit)
     hashes = HashComparison()
     if had_files and index.files:
         arrays = data.dataset.arrays
@@ -86,6 +88,37 @@ def _file_that_is_away(saved: SavedRun, now: DataIndex) -> str | None:
         if (local := local_path(path)) and not os.path.exists(local):
             return path
     return None
+
+
+def _order_earlier(
+    source: Source, data: TrainingData, warn: Callable[..., None], *, is_needed: bool
+) -> DataIndex | None:
+    """What another trainer's position counts in, or None if it goes on without that."""
+    try:
+        earlier = _index_earlier(source, data, warn)
+        if unlike := data.files.world.broadcast(source.data_differences(earlier)):
+            raise DataError(f"They are not: {'; '.join(unlike)}.")
+    except (DataError, RefusedError) as error:
+        if source.may_lose_its_order and not is_needed:
+            return None
+        raise DataError(
+            f"The order of {source.location} depends on the size of each file that it was "
+            f"trained on, so all must be there for this one start. {error} {FRESH_DATA}"
+        ) from None
+    return earlier
+
+
+def _by_position(
+    source: Source, data: TrainingData, *, can_edit: bool, may_edit: bool
+) -> DataChange:
+    """Another trainer's position is taken as it is, in the files as they are."""
+    found = _by_name(source, data)
+    if not (found.refused and source.may_lose_its_order):
+        return replace(found, is_edit=can_edit)
+    if can_edit and may_edit:
+        changes = DataChanges(files=list(found.refused), weights=[], names={})
+        return DataChange(earlier=data.index, changes=changes, loses_order=True)
+    return replace(found, is_edit=can_edit, loses_order=True)
 
 
 def _by_name(source: Source, data: TrainingData) -> DataChange:
@@ -162,15 +195,9 @@ def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]
             config.data, paths=others, label_mask_paths=None, datasets=None, sources=None
         )
         model = replace(config.model, max_sequence_length=length)
-        try:
-            more = data.files.index_of(
-                replace(config, data=only, model=model, global_train_batch_size=0)
-            )
-        except DataError as error:
-            raise DataError(
-                f"The order of {source.location} depends on the size of each file that it was "
-                f"trained on, so all must be there for this one start. {error}"
-            ) from None
+        more = data.files.index_of(
+            replace(config, data=only, model=model, global_train_batch_size=0)
+        )
         found |= dict(zip(others, more.files, strict=True))
     files = [{k: v for k, v in found[path].items() if k != "source"} for path in paths]
     index = DataIndex(

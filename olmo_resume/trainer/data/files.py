@@ -103,7 +103,7 @@ class DataFiles:
         data, length = config.data, config.model.max_sequence_length
         with self.world.raise_on_all_ranks():
             cut = length, data.chunk_size, data.packing, data.generate_doc_lengths
-            key = cut, data.custom_dataset is None and (*list_entries(data),)
+            key = cut, data.instance_table, data.custom_dataset is None and (*list_entries(data),)
         if self.world.any(key not in self._indexes):
             self._indexes[key] = _index(config, self.world, self.packs)
         as_read = upgrade.with_headers_as_tokens(self._indexes[key], self._unparsed)

@@ -16,7 +16,7 @@ from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Step
 from olmo_resume.trainer.data.files import TrainingData
 
-_OF_A_FILE = ("path", "count", "sample", "whole", "source", "mask", "packs")
+_OF_A_FILE = ("path", "count", "instances", "sample", "whole", "source", "mask", "packs")
 
 
 @dataclass

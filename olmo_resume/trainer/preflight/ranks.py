@@ -24,6 +24,7 @@ _PER_NODE = (
     "data.paths",
     "data.label_mask_paths",
     "data.datasets",
+    "data.instance_table",
     "data.num_workers",
     "data.sources",  # Its weights are compared along with its files.
 )
