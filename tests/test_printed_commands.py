@@ -1,11 +1,13 @@
 """A command or an override that a message suggests can be pasted into a shell as it stands."""
 
+import ast
 import re
 import subprocess
 from dataclasses import replace
 
 import pytest
 
+from olmo_resume import shipped
 from olmo_resume.checkpoint import layout
 from olmo_resume.checkpoint.catalog import Catalog, Listing
 from olmo_resume.commands.main import main
@@ -13,6 +15,7 @@ from olmo_resume.config import load_config
 from olmo_resume.config.printed import shell_path
 from olmo_resume.errors import OlmoResumeError, StorageError
 from olmo_resume.resume.decide import Origin, Situation, decide
+from tests.conftest import ROOT
 from tests.runs import Lab
 from tests.shell import pasted
 
@@ -59,3 +62,23 @@ def test_a_path_that_looks_like_an_option_is_printed_as_a_path(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     assert main(["status", *pasted(shell_path("-my run"))]) == 2
     assert "-my run holds no log" in capsys.readouterr().err
+
+
+def texts_for_users():
+    """The package's strings but its docstrings, and the files that `init` writes."""
+    for path in (ROOT / "olmo_resume").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and node not in docstrings:
+                yield path.name, str(node.value)
+    for path in (*shipped.CONFIGS.iterdir(), *shipped.SLURM.iterdir()):
+        yield path.name, path.read_text()
+
+
+def test_no_message_points_to_what_only_a_checkout_has():
+    texts = list(texts_for_users())
+    of_a_checkout = r"(?<![\w/])(docs|configs|examples|benchmarks|scripts(?!/slurm))/\w"
+    assert [(name, text) for name, text in texts if re.search(of_a_checkout, text)] == []
+    pages = {page for _, text in texts for page in re.findall(r"resume docs ([a-z-]+)", text)}
+    assert "config" in pages and pages <= {path.stem for path in shipped.DOCS.iterdir()}
