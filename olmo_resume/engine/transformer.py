@@ -133,10 +133,10 @@ class TransformerEngine(Engine[Optimizer]):
             engine.plan = make_plan(config, engine.world)
             engine.build_optimizer(engine.optimizer.state)
         else:
-            engine.rebuild()
+            engine._rebuild()
         return engine
 
-    def rebuild(self) -> None:
+    def _rebuild(self) -> None:
         """Build the model anew from the config, around the same state, as a resume would.
 
         The weights wait on the host, so that the device never holds two models.
