@@ -276,7 +276,8 @@ def reading(location: str) -> Iterator[None]:
             require_reachable(path)
         raise DataError(
             f"The data file {redact(location)} does not exist. Check the path (relative ones "
-            "start at the working directory), or make token files with `olmo-resume prepare`."
+            "start at the working directory), or make token files with `olmo-resume prepare`. "
+            "If it cannot be had, take it out of its list."
         ) from None
     except IsADirectoryError:
         raise DataError(

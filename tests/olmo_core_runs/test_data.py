@@ -16,6 +16,11 @@ from olmo_core.data import (
     TokenizerConfig,
 )
 from olmo_core.data.numpy_dataset import NumpyFSLDatasetMixture
+from olmo_core.data.source_mixture import (
+    SourceMixtureConfig,
+    SourceMixtureDatasetConfig,
+    SourceMixtureList,
+)
 from olmo_core.data.utils import get_labels
 from tokenizers import Tokenizer, models
 
@@ -25,8 +30,12 @@ from olmo_resume.commands.plan.sizes import Sizes
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.config import load_config
 from olmo_resume.data.dataset import index_data, open_dataset
+from olmo_resume.data.mixture import edits
+from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import shuffled
 from olmo_resume.errors import UserError
+from olmo_resume.progress import Progress
 from olmo_resume.runs import history
 from tests.data.servers import serving
 from tests.olmo_core_runs import datasets
@@ -176,6 +185,32 @@ def test_a_mixture_of_release_2_2_reads_its_shares_unrounded(folder, trained_on,
         mixed(folder), dataset.fingerprint, changes | {"dataset.source_mixture_config": section}
     )
     assert_has_instances(imported(tmp_path / "step12", tmp_path / "run.yaml"), as_batch(dataset))
+
+
+def test_after_a_mixture_each_file_goes_on_from_where_it_was(folder, trained_on, tmp_path):
+    sources = [SourceMixtureConfig("all", 1.0, [f"{folder}/token_ids_part_*.npy"])]
+    recipe = SourceMixtureDatasetConfig(SourceMixtureList(sources), 16 * LENGTH, BATCH * LENGTH)
+    trained_on(mixed(folder, source_mixture_config=recipe))
+    config = load_config(imported(tmp_path / "step12", tmp_path / "run.yaml"))
+    whole = replace(config.data, instance_table=None)
+    old, new = (index_data(data, config.model) for data in (config.data, whole))
+    assert old.instances < new.instances
+    start, lists = Progress(step=1, position=BATCH), UnreadLists(None)
+    mixture, start = edits.edited(None, start, old, new, seed=0, batch_size=1, lists=lists)
+    order, left = MixtureOrder(mixture, lists), new.instances - BATCH
+    after = [order.batch_at(replace(start, step=1 + n), 1)[0] for n in range(left)]
+    read = [
+        *open_dataset(config.data, config.model, old).read(shuffled(16, 0, 0)[:BATCH]).input_ids,
+        *open_dataset(whole, config.model, new).read(after).input_ids,
+    ]
+    assert len(torch.stack(read).unique(dim=0)) == new.instances
+
+
+def test_a_new_run_from_packed_weights_needs_none_of_their_data(folder, trained_on, tmp_path):
+    trained_on(packed(folder))
+    shutil.rmtree(folder)
+    data = load_config(imported(tmp_path / "step12", tmp_path / "run.yaml", weights_only=True)).data
+    assert data.packing and not (data.instance_table or data.paths)
 
 
 def test_a_table_that_is_damaged_or_of_other_files_is_refused(folder, trained_on, tmp_path):

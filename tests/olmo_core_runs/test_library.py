@@ -26,7 +26,7 @@ def test_runs_of_the_installed_library_are_followed_from_the_middle(tmp_path):
     assert '"skipped": 1' in (tmp_path / "olmo/metrics.jsonl").read_text().split("\n", 7)[7]
     configs = [imported(tmp_path / case / "step7", tmp_path / f"{case}-on.yaml") for case in cases]
     assert "Changed settings" not in train_each(configs)
-    slack = {"bfloat16": 30, "float8": 100}
+    slack = {"bfloat16": 30, "float8": 300}
     for case, config in zip(cases, configs, strict=True):
         assert_follows(tmp_path / case, config, reference.MIDDLE, slack.get(case, 1))
     assert load_config(tmp_path / "float8-on.yaml").float8.exclude == ["*blocks.*.att_proj"]

@@ -136,7 +136,6 @@ def translate(
         "memmap_dtype": np.dtype(dataset.get_dtype()).name,
         "seed": state.get("seed", loader.seed) + 1,  # At a resume, the saved seed wins there too.
         "chunk_size": longest // dataset.sequence_length,
-        "packing": False,  # Not ours, even of chats that `prepare` wrote.
         "num_workers": loader.num_workers,
         "generate_doc_lengths": dataset.generate_doc_lengths,
         "instance_filter": (rule := dataset.instance_filter_config) and rule.as_dict(),

@@ -40,6 +40,7 @@ def starting_config(
     if weights_only or source.is_converted:
         values |= {"reset_trainer_state": True, "reset_optimizer_state": True}
         values |= {"stop_at": None, "stop_at_epoch": None, "loss_groups": 1}
+        values["data"].pop("on_change", None)
         values["optimizer"].pop("step_increment_bugfix", None)
         notes = [
             "This starts a new run from the weights alone. The model's settings are its own. The "
@@ -77,7 +78,8 @@ def find_data(source: CoreSource, config: TrainConfig, finder: Finder) -> FoundD
         return FoundData({}, [])
     paths = now.paths if now.paths != then["paths"] else None
     masks = now.label_mask_paths if now.label_mask_paths != then["label_mask_paths"] else None
-    if config.reset_trainer_state or (paths and not config.restore_dataloader):
+    is_new = config.reset_trainer_state or bool(paths and not config.restore_dataloader)
+    if is_new:
         found = _for_a_new_start(source.data, finder, paths, masks)
     else:
         found = _to_go_on(source.data, finder, paths, masks, has_table=bool(now.instance_table))
@@ -89,6 +91,10 @@ def find_data(source: CoreSource, config: TrainConfig, finder: Finder) -> FoundD
             )
         )
     changed = {key: value for key, value in found.settings.items() if value != getattr(now, key)}
+    if now.packing is None and is_new and source.data.is_packed:
+        changed["packing"] = True
+    elif now.packing is None and not is_new and not source.data.needs_table:
+        changed["packing"] = False  # Even if its files are chats that `prepare` wrote.
     return found._replace(settings=changed)
 
 
@@ -96,16 +102,13 @@ def _for_a_new_start(
     data: CoreData, finder: Finder, paths: list[str] | None, masks: list[str] | None
 ) -> FoundData:
     """The run's own files are a place to start, where no data need be opened to name them."""
-    settings: Json = {"packing": True} if data.is_packed else {}
     lacks_masks = data.dataset.label_mask_paths and not (masks or data.masks)
     if paths is None and data.paths and not (data.is_mixture or lacks_masks):
         paths = finder.places(data.paths)
     if masks is None and data.masks:
         masks = finder.places(data.masks)
-    notes = ["It packed its documents, so data.packing is on."] if data.is_packed else []
-    if lacks_masks:
-        notes.append("It had label masks. Name those of your data as data.label_mask_paths.")
-    return FoundData(settings | {"label_mask_paths": masks, "paths": paths}, notes)
+    note = "It had label masks. Name those of your data as data.label_mask_paths."
+    return FoundData({"label_mask_paths": masks, "paths": paths}, [note] if lacks_masks else [])
 
 
 def _to_go_on(
