@@ -38,7 +38,16 @@ from olmo_resume.launch.attempt import GOES_ON, PAUSE, Attempt
 from olmo_resume.launch.coordinator import SECONDS_TO_REPORT
 from olmo_resume.launch.endpoint import Endpoint
 from olmo_resume.launch.forks import ForkServer, Rank
-from olmo_resume.launch.protocol import WOULD_RECUR, Node, Order, Outcome, Phase, Policy, Work
+from olmo_resume.launch.protocol import (
+    WOULD_RECUR,
+    Node,
+    Order,
+    Outcome,
+    Phase,
+    Policy,
+    Work,
+    has_saved,
+)
 from olmo_resume.launch.rendezvous import Membership, Stopwatch
 
 log = logging.getLogger(__name__)
@@ -280,13 +289,14 @@ class NodeAgent(SimpleElasticAgent):
                 "this node leaves the job. Check its GPUs and file systems."
             )
         self._report_work()
-        has_saved = self._outcome is not None and self._outcome.exit_code == GOES_ON
+        in_order = self._outcome is not None and self._outcome.exit_code == GOES_ON
+        may_leave = in_order and has_saved(membership.report.work.status) and not parts.hosts
         signalled = parts.received() is not None
         membership.update(
             done_with=self._attempts.order.attempt,
             left_out=left_out.left_out(parts.config.save_folder) if parts.config else {},
             signalled=signalled,
-            gone=signalled and has_saved and not parts.hosts,
+            gone=signalled and may_leave,
         )
         self._attempts.leaving = membership.report.gone
 

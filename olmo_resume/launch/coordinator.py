@@ -7,7 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from olmo_resume.launch.attempt import GOES_ON, Interruption, Kind, Moment
-from olmo_resume.launch.protocol import WOULD_RECUR, Node, Order, Outcome, Phase, Policy, Report
+from olmo_resume.launch.protocol import (
+    WOULD_RECUR,
+    Node,
+    Order,
+    Outcome,
+    Phase,
+    Policy,
+    Report,
+    has_saved,
+)
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +38,13 @@ def line_up(last: Sequence[Node], available: Sequence[Node], host: Node) -> list
     """
 
     def by_name(node: Node) -> list[str]:
-        return [part.zfill(20) for part in re.split(r"(\d+)", node.name)]
+        return [part.zfill(20) for part in re.split(r"(\d+)", node.name)] + [node.id]
 
-    new = sorted((node for node in available if node not in last), key=by_name)
+    present = set(available)
+    new = sorted(present - set(last), key=by_name)
     lineup = []
     for node in last:
-        if node in available:
+        if node in present:
             lineup.append(node)
         elif new:
             lineup.append(new.pop(0))
@@ -167,6 +177,7 @@ class Coordinator:
     def _follow_attempt(self) -> None:
         if self._judged:
             return
+        outcomes = self._outcomes()
         for node in self.order.active:
             report = self._reports[node.id]
             if (work := report.work).attempt == self.order.attempt:
@@ -175,7 +186,9 @@ class Coordinator:
                 if work.last_step and node == self.order.active[0]:
                     self._last_step, self._stepped = work.last_step, True
                     self._unrecorded.clear()
-            if report.gone and node not in self._outcomes():
+            if node in outcomes and outcomes[node].exit_code == 0:
+                continue  # Its work is done, whatever becomes of it.
+            if report.gone and node not in outcomes:
                 self._losses.setdefault(node, ("its agent has given up", self._now))
             elif node.id in self._lost and not report.gone:
                 self._losses.setdefault(node, (self._lost[node.id], self._now))
@@ -236,7 +249,7 @@ class Coordinator:
             self._end(1)  # Its time is up, and its uploads are for the next job.
         elif self._losses or failures:
             self._note_failure(failures)
-        elif self._host_is_signalled:
+        elif self._host_is_signalled and has_saved(status):
             self._end(1 if status and status.exit_code else 0)
         else:
             self._note_orderly_end()

@@ -45,9 +45,9 @@ def leave_out(run_folder: str | Path, name: str, reason: str) -> None:
 def left_out(run_folder: str | Path) -> dict[str, str]:
     """Each node's name, with the reason."""
     found = {}
-    for path in Path(run_folder, FOLDER).glob("*.txt"):
+    for path in Path(run_folder, FOLDER).glob("[!.]*"):
         reason = ""
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
             reason = file.readline(1000).strip()
-        found[unquote(path.stem)] = reason or "no reason is recorded"
+        found[unquote(path.name.removesuffix(".txt"))] = reason or "no reason is recorded"
     return found

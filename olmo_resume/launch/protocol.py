@@ -15,6 +15,11 @@ from olmo_resume.launch.attempt import Interruption, Moment, Status
 WOULD_RECUR = (2, 3)  # The exit codes of faults that another attempt would meet too.
 
 
+def has_saved(status: Status | None) -> bool:
+    """Of ranks that ended in good order. After a pause, only the agents' memory has their step."""
+    return status is None or status.state == "preempted"
+
+
 class Node(NamedTuple):
     id: str  # New for each agent.
     name: str  # The same from job to job.

@@ -137,7 +137,8 @@ class Host:
     def _why_lost(self, each: str, now: float) -> str | None:
         silence = now - self._heard[each][1]
         is_due = now - self._probed_at.get(each, 0.0) > _SECONDS_BEFORE_PROBING
-        if each not in self._dead and silence > _SECONDS_BEFORE_PROBING and is_due:
+        is_in_doubt = _SECONDS_BEFORE_PROBING < silence <= self._policy.silence_seconds
+        if is_in_doubt and is_due and each not in self._dead:
             self._probed_at[each] = now
             node = self._reports[each].node
             threading.Thread(target=self._probe, args=[node], daemon=True).start()

@@ -33,11 +33,15 @@ class Snapshots:
     """
 
     def __init__(self, job: "Job") -> None:
-        self._job, self._interval = job, job.first_stage.config.recovery.interval
+        self._job = job
         self._last_step: int | None = None
         self._last_at = self._cost_seconds = 0.0
         self._gap = self._next_look = 1  # In steps after the last.
         self._waits_for_a_save = False  # After one has failed, as for want of memory.
+
+    @property
+    def _interval(self) -> int | str | None:
+        return self._job.trainer.config.recovery.interval
 
     @property
     def _is_on(self) -> bool:
@@ -114,7 +118,7 @@ class RecoveryLog(Callback):
         if self._first_step is not None:
             return
         job, self._first_step = self._job, number
-        is_on = job.first_stage.config.recovery.interval is not None
+        is_on = job.trainer.config.recovery.interval is not None
         if is_on and self._source == "disk" and attempt.trained_before():
             why = job.store.snapshot_problem or "the nodes hold no snapshot that is as recent"
             job.recorder.warn("The job goes on from the disk, at step %d: %s.", number, why)

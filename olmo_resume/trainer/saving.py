@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from olmo_resume.checkpoint.layout import SIDECAR, UNSHARDED
 from olmo_resume.checkpoint.source import Description
-from olmo_resume.config import config_to_dict
+from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.duration import parse_seconds
 from olmo_resume.data.order import EpochOrder
 from olmo_resume.engine.stateful import Stateful, save_parts
@@ -30,6 +30,7 @@ class Checkpointer:
         self.saved: Progress | None = None  # The last position that the folder has a checkpoint of.
         self._deadline = math.inf
         self._snapshots = Snapshots(job)
+        self._stored: tuple[TrainConfig, dict[str, Any]] | None = None
 
     def start_clock(self) -> None:
         if (every := self._job.trainer.config.save_every) is not None:
@@ -165,6 +166,13 @@ class Checkpointer:
         job.users.before_save(job.state.progress.step)
         return self.describe(probe=probe)
 
+    def _stored_config(self) -> dict[str, Any]:
+        """Made once a stage: it would be half of a small model's wait for a snapshot."""
+        config = self._job.trainer.config
+        if self._stored is None or self._stored[0] is not config:
+            self._stored = config, config_to_dict(config)
+        return self._stored[1]
+
     def describe(self, *, probe: bool = False) -> Description:
         """Everything but the tensors. With `probe`, also what the next step will begin with."""
         job, trainer, state = self._job, self._job.trainer, self._job.state
@@ -191,7 +199,7 @@ class Checkpointer:
         return Description(
             progress=state.progress,
             run_id=state.run_id,
-            config=config_to_dict(trainer.config),
+            config=self._stored_config(),
             data=trainer.data.describe().to_json(),
             environment=dict(job.environment),
             parts=parts,

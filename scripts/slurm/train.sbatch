@@ -19,7 +19,7 @@
 set -uo pipefail
 
 # For srun: the other nodes go on when one fails, or its task ends.
-step_options=(--no-kill --wait=0)
+step_options=(--no-kill --wait=0 --overlap)
 
 # One task of an array has the array's id, by which Slurm's commands would act on them all.
 this_job() { echo "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_JOB_ID:+_$SLURM_ARRAY_TASK_ID}"; }
@@ -62,6 +62,30 @@ choose_endpoint() {
     : "${MASTER_ADDR:=$(retry scontrol show node "$node" | field NodeAddr)}"
     : "${MASTER_PORT:=$((20000 + (SLURM_JOB_ID * 7 + ${SLURM_RESTART_COUNT:-0}) % 10000))}"
     export MASTER_ADDR=${MASTER_ADDR:-$node} MASTER_PORT
+}
+
+# Under --no-kill, Slurm does not requeue a job that loses the node of its script. This does, from
+# another node: when it next looks, or when Slurm ends the job.
+guard() {
+    local node=$1 job=$2 only_once=$3 last=false
+    trap '' USR1
+    trap last=true TERM
+    until $last; do
+        sleep 30 &
+        wait $!
+        if [[ $(scontrol show node "$node" | field State) == *DOWN* ]]; then
+            mkdir "$only_once" && retry scontrol requeue "$job"
+            return
+        fi
+    done
+}
+
+start_guards() {
+    local count=$((SLURM_JOB_NUM_NODES > 3 ? 3 : SLURM_JOB_NUM_NODES - 1))
+    srun --nodes="$count" --ntasks="$count" --exclude="$SLURMD_NODENAME" "${step_options[@]}" \
+        bash -c "$(declare -f field retry guard); guard \"\$@\"" guard "$SLURMD_NODENAME" \
+        "$(this_job)" "$OLMO_RESUME_JOB_FOLDER/requeued.${SLURM_RESTART_COUNT:-0}" &>/dev/null &
+    disown
 }
 
 # srun waits for frozen nodes too. This ends it soon after the first node has ended, or gone quiet.
@@ -112,10 +136,10 @@ launch() {
         watcher=$!
     fi
     while kill -0 "$step" 2>/dev/null; do
-        wait "$step" # Returns early after each trap.
+        wait "$step" 2>/dev/null # Returns early after each trap.
     done
     trap '' USR1 TERM
-    wait "$step"
+    wait "$step" 2>/dev/null
     local code=$?
     [[ -n $watcher ]] && disown "$watcher" && kill -KILL "$watcher" 2>/dev/null
     # srun's code is the worst of any node, and the job may have outlived some.
@@ -176,6 +200,7 @@ main() {
     say "attempt $attempt on $SLURM_JOB_NODELIST"
     export OLMO_RESUME_STATUS_FILE=$OLMO_RESUME_JOB_FOLDER/status.0.json
     choose_endpoint
+    ((nodes > 1)) && start_guards
     # Slurm starts every node, and adds none later.
     local options=(--nnodes="${MIN_NODES:-$fewest}:$nodes" --last-call=300 --wait-for-nodes=15
         --rdzv-endpoint="$MASTER_ADDR:$MASTER_PORT" --max-idle="${MAX_IDLE:-0.4}"

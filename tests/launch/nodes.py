@@ -11,6 +11,8 @@ from olmo_resume.runs import history
 from tests.deadlines import until
 from tests.runs import Lab
 
+SABOTAGED = f"--script={Path(__file__).with_name('sabotaged.py')}"
+
 
 def sabotaged_lab(folder, **changes):
     """A lab whose runs meet the faults that `Nodes.plant` leaves."""
@@ -60,7 +62,9 @@ class Nodes:
             arguments = ["launch", f"--rdzv-endpoint=127.0.0.1:{self.port}", str(self.lab.config)]
             arguments += [f"--save_folder={self.run}", *self.words, *words]
             variables = {"OLMO_RESUME_NODE": name}
-            self.jobs[name] = LocalJob(1, main, arguments, log=self.log, environment=variables)
+            self.jobs[name] = LocalJob(
+                1, main, arguments, log=self.log, folder=self.lab.folder, environment=variables
+            )
             if len(self.jobs) == 1:
                 until(lambda: self._is_listening() or not self.host.running, self.output)
 
@@ -83,6 +87,7 @@ class Nodes:
         self.signal_all(name, signal.SIGCONT)
 
     def plant(self, name, place, action):
+        (self.lab / "faults").mkdir(exist_ok=True)
         draft = self.lab / "fault"
         draft.write_text(action)
         return draft.rename(self.lab / "faults" / f"{name}.{place}")

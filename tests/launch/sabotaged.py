@@ -1,11 +1,13 @@
 """An entry script, whose trainer also meets faults in places that no user's callback sees."""
 
+import math
+import os
 import sys
 from pathlib import Path
 
-from olmo_resume import train
 from olmo_resume.trainer.job import Extension
 from tests.launch.faults import meet
+from tests.trainer import faults
 from tests.trainer.faults import after
 
 
@@ -21,7 +23,9 @@ class Sabotage(Extension):
             after(job.store, "save", lambda *_: self._meet("save"))
         elif stepper.config.optimizer != job.built.config.optimizer:
             self._meet("stage")
+        after(stepper, "read", lambda *_: job.state.steering.rollbacks and self._meet("rollback"))
         after(stepper, "read", lambda *_: self._meet("step"))
+        after(stepper, "read", lambda *_: self._meet(f"step{job.state.progress.step + 1}"))
         return stepper
 
     def _meet(self, place):
@@ -29,4 +33,7 @@ class Sabotage(Extension):
 
 
 if __name__ == "__main__":
-    sys.exit(train.main(extensions=[Sabotage(Path(sys.argv[1]).parent)]))
+    if "BAD_BATCH" in os.environ:
+        faults.poison(int(os.environ["BAD_BATCH"]), math.nan)
+    faults.plant(Sabotage(Path(sys.argv[1]).parent))
+    sys.exit(faults.main(sys.argv[1:]))

@@ -9,12 +9,11 @@ from collections import Counter
 from pathlib import Path
 
 from olmo_resume.checkpoint.layout import local_steps
-from tests.launch.nodes import Nodes, family_of, is_running, sabotaged_lab
+from tests.launch.nodes import SABOTAGED, Nodes, family_of, is_running, sabotaged_lab
 from tests.runs import assert_same_run
 
 PLACES = ("stage", "snapshot", "save", "recovery", "step")
 SAVE_INTERVAL, STAGE_STEPS = 5, 12
-_SCRIPT = Path(__file__).with_name("sabotaged.py")
 
 
 def usage(pid):
@@ -95,7 +94,7 @@ def soak_one_job(folder, *, failures, seed, hybrid):
         reduce_group_size=1,
         global_train_batch_size=6,
     )
-    began, words = time.monotonic(), ("--nnodes=1:3", "--node-timeout=3", f"--script={_SCRIPT}")
+    began, words = time.monotonic(), ("--nnodes=1:3", "--node-timeout=3", SABOTAGED)
     with Nodes(lab, "run", *words) as nodes:
         soak = Soak(nodes, seed, stages[-1]["at"])
         nodes.start(*soak.names)

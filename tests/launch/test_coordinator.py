@@ -203,3 +203,12 @@ def test_a_run_that_was_stopped_is_not_trained_on_after_a_failure():
     job.work("a", status=Status("stopped", 5, "the file STOP", None), outcome=Outcome(0))
     job.lose("b")
     assert job.end == (0, "")
+
+
+def test_a_signal_during_a_pause_ends_the_job_only_once_it_has_saved():
+    job = Job("ab")
+    job.change("a", signalled=True)
+    for state, end in (("running", None), ("preempted", (0, ""))):
+        job.work("a", status=Status(state, 5, None, None))
+        job.end_in_order()
+        assert job.end == end

@@ -8,7 +8,7 @@ import pytest
 
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.commands.main import main
-from olmo_resume.launch.left_out import leave_out
+from olmo_resume.launch.left_out import leave_out, left_out
 from olmo_resume.runs import history
 from tests.deadlines import until
 from tests.launch.nodes import Nodes, family_of, is_running, sabotaged_lab
@@ -203,3 +203,14 @@ def test_hung_and_frozen_ranks_are_named_and_the_hosts_loss_ends_the_others(lab)
 def test_a_mistaken_option_is_named(capsys, words, message):
     assert main(["launch", words, "config.yaml"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_node_is_left_out_by_any_file_of_its_name(tmp_path):
+    leave_out(tmp_path, "gpu1.lab@::1:0,1#2/", "it is wrong")
+    (tmp_path / "left-out/gpu2.lab").touch()
+    (tmp_path / "left-out/gpu3.txt").write_bytes(b"\xef\xbb\xbfits fan\r\n")
+    assert left_out(tmp_path) == {
+        "gpu1.lab@::1:0,1#2/": "it is wrong",
+        "gpu2.lab": "no reason is recorded",
+        "gpu3": "its fan",
+    }

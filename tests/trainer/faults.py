@@ -23,6 +23,10 @@ def main(argv):
     return train.main(argv, extensions=_planted)
 
 
+def plant(extension):
+    _planted.append(extension)
+
+
 def after(owner, name, then):
     """Call `then(*arguments)` after each call of the owner's function."""
     original = getattr(owner, name)

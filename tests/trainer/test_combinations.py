@@ -12,6 +12,7 @@ from itertools import combinations
 
 import pytest
 
+from tests.launch.nodes import SABOTAGED, Nodes
 from tests.runs import Lab, assert_same_run, merged, write_tokens
 from tests.trainer import faults
 from tests.trainer.mixes import cover_all_pairs, pairs_of, settings_by_key
@@ -189,3 +190,23 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, number):
             job("stopped", *layout, f"--stop_at={step}", ranks=ranks)
     job("stopped")
     assert_same_run(lab / "straight", lab / "stopped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hybrid", [False, True])
+def test_the_largest_mixes_recover_under_launch(tmp_path, monkeypatch, hybrid):
+    """The kill just after the rollback finds a snapshot of the branch that was given up."""
+    names = [mix for mix in mixes() if "context parallelism" not in mix][hybrid]
+    base = {"max_duration": STEPS, "spikes": {"action": "rollback", "rollback_steps": 3}}
+    lab = Lab(tmp_path, **reduce(merged, (FEATURES[name] for name in names), base))
+    write_tokens(lab / "held.npy", 8, seed=9)
+    lab.resume("straight", work=partial(train, 9, None), ranks=1, folder=tmp_path)
+    monkeypatch.setenv("BAD_BATCH", "9")
+    layout = ["--fsdp.sharding_strategy=HYBRID_SHARD"] if hybrid else []
+    with Nodes(lab, "run", "--nnodes=1:2", "--recovery.interval=1", SABOTAGED, *layout) as nodes:
+        nodes.plant("a", "rollback", "kill")
+        nodes.plant("b", "step14", "kill-node")
+        nodes.start("a", "b")
+        assert nodes.end("a") == [0]
+        assert [event["source"] for event in nodes.events("recovery")] == ["disk", "memory"]
+    assert_same_run(lab / "straight", lab / "run")

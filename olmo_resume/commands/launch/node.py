@@ -185,7 +185,8 @@ def _join(
         _check_settings(settings, hosts_settings)
         address = options.local_address or endpoint.own_address()
         snapshots = SnapshotServer(endpoint.listen(0, address), token, options.snapshot_bytes)
-        ranks = options.ranks or torch.cuda.device_count() or 1
+        is_single = config is not None and config.distributed_strategy == "single"
+        ranks = options.ranks or (1 if is_single else torch.cuda.device_count() or 1)
         node = Node(uuid.uuid4().hex, name, address, snapshots.port, ranks)
         host = None
         if hosts:
