@@ -70,7 +70,7 @@ class Run(NamedTuple):
     rows: int
 
 
-class Piece(NamedTuple):
+class SavedRows(NamedTuple):
     """The rows of a tensor that one rank saved."""
 
     rank: int
@@ -87,12 +87,12 @@ class Manifest:
     runs: dict[str, list[Run]]
     files: list[FileEntry]  # By rank.
 
-    def pieces(self, name: str, start: int, stop: int) -> Iterator[Piece]:
+    def pieces(self, name: str, start: int, stop: int) -> Iterator[SavedRows]:
         """The saved pieces that overlap these rows, at a cost that ignores all the others."""
         row = 0
         for first_rank, ranks, rows in self.runs[name] if start < stop else ():
             for index in range(max((start - row) // rows, 0), min(-((row - stop) // rows), ranks)):
-                yield Piece(first_rank + index, row + index * rows, rows)
+                yield SavedRows(first_rank + index, row + index * rows, rows)
             row += ranks * rows
 
     def encode(self) -> bytes:

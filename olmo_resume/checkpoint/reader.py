@@ -15,7 +15,7 @@ from olmo_resume.checkpoint.catalog import Entry
 from olmo_resume.checkpoint.manifest import (
     FORMAT,
     Manifest,
-    Piece,
+    SavedRows,
     read_manifest,
     row_layout,
     shard_name,
@@ -31,7 +31,7 @@ class Read(NamedTuple):
     """Bytes of a saved piece, from `skip_bytes` on, that fill `target`."""
 
     name: str
-    piece: Piece
+    piece: SavedRows
     skip_bytes: int
     target: Tensor
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import xxhash
 
 from olmo_resume.checkpoint import blobs
-from olmo_resume.checkpoint.manifest import Manifest, Piece, checksum
+from olmo_resume.checkpoint.manifest import Manifest, SavedRows, checksum
 from olmo_resume.errors import DamagedCheckpointError
 from olmo_resume.storage.files import is_url
 from olmo_resume.storage.safetensors import TensorRange, read_header
@@ -177,7 +177,7 @@ class ShardFile:
             return found
         raise blobs.damaged(self.location, f"does not hold {name!r} as the manifest describes it")
 
-    def offset_of(self, name: str, piece: Piece) -> int:
+    def offset_of(self, name: str, piece: SavedRows) -> int:
         spec = self._manifest.specs[name]
         return self._find(name, spec.dtype, spec.shape and (piece.rows, *spec.shape[1:])).start
 

@@ -11,8 +11,8 @@ from olmo_resume.config.in_force import StageConfig
 from olmo_resume.data.mixture.listing import instances_in_use
 from olmo_resume.data.order import locate
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.course import moves_the_schedule
 from olmo_resume.optim.schedule import last_step
+from olmo_resume.optim.stage_schedules import moves_the_schedule
 from olmo_resume.resume.compare import Candidate, Continuation, Difference, continuation_of
 from olmo_resume.resume.decide import FolderPlan, Origin, Place, Situation, decide, still_holds
 from olmo_resume.resume.stages import refuse_overruled_files

@@ -5,8 +5,8 @@ import pytest
 
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule, last_step, spans
+from olmo_resume.optim.stage_schedules import check_schedules
 from olmo_resume.progress import Progress
 
 
@@ -139,7 +139,7 @@ def test_a_batch_size_that_rises_within_a_decay_acts_as_an_override_does(duratio
     assert rates[:90] == rates_of(wsd(duration, **scheduler))[:90]
     assert rates[-2] > rates[-1] == 0
     with pytest.raises(ConfigError, match=r"would jump .* after step 90, .* to stages\[0\]"):
-        check_course(config, Progress(), None)
+        check_schedules(config, Progress(), None)
 
 
 @pytest.mark.parametrize("scheduler", [{}, {"name": "linear_with_warmup", "alpha_f": 0.2}])
@@ -149,11 +149,11 @@ def test_a_stage_that_only_extends_the_run_is_refused_and_each_way_on_works(sche
         return wsd(100, [stage], **{"name": "cosine_with_warmup", "alpha_f": 0.1} | scheduler)
 
     with pytest.raises(ConfigError, match="end moves from 100 to 400 steps") as refusal:
-        check_course(extended({}), Progress(), None)
+        check_schedules(extended({}), Progress(), None)
     rises = []
     for key, value in re.findall(r"`(\S+): (\S+)`", str(refusal.value)):
         config = extended({key: json.loads(value)})
-        assert check_course(config, Progress(), None) == []
+        assert check_schedules(config, Progress(), None) == []
         rises.append(rates_of(config)[100] / rates_of(config)[99])
     assert rises[:2] == pytest.approx([1, 1], rel=0.01) and rises[2] > 4
 
@@ -164,17 +164,17 @@ def test_a_cooldown_does_not_begin_by_raising_the_rate():
         return wsd(100, [{"at": 50, "set": cooldown | more}], name="linear_with_warmup")
 
     with pytest.raises(ConfigError, match="the cooldown begins at the peak") as refusal:
-        check_course(cooled({}), Progress(), None)
+        check_schedules(cooled({}), Progress(), None)
     (key, rate), _ = re.findall(r"`(\S+): (\S+)`", str(refusal.value))
     config = cooled({key: float(rate)})
-    assert check_course(config, Progress(), None) == []
+    assert check_schedules(config, Progress(), None) == []
     assert rates_of(config)[50] == pytest.approx(0.9 * rates_of(config)[49], rel=1e-4)
 
 
 def test_a_decay_does_not_begin_only_to_return_to_the_peak():
     stages = [{"at": 50, "set": {"global_train_batch_size": 8}}]
     config = wsd(100, stages, units="tokens", t_decay=800)
-    assert set(rates_of(config)[:80]) == {1} and not check_course(config, Progress(), None)
+    assert set(rates_of(config)[:80]) == {1} and not check_schedules(config, Progress(), None)
 
 
 def test_wsd_with_no_warmup_starts_at_the_full_rate():

@@ -16,8 +16,8 @@ from olmo_resume.commands.main import main as command
 from olmo_resume.commands.verify.runs import verify
 from olmo_resume.config import config_from_dict
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.course import check_course
 from olmo_resume.optim.schedule import Schedule
+from olmo_resume.optim.stage_schedules import check_schedules
 from olmo_resume.progress import Progress
 from tests.runs import SETTINGS, Lab, assert_same_run, merged
 from tests.trainer import faults
@@ -133,7 +133,7 @@ def test_verify_crosses_a_stage_that_has_its_own_save_interval(lab):
 def test_a_stage_that_the_run_never_trains_in_is_named():
     def check(at, **settings):
         stages = [{"at": 5, "set": FIRST}, {"at": at, "set": settings}]
-        return check_course(config_from_dict(SETTINGS | {"stages": stages}), Progress(), None)
+        return check_schedules(config_from_dict(SETTINGS | {"stages": stages}), Progress(), None)
 
     assert check(29, max_grad_norm=2) == check(30, max_duration=31) == []
     for at in (30, 31, "1e6T"):
@@ -147,8 +147,8 @@ def test_a_cooldown_is_told_of_a_stage_that_would_undo_its_schedule():
     scheduler = {"name": "wsd", "t_warmup": 0, "t_decay": 10}
     config = config_from_dict(SETTINGS | {"stages": stages, "scheduler": scheduler})
     trunk, now = Schedule(config_from_dict(SETTINGS), 30), Progress(20)
-    assert check_course(config, now, None) == []
-    assert "stages[0] changes the schedule again" in check_course(config, now, None, 0, trunk)[0]
+    assert check_schedules(config, now, None) == []
+    assert "stages[0] changes the schedule again" in check_schedules(config, now, None, 0, trunk)[0]
 
 
 def test_a_later_stages_decay_that_cannot_fit_is_refused_at_the_first_start(lab):

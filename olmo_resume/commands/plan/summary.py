@@ -15,9 +15,9 @@ from olmo_resume.config.validate import notices, obstacles
 from olmo_resume.data.defaults import with_data_defaults
 from olmo_resume.data.mixture.listing import instances_in_use
 from olmo_resume.model.sizes import active_parameter_count, flops_per_token, parameter_shapes
-from olmo_resume.optim.course import check_course, rate_of, tokens_by
 from olmo_resume.optim.groups import parameter_groups
 from olmo_resume.optim.schedule import Span, last_step, spans
+from olmo_resume.optim.stage_schedules import check_schedules, rate_of, tokens_by
 from olmo_resume.progress import Progress
 
 # Their resolvers look at the cluster's disks and buckets, and no figure here depends on them.
@@ -61,7 +61,7 @@ def plan(
     ]
     if instances is not None and instances < batch_size:
         notes.append(f"Before training: the data's {instances} instances do not fill one batch.")
-    notes += check_course(config, Progress(), instances)
+    notes += check_schedules(config, Progress(), instances)
     sources, of_sources = plan_sources(config, instances, sizes)
     packing, of_packing = plan_packs(config, sizes)
     notes += [*of_sources, *of_packing]

@@ -25,7 +25,7 @@ _PLACES = [re.compile(each) for each in (r"(?<=\S)\s", r"(?<=\w)\W|(?<=[^\w\s])\
 _SPACES, _LONGEST_WORD = [re.compile(r"(?<=\S) ")], 1 << 20
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     text: str
     overlap_tokens: int
     ends_document: bool
@@ -46,7 +46,7 @@ class Cutter:
         self._encode, self._overlap = encode, max(128, 2 * longest_token)
         self._validation, self._eos_text = validation, eos_text
 
-    def pieces(self, fragments: Iterable[Fragment], tally: FileRead) -> Iterator[Piece]:
+    def pieces(self, fragments: Iterable[Fragment], tally: FileRead) -> Iterator[TextPiece]:
         """Also count the documents into `tally`."""
         size = max(PIECE, 2 * self._overlap)
         pending, overlap_tokens, search, held_out, quotes = "", 0, size, None, False
@@ -58,7 +58,7 @@ class Cutter:
             while held_out is not None and len(pending) > search + _SEARCHED + self._overlap:
                 whole_words = self._keep_words and search - start < _LONGEST_WORD
                 if found := self._find_cut(pending, search, _SPACES if whole_words else _PLACES):
-                    yield Piece(pending[start : found[0]], overlap_tokens, False, held_out)
+                    yield TextPiece(pending[start : found[0]], overlap_tokens, False, held_out)
                     start, (search, overlap_tokens) = found[0] - self._overlap, found
                 elif search - start > UNCUT_LIMIT:
                     raise DataError(
@@ -68,7 +68,7 @@ class Cutter:
                 search += size
             pending, search = pending[start:], search - start
             if ends:
-                yield Piece(pending, overlap_tokens, True, bool(held_out))
+                yield TextPiece(pending, overlap_tokens, True, bool(held_out))
                 tally.documents += 1
                 tally.quoting_eos += quotes
                 pending, overlap_tokens, search, held_out, quotes = "", 0, size, None, False

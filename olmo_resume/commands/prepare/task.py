@@ -24,7 +24,7 @@ from olmo_resume.commands.prepare.documents import (
 from olmo_resume.commands.prepare.encoded import Counts, Stretch, count_in
 from olmo_resume.commands.prepare.inputs import Share
 from olmo_resume.commands.prepare.journal import Journal
-from olmo_resume.commands.prepare.pieces import Cutter, Piece
+from olmo_resume.commands.prepare.pieces import Cutter, TextPiece
 from olmo_resume.commands.prepare.progress import Meter, metering
 from olmo_resume.commands.prepare.records import Fragment, Row
 from olmo_resume.commands.prepare.templates import TemplateChoice
@@ -42,7 +42,7 @@ GROUP_CHARACTERS = max(1 << 19, _CORES << 16)
 
 
 class Group(NamedTuple):
-    pieces: list[Piece | Row]  # All of one kind.
+    pieces: list[TextPiece | Row]  # All of one kind.
     first_share: int
     share: int  # Where the last piece lies,
     done: int  # and how many of that share's pieces it completes.
@@ -145,7 +145,7 @@ class Task:
 
     def _pieces(
         self, documents: Iterator[Fragment | Row], tally: FileRead
-    ) -> Iterator[Piece | Row]:
+    ) -> Iterator[TextPiece | Row]:
         """Also count the documents into `tally`."""
         if (first := next(documents, None)) is None:
             return
@@ -171,7 +171,7 @@ class Task:
             mine = islice(self._pieces(fragments, tally), start, stop)
             for done, piece in enumerate(mine, start + 1):
                 pieces.append(piece)
-                size = len(piece.text) if isinstance(piece, Piece) else _size_of(piece.fields)
+                size = len(piece.text) if isinstance(piece, TextPiece) else _size_of(piece.fields)
                 characters += size + 64  # Many tiny documents take room too.
                 if characters >= GROUP_CHARACTERS:
                     yield Group(pieces, first, number, done)
@@ -205,7 +205,7 @@ class Task:
             pool.close(wait_seconds=60)  # Python must not exit while the tokenizer runs.
 
     def _ids(self, group: Group) -> Tokenized:
-        if isinstance(first := group.pieces[0], Piece):
+        if isinstance(first := group.pieces[0], TextPiece):
             return Tokenized(group, self._ids_of_text(group), {}, {})
         rows = cast(list[Row], group.pieces)
         if first.holds == "conversations":
@@ -217,7 +217,7 @@ class Task:
         return Tokenized(group, stretches, batch.omitted, batch.notes)
 
     def _ids_of_text(self, group: Group) -> list[Stretch]:
-        pieces = cast(list[Piece], group.pieces)
+        pieces = cast(list[TextPiece], group.pieces)
         try:
             encoded = self._encode([piece.text for piece in pieces])
         except ConfigError as error:

@@ -12,8 +12,8 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict, read_yaml
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
-from olmo_resume.optim.course import tokens_by
 from olmo_resume.optim.schedule import spans
+from olmo_resume.optim.stage_schedules import tokens_by
 from olmo_resume.progress import Progress
 from olmo_resume.runs import history
 from olmo_resume.runs.timeline import Timeline

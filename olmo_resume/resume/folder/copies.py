@@ -1,4 +1,4 @@
-"""A copy of a run's folder, which leaves the run's course while the original is still there.
+"""A copy of a run's folder, which goes its own way while the original is still there.
 
 The two have one id, so by default they would go on sharing their uploads and their W&B run.
 """

@@ -29,7 +29,7 @@ from olmo_resume.storage.files import redact, write_atomically
 logger = logging.getLogger(__name__)
 
 LABEL, REMOTE_LOGS = "log-branch.json", layout.LOGS
-_ENDINGS = {INDICES: "indices.jsonl", METRICS: "metrics.jsonl"}  # A piece is whole with the last.
+_ENDINGS = {INDICES: "indices.jsonl", METRICS: "metrics.jsonl"}  # A segment is whole with the last.
 _PIECE_NAME = re.compile(r"(([0-9a-f]{16})_(\w+)_([0-9]{1,18})_([0-9]{1,18}))\.metrics\.jsonl")
 _confirmed: set[str] = set()  # The uploads that this process knows to be whole.
 
@@ -46,7 +46,7 @@ class Label(NamedTuple):
         return tree.shared_steps(self.branch, other.branch)
 
 
-class Piece(NamedTuple):
+class LogSegment(NamedTuple):
     """Rows that are to be had: in a folder on a rank's disk, or uploaded if there is no rank."""
 
     rank: int | None
@@ -94,8 +94,8 @@ def rewind(log: RunLog, label: Label, tree: Tree, step: int, name: str) -> None:
         _write_label(log.folder, label)
 
 
-def _local_pieces(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator[Piece]:
-    yield from (Piece(rank, str(folder), span) for span in history.logged_steps(folder))
+def _local_pieces(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator[LogSegment]:
+    yield from (LogSegment(rank, str(folder), span) for span in history.logged_steps(folder))
     times = {each.name: each.time_ns for each in tree.branches if each.run == label.run}
     for aside in sorted(path.parent for path in (folder / ABANDONED).glob(f"*/{METRICS}")):
         theirs = _read_label(aside)
@@ -103,27 +103,27 @@ def _local_pieces(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator
             theirs = Label(label.run, tree.newest_at(label.run, times[aside.name]))
         for first, last in history.logged_steps(aside):
             last = int(min(last, label.shared_steps(theirs, tree)))
-            yield Piece(rank, str(aside), (first, last), aside=True)
+            yield LogSegment(rank, str(aside), (first, last), aside=True)
 
 
-def _remote_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:
-    pieces = []
+def _remote_pieces(url: str, label: Label, tree: Tree) -> list[LogSegment]:
+    segments = []
     for name in blobs.names_in(blobs.join(url, REMOTE_LOGS)):
         if match := _PIECE_NAME.fullmatch(name):
             last = min(int(match[5]), label.shared_steps(Label(match[2], match[3]), tree))
-            pieces.append(Piece(None, match[1], (int(match[4]), int(last))))
-    return pieces
+            segments.append(LogSegment(None, match[1], (int(match[4]), int(last))))
+    return segments
 
 
-def _share_out(missing: list[Span], rank: int, pieces: list[Piece]) -> list[Piece]:
+def _share_out(missing: list[Span], rank: int, segments: list[LogSegment]) -> list[LogSegment]:
     """Which rows to take from where. A live log comes first, then an upload, then `abandoned/`."""
-    taken, turn = [], random.Random(rank).sample(pieces, len(pieces))  # New nodes ask several.
-    for piece in sorted(turn, key=lambda p: (p.aside, p.rank is None, -p.span[1])):
-        if piece.aside or piece.rank != rank:
-            rest = without(missing, [piece.span])
+    taken, turn = [], random.Random(rank).sample(segments, len(segments))  # New nodes ask several.
+    for segment in sorted(turn, key=lambda p: (p.aside, p.rank is None, -p.span[1])):
+        if segment.aside or segment.rank != rank:
+            rest = without(missing, [segment.span])
             # One row early: a later job may have added to it the scores that a stop had cut off.
-            spans = [(max(a - 1, piece.span[0]), b) for a, b in without(missing, rest)]
-            taken += [piece._replace(span=span) for span in spans]
+            spans = [(max(a - 1, segment.span[0]), b) for a, b in without(missing, rest)]
+            taken += [segment._replace(span=span) for span in spans]
             missing = rest
     return taken
 
@@ -137,22 +137,24 @@ def fetch(
     if not world.any(bool(missing)):
         return
     with world.raise_on_all_ranks():
-        pieces = list(_local_pieces(folder, world.rank, label, tree)) if folder else []
-        pieces += _remote_pieces(url, label, tree) if url and world.rank == 0 else []
-    pieces = [piece for theirs in world.gather(pieces) for piece in theirs]
-    wanted = _share_out(missing, world.rank, pieces)
+        segments = list(_local_pieces(folder, world.rank, label, tree)) if folder else []
+        segments += _remote_pieces(url, label, tree) if url and world.rank == 0 else []
+    segments = [segment for theirs in world.gather(segments) for segment in theirs]
+    wanted = _share_out(missing, world.rank, segments)
     scratch = (folder or Path()) / f"{layout.FETCHING}logs"
     out, into = [], []
-    orders = world.gather([piece for piece in wanted if piece.rank is not None])
+    orders = world.gather([segment for segment in wanted if segment.rank is not None])
     with world.raise_on_all_ranks():
         for receiver, theirs in enumerate(orders):  # In one order on all ranks, as Exchange needs.
-            for piece, name in ((piece, name) for piece in theirs for name in (*_ENDINGS, EVENTS)):
-                if piece.rank == world.rank != receiver:
-                    path = Path(piece.location, name)
-                    start, size = jsonl.extent(path, None if name == EVENTS else piece.span)
+            for segment, name in (
+                (segment, name) for segment in theirs for name in (*_ENDINGS, EVENTS)
+            ):
+                if segment.rank == world.rank != receiver:
+                    path = Path(segment.location, name)
+                    start, size = jsonl.extent(path, None if name == EVENTS else segment.span)
                     out.append(Outgoing(receiver, size, partial(_read_at, path, start)))
-                elif piece.rank is not None and piece.rank != world.rank == receiver:
-                    into.append(Incoming(piece.rank, scratch / str(wanted.index(piece)) / name))
+                elif segment.rank is not None and segment.rank != world.rank == receiver:
+                    into.append(Incoming(segment.rank, scratch / str(wanted.index(segment)) / name))
         if wanted:
             shutil.rmtree(scratch, ignore_errors=True)
         for number in range(len(wanted)):
@@ -170,29 +172,29 @@ def _read_at(path: Path, start: int, offset: int, part: memoryview) -> None:
 
 
 def _take_in(
-    folder: Path, pieces: list[Piece], scratch: Path, rank: int, url: str, label: Label
+    folder: Path, segments: list[LogSegment], scratch: Path, rank: int, url: str, label: Label
 ) -> None:
     sources = [
-        (Path(piece.location) if piece.rank == rank else scratch / str(number), piece.span)
-        for number, piece in enumerate(pieces)
+        (Path(segment.location) if segment.rank == rank else scratch / str(number), segment.span)
+        for number, segment in enumerate(segments)
     ]
     event_logs = [history.read_events(folder)]
-    for piece, (source, _) in zip(pieces, sources, strict=True):
-        for name, ending in _ENDINGS.items() if piece.rank is None else ():
+    for segment, (source, _) in zip(segments, sources, strict=True):
+        for name, ending in _ENDINGS.items() if segment.rank is None else ():
             blobs.download(
-                blobs.join(url, REMOTE_LOGS, f"{piece.location}.{ending}"), source / name
+                blobs.join(url, REMOTE_LOGS, f"{segment.location}.{ending}"), source / name
             )
         event_logs.append(history.read_events(source))
-    if any(piece.rank is None for piece in pieces):
+    if any(segment.rank is None for segment in segments):
         event_logs.append(_remote_events(url, label.run))
     events = merge.events(*event_logs)
     write_atomically(folder / EVENTS, b"".join(map(jsonl.encode, events)))
     for name in _ENDINGS:
         merge.rows(folder / name, [(source / name, span) for source, span in sources])
-    for piece in pieces:  # Rows that are all back in the log are no longer abandoned.
-        if piece.rank == rank and history.logged_steps(Path(piece.location)) == [piece.span]:
+    for segment in segments:  # Rows that are all back in the log are no longer abandoned.
+        if segment.rank == rank and history.logged_steps(Path(segment.location)) == [segment.span]:
             for name in reversed(_ENDINGS):
-                Path(piece.location, name).unlink(missing_ok=True)
+                Path(segment.location, name).unlink(missing_ok=True)
 
 
 def read_uploaded(url: str, run: str, name: str) -> bytes:
@@ -209,10 +211,10 @@ def _remote_events(url: str, run: str) -> list[jsonl.Record]:
     return events
 
 
-def _trusted_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:
-    """The uploaded rows. A kill may have come before the last piece was confirmed."""
-    pieces = _remote_pieces(url, label, tree)
-    newest = max(pieces, key=lambda piece: piece.span[1], default=None)
+def _trusted_pieces(url: str, label: Label, tree: Tree) -> list[LogSegment]:
+    """The uploaded rows. A kill may have come before the last segment was confirmed."""
+    segments = _remote_pieces(url, label, tree)
+    newest = max(segments, key=lambda segment: segment.span[1], default=None)
     if newest and newest.span[0] <= newest.span[1]:
         location = blobs.join(url, REMOTE_LOGS, f"{newest.location}.{_ENDINGS[METRICS]}")
         if location not in _confirmed:
@@ -220,10 +222,10 @@ def _trusted_pieces(url: str, label: Label, tree: Tree) -> list[Piece]:
             if rest or not lines or not all(map(jsonl.decode, lines)):
                 logger.warning("%s is damaged, and is replaced.", redact(location))
                 remote.delete(location)
-                pieces.remove(newest)
+                segments.remove(newest)
             else:
                 _confirmed.add(location)
-    return pieces
+    return segments
 
 
 def upload(folder: Path, url: str, whole_files: tuple[str, ...], step: int) -> None:
@@ -241,7 +243,7 @@ def upload(folder: Path, url: str, whole_files: tuple[str, ...], step: int) -> N
 
     with tempfile.TemporaryDirectory(dir=folder, prefix=".copy-") as scratch:
         copy = Path(scratch, "log")
-        for first, last in without(logged, [piece.span for piece in there]):
+        for first, last in without(logged, [segment.span for segment in there]):
             if any(a < first <= b for a, b in logged):
                 first -= 1  # See `_share_out`.
             for name, ending in _ENDINGS.items():

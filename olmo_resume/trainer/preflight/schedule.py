@@ -6,8 +6,8 @@ from contextlib import suppress
 from olmo_resume.config import config_from_dict
 from olmo_resume.data.mixture.listing import instances_in_use
 from olmo_resume.errors import ConfigError
-from olmo_resume.optim.course import check_course, refuse_a_jump
 from olmo_resume.optim.schedule import Schedule, spans
+from olmo_resume.optim.stage_schedules import check_schedules, refuse_a_jump
 from olmo_resume.resume.compare import Continuation
 from olmo_resume.resume.saved import SavedRun
 from olmo_resume.trainer.state import Timetable
@@ -21,7 +21,7 @@ def check_schedule(
     """Check this stage and each to come. `replaces` is the checkpoint, if its schedule differs."""
     config, instances, now = timetable.config, timetable.instances, timetable.next_start
     before = _schedule_of(replaces, instances)
-    for warning in check_course(config, now, instances, stage, before):
+    for warning in check_schedules(config, now, instances, stage, before):
         warn("%s", warning)
     if before and config.scheduler.name == "wsd":
         _warn_of_a_rise(before, timetable, warn)

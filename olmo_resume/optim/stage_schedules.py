@@ -17,7 +17,7 @@ def moves_the_schedule(config: TrainConfig, keys: Iterable[str]) -> bool:
     return any(key.startswith(("scheduler.", *moves_decay)) for key in keys)
 
 
-def check_course(
+def check_schedules(
     config: TrainConfig,
     now: Progress,
     instances: int | None,
