@@ -16,6 +16,8 @@ from olmo_resume.distributed.shards import Shard
 from olmo_resume.storage.files import is_url, redact
 from olmo_resume.storage.threads import in_threads
 
+NO_CHECKSUMS = "Its tensors have no checksums, so damaged bytes cannot be detected."
+
 
 @dataclass(frozen=True)
 class Piece:

@@ -14,6 +14,7 @@ Values = Mapping[str, Any]
 _UNSTATED = object()
 # Between two jobs that both keep the portable promise, these change no bit.
 LAYOUT = ("fsdp.sharding_strategy", "fsdp.hybrid_sharding_num_model_replicas", "expert_parallel")
+VOCABULARY = ("model.vocab_size", "model.embedding_size")
 
 
 class Change(NamedTuple):
@@ -21,6 +22,11 @@ class Change(NamedTuple):
     old: Any
     new: Any
     kind: str  # One of fields.KINDS.
+
+    @property
+    def widens_vocabulary(self) -> bool:
+        """Such a change makes no other model, since a load adds the rows."""
+        return self.key in VOCABULARY and (self.new or 0) > (self.old or 0)
 
 
 def compare(old: Values, new: Values) -> list[Change]:

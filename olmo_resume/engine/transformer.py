@@ -203,9 +203,16 @@ class TransformerEngine(Engine[Optimizer]):
         """Call it after each change to the weights or the optimizer, but for an update."""
         self._share_digests(self.local_digests())
 
+    def digests_less(self, local: Tensor) -> dict[str, str]:
+        """The last digests without some rows, of whose own this rank has the parts `local`."""
+        return self._digests_of(self.digests.local - local).get()
+
     def _share_digests(self, local: Tensor) -> None:
+        self.digests = self._digests_of(local)
+
+    def _digests_of(self, local: Tensor) -> Digests:
         counts, replicas = self.optimizer.state_dict(), self.plan.layout.replicas
-        self.digests = Digests(local, self._spoiled, counts, self.world, replicas)
+        return Digests(local, self._spoiled, counts, self.world, replicas)
 
     def check_memory(self) -> None:
         """Compare the state with its digests, without a wait. Later `digests` carry the verdict."""

@@ -13,6 +13,7 @@ from olmo_resume.errors import ConfigError
 
 # Values drawn from one key. Changing this changes the first weights of every run.
 _VALUES_PER_KEY = 1 << 18
+_NEW_ROWS_SPREAD = 0.01  # Of the old rows'. It tells new tokens apart, also in bf16.
 
 
 def initial_rows(
@@ -34,6 +35,17 @@ def initial_rows(
         low, high = max(first, start), min(last, stop)
         torch.mul(drawn[low - first : high - first], std, out=rows[low - start : high - start])
     return rows
+
+
+def rows_near(mean: Tensor, spread: Tensor, *, key: str, numbers: range) -> Tensor:
+    """These rows for new tokens, in a table whose columns have this mean and mean deviation.
+
+    At the mean, a token's logit is the mean logit, so it takes little from the others.
+    """
+    noise = torch.empty(len(numbers), *mean.shape, dtype=torch.float32, device="cpu")
+    for place, number in enumerate(numbers):
+        noise[place] = _draw(f"{key}/new token/{number}", tuple(mean.shape), None)
+    return noise.mul_(spread.float() * _NEW_ROWS_SPREAD).add_(mean.float())
 
 
 @torch.no_grad()

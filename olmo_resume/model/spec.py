@@ -40,6 +40,14 @@ class ModelShapes:
         """Under the names that they have in a checkpoint."""
         return {f"model/{name}": shape for name, shape in (self.parameters | self.buffers).items()}
 
+    def saved_names(self, saved: Shapes, saved_config: Mapping[str, Any]) -> dict[str, str]:
+        """The name that each tensor has among the `saved` ones, if it is there."""
+        ours = self.parameters | self.buffers
+        if self.origins is None or ours.keys() == saved.keys():
+            return {name: name for name in ours if name in saved}
+        built_in = not saved_config.get("model", {}).get("custom")
+        return origins.match(ours, self.origins, saved, saved_as_built=built_in)
+
     def inherited_names(
         self, saved: Shapes, saved_config: Mapping[str, Any]
     ) -> dict[str, str] | None:
@@ -50,8 +58,7 @@ class ModelShapes:
         ours = self.parameters | self.buffers
         if self.origins is None or ours == saved:
             return None
-        built_in = not saved_config.get("model", {}).get("custom")
-        found = origins.match(ours, self.origins, saved, saved_as_built=built_in)
+        found = self.saved_names(saved, saved_config)
         fits = all(ours[name] == saved[old] for name, old in found.items())
         return found if fits and set(found.values()) == saved.keys() else None
 

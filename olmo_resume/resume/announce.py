@@ -4,12 +4,25 @@ import json
 import logging
 from collections.abc import Callable
 
+from olmo_resume.compat.pieces import NO_CHECKSUMS
+from olmo_resume.config import TrainConfig
+from olmo_resume.config.changes import VOCABULARY
 from olmo_resume.data.mixture.forecast import Outlook, cautions
 from olmo_resume.progress import Progress
 from olmo_resume.resume.compare import FRESH_DATA, Continuation
+from olmo_resume.resume.find import canonical
+from olmo_resume.resume.one_shots import RESETS
 from olmo_resume.resume.plan import ResumePlan
+from olmo_resume.storage.files import redact
 
 log = logging.getLogger(__name__)
+
+# The model's settings that each fine-tune chooses anew. Any other changes what the weights compute.
+_OF_A_FINE_TUNE = (
+    *VOCABULARY,
+    *("_token_id", "_dropout", "max_sequence_length", "flash_attention"),
+    *("init_fn", "init_std", "init_cutoff_factor", "scale_emb_init"),
+)
 
 
 def place(start: Progress, *, last_step: int, instances: int) -> str:
@@ -19,16 +32,36 @@ def place(start: Progress, *, last_step: int, instances: int) -> str:
     )
 
 
+def unused_load_path(config: TrainConfig, loaded: str) -> None:
+    path = config.load_path
+    if config.try_load_latest_save and path and canonical(path) != canonical(loaded):
+        log.info(
+            "load_path, %s, is not loaded: try_load_latest_save takes precedence, and has found "
+            "%s. To load it, pass --try_load_latest_save=false, with a new --save_folder unless it "
+            "is one of this run's checkpoints.",
+            redact(path),
+            loaded,
+        )
+
+
 def start(plan: ResumePlan, place: str, *, ranks: int, warn: Callable[..., None]) -> None:
     if plan.continuation is None:
         log.info("Starting from new weights, at %s.", place)
         log.info("%s", plan.reason)
         return
     saved = plan.continuation.saved
-    log.info("Resuming from %s, at %s.", saved.location, place)
-    log.info("%s", plan.reason)
-    for note in saved.notes:
+    if saved.progress is None:
+        log.info("Starting from the weights of %s, at %s.", saved.location, place)
+        notes = [note for note in saved.notes if note != NO_CHECKSUMS]  # Published ones have none.
+    else:
+        log.info("Resuming from %s, at %s.", saved.location, place)
+        notes = list(saved.notes)
+    if saved.progress is not None or plan.folder.new:
+        log.info("%s", plan.reason)
+    for note in notes:
         warn("%s", note)
+    if growth := plan.continuation.growth:
+        log.info("The vocabulary grows: %s. The new rows start near the old ones' mean.", growth)
     if plan.continuation.data.loses_order:
         warn(
             "%s",
@@ -64,6 +97,27 @@ def mixture(outlooks: dict[str, Outlook], warn: Callable[..., None]) -> None:
 
 
 def changes(continuation: Continuation) -> None:
+    if continuation.saved.progress is None:
+        _changes_to_weights_alone(continuation)
+    else:
+        _changes_to_a_run(continuation)
+
+
+def _changes_to_weights_alone(continuation: Continuation) -> None:
+    """No run came before, so nothing is reset and nothing branches."""
+    for key, old, new, _ in continuation.changes:
+        if key.startswith("model.") and not key.endswith(_OF_A_FINE_TUNE):
+            log.info("%s is %s, and was %s for these weights.", key, *map(json.dumps, (new, old)))
+    for key, value in continuation.pending_one_shots.items():
+        if key not in RESETS:
+            _acts_now(key, value)
+
+
+def _acts_now(key: str, value: object) -> None:
+    log.info("%s: %s acts now. The next checkpoint records that it has.", key, json.dumps(value))
+
+
+def _changes_to_a_run(continuation: Continuation) -> None:
     changed = {change.key for change in continuation.changes}
     for key, values in continuation.saved.as_trained.items():
         if key in changed:
@@ -84,9 +138,7 @@ def changes(continuation: Continuation) -> None:
     if edits := continuation.data.changes.in_words:
         log.info("The data has changed, and each file goes on where it was:\n%s", "\n".join(edits))
     for key, value in continuation.pending_one_shots.items():
-        log.info(
-            "%s: %s acts now. The next checkpoint records that it has.", key, json.dumps(value)
-        )
+        _acts_now(key, value)
     for key, value in continuation.applied_one_shots.items():
         log.info("%s: %s has already acted, and does nothing now.", key, json.dumps(value))
     if continuation.branches:

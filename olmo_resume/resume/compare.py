@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from olmo_resume.checkpoint import upgrade
 from olmo_resume.config import TrainConfig, config_to_dict
-from olmo_resume.config.changes import LAYOUT, Change, compare
+from olmo_resume.config.changes import LAYOUT, VOCABULARY, Change, compare
 from olmo_resume.config.in_force import StageConfig
 from olmo_resume.config.secrets import reconciled
 from olmo_resume.data.index import DataIndex
@@ -20,6 +20,7 @@ from olmo_resume.optim.optimizer import MOMENTS, missing_state
 from olmo_resume.optim.schedule import last_step
 from olmo_resume.resume import one_shots
 from olmo_resume.resume.data_change import DataChange, changed_file_settings
+from olmo_resume.resume.growth import Growth, growth_of
 from olmo_resume.resume.saved import TRAINING_CALLBACKS, SavedRun
 from olmo_resume.resume.steering import Steering
 
@@ -91,6 +92,7 @@ class Continuation:
     applied_one_shots: dict[str, Any]  # and those that already have.
     drift: list[str]  # Why later steps will agree with the original's only to rounding.
     inherited: dict[str, str] | None  # Each old weight's saved name, in a model that adds to them.
+    growth: Growth | None  # Of the vocabulary. `saved` has the shapes that it leads to.
     settings_digest: str  # Of every change of settings so far, this one included.
     accepted: Difference | None = None  # What the self-check found, if the run goes on with it.
 
@@ -138,6 +140,11 @@ class Continuation:
 def continuation_of(candidate: Candidate) -> Continuation:
     saved, config = candidate.saved, candidate.stage.config
     changes = changed_settings(saved, config, candidate.environment)
+    reshapes = any(each.kind == "structural" and each.key not in VOCABULARY for each in changes)
+    if growth := None if reshapes else growth_of(saved, candidate.shapes, config.model):
+        saved = growth.applied_to(saved)
+        candidate = replace(candidate, saved=saved)
+        changes = [c._replace(kind="training") if c.key in VOCABULARY else c for c in changes]
     inherited = candidate.shapes.inherited_names(saved.weights, saved.config)
     if inherited is None or any(change.kind == "structural" for change in changes):
         refuse_other_model(saved, candidate.shapes.weights, _SAME_MODEL, changes)
@@ -163,6 +170,7 @@ def continuation_of(candidate: Candidate) -> Continuation:
         applied_one_shots=applied,
         drift=[*_drift(candidate.environment, saved), *padding],
         inherited=inherited,
+        growth=growth,
         settings_digest=_settings_digest(candidate, training, pending, data),
     )
 

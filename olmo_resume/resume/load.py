@@ -8,6 +8,7 @@ from olmo_resume.engine.inheritance import inherit
 from olmo_resume.engine.stateful import Stateful
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.resume.compare import Continuation, refuse_other_model
+from olmo_resume.resume.grown_source import GrownSource
 
 
 def load_checkpoint(
@@ -33,10 +34,21 @@ def load_checkpoint(
     return engine.load(source, wanted, weights=not inherited, moments=continuation.loads_optimizer)
 
 
-def loaded_digests(engine: TransformerEngine, continuation: Continuation) -> dict[str, str]:
+def as_needed(source: Source, continuation: Continuation, engine: TransformerEngine) -> Source:
+    """The checkpoint, with a row for each of the engine's tokens."""
+    if continuation.growth is None:
+        return source
+    return GrownSource(source, continuation.growth, world=engine.world, seed=engine.seed)
+
+
+def loaded_digests(
+    engine: TransformerEngine, source: Source, continuation: Continuation
+) -> dict[str, str]:
     """Take the engine's digests, and return those of what came from the checkpoint whole."""
     engine.take_digests()
     digests = engine.digests.get()
+    if isinstance(source, GrownSource):
+        digests = engine.digests_less(source.digests_of_new_rows())
     if not continuation.loads_optimizer:
         del digests["optimizer"]
     if continuation.inherited:

@@ -50,6 +50,8 @@ class Start:
         attempt = partial(self._resume_from, by_name=choice.by_name)
         resumed = find.load_choice(folder, self._catalog, choice, attempt)
         plan = resumed.plan if resumed else self._begin()
+        if resumed and not choice.by_name and self._situation.load_path_is == "elsewhere":
+            announce.unused_load_path(self._config, resumed.source.location)
         if plan.kind is Kind.DONE:
             log.info(
                 "The run ended at step %d, so there is nothing to do.", job.state.progress.step

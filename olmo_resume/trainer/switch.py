@@ -17,7 +17,7 @@ from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.progress import Progress
 from olmo_resume.resume import one_shots
 from olmo_resume.resume.compare import Continuation
-from olmo_resume.resume.load import load_checkpoint, loaded_digests
+from olmo_resume.resume.load import as_needed, load_checkpoint, loaded_digests
 from olmo_resume.trainer.build import build_trainer
 from olmo_resume.trainer.data.edits import carry_over
 from olmo_resume.trainer.job import Job
@@ -64,10 +64,11 @@ def from_checkpoint(job: Job, *, source: Source, continuation: Continuation) -> 
     if note := upgrade.note_on_headers(job.trainer.data.index, source.location):
         job.recorder.warn("%s", note)
     job.beat("load")
+    source = as_needed(source, continuation, engine)
     generators = _load(job, source, continuation)
     for extension in job.extensions:
         extension.after_load(job, fresh=False)
-    digests = loaded_digests(engine, continuation)
+    digests = loaded_digests(engine, source, continuation)
 
     _apply_one_shots(job, pending, earlier=continuation.data.earlier)
     job.state.steering.microbatch_size = continuation.microbatch_size

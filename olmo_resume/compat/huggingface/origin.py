@@ -131,7 +131,7 @@ def lacks_tokenizer_json(source: Source) -> bool:
 def find_origin(
     source: Source, model: ModelConfig, beside: Path | None, *, force: bool = False
 ) -> Origin | None:
-    """The first folder that holds a model of this very shape. `beside` is the tokenizer's."""
+    """The first folder that holds this model, less any new tokens. `beside` is the tokenizer's."""
     start, named = _start_and_tokenizer(source)
     recorded = source.description.environment.get("published_model")
     if not (start or recorded) and source.description.progress:
@@ -148,7 +148,7 @@ def find_origin(
             if family == "hf_olmo":
                 return None
             changes = compare({"model": stated}, {"model": plain(model)})
-            if all(change.kind != "structural" for change in changes):
+            if all(each.kind != "structural" or each.widens_vocabulary for each in changes):
                 return Origin.read(folder, family)
     if imported and is_gone:
         problem = (

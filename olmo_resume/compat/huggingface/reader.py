@@ -12,7 +12,7 @@ from olmo_resume.compat.huggingface import mapping as hf_mapping
 from olmo_resume.compat.huggingface.settings import from_hf_config
 from olmo_resume.compat.huggingface.versions import layout_warnings
 from olmo_resume.compat.olmo.state import Contents, assemble
-from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
+from olmo_resume.compat.pieces import NO_CHECKSUMS, ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, reading
 from olmo_resume.compat.torch_file import TorchFile
@@ -115,7 +115,7 @@ def open_hf(location: str) -> ForeignSource:
     family, stated, model = read_settings(remote.join(location, "config.json"))
     stored, found = _read_weights(location), Contents(location)
     if any(tensor.span.crc32 is None for tensor in stored.values()):
-        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be detected.")
+        found.notes.append(NO_CHECKSUMS)
     if family == "hf_olmo":
         for name, tensor in stored.items():
             found.add("model", name, PiecedTensor.whole(tensor))

@@ -20,7 +20,7 @@ from olmo_resume.compat.olmo.state import (
     described_by_config,
 )
 from olmo_resume.compat.pickles import unpickle
-from olmo_resume.compat.pieces import ForeignSource, PiecedTensor
+from olmo_resume.compat.pieces import NO_CHECKSUMS, ForeignSource, PiecedTensor
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
@@ -92,7 +92,7 @@ def open_unsharded(location: str) -> ForeignSource:
     elif optimizer:
         raise damaged(location, "it has optimizer state, but train.pt is missing")
     if not all(file.checksummed for file in (model, optimizer) if file):
-        found.notes.append("Its tensors have no checksums, so damaged bytes cannot be detected.")
+        found.notes.append(NO_CHECKSUMS)
     if remote.exists(found.path(SIDECAR)):
         return _described_by_sidecar(found)
     if optimizer:

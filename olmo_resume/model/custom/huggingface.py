@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from olmo_resume.config import TrainConfig
+from olmo_resume.config import ModelConfig, TrainConfig
 from olmo_resume.errors import ConfigError, StorageError, require
 from olmo_resume.model.custom import origins
+from olmo_resume.model.init import rows_near
 from olmo_resume.storage import hub
 
 log = logging.getLogger(__name__)
@@ -44,9 +45,7 @@ def from_transformers(
     with _refusing(name or model_type):
         if pretrained:
             folder, place = model_folder(str(name), weights=True)
-            model = AutoModelForCausalLM.from_pretrained(
-                folder, config=theirs, dtype="auto", trust_remote_code=False
-            )
+            model = _pretrained(folder, theirs, config.seed)
             setattr(model.get_input_embeddings(), _PUBLISHED_AT, place)
         else:
             model = AutoModelForCausalLM.from_config(
@@ -56,6 +55,33 @@ def from_transformers(
         log.info("%s starts from random weights. For its own, set pretrained: true.", name)
     origins.mark(model)
     return model.train()
+
+
+def _pretrained(folder: str, theirs: Any, seed: int) -> Any:
+    """With new rows for the tokens that `theirs` has beyond the published ones."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    published = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    of_text, old_rows = theirs.get_text_config(), published.vocab_size
+    rows, of_text.vocab_size = of_text.vocab_size, old_rows
+    if rows < old_rows:
+        raise ConfigError(
+            f"The vocabulary cannot shrink: the model in {folder} has {old_rows:,} rows, and "
+            f"model.custom.args asks for {rows:,}. Take vocab_size out of them."
+        )
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, config=theirs, dtype="auto", trust_remote_code=False
+    )
+    if rows > old_rows:
+        # Its own way to the mean takes the covariance, which costs minutes at each start.
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        ends = nn.ModuleList([model.get_input_embeddings(), model.get_output_embeddings()])
+        for name, parameter in ends.named_parameters():
+            if len(table := parameter.detach()) == rows:
+                mean = (old := table[:old_rows].float()).mean(0)
+                spread, new = (old - mean).abs().mean(0), range(old_rows, rows)
+                table[old_rows:] = rows_near(mean, spread, key=f"{seed}/{name}", numbers=new)
+    return model
 
 
 def published_at(model: nn.Module) -> list[str]:
@@ -148,6 +174,7 @@ def transformers_config(
             settings = values | dict.fromkeys(("bos_token_id", "pad_token_id")) | settings
         else:
             base = AutoConfig.from_pretrained(model_folder(name)[0], trust_remote_code=False)
+            settings = _larger_vocabulary(config.model, base) | settings
     if unknown := _unread(settings.keys() - _OF_ANY_MODEL, base):  # It would ignore them.
         raise ConfigError(
             f"model.custom.args: {base.model_type} has no setting {unknown[0]}. "
@@ -157,6 +184,15 @@ def transformers_config(
         settings = {"output_router_logits": True} | settings
     with _refusing(name or model_type):
         return type(base)(**_replaced(base, settings) if name else settings)
+
+
+def _larger_vocabulary(ours: ModelConfig, base: Any) -> dict[str, int]:
+    """The setting that a published config needs for our tokens. Our defaults ask for none."""
+    has_room = ours.vocab_size <= getattr(base, "vocab_size", ours.vocab_size)
+    if has_room or ours.vocab_size == ModelConfig.vocab_size:
+        return {}
+    is_padded = ours.embedding_size != ModelConfig.embedding_size
+    return {"vocab_size": ours.embedding_rows if is_padded else ours.vocab_size}
 
 
 def _unread(keys: set[str], base: Any) -> list[str]:

@@ -69,6 +69,8 @@ class TokenizerCheck:
             for line in self._compare(named, "tokenizer.identifier is", advice):
                 self.known = self.claimed = self._claim = None
                 yield line
+            if self.known and named.vocab_size > self.known.vocab_size:  # Tokens were appended.
+                self.known = self.known.followed_by(named)
 
     def train_on(self, index: DataIndex, *, only_data: bool = False) -> Iterator[str]:
         """From here on the weights also know these files' tokens.
