@@ -138,7 +138,8 @@ class Tree:
 
     def shared_steps(self, a: str, b: str) -> float:
         """The last step that two branches of one run have in common."""
-        one, other = self._lineage(a), self._lineage(b)
+        one = self._lineage(a)
+        other = self._lineage(b)
         partings = filter(None, (one.leaving(other), other.leaving(one)))
         return min((parting.step for parting in partings), default=math.inf)
 
@@ -225,7 +226,8 @@ class Tree:
             return None
         if overwrite := self._overwrite(head, branch):
             return overwrite
-        ours, theirs = self._lineage(branch), self._lineage(self.branch_of(head))
+        ours = self._lineage(branch)
+        theirs = self._lineage(self.branch_of(head))
         apart = ours.leaving(theirs)
         while apart:
             shared = theirs.before(apart.step + 1).turns

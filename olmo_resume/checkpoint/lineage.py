@@ -24,7 +24,9 @@ class Lineage(Generic[T]):
     def then(self, step: int, turns: Mapping[Hashable, T]) -> "Lineage[T]":
         """This lineage, with turns after a later step."""
         new = Lineage[T]()
-        new.step, new.turns, new.earlier = step, turns, self
+        new.step = step
+        new.turns = turns
+        new.earlier = self
         new._depth, new._keys = self._depth + 1, self._keys
         new.key = self._keys.setdefault((self.key, step, frozenset(turns)), len(self._keys) + 1)
         # Two shortcuts of one length join into a longer one, which keeps any search logarithmic.

@@ -122,7 +122,8 @@ class Exchange:
                     os.fsync(file.fileno())
                     sync_folder(path.parent)
 
-        size, chunk = self._receive_number(rank), memoryview(bytearray(_CHUNK_BYTES))
+        size = self._receive_number(rank)
+        chunk = memoryview(bytearray(_CHUNK_BYTES))
         for start in range(0, size, _CHUNK_BYTES):
             part = chunk[: min(_CHUNK_BYTES, size - start)]
             self._receive_chunk(part, rank)

@@ -98,7 +98,9 @@ class PooledSource(NativeSource):
         self, wanted: list[list[int]], attempt: int, bad: dict[Copy, str]
     ) -> dict[int, Copy]:
         """Bring each node the shards that its ranks want, and open this rank's."""
-        world, out, into = self._world, [], []
+        world = self._world
+        out = []
+        into = []
         scratch = self._scratch / f"{world.node}.{attempt}"
         receivers = {(s, world.nodes[r]): r for r, shards in enumerate(wanted) for s in shards}
         for (shard, node), receiver in sorted(receivers.items()):

@@ -75,7 +75,8 @@ class NativeSource(Source):
             stop = start + (len(shard.local) if shard.shape else 1)
             flat = shard.local.detach().view(-1).view(torch.uint8)
             for piece in self.manifest.pieces(name, start, stop):
-                first, last = max(start, piece.first_row), min(stop, piece.first_row + piece.rows)
+                first = max(start, piece.first_row)
+                last = min(stop, piece.first_row + piece.rows)
                 target = flat[(first - start) * row_bytes : (last - start) * row_bytes]
                 skip_bytes = (first - piece.first_row) * row_bytes
                 reads[piece.rank].append(Read(name, piece, skip_bytes, target))

@@ -116,7 +116,9 @@ class ShardFile:
                 if not inside or at // block * block > stop or at >= start + limit:
                     if inside:
                         yield Window(start, stop, inside)
-                    start, stop, inside = at // block * block, 0, []
+                    start = at // block * block
+                    stop = 0
+                    inside = []
                 at = min(extent.stop, start + limit)
                 stop = max(stop, min(-(-at // block) * block, self._body_bytes))
                 inside.append(extent)
@@ -140,7 +142,8 @@ class ShardFile:
                 end = min(at + block, self._body_bytes)
                 raise blobs.damaged(self.location, f"fails its checksum in bytes {at:,} to {end:,}")
             for extent in window.extents:
-                start, stop = max(extent.start, window.start), min(extent.stop, window.stop)
+                start = max(extent.start, window.start)
+                stop = min(extent.stop, window.stop)
                 part = content[start - window.start : stop - window.start]
                 extent.take(start - extent.start, part)
 

@@ -117,7 +117,8 @@ class Snapshot:
         log.warning(
             "Cannot pin %.1f GB of host memory (%s), so each save holds training up for longer. "
             "Raise the limit on locked memory, as with `ulimit -l unlimited`.",
-            *(len(memory) / 1e9, runtime.cudaGetErrorString(code)),
+            len(memory) / 1e9,
+            runtime.cudaGetErrorString(code),
         )
 
     def fits(self, tensors: Mapping[str, Shard], rank_state_bytes: int) -> bool:

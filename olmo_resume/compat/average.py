@@ -44,7 +44,8 @@ def write_average(
 
 
 def open_average(location: str) -> ForeignSource:
-    index, file = remote.join(location, INDEX), remote.join(location, _WEIGHTS)
+    index = remote.join(location, INDEX)
+    file = remote.join(location, _WEIGHTS)
     with reading(index):
         document = json.loads(Span.of_file(index).read())
         if document["version"] != _VERSION:

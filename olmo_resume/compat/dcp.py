@@ -53,10 +53,13 @@ def _locate_items(storage: dict[StandIn, StandIn], folder: str) -> Items:
     """Where each shard lies, by its tensor and corner. Each is a small `torch.save` file."""
     names = sorted({place["relative_path"] for place in storage.values()})
     spans = in_threads(lambda name: Span.of_file(inside(folder, name)), names)
-    files, ends = dict(zip(names, spans, strict=True)), dict.fromkeys(names, 0)
+    files = dict(zip(names, spans, strict=True))
+    ends = dict.fromkeys(names, 0)
     items = {}
     for item, place in storage.items():
-        name, start, size = place["relative_path"], place["offset"], place["length"]
+        name = place["relative_path"]
+        start = place["offset"]
+        size = place["length"]
         items[item["fqn"], item.state.get("offset") or ()] = files[name].part(start, size)
         ends[name] = max(ends[name], start + size)
     for name, file in files.items():

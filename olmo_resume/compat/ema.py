@@ -42,7 +42,9 @@ class WithEMA(Source):
                 "Choose one with --ema-label."
             )
         self._source, self._names = source, found[label or next(iter(found))]
-        self.location, self.format, self.notes = source.location, source.format, source.notes
+        self.location = source.location
+        self.format = source.format
+        self.notes = source.notes
         self.specs = {n: spec for n, spec in source.specs.items() if n.startswith("model/")}
         parts = {
             name: part

@@ -118,7 +118,8 @@ class PiecedTensor:
         make = torch.zeros if self.pieces is None else torch.empty
         out = make(stop - start, dtype=self.dtype, device="cpu")
         for piece, stored in found:
-            low, high = max(start, piece.start), min(stop, piece.stop)
+            low = max(start, piece.start)
+            high = min(stop, piece.stop)
             if low < high:
                 stored.read_into(out[low - start : high - start], piece.offset + low - piece.start)
         return out
@@ -135,7 +136,9 @@ class ForeignSource(Source):
         tensors: Mapping[str, PiecedTensor],
         notes: Sequence[str],
     ) -> None:
-        self.location, self.format, self.description = redact(location), format, description
+        self.location = redact(location)
+        self.format = format
+        self.description = description
         self.tensors, self.notes = tensors, tuple(notes)
         self.rank_states: Sequence[bytes] = ()
         self.specs = {

@@ -37,7 +37,8 @@ def _choose(
     source: Source, model: ModelConfig, identifier: str | None, *, force: bool
 ) -> Tokenizer:
     if identifier:
-        tokenizer, known = open_tokenizer(identifier), known_tokenizer.shown_by(source)
+        tokenizer = open_tokenizer(identifier)
+        known = known_tokenizer.shown_by(source)
         if known and (fault := _fault(tokenizer, identifier, known, model)):
             problem = (
                 f"{redact(source.location)} was trained with the tokenizer {known.identifier}, "
@@ -97,10 +98,8 @@ def _recorded(source: Source, known: KnownTokenizer, model: ModelConfig) -> Toke
     """Of the copies that can be found, the one that fits the model and has most settings."""
     config = source.description.config
     published = source.description.environment.get("published_model")
-    start, named = (
-        known_tokenizer.pretrained_in(config) or published,
-        known_tokenizer.name_in(config),
-    )
+    start = known_tokenizer.pretrained_in(config) or published
+    named = known_tokenizer.name_in(config)
     # The config's own comes first, as it may have gained a chat template.
     is_nearby = named and (named in (start, config.get("load_path")) or on_disk(named))
     found = list(_agreeing(known, [named if is_nearby else None, known.copy, start]))

@@ -15,13 +15,29 @@ log = logging.getLogger(__name__)
 # With these, `transformers` would rebuild parts of tokenizer.json, or import the folder's code.
 # What they say of the ids is in the tokenizer.json that is written.
 _OVERRIDING = (
-    *("add_bos_token", "add_eos_token", "add_prefix_space", "added_tokens_decoder", "auto_map"),
-    *("tokenizer_file", "name_or_path", "special_tokens_map_file", "backend", "from_slow"),
-    *("max_length", "stride", "truncation_strategy", "pad_to_multiple_of"),
+    "add_bos_token",
+    "add_eos_token",
+    "add_prefix_space",
+    "added_tokens_decoder",
+    "auto_map",
+    "tokenizer_file",
+    "name_or_path",
+    "special_tokens_map_file",
+    "backend",
+    "from_slow",
+    "max_length",
+    "stride",
+    "truncation_strategy",
+    "pad_to_multiple_of",
 )
 _OLDER_FILES = (
-    *("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"),
-    *("tokenizer_config.json", "special_tokens_map.json", "chat_template.*"),
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.*",
 )
 
 
@@ -107,7 +123,8 @@ def _special_ids(
     if eos is not None and name(eos) not in tokenizer.added and eos != tokenizer.eos_id:
         log.warning(
             "model.eos_token_id, %d, is the ordinary token %a, at which generation will stop.",
-            *(eos, name(eos)),
+            eos,
+            name(eos),
         )
     elif eos is not None and tokenizer.eos_id not in (None, eos):
         log.warning(

@@ -42,13 +42,15 @@ def compare(old: Values, new: Values) -> list[Change]:
     for key, kind, before, after in _pairs(TrainConfig, old, new, ""):
         if key.rpartition(".")[0] == "model":
             name = key.removeprefix("model.")
-            before, after = _effective(name, old["model"]), _effective(name, new["model"])
+            before = _effective(name, old["model"])
+            after = _effective(name, new["model"])
             kind = _model_kind(name, kind, old["model"], new["model"])
         elif key == "data.seed" and (before is not None or after is not None):
             before = old.get("seed", _UNSTATED) if before is None else before
             after = new.get("seed", _UNSTATED) if after is None else after
         elif key == "loss_denominator":
-            before, after = _denominator(old), _denominator(new)
+            before = _denominator(old)
+            after = _denominator(new)
         if _UNSTATED not in (before, after) and not _same(key, before, after):
             found.append(Change(key, before, after, kind))
     return _by_the_setting_changed(found, old, new)
@@ -142,7 +144,8 @@ def _by_the_setting_changed(found: list[Change], old: Values, new: Values) -> li
         name = change.key.removeprefix("model.")
         if change.key in sources and old["model"][name] is None and new["model"][name] is None:
             for source in sources[change.key]:
-                before, after = old["model"].get(source), new["model"].get(source)
+                before = old["model"].get(source)
+                after = new["model"].get(source)
                 if before != after:
                     change = Change(f"model.{source}", before, after, change.kind)
                     break

@@ -68,7 +68,9 @@ def with_variables(
 
     def fill(keys: Keys, value: Any) -> Any:
         def look_up(match: re.Match[str]) -> str:
-            name, default, key = match[1], match[2], ".".join(map(str, keys))
+            name = match[1]
+            default = match[2]
+            key = ".".join(map(str, keys))
             if not consent:
                 raise UserError(f"{where} takes {key} from the variable {name}. {_ADVICE}")
             if name in os.environ:

@@ -38,7 +38,8 @@ def split_key(text: str, values: Any = None, *, under: Keys = ()) -> Keys:
     """
     keys, parts = under, _PART.findall(text)
     while parts:
-        annotation, found = type_at(keys), value_at(values, keys)
+        annotation = type_at(keys)
+        found = value_at(values, keys)
         container, length = container_of(annotation), 1
         if container is dict and element_of(annotation) is not Any:
             length = _length_of_name(parts, element_of(annotation), known=found)

@@ -44,7 +44,8 @@ class Passed:
     @classmethod
     def from_part(cls, part: Mapping[str, Any]) -> "Passed":
         """Read a checkpoint's `stages` part, which is empty before the first stage."""
-        first, in_file = part.get("first", {}), part.get("in_file", {})
+        first = part.get("first", {})
+        in_file = part.get("in_file", {})
         replaced = {
             path_of(key): Replaced(value, first=first.get(key, value), in_file=in_file.get(key))
             for key, value in part.get("replaced", {}).items()
@@ -65,7 +66,8 @@ class Passed:
 
     def up_to(self, count: int, declared: TrainConfig) -> "Passed":
         """Once this many stages have begun."""
-        stored, replaced = config_to_dict(declared), dict(self.replaced)
+        stored = config_to_dict(declared)
+        replaced = dict(self.replaced)
         for keys, number in _last_setters(declared, count).items():
             if number > self.count:
                 now = _record(keys, declared, stored)
@@ -77,7 +79,8 @@ class Passed:
         stored, replaced = config_to_dict(declared), {}
         for keys in _last_setters(declared, self.count):
             now = _record(keys, declared, stored)
-            then, written = self.replaced.get(keys, now), declared.written.get(keys)
+            then = self.replaced.get(keys, now)
+            written = declared.written.get(keys)
             is_first = _same(now.value, then.first, keys)
             is_the_files = written is not None and written.with_overrides == then.in_file
             is_taken_back = not _same(now.value, then.value, keys) and (is_first or is_the_files)
@@ -89,13 +92,15 @@ class Passed:
 
     def edits(self, declared: TrainConfig) -> Edits:
         """Each goes after the last stage that set its key, where it was made."""
-        values, remade = plain(declared), remade_sections(declared.stages)
+        values = plain(declared)
+        remade = remade_sections(declared.stages)
         changed = self._changed(declared)
         found: dict[int, dict[Keys, Any]] = {}
         for keys, number in _last_setters(declared, self.count).items():
             if keys not in changed or _is_filled_in(keys, declared):
                 continue
-            value, own = value_at(values, keys), found.setdefault(number, {})
+            value = value_at(values, keys)
+            own = found.setdefault(number, {})
             if value is None:
                 own[first_null(values, keys)] = None
             elif keys in remade[number - 1]:  # Only what differs, of a section that is in force.
@@ -112,7 +117,8 @@ class Passed:
 
     def spelt_out(self, declared: TrainConfig, in_force: TrainConfig) -> TrainConfig:
         """The config as a file may state it whole, with no default that would pass for an edit."""
-        old, staged = plain(declared), plain(in_force)
+        old = plain(declared)
+        staged = plain(in_force)
         new = old
         for keys in self._changed(declared):
             if _is_filled_in(keys, declared) and value_at(staged, keys[:-1]) is not None:
@@ -138,7 +144,8 @@ def _last_setters(declared: TrainConfig, count: int) -> dict[Keys, int]:
 
 
 def _record(keys: Keys, declared: TrainConfig, stored: Mapping[str, Any]) -> Replaced:
-    value, written = value_at(stored, keys), declared.written.get(keys)
+    value = value_at(stored, keys)
+    written = declared.written.get(keys)
     if written and written.with_overrides != written.in_file:
         return Replaced(value, first=value, in_file=written.in_file)
     return Replaced(value, first=value)

@@ -214,6 +214,7 @@ def missing_secrets(values: Mapping[str, Any]) -> Iterator[str]:
     """A sentence for each argument that holds a stand-in, and so cannot be passed on."""
     for keys, value in leaves(dict(values)):
         if "args" in keys and isinstance(value, str) and (found := STAND_IN.search(value)):
-            key, variable = ".".join(map(str, keys)), re.match(r"\$\{oc\.env:([^,]+)", found[0])
+            key = ".".join(map(str, keys))
+            variable = re.match(r"\$\{oc\.env:([^,]+)", found[0])
             instead = f", or set the variable {variable[1]}" if variable else ""
             yield f"{key} was a secret, and so was not stored. Pass --{key}=VALUE{instead}."

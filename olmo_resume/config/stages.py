@@ -39,25 +39,53 @@ SOURCES = ("data", "sources")
 _SHAPES_THE_BATCH = ("model.max_sequence_length", "data.generate_doc_lengths", "data.packing")
 STAGED = {
     "nothing": (
-        *("global_train_batch_size", "device_train_microbatch_size", "max_duration"),
-        *("scheduler", "max_grad_norm", "max_grad_norm_ratio"),
-        *("eval_interval", "save_interval", "save_interval_ephemeral", "save_interval_unsharded"),
+        "global_train_batch_size",
+        "device_train_microbatch_size",
+        "max_duration",
+        "scheduler",
+        "max_grad_norm",
+        "max_grad_norm_ratio",
+        "eval_interval",
+        "save_interval",
+        "save_interval_ephemeral",
+        "save_interval_unsharded",
     ),
     "data": (
-        *("data.sources", "data.paths", "data.label_mask_paths", "data.instance_filter"),
-        *("data.instance_table", "data.generate_attention_mask", *_SHAPES_THE_BATCH),
+        "data.sources",
+        "data.paths",
+        "data.label_mask_paths",
+        "data.instance_filter",
+        "data.instance_table",
+        "data.generate_attention_mask",
+        *_SHAPES_THE_BATCH,
     ),
     "optimizer": (
-        *("optimizer.learning_rate", "optimizer.weight_decay", "optimizer.betas"),
-        *("optimizer.eps", "optimizer.momentum"),
+        "optimizer.learning_rate",
+        "optimizer.weight_decay",
+        "optimizer.betas",
+        "optimizer.eps",
+        "optimizer.momentum",
     ),
     "engine": (
         "model.rope_theta",
-        *("model.rope_scaling", "model.sliding_rope_theta", "model.sliding_windows"),
-        *("model.attention_dropout", "model.residual_dropout", "model.embedding_dropout"),
-        *("softmax_auxiliary_loss", "auxiliary_loss_multiplier", "fused_loss", "precision"),
-        *("model.moe.balance_loss", "model.moe.z_loss", "model.moe.bias_rate", "expert_parallel"),
-        *("float8", "activation_checkpointing", "context_parallel", *_SHAPES_THE_BATCH),
+        "model.rope_scaling",
+        "model.sliding_rope_theta",
+        "model.sliding_windows",
+        "model.attention_dropout",
+        "model.residual_dropout",
+        "model.embedding_dropout",
+        "softmax_auxiliary_loss",
+        "auxiliary_loss_multiplier",
+        "fused_loss",
+        "precision",
+        "model.moe.balance_loss",
+        "model.moe.z_loss",
+        "model.moe.bias_rate",
+        "expert_parallel",
+        "float8",
+        "activation_checkpointing",
+        "context_parallel",
+        *_SHAPES_THE_BATCH,
     ),
     "evaluators": ("model.max_sequence_length",),
 }
@@ -130,7 +158,8 @@ def fold(config: TrainConfig, *, edits: Edits) -> list[InForce]:
     """The settings before the first stage, and then in each."""
     if not config.stages and not edits:
         return [InForce(config)]
-    values, origins = plain(config), Origins("config")
+    values = plain(config)
+    origins = Origins("config")
     first = replace(to_config(values, origins), from_environment=config.from_environment)
     return _fold(first, values, origins, edits)
 
@@ -283,7 +312,8 @@ def _in_force(config: TrainConfig, values: Any, origins: Origins, later: list[Ke
         section = next((s for keys in named for s in sections if s and is_under(keys, s)), None)
         if section is None or value_at(kept, section) is None:
             raise error
-        problem, kept = problem or str(error), with_value(kept, section, None)
+        problem = problem or str(error)
+        kept = with_value(kept, section, None)
 
 
 def _point(at: int | str, keys: Keys, origins: Origins, earlier: list[Stage]) -> int | str:

@@ -292,11 +292,13 @@ def reading(location: str) -> Iterator[None]:
 
 def open_array(location: str, raw_dtype: str, setting: str) -> ArrayFile:
     """Measure the file. `raw_dtype`, which `setting` chose, applies if it has no header."""
-    name, path = redact(location), remote.local_path(location)
+    name = redact(location)
+    path = remote.local_path(location)
 
     def measure() -> tuple[dict[str, Any], int, bytes]:
         if path:
-            stamp, size = _times(os.stat(path)), remote.size(location)
+            stamp = _times(os.stat(path))
+            size = remote.size(location)
         else:
             size, version = remote.version(location)
             stamp = {"version": version}

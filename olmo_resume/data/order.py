@@ -80,14 +80,17 @@ class EpochOrder:
                 f"The data holds {instances:,} instances, and OLMo's order numbers at most "
                 f"{2**32 - 1:,}. Use longer sequences or fewer files."
             )
-        self.instances, self.seed, self._folder = instances, seed, folder
+        self.instances = instances
+        self.seed = seed
+        self._folder = folder
         self.chunk_size, self._spare = chunk_size, spare
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(
             header, {"descr": "<u4", "fortran_order": False, "shape": (instances,)}
         )
         self._header, self._blocks = header.getvalue(), -(-instances // BLOCK)
-        self._lock, self._prepared = threading.Lock(), set[int]()
+        self._lock = threading.Lock()
+        self._prepared = set[int]()
         self._shuffled = lru_cache(2)(lambda epoch: shuffled(instances, seed, epoch, chunk_size))
         self._block = lru_cache(8)(self._load_block)
 
@@ -159,7 +162,8 @@ class EpochOrder:
                 file.seek(len(self._header) + 4 * BLOCK * number)
                 block = file.read(4 * min(BLOCK, self.instances - BLOCK * number))
                 file.seek(len(self._header) + 4 * self.instances)
-                sums, last = file.read(8 * self._blocks), file.read(8)
+                sums = file.read(8 * self._blocks)
+                last = file.read(8)
         except OSError:
             return None
         expected = sums[8 * number : 8 * number + 8]

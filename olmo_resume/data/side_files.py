@@ -113,7 +113,8 @@ def _datatrove(path: str, index: str) -> Foreign:
 
 
 def _megatron(path: str) -> Foreign | None:
-    index, tokens = _megatron_file(path, ".idx"), _megatron_file(path, ".bin")
+    index = _megatron_file(path, ".idx")
+    tokens = _megatron_file(path, ".bin")
     size = _size(index)
     head = _read(index, 0, min(size, _MEGATRON_HEADER.size))
     if not _MEGATRON_MAGIC.startswith(head[: len(_MEGATRON_MAGIC)]):

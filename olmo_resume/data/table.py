@@ -56,8 +56,10 @@ class Table:
         return config.with_name(f"{config.stem}-{xxhash.xxh3_64_hexdigest(self._text())}.instances")
 
     def write(self, path: Path) -> None:
-        text, rows = self._text(), np.empty(len(self.counts), _ROW)
-        checksum, firsts = xxhash.xxh3_64_intdigest(text), self.counts.cumsum() - self.counts
+        text = self._text()
+        rows = np.empty(len(self.counts), _ROW)
+        checksum = xxhash.xxh3_64_intdigest(text)
+        firsts = self.counts.cumsum() - self.counts
         rows["first"], rows["documents"] = firsts, self.counts
         rows["checksum"] = [
             _checksum(self.documents[first : first + count].tobytes(), checksum, number)

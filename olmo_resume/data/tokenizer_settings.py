@@ -34,7 +34,8 @@ def apply_settings(backend: tokenizers.Tokenizer, folder: Path) -> Settings:
 
     Return the folder's settings as one tokenizer_config.json, which names each token by its text.
     """
-    config, roles = _read(folder / CONFIG), _read(folder / ROLES_FILE)
+    config = _read(folder / CONFIG)
+    roles = _read(folder / ROLES_FILE)
     try:
         if "added_tokens_decoder" in config:  # Then the older files add no token.
             known = (k for k in roles if k in _ROLES and _has(backend, roles[k]))
@@ -120,7 +121,8 @@ def _add_tokens(
 ) -> None:
     """A token that has no id gets the next free one, whichever number it is listed under."""
     present = backend.get_added_tokens_decoder().values()
-    as_they_are, named = set(map(repr, present)), set(map(_text, _named_tokens(settings)))
+    as_they_are = set(map(repr, present))
+    named = set(map(_text, _named_tokens(settings)))
     tokens = [token for _, token in sorted(listed.items()) if repr(token) not in as_they_are]
     for token in tokens:
         if token.content in named:

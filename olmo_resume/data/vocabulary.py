@@ -64,7 +64,8 @@ class KnownTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         """Why the two cannot be used together, if they cannot."""
         if self.fingerprint == other.fingerprint:
             return None
-        ours, theirs = self._vocabulary(), other._vocabulary()
+        ours = self._vocabulary()
+        theirs = other._vocabulary()
         if ours and theirs and ours.words == theirs.words:
             return _difference(ours, theirs)
         # The longer one's own file shows whether it begins with the other.

@@ -21,7 +21,9 @@ class CallOrder:
         self.ranks, self._store = world.size, world.store
         self._model, self._rounds = next(_numbers), 0
         self._order: list[str] = []
-        self._place, self._may_change, self._is_known = 0, True, False
+        self._place = 0
+        self._may_change = True
+        self._is_known = False
 
     def begin_round(self, *, first_of_step: bool) -> None:
         self._rounds += 1

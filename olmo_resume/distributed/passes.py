@@ -49,7 +49,9 @@ class Passes:
             self.used = set()
         self.calls.begin_round(first_of_step=first_of_step)
         self._owed.clear()
-        used, self._in_round, self._running = set(self.used), True, []
+        used = set(self.used)
+        self._in_round = True
+        self._running = []
         try:
             yield
         finally:

@@ -42,7 +42,9 @@ def keyed(device: torch.device, *key: object) -> Iterator[None]:
 @contextmanager
 def python_and_numpy_keyed(*key: object) -> Iterator[None]:
     """As `keyed`, for the global generators of Python and NumPy."""
-    python, numpy, seed = random.getstate(), np.random.get_state(), key_of(*key)
+    python = random.getstate()
+    numpy = np.random.get_state()
+    seed = key_of(*key)
     random.seed(seed)
     np.random.seed(seed % (1 << 32))
     try:

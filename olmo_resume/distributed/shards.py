@@ -36,14 +36,18 @@ def shard_of(tensor: Tensor, rank: int = 0) -> Shard:
 
     if not isinstance(tensor, DTensor):
         return Shard(tensor.detach(), tuple(tensor.shape), primary=rank == 0)
-    mesh, first_row, width = tensor.device_mesh, 0, 1
+    mesh = tensor.device_mesh
+    first_row = 0
+    width = 1
     for axis, placement in enumerate(tensor.placements):
         if placement.is_shard(0) and axis == mesh.ndim - 1:
-            index, width = mesh.get_local_rank(axis), mesh.size(axis)
+            index = mesh.get_local_rank(axis)
+            width = mesh.size(axis)
             first_row = min(index * -(-tensor.shape[0] // width), tensor.shape[0])
         elif not placement.is_replicate():
             raise ValueError(f"Only tensors sharded by rows are supported, not {tensor.placements}")
-    primary, replicas = dist.get_rank() < width, dist.get_world_size() // width
+    primary = dist.get_rank() < width
+    replicas = dist.get_world_size() // width
     with torch.no_grad():
         return Shard(tensor.to_local().detach(), tuple(tensor.shape), first_row, primary, replicas)
 

@@ -129,7 +129,8 @@ def local_device() -> torch.device:
     """The GPU that the launcher gave this rank, from either vendor, or else the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    index, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    count = torch.cuda.device_count()
     if index >= count and not _shares_gpus():
         raise UserError(
             f"Local rank {index} has no GPU: {socket.gethostname()} shows {count}. "
@@ -187,7 +188,8 @@ def join_world(timeout_seconds: float = 1800.0, *, watched: bool = False) -> Ite
 
     In a job that is `watched` for hangs, collectives wait for as long as a slow rank needs.
     """
-    timeout, device = timedelta(seconds=timeout_seconds), local_device()
+    timeout = timedelta(seconds=timeout_seconds)
+    device = local_device()
     _allow_many_sockets()
     store, rank, size = _rendezvous(timeout)
     timeout = max(timeout, _PATIENCE) if watched else timeout
@@ -220,5 +222,6 @@ def describe_world(device: torch.device, store: dist.Store, timeout: timedelta) 
     control = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
     places = _gather((os.environ.get("GROUP_RANK", "0"), socket.gethostname()), control)
     numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
-    nodes, hosts = tuple(numbers[place] for place in places), tuple(host for _, host in places)
+    nodes = tuple(numbers[place] for place in places)
+    hosts = tuple(host for _, host in places)
     return World(dist.get_rank(), len(places), device, nodes, hosts, control, store, timeout)

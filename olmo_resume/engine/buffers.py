@@ -78,7 +78,9 @@ class CacheWatch:
     and may grow. One that gets other values in two steps running is no cache."""
 
     def __init__(self, model: ShardedModel, promise: Promise) -> None:
-        self._model, self._promise, self._steps = model, promise, 0
+        self._model = model
+        self._promise = promise
+        self._steps = 0
         self._changed_last = set[str]()
 
     @contextmanager

@@ -15,9 +15,16 @@ _MOST_GRAPHS = 4096
 # Each of the compiler's choices that it would otherwise make by timing.
 NOTHING_TIMED = {"deterministic": True} | dict.fromkeys(
     (
-        *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "shape_padding"),
-        *("coordinate_descent_tuning", "dynamic_scale_rblock", "benchmark_fusion"),
-        *("benchmark_combo_kernel", "triton.autotune_pointwise", "triton.multi_kernel"),
+        "max_autotune",
+        "max_autotune_gemm",
+        "max_autotune_pointwise",
+        "shape_padding",
+        "coordinate_descent_tuning",
+        "dynamic_scale_rblock",
+        "benchmark_fusion",
+        "benchmark_combo_kernel",
+        "triton.autotune_pointwise",
+        "triton.multi_kernel",
     ),
     False,
 )

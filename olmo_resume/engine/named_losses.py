@@ -18,7 +18,9 @@ class LossTable:
     """
 
     def __init__(self, world: World, names: Sequence[str] | None) -> None:
-        self._world, self._names, self._are_known = world, sorted(names or ()), names is not None
+        self._world = world
+        self._names = sorted(names or ())
+        self._are_known = names is not None
         self._found: list[tuple[slice, dict[str, Tensor]]] = []
 
     def begin_step(self) -> None:

@@ -114,7 +114,9 @@ def _check_pieces(pieces: int, ranks: int, replicas: int) -> None:
 
 
 def _check_expert_ranks(config: TrainConfig, ranks: int, replicas: int) -> None:
-    degree, width, moe = config.expert_parallel, ranks // replicas, config.model.moe
+    degree = config.expert_parallel
+    width = ranks // replicas
+    moe = config.model.moe
     if moe is None or width % degree == 0:
         return
     fitting = " or ".join(map(str, nearest_divisors(math.gcd(moe.experts, width), degree)))
@@ -144,7 +146,9 @@ def _note_on_experts(config: TrainConfig, world: World) -> list[str]:
 def notes_on_rounds(config: TrainConfig, assignment: Assignment) -> list[str]:
     if not isinstance(size := config.device_train_microbatch_size, int):
         return []
-    count, replicas, notes = -(-config.global_train_batch_size // size), assignment.replicas, []
+    count = -(-config.global_train_batch_size // size)
+    replicas = assignment.replicas
+    notes = []
     if (busy := assignment.busy(count)) < 1:
         groups = f", in groups of {assignment.group_size}," if replicas > 1 else ""
         notes.append(

@@ -20,7 +20,9 @@ class HardwareFault(OlmoResumeError):
 
     def __init__(self, detail: str, ranks: Sequence[int] = (), step: int | None = None) -> None:
         super().__init__(detail)
-        self.detail, self.ranks, self.step = detail, list(ranks), step
+        self.detail = detail
+        self.ranks = list(ranks)
+        self.step = step
 
     def __str__(self) -> str:
         return (
@@ -69,6 +71,7 @@ def outvoted(parts: Sequence[object], width: int) -> list[int]:
     """The ranks whose part is not that of most holders of the same shard. A tie names them all."""
     ranks = []
     for first in range(width if width < len(parts) else 0):
-        votes, holders = Counter(parts[first::width]), range(first, len(parts), width)
+        votes = Counter(parts[first::width])
+        holders = range(first, len(parts), width)
         ranks += [rank for rank in holders if 2 * votes[parts[rank]] <= len(holders)]
     return sorted(ranks)

@@ -63,7 +63,8 @@ def load_parts(parts: Mapping[str, Stateful], source: Source) -> list[Room]:
         if name not in saved and getattr(part, "optional", False):
             part.reset()  # type: ignore[attr-defined]
             continue
-        then, now = saved.get("versions", {}).get(name, 1), _version(part)
+        then = saved.get("versions", {}).get(name, 1)
+        now = _version(part)
         if then > now or (then < now and getattr(part, "migrate", None) is None):
             raise CheckpointError(
                 f"{source.location} holds version {then} of the {name} state, and this code has "

@@ -56,7 +56,8 @@ class LiveState(Source):
         shard = self._tensors[name]
         local = torch.atleast_1d(shard.local)
         rows = local.new_zeros((stop - start, *shard.shape[1:]), device=self._world.device)
-        first, last = max(start, shard.first_row), min(stop, shard.first_row + len(local))
+        first = max(start, shard.first_row)
+        last = min(stop, shard.first_row + len(local))
         if shard.primary and first < last:
             held = local[first - shard.first_row : last - shard.first_row]
             rows[first - start : last - start] = held

@@ -27,12 +27,15 @@ class UserPart:
     def __init__(self, holder: Any, name: str, what: str = "") -> None:
         self._what = what or f"{type(holder).__name__}.state_dict()"
         self._holder, self.name = holder, name
-        self.version, self.migrate = getattr(holder, "version", 1), getattr(holder, "migrate", None)
+        self.version = getattr(holder, "version", 1)
+        self.migrate = getattr(holder, "migrate", None)
         self._steps = 0  # That this job has begun.
         self._given: dict[str, str] = {}  # Digests of the state that was last loaded.
 
     def attach(self, world: World, mesh: DeviceMesh, promise: Promise) -> None:
-        self._world, self._mesh, self._promise = world, mesh, promise
+        self._world = world
+        self._mesh = mesh
+        self._promise = promise
 
     def _pack(self, state: Mapping[str, Any]) -> Packed:
         return pack(state, lambda path: f"{self.name}/{path}", self._what, True)

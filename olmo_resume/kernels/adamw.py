@@ -52,7 +52,12 @@ def torch_adamw(
     device = weights[0].device if fused else "cpu"
     counts = list(torch.full((len(weights),), float(updates), device=device).unbind())
     adamw(
-        *(weights, gradients, means, squares, [], counts),
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        counts,
         foreach=not fused,
         fused=fused,
         amsgrad=False,
@@ -91,10 +96,8 @@ def _batches(
     for index, (gradient, factor) in enumerate(zip(gradients, factors, strict=True)):
         if not gradient.numel():
             continue
-        tensors, limit = (
-            [gradient, *state[index :: len(gradients)]],
-            elements_per_pass(gradient.device),
-        )
+        tensors = [gradient, *state[index :: len(gradients)]]
+        limit = elements_per_pass(gradient.device)
         for pieces in zip(*(tensor.view(-1).split(limit) for tensor in tensors), strict=True):
             batch.append((factor, *pieces))
             elements += pieces[0].numel()
@@ -126,7 +129,8 @@ def _example(device: torch.device, selective: bool) -> Sequence[Any]:
 
 def check(device: torch.device) -> None:
     for selective in (False, True):
-        ours, twins = _example(device, selective), _example(device, selective)
+        ours = _example(device, selective)
+        twins = _example(device, selective)
         adamw_update.fused(*ours)
         adamw_update.plain(*twins)
         digests, _, state, keys, first_rows, *_ = ours

@@ -16,7 +16,9 @@ _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int6
 @kernel("total")
 def digest(total: Tensor, tensors: list[Tensor], keys: list[int], first_rows: list[int]) -> None:
     """Add the tensors' digests to an int64. Each is the rows from `first_row` on of a whole."""
-    device, sums, row_weights = total.device, [], []
+    device = total.device
+    sums = []
+    row_weights = []
     for tensor, key, first_row in zip(tensors, keys, first_rows, strict=True):
         if not tensor.numel():
             continue

@@ -23,7 +23,9 @@ class Kernel(Generic[P]):
     """
 
     def __init__(self, plain: Callable[P, None], writes: Sequence[str]) -> None:
-        self.name, self.plain, self.is_fused = plain.__name__, plain, False
+        self.name = plain.__name__
+        self.plain = plain
+        self.is_fused = False
 
         def fused(*arguments: Any) -> None:
             getattr(import_module(f"{plain.__module__}_triton"), self.name)(*arguments)
@@ -38,7 +40,8 @@ class Kernel(Generic[P]):
 
     def compare(self, arguments: Callable[[], Sequence[Any]], tolerance: float = 0.0) -> None:
         """Run both forms, each on its own copy of the arguments. No tolerance means equal bits."""
-        ours, twins = arguments(), arguments()
+        ours = arguments()
+        twins = arguments()
         self.fused(*ours)
         self.plain(*twins)  # type: ignore[arg-type, call-arg]
         expect_close(ours, twins, tolerance)
@@ -58,7 +61,8 @@ def expect_close(found: Any, expected: Any, tolerance: float = 0.0) -> None:
             if not torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (ours, twins))):
                 raise Mismatch("it gives other bits")
             continue
-        error, size = (ours.double() - twins.double()).abs().max(), twins.abs().max()
+        error = (ours.double() - twins.double()).abs().max()
+        size = twins.abs().max()
         if not error <= tolerance * size:
             raise Mismatch(f"it is off by {float(error):.3g} in values up to {float(size):.3g}")
 

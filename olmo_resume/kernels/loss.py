@@ -22,7 +22,8 @@ def cross_entropy(
 
     With `shares`, they become the gradient of `shares * (ce + z_multiplier * lse ** 2)`.
     """
-    highest, chosen = logits.amax(1, keepdim=True).float(), logits.gather(1, targets).float()
+    highest = logits.amax(1, keepdim=True).float()
+    chosen = logits.gather(1, targets).float()
     probabilities = logits.float()
     torch.softmax(probabilities, 1, out=probabilities)
     # The likeliest token has at least 1/V of the mass, so this logarithm is always accurate.

@@ -57,7 +57,12 @@ def cross_entropy(
     launch(
         _cross_entropy,
         len(logits),
-        *(logits, ce, lse, *columns, logits.stride(0), z_multiplier),
+        logits,
+        ce,
+        lse,
+        *columns,
+        logits.stride(0),
+        z_multiplier,
         WIDTH=logits.shape[1],
         LEARN=shares is not None,
         BLOCK=4096,

@@ -63,8 +63,10 @@ def locate(owners: tl.tensor, table: tl.tensor, LINE: tl.constexpr) -> tuple:
     """This tile's tensor and the rest of its line; its rows, columns, offsets and mask."""
     owner = tl.load(owners + tl.program_id(0))
     line = table + owner * LINE
-    height, width = tl.load(line), tl.load(line + 1)
-    tile, across = tl.program_id(0) - tl.load(line + 2), tl.cdiv(width, COLUMNS)
+    height = tl.load(line)
+    width = tl.load(line + 1)
+    tile = tl.program_id(0) - tl.load(line + 2)
+    across = tl.cdiv(width, COLUMNS)
     rows = (tile // across * ROWS + tl.arange(0, ROWS))[:, None]
     columns = (tile % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = (rows < height) & (columns < width)

@@ -34,7 +34,8 @@ def recovery_events(
     for number, each in enumerate(interruptions):
         last_step = each.last_step if number == 0 else None
         later = interruptions[number + 1 :]
-        began, ended = last_step.time if last_step else each.time, later[0].time if later else now
+        began = last_step.time if last_step else each.time
+        ended = later[0].time if later else now
         events.append(
             RecoveryEvent(
                 kind=each.kind,

@@ -108,7 +108,9 @@ class Host:
     def __init__(
         self, store: dist.Store, endpoint: Endpoint, policy: Policy, coordinator: Coordinator
     ) -> None:
-        self._store, self._endpoint, self._policy = store, endpoint, policy
+        self._store = store
+        self._endpoint = endpoint
+        self._policy = policy
         self._coordinator, self._stopwatch = coordinator, Stopwatch()
         self._reports: dict[str, Report] = {}
         self._heard: dict[str, tuple[bytes, float]] = {}
@@ -162,7 +164,9 @@ class Membership:
     """This node's part in the job. A thread of its own talks to the store, which may freeze."""
 
     def __init__(self, store: dist.Store, first: Report, policy: Policy, host: Host | None) -> None:
-        self.store, self._policy, self._host = store, policy, host
+        self.store = store
+        self._policy = policy
+        self._host = host
         self.report = first
         self._order: Order = pickle.loads(store.get("order"))
         self._lock = threading.Lock()

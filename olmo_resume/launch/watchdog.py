@@ -137,7 +137,9 @@ class Watchdog:
     def __init__(
         self, world: World, timeout_seconds: float, on_failure: Callable[[str], None]
     ) -> None:
-        self._world, self._timeout_seconds, self._on_failure = world, timeout_seconds, on_failure
+        self._world = world
+        self._timeout_seconds = timeout_seconds
+        self._on_failure = on_failure
         self._poll_seconds = max(0.5, world.size / _QUERIES_PER_SECOND)
         self._worked_at = self._shared_at = float("-inf")  # Long work, on any rank; on this one.
         self._work_seen = 0

@@ -32,7 +32,8 @@ class _SwiGlu(torch.autograd.Function):
 
 def _swiglu_gradient(grad: Tensor, x: Tensor) -> Tensor:
     grad_x = torch.empty_like(x)
-    (value, gate), (grad_value, grad_gate) = x.chunk(2, dim=-1), grad_x.chunk(2, dim=-1)
+    (value, gate) = x.chunk(2, dim=-1)
+    (grad_value, grad_gate) = grad_x.chunk(2, dim=-1)
     torch.ops.aten.silu.out(gate, out=grad_value).mul_(grad)
     torch.mul(grad, value, out=grad_gate)
     torch.ops.aten.silu_backward.grad_input(grad_gate, gate, grad_input=grad_gate)

@@ -113,7 +113,8 @@ class Block(nn.Module):
 
         def over_the_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if rotation is not None:
-                q, k = rotation.apply(q), rotation.apply(k)
+                q = rotation.apply(q)
+                k = rotation.apply(k)
             dropout = self.attention_dropout if self.training else 0.0
             return attend(self.kernel, q, k, v, visibility, dropout)
 

@@ -32,7 +32,8 @@ def initial_rows(
     for first in range(start - start % rows_per_key, stop, rows_per_key):
         last = min(first + rows_per_key, shape[0])
         drawn = _draw(f"{seed}/{name}/{first}", (last - first, *shape[1:]), cutoff)
-        low, high = max(first, start), min(last, stop)
+        low = max(first, start)
+        high = min(last, stop)
         torch.mul(drawn[low - first : high - first], std, out=rows[low - start : high - start])
     return rows
 

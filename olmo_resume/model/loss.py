@@ -86,9 +86,11 @@ class _HeadLoss(torch.autograd.Function):
         settings: LossSettings,
         learning: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        tokens, targets = len(hidden), labels.reshape(-1, 1)
+        tokens = len(hidden)
+        targets = labels.reshape(-1, 1)
         counted, targets = targets != IGNORED, targets.clamp(min=0)
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        weight = weight.to(hidden.dtype)
+        bias = None if bias is None else bias.to(hidden.dtype)
         ce, lse = hidden.new_empty((2, tokens, 1), dtype=torch.float32)
         grad_hidden = torch.empty_like(hidden) if learning else None
         grad_weight = grad_bias = None

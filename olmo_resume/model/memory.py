@@ -36,7 +36,9 @@ def _hidden_values(model: ModelConfig, layer: int) -> int:
 def least_memory(
     config: TrainConfig, *, microbatch_size: int, attention: str, any_frozen: bool = False
 ) -> LeastMemory:
-    model, pieces, length = config.model, config.context_parallel, config.model.max_sequence_length
+    model = config.model
+    pieces = config.context_parallel
+    length = config.model.max_sequence_length
     itemsize = 4 if config.precision in (None, "fp32") else 2
     strategy, width = config.activation_checkpointing, model.d_model
     queries, keys, values = qkv_widths(model)

@@ -33,7 +33,8 @@ def _share_slowed(plain: Tensor, theta: float, scaling: RopeScalingConfig) -> Te
         len(plain) * math.log(turns / beta, theta)
         for beta in (scaling.beta_fast, scaling.beta_slow)
     )
-    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(plain) - 1)
+    first = max(math.floor(first), 0)
+    last = min(math.ceil(last), 2 * len(plain) - 1)
     return (torch.arange(len(plain), device=plain.device) - first) / (last - first or 1e-3)
 
 
@@ -49,7 +50,8 @@ class Rotation:
         theta, scaling = config.rope_under(window)
         positions = torch.arange(length, device=device, dtype=torch.float32)
         angles = positions[:, None, None] * frequencies(config.head_size, theta, scaling, device)
-        self.cos, self.sin = angles.cos().repeat(1, 1, 2), angles.sin()
+        self.cos = angles.cos().repeat(1, 1, 2)
+        self.sin = angles.sin()
         if scaling:
             self.cos, self.sin = self.cos * scaling.amplitude, self.sin * scaling.amplitude
         self.full_precision = config.rope_full_precision
@@ -58,7 +60,8 @@ class Rotation:
         """Rotate a tensor of [batch, position, head, element]."""
         cos, sin = self.cos, self.sin
         if not self.full_precision:
-            cos, sin = cos.to(x.dtype), sin.to(x.dtype)
+            cos = cos.to(x.dtype)
+            sin = sin.to(x.dtype)
         if not torch.compiler.is_compiling():
             return _Rotate.apply(x, cos, sin)
         first, second = x.chunk(2, dim=-1)

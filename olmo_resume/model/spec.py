@@ -81,7 +81,9 @@ class ModelSpec(ABC):
         origins: Mapping[str, str] | None = None,
     ) -> None:
         """`layers` are the parts that are compiled, and that run in fp8."""
-        self.config, self.module, self.layers = config, module, layers
+        self.config = config
+        self.module = module
+        self.layers = layers
         self._experts = ExpertBlocks(module)
         parameters = dict(module.named_parameters())
         self.shapes = ModelShapes(

@@ -35,7 +35,9 @@ class Trunk(nn.Module):
 
     def __init__(self, config: ModelConfig, strategy: str | None) -> None:
         super().__init__()
-        width, rows, affine = config.d_model, config.embedding_rows, config.layer_norm_with_affine
+        width = config.d_model
+        rows = config.embedding_rows
+        affine = config.layer_norm_with_affine
         self.wte = nn.Embedding(rows, width)
         if config.embedding_layer_norm:
             self.emb_norm = Norm(config, width, affine)
@@ -140,7 +142,9 @@ class Transformer(nn.Module):
     def _embed(
         self, input_ids: Tensor, position_ids: Tensor | None, piece: SequencePiece | None
     ) -> Tensor:
-        config, parts, length = self.config, self.transformer, input_ids.shape[1]
+        config = self.config
+        parts = self.transformer
+        length = input_ids.shape[1]
         x = parts.wte(piece.of(input_ids) if piece else input_ids)
         if config.embedding_layer_norm:
             x = parts.emb_norm(x).to(x.dtype)

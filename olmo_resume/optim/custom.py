@@ -26,7 +26,9 @@ class CustomFactory(OptimizerFactory):
         shapes: Mapping[str, tuple[int, ...]],
     ) -> None:
         assert config.custom is not None
-        self._entry, self._peak, self._groups = config.custom, config.learning_rate, groups
+        self._entry = config.custom
+        self._peak = config.learning_rate
+        self._groups = groups
         self.label, self.shapes = f"{_SETTING}: {config.custom.name}", shapes
         found = import_name(config.custom.name, f"{_SETTING}.name")
         refuse_closure(found if inspect.isclass(found) else None, self.label)

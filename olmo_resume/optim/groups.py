@@ -75,7 +75,8 @@ def parameter_groups(
     numbers = _matches(ordered, config)
     members: dict[_GroupKey, list[str]] = {}
     for name in ordered:
-        role, number = roles[name] if roles else role_by_name(name), numbers.get(name, -1)
+        role = roles[name] if roles else role_by_name(name)
+        number = numbers.get(name, -1)
         own = _settings_of(number, config)
         rule = own.optimizer or _rule(role, config)
         key = _GroupKey(

@@ -71,7 +71,9 @@ class Optimizer(RuleSet):
         seed: int = 0,
         state: OptimizerState | None = None,
     ) -> None:
-        self.config, self.parameters, self._frozen = config, parameters, set(frozen)
+        self.config = config
+        self.parameters = parameters
+        self._frozen = set(frozen)
         roles = roles or {name: role_by_name(name) for name in parameters}
         owners = owners or Owners()
         rows = {n: range(s.first_row, s.first_row + len(s.local)) for n, s in parameters.items()}
@@ -214,7 +216,8 @@ def missing_state(
     """In words, the first thing that these parameters' rules need and a checkpoint lacks."""
     if (state := parts.get("optimizer")) is None:
         return "the step count"
-    stateless, missed = set(state.get("stateless", ())), state.get("missed", {})
+    stateless = set(state.get("stateless", ()))
+    missed = state.get("missed", {})
     for name, rule in rules.items():
         keys = [] if name in stateless else [f"{moment}/{name}" for moment in MOMENTS[rule]]
         if missing := [key for key in keys if key not in tensors]:

@@ -151,7 +151,9 @@ class PerParameterRule(WholeTensorRule):
             for name, shape in factory.shapes.items()
         }
         super().__init__(factory.shapes, costs=costs, owners=owners, state=state)
-        self.factory, self._world, self._seed = factory, world, seed
+        self.factory = factory
+        self._world = world
+        self._seed = seed
         self._part_name, self._prefix = part_name, prefix
         # This rank's, from their first gradient on.
         self._optimizers: dict[str, PerParameterOptimizer] = self.state.at_owner

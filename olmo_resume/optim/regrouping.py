@@ -11,8 +11,13 @@ T = TypeVar("T")
 
 # The lists in which torch's schedulers keep a value for each group.
 _BY_GROUP = (
-    *("base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs"),
-    *("base_momentums", "max_momentums"),
+    "base_lrs",
+    "_last_lr",
+    "lr_lambdas",
+    "min_lrs",
+    "max_lrs",
+    "base_momentums",
+    "max_momentums",
 )
 
 
@@ -32,7 +37,8 @@ def places_by_members(
     now: Sequence[Collection[str]], then: Sequence[Collection[str]], what: str
 ) -> list[int]:
     """Each is the names of its parameters. Refuse one that has moved to another `what`."""
-    new, old = [set(each) for each in now], [set(each) for each in then]
+    new = [set(each) for each in now]
+    old = [set(each) for each in then]
     order = places(new, old, operator.eq, lambda a, b: a & b and (a < b or b < a), operator.and_)
     saved = set[str]().union(*old)
     for members, place in zip(new, order, strict=True):

@@ -51,7 +51,8 @@ class UpdateRule(ABC):
     moment_names: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, names: Iterable[str], state: RuleState | None = None) -> None:
-        self.names, self.state = list(names), state or RuleState()
+        self.names = list(names)
+        self.state = state or RuleState()
 
     @abstractmethod
     def step(self, update: UpdateInputs) -> Tensor | None:

@@ -146,7 +146,8 @@ class Schedule:
         if config.scheduler.name == "wsd":
             return cls._wsd(config, progress, instances, optimizer_reset)
         last = _end_without_stages(config, progress, instances)
-        end, duration = last.step if last else None, parse_duration(config.max_duration)
+        end = last.step if last else None
+        duration = parse_duration(config.max_duration)
         if end is not None and instances is not None and duration.unit == "epochs":
             end += progress.fast_forwarded  # Skipping data must not bend the curve.
             if not mixed and progress.tokens == progress.step * _tokens_per_step(config):
@@ -191,7 +192,8 @@ class Schedule:
         return tokens if self.config.scheduler.units == "tokens" else step
 
     def learning_rate(self, step: int, tokens: int) -> float:
-        now, warmup = self.time(step, tokens), int(self.config.scheduler.t_warmup)
+        now = self.time(step, tokens)
+        warmup = int(self.config.scheduler.t_warmup)
         if self.optimizer_reset is not None:
             start = self.time(*self.optimizer_reset)
             if now < start + warmup:

@@ -28,7 +28,9 @@ def check_schedules(
 
     `begun` stages are past. `replaced` is the schedule that led here, if it was another.
     """
-    rest, before, earlier = spans(config, now, instances), replaced, 0
+    rest = spans(config, now, instances)
+    before = replaced
+    earlier = 0
     warnings = []
     for span in rest:
         sets = (key for stage in config.stages[earlier : span.stage] for key in stage.set)

@@ -59,7 +59,9 @@ class ParameterStatistics:
 
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        squares, magnitudes, elements = 0.0, 0.0, 0
+        squares = 0.0
+        magnitudes = 0.0
+        elements = 0
         for (key, size), row in zip(self._sizes.items(), self._table.get().tolist(), strict=True):
             high, negated_low, total, square, magnitude = row
             family = key.partition("/")[0]

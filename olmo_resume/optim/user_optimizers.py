@@ -98,7 +98,9 @@ class UserOptimizers(RuleSet):
         owners: Owners,
         seed: int,
     ) -> None:
-        self._model, self._owners, self._seed = model, owners, seed
+        self._model = model
+        self._owners = owners
+        self._seed = seed
         self.each = [
             UserOptimizer(optimizer, model, number=number, owners=owners, seed=seed)
             for number, optimizer in enumerate(optimizers, 1)

@@ -32,7 +32,9 @@ class ShardedTorchRule(ElementwiseRule):
         self, optimizer: torch.optim.Optimizer, model: nn.Module, *, rank: int, prefix: str
     ) -> None:
         """The names of its tensors begin with `prefix`."""
-        self._optimizer, self._rank, self._prefix = optimizer, rank, prefix
+        self._optimizer = optimizer
+        self._rank = rank
+        self._prefix = prefix
         self._parameters = dict(model.named_parameters())
         self._groups = SavedGroups(optimizer, model)
         super().__init__(name for group in self._groups.state_dict()["members"] for name in group)

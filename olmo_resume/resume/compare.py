@@ -195,7 +195,8 @@ def _settings_digest(
 def changed_settings(
     saved: SavedRun, config: TrainConfig, environment: Mapping[str, Any]
 ) -> list[Change]:
-    old, new = dict(saved.config), config_to_dict(config)
+    old = dict(saved.config)
+    new = config_to_dict(config)
     if saved.steering:  # Compare what was used, not how it was chosen.
         old["device_train_microbatch_size"] = saved.steering.microbatch_size
         new["device_train_microbatch_size"] = _microbatch_size(saved, config)
@@ -237,7 +238,8 @@ def _was(change: Change) -> str:
 def _already_acted(saved: SavedRun, config: TrainConfig, *, own: bool) -> dict[str, Any]:
     if saved.steering:
         return saved.steering.one_shots
-    done, wanted = one_shots.set_in(saved.config), one_shots.set_in(config)
+    done = one_shots.set_in(saved.config)
+    wanted = one_shots.set_in(config)
     if own and config.try_load_latest_save:
         # OLMo switches the resets off once it finds a save of its own, and then saves them so.
         done |= {key: wanted[key] for key in one_shots.RESETS if key in wanted}
@@ -248,8 +250,11 @@ def _sort_one_shots(
     candidate: Candidate, changes: list[Change], *, adds_weights: bool
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that act now, and those that already have."""
-    saved, config, later = candidate.saved, candidate.stage.config, candidate.replaying
-    wanted, done = one_shots.set_in(config), _already_acted(saved, config, own=candidate.own)
+    saved = candidate.saved
+    config = candidate.stage.config
+    later = candidate.replaying
+    wanted = one_shots.set_in(config)
+    done = _already_acted(saved, config, own=candidate.own)
     if not candidate.own and (
         candidate.data.refused or adds_weights or _needs_a_reset(candidate, changes)
     ):
@@ -288,7 +293,8 @@ def may_edit_data(
     if replaying and _is_where_it_branched(saved, replaying):
         restarts = one_shots.restarts_the_count(replaying.one_shots_at_branch)
         return saved.settings_digest != replaying.branch and not restarts
-    done, wanted = _already_acted(saved, config, own=own), one_shots.set_in(config)
+    done = _already_acted(saved, config, own=own)
+    wanted = one_shots.set_in(config)
     pending = {key: value for key, value in wanted.items() if (key, value) not in done.items()}
     return config.data.on_change == "continue" and not one_shots.restarts_the_count(pending)
 

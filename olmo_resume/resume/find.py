@@ -37,7 +37,9 @@ def job_digest(config: TrainConfig) -> str:
 
 
 def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
-    config, world, store = folder.config, folder.world, folder.store
+    config = folder.config
+    world = folder.world
+    store = folder.store
     has_saved = world.any(bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT")))
     if (remote := store.remote) is not None:
         remote.used = any(folder.on_each_disk(lambda path: _has_used(path, remote.url)))
@@ -102,7 +104,9 @@ def load_choice(
     folder: RunFolder, catalog: Catalog, choice: Choice, load: Callable[[Source], T]
 ) -> T | None:
     """Call `load` with the first good checkpoint of the choice. None if it is for new weights."""
-    config, store, location = folder.config, folder.store, choice.location
+    config = folder.config
+    store = folder.store
+    location = choice.location
     open_other = partial(_open_other, folder.world)
     if choice.checkpoints:
         own = not (config.dry_run or (config.eval_on_load and config.stop_after == 0))

@@ -28,7 +28,10 @@ class GrownSource(Source):
     """
 
     def __init__(self, source: Source, growth: Growth, *, world: World, seed: int) -> None:
-        self._source, self._growth, self._world, self._seed = source, growth, world, seed
+        self._source = source
+        self._growth = growth
+        self._world = world
+        self._seed = seed
         self._new_rows: dict[str, Shard] = {}  # This rank's, as they are loaded.
         self.location, self.format = source.location, source.format
         self.specs = dict(source.specs) | {

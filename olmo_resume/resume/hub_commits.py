@@ -62,7 +62,8 @@ def describe_origin(source: Source | None) -> dict[str, Any]:
     if source and source.format == hf_reader.FORMAT:
         place = source.location
         published = os.path.abspath(place) if os.path.isdir(place) else hub.at_its_commit(place)
-    recorded, used = saved.get("hub", {}), hub.commits()
+    recorded = saved.get("hub", {})
+    used = hub.commits()
     for name in sorted(recorded.keys() & used) if source and source.description.run_id else ():
         if recorded[name] != used[name]:
             raise StorageError(

@@ -145,7 +145,8 @@ def _rollbacks_ahead(
     saved, digest = continuation.saved, continuation.settings_digest
     made, fitting = saved.rollbacks, []
     for written in map(list, whereabouts.written_rollbacks):
-        before, ahead = written[: len(made)], written[len(made) :]
+        before = written[: len(made)]
+        ahead = written[len(made) :]
         follow = all(each["branch"] == digest and each["to_step"] >= saved.step for each in ahead)
         if before == made and follow and still_holds(catalog, recipe_of(digest, written)):
             fitting.append(ahead)

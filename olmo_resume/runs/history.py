@@ -42,7 +42,8 @@ def read_events(folder: Path) -> list[Record]:
 
 def logged_steps(folder: Path) -> list[Span]:
     """The steps that have rows. A gap ends where a job began, so it is sought only there."""
-    first, last = next(read_rows(folder), None), last_row(folder)
+    first = next(read_rows(folder), None)
+    last = last_row(folder)
     if first is None or last is None:
         return []
     gaps = []

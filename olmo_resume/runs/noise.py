@@ -35,11 +35,13 @@ def variances(a: Columns, b: Columns) -> dict[str, dict[str, Any]]:
 
 def _shift(a: np.ndarray, b: np.ndarray) -> tuple[float, float] | None:
     """Both means, if they differ by a tenth and by far more than chance."""
-    a, b = a[np.isfinite(a)], b[np.isfinite(b)]
+    a = a[np.isfinite(a)]
+    b = b[np.isfinite(b)]
     if min(len(a), len(b)) < 3:
         return None
     error = math.sqrt(a.var(ddof=1) / len(a) + b.var(ddof=1) / len(b))
-    old, new = float(a.mean()), float(b.mean())
+    old = float(a.mean())
+    new = float(b.mean())
     return (old, new) if abs(new - old) > max(5 * error, 0.1 * max(old, new)) else None
 
 
@@ -97,10 +99,12 @@ def across_resumes(
         writer = timeline.launch_of(step)
         if launch.resume is None or (writer and writer.step >= step):
             continue  # A fresh start, or a resume that a rollback has undone.
-        below, above = bisect_left(bounds, step), bisect_right(bounds, step)
+        below = bisect_left(bounds, step)
+        above = bisect_right(bounds, step)
         first = max([step - WINDOW_STEPS, *bounds[max(below - 1, 0) : below]])
         last = min([step + WINDOW_STEPS, *bounds[above : above + 1]])
-        before, after = between(rows, first + 1, step), between(rows, step + 1, last)
+        before = between(rows, first + 1, step)
+        after = between(rows, step + 1, last)
         if not len(before["step"]) and earlier is not None:
             before = between(earlier, first + 1, step)
         findings = data_findings(before, after, writer, launch)

@@ -37,7 +37,9 @@ class Recorder:
     def __init__(
         self, config: TrainConfig, world: World, on_status: Callable[..., None] | None = None
     ) -> None:
-        self._config, self._rank, self._on_status = config, world.rank, on_status
+        self._config = config
+        self._rank = world.rank
+        self._on_status = on_status
         withhold(secrets_of(config).texts())
         # On private disks every node keeps the logs, since any of them may lead the next job.
         self.keeps_folder = world.leads_node if config.checkpoint.node_local else world.rank == 0

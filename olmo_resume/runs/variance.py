@@ -48,7 +48,8 @@ def compare_variance(a: np.ndarray, b: np.ndarray) -> dict[str, Any]:
 
     There is no ratio unless each has FEWEST_STEPS values.
     """
-    first, second = detrended_variance(a), detrended_variance(b)
+    first = detrended_variance(a)
+    second = detrended_variance(b)
     counts = [int(_counted(values).sum()) for values in (a, b)]
     ratio, significant = math.nan, False
     if min(counts) >= FEWEST_STEPS:

@@ -83,7 +83,9 @@ def check_features(scratch: Path) -> None:
         log.warning(
             "%s is a bucket that %s shows as a disk. It may rename a folder file by file, so a "
             "kill can damage the save in progress. %s",
-            *(mount.point, program[0], _INSTEAD),
+            mount.point,
+            program[0],
+            _INSTEAD,
         )
 
 

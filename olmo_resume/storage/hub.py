@@ -104,7 +104,8 @@ class Snapshot:
     @classmethod
     def of(cls, location: str, file: str) -> "Snapshot":
         """The repository `name` or `name@revision`, which must hold `file`."""
-        scope, key = _scope(), _key_of(location)
+        scope = _scope()
+        key = _key_of(location)
         name, _, revision = key.partition("@")
         commit, fresh = scope.commits.get(key), False
         if commit is None and _COMMIT.fullmatch(revision):
@@ -171,7 +172,8 @@ class Snapshot:
                 log.warning(
                     "The Hugging Face Hub cannot be reached (%s), so %s is taken to hold only the "
                     "files that are in the cache.",
-                    *(answer, self),
+                    answer,
+                    self,
                 )
                 self._from_cache = True
                 raise FileNotFoundError("not in the cache") from None

@@ -159,7 +159,8 @@ class Object:
                     raise TransientError("HTTP status 404: does the bucket exist?") from None
                 status, text = 404, ""
             except BaseError as error:
-                status, text = _status(error) or 0, str(error).partition("\n\nDebug")[0]
+                status = _status(error) or 0
+                text = str(error).partition("\n\nDebug")[0]
                 if not status and isinstance(error, UnauthenticatedError):  # A renewal failed.
                     stores.reconnect(self._url, find_region=False)
             code = "".join(f" ({name})" for name in re.findall(r"<Code>(\w+)</Code>", text)[:1])

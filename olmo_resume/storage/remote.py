@@ -57,7 +57,9 @@ def _object(location: Location) -> "Object | WebFile":
 
 def join(base: Location, *parts: str) -> str:
     """Add names to a location. A web address keeps its query, which may be what grants access."""
-    text, mark, query = str(base), "", ""
+    text = str(base)
+    mark = ""
+    query = ""
     if local_path(text) is not None:
         return os.path.join(text, *parts)
     if text.lower().startswith("http"):

@@ -31,7 +31,9 @@ _MOST_SKIPPED_BYTES = 64 << 20
 
 
 def _hide_queries(record: logging.LogRecord) -> bool:
-    record.msg, record.args, record.exc_info = drop_queries(record.getMessage()), None, None
+    record.msg = drop_queries(record.getMessage())
+    record.args = None
+    record.exc_info = None
     return not record.msg.startswith("Connection pool is full")  # Harmless: another is opened.
 
 
@@ -88,12 +90,14 @@ class WebFile:
     def read_range(self, start: int, length: int, versions: Collection[str]) -> bytes:
         def attempt() -> bytes:
             with self._get(start, length) as answer:
-                size, version = _size(answer), _version(answer)
+                size = _size(answer)
+                version = _version(answer)
                 if versions and version and version not in versions:
                     raise OtherVersionError(self._url, version, size)
                 if size is not None and size < start + length:
                     raise error_for_status("read", self._url, 416)
-                skip, content = _bytes_before(answer, start), bytearray()
+                skip = _bytes_before(answer, start)
+                content = bytearray()
                 for chunk in answer.iter_content(1 << 18):
                     stop_if_expired()
                     content += chunk[skip:]

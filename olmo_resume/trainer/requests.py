@@ -19,7 +19,9 @@ class Requests:
         errors: Callable[[], Sequence[Exception | None]],
     ) -> None:
         self._world, self._watcher = world, watcher
-        self._cancelled, self._overdue, self._errors = cancelled, overdue, errors
+        self._cancelled = cancelled
+        self._overdue = overdue
+        self._errors = errors
         self.agreed: Request | None = None
 
     def own(self) -> Request | None:

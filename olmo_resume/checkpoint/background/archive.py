@@ -83,7 +83,8 @@ class Archive:
 
     def declined(self, heads: Sequence[Head]) -> dict[Head, DeclinedError]:
         """Those of the saves that the run's history there has left behind."""
-        ours, there = Tree(self._listing.branches, heads), self._listing.tree()
+        ours = Tree(self._listing.branches, heads)
+        there = self._listing.tree()
         error = DeclinedError(
             f"In {redact(self.url)}, another job has taken the run onto another branch. The "
             "next start follows that one, unless --load_path names a checkpoint of this one."

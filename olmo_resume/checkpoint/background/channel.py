@@ -31,7 +31,9 @@ class Channel:
     ) -> None:
         self.members, self.position = members, members.index(rank)
         self.is_root = self.position == 0
-        self._store, self._rank, self._cancelled = store, rank, cancelled
+        self._store = store
+        self._rank = rank
+        self._cancelled = cancelled
         self._timeout_seconds, self._round = timeout_seconds, 0
         self._longest_pause_seconds = max(0.02, len(members) / 4000)  # Spares the store's server.
         self._announced: list[str] = []

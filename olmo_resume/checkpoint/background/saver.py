@@ -46,7 +46,10 @@ class Saver:
         notify: Callable[..., None],
         check_folder: Callable[[], None],
     ) -> None:
-        self._config, self._world, self._folder, self._remote = config, world, folder, remote
+        self._config = config
+        self._world = world
+        self._folder = folder
+        self._remote = remote
         self._token, self._notify = token, notify
         self._cancelled = threading.Event()
         self._snapshot: Snapshot | None = None
@@ -65,7 +68,8 @@ class Saver:
         if replicas > len(disks.ranks) and world.rank == 0:
             log.warning(
                 "checkpoint.replicas is %d, but this job has only %d disk(s) to keep copies on.",
-                *(replicas, len(disks.ranks)),
+                replicas,
+                len(disks.ranks),
             )
         routes, group = disks.replica_routes(replicas), None
         if routes:
@@ -210,7 +214,9 @@ class Saver:
     def wait(self) -> None:
         if self._writer:
             self._writer.join()
-            error, self._writer, self.error = self.error, None, None
+            error = self.error
+            self._writer = None
+            self.error = None
             self._world.raise_first(error)
 
     def finish_uploads(self, seconds: float | None) -> None:
@@ -218,7 +224,9 @@ class Saver:
         timeout = self._config.checkpoint.upload_timeout
         if seconds is not None:
             timeout = min(timeout, max(seconds, 0))
-        deadline, done, late = time.monotonic() + timeout, False, False
+        deadline = time.monotonic() + timeout
+        done = False
+        late = False
         if uploader and not uploader.wait(0):
             log.info("Waiting up to %g s for uploads to end.", timeout)
             uploader.wake()

@@ -71,8 +71,12 @@ class Uploader:
         notify: Callable[..., None],
         check_folder: Callable[[], None],
     ) -> None:
-        self._target, self._folder, self._nodes = target, folder, nodes
-        self._cancelled, self._notify, self._check_folder = cancelled, notify, check_folder
+        self._target = target
+        self._folder = folder
+        self._nodes = nodes
+        self._cancelled = cancelled
+        self._notify = notify
+        self._check_folder = check_folder
         self._changed = threading.Condition()
         self._waiting: list[Head] = []
         self._protect_from: dict[Head, int | None] = {}  # Of each that waits, for retention.
@@ -96,7 +100,9 @@ class Uploader:
         with self._changed:
             self._branches_sent &= self._branches.issuperset(branches)
             self._branches.update(branches)
-            self._waiting, self._given_up, self._newest_step = [], {}, 0
+            self._waiting = []
+            self._given_up = {}
+            self._newest_step = 0
             self.add(heads, protect_from)
 
     def add(self, heads: Collection[Head], protect_from: int | None = None) -> None:
@@ -201,7 +207,8 @@ class Uploader:
         archive = self._archive = self._archive or Archive(self._target.url)
         self._target.used = True
         with self._changed:
-            branches, heads = set(self._branches), list(self._waiting)
+            branches = set(self._branches)
+            heads = list(self._waiting)
         if archive.add_branches(branches, heads):
             self._target.send_logs(0)  # A rollback's decision goes with its branch.
         unwanted = self._unwanted(archive, heads)

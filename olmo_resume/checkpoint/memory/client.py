@@ -25,7 +25,9 @@ class Holder(NamedTuple):
 
 class Connection:
     def __init__(self, peer: socket.socket, answers: BufferedReader, **credentials: object) -> None:
-        self._peer, self._answers, self._credentials = peer, answers, credentials
+        self._peer = peer
+        self._answers = answers
+        self._credentials = credentials
 
     def ask(self, request: str, **fields: object) -> dict[str, Any]:
         message = {"request": request, **self._credentials, **fields}

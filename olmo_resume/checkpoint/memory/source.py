@@ -97,7 +97,9 @@ class _HeldFile(ShardFile):
         self, manifest: Manifest, shard: int, holders: Holders, holder: Holder, *, local: bool
     ) -> None:
         super().__init__(f"{shard_name(shard)} in the memory of {holder.name}", manifest, shard)
-        self._holders, self._holder, self._local = holders, holder, local
+        self._holders = holders
+        self._holder = holder
+        self._local = local
         self._save_id, self._shard = manifest.head.save_id, shard
 
     def _size(self) -> int:

@@ -38,7 +38,8 @@ def shards_to_write(
     tensors: Mapping[str, Shard], rank: int, nodes: Sequence[int]
 ) -> dict[int, dict[str, Shard]]:
     """The shards that this rank writes, by number. Each holds what is primary in it."""
-    ranks, replicas = len(nodes), max(shard.replicas for shard in tensors.values())
+    ranks = len(nodes)
+    replicas = max(shard.replicas for shard in tensors.values())
     width = ranks // replicas
     if any(len(set(nodes[first::width])) == 1 for first in range(width)):
         return {rank: share_out(tensors, rank, ranks)}  # No other node has the same rows.
@@ -73,7 +74,9 @@ class SnapshotWriter:
         timeout_seconds: float,
         notify: Callable[..., None],
     ) -> None:
-        self._world, self._holders, self._notify = world, holders, notify
+        self._world = world
+        self._holders = holders
+        self._notify = notify
         store = dist.PrefixStore(f"checkpoints/{token}/snapshots", world.store)
         members = range(world.size)
         self._everyone = Channel(store, members, world.rank, timeout_seconds, threading.Event())

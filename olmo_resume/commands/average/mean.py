@@ -30,9 +30,20 @@ CHUNK_ELEMENTS = 1 << 21
 _ADVICE = "Average checkpoints of one model."
 # Settings under `model` that leave what given weights compute as it is, but for rounding.
 _HARMLESS = (
-    *("attention_dropout", "residual_dropout", "embedding_dropout", "flash_attention"),
-    *("init_fn", "init_std", "init_cutoff_factor", "emb_init_std", "scale_emb_init"),
-    *("max_sequence_length", "vocab_size", "eos_token_id", "pad_token_id", "rope_full_precision"),
+    "attention_dropout",
+    "residual_dropout",
+    "embedding_dropout",
+    "flash_attention",
+    "init_fn",
+    "init_std",
+    "init_cutoff_factor",
+    "emb_init_std",
+    "scale_emb_init",
+    "max_sequence_length",
+    "vocab_size",
+    "eos_token_id",
+    "pad_token_id",
+    "rope_full_precision",
     "moe.balance_loss",
     "moe.z_loss",
     "moe.bias_rate",
@@ -90,7 +101,9 @@ def _common_tokenizer(
     names = {known_tokenizer.name_in(source.description.config) for source in ordered}
     if not any(shown) and len(names - {None}) < 2:
         return None
-    widest, holder, result = None, fullest, None
+    widest = None
+    holder = fullest
+    result = None
     for source, certain in zip(ordered, shown, strict=True):
         if not (own := certain or known_tokenizer.named_by(source.description.config)):
             continue
@@ -147,7 +160,8 @@ def _averaged(sources: Sequence[Source], name: str) -> LazyTensor:
 
 def _chunks(sources: Sequence[Source], name: str, dtype: str) -> Iterator[memoryview]:
     shape, last = sources[0].specs[name].shape, sources[-1]
-    rows, stride = shape[0] if shape else 1, max(CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
+    rows = shape[0] if shape else 1
+    stride = max(CHUNK_ELEMENTS // max(math.prod(shape[1:]), 1), 1)
     differing: dict[str, None] = {}
     for start in range(0, rows if math.prod(shape) else 0, stride):
         span = start, min(start + stride, rows)
@@ -165,5 +179,8 @@ def _chunks(sources: Sequence[Source], name: str, dtype: str) -> Iterator[memory
     if differing:
         log.warning(
             "%s is %s, which is not averaged. It is taken from %s, and differs in %s.",
-            *(name.removeprefix("model/"), dtype, last.location, ", ".join(differing)),
+            name.removeprefix("model/"),
+            dtype,
+            last.location,
+            ", ".join(differing),
         )

@@ -21,7 +21,8 @@ class FileFinder:
 
     def __init__(self, data: DataConfig) -> None:
         self._data, self._listed = data, list_entries(data)
-        self._open, self._sample = cache(self._try_opening), cache(sample_hash)
+        self._open = cache(self._try_opening)
+        self._sample = cache(sample_hash)
         self._found: dict[tuple[str, str, str | None], Part | None] = {}
 
     def find(self, file: IndexedFile) -> Part | None:

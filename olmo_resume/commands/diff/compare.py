@@ -157,7 +157,10 @@ def _explain(
     settings = _different_settings(runs, step)
     environment = _different_environment(runs, step)
     # What was done to a run just before this step, which its config need not show.
-    notes, resumed, inexact, in_stages = [], [], False, 0
+    notes = []
+    resumed = []
+    inexact = False
+    in_stages = 0
     for name, run, launch in zip("AB", runs, launches, strict=True):
         if launch and launch.resume and launch.step == step - 1:
             resumed.append(name)
@@ -223,7 +226,8 @@ def _different_data(runs: tuple[Timeline, Timeline], step: int) -> list[str]:
     a, b = (run.data_of(step) for run in runs)
     if not (a and b):
         return []
-    old, new = DataIndex.from_json(a["survey"]), DataIndex.from_json(b["survey"])
+    old = DataIndex.from_json(a["survey"])
+    new = DataIndex.from_json(b["survey"])
     return changes_between(old, new).in_words
 
 

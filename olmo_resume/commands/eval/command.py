@@ -60,7 +60,8 @@ def run(args: argparse.Namespace) -> int:
         import_code=args.import_code,
     )
     locations = {each: checkpoints_of(each) if args.all else [each] for each in runs}
-    several, prints = len(runs) > 1, os.environ.get("RANK", "0") == "0"
+    several = len(runs) > 1
+    prints = os.environ.get("RANK", "0") == "0"
     results, exit_code = [], 0
     for result in evaluate_runs(locations, request):
         if isinstance(result, OlmoResumeError):

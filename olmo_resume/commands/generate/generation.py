@@ -34,7 +34,8 @@ def generate(choice: ModelChoice, prompt: Prompt, sampling: Sampling) -> Continu
         folder = Path(scratch)
         with _without_the_exports_remarks():
             model = open_model(choice, folder)
-        tokenizer, usual = _tokenizer(folder), _read(folder / "generation_config.json")
+        tokenizer = _tokenizer(folder)
+        usual = _read(folder / "generation_config.json")
         stops = token_ids(usual.get("eos_token_id"))
         prompt_ids = encode(prompt, tokenizer) or stops[:1]  # A document begins after an EOS.
     _check(prompt_ids, model)

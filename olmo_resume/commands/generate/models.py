@@ -138,7 +138,8 @@ class TransformersModel(Model):
 
         if self.length and not self._can_go_further:
             sampling = replace(sampling, max_tokens=self._room(len(prompt), sampling.max_tokens))
-        model, ids = self._load(), torch.tensor([prompt], device=local_device())
+        model = self._load()
+        ids = torch.tensor([prompt], device=local_device())
         model.generation_config = GenerationConfig(
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else None,

@@ -31,8 +31,14 @@ from olmo_resume.storage.hub import at_its_commit, one_commit_each
 
 Settings = dict[str, Any]
 _ALWAYS_SHOWN = (
-    *("d_model", "n_heads", "n_layers", "max_sequence_length", "weight_tying"),
-    *("name", "factor", "original_length"),  # Of `rope_scaling`.
+    "d_model",
+    "n_heads",
+    "n_layers",
+    "max_sequence_length",
+    "weight_tying",
+    "name",
+    "factor",
+    "original_length",  # Of `rope_scaling`.
 )
 _USUAL_SCALING = plain(RopeScalingConfig())
 

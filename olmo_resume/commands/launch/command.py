@@ -24,8 +24,16 @@ _DEFAULT_PORT = 29400  # As torchrun's.
 _MOST = 100_000  # Nodes, or ranks on one.
 # torchrun's, which would otherwise be taken for settings.
 _NOT_NEEDED = (
-    *("standalone", "node-rank", "master-addr", "master-port", "rdzv-backend", "rdzv-conf"),
-    *("monitor-interval", "start-method", "signals-to-handle", "shutdown-timeout"),
+    "standalone",
+    "node-rank",
+    "master-addr",
+    "master-port",
+    "rdzv-backend",
+    "rdzv-conf",
+    "monitor-interval",
+    "start-method",
+    "signals-to-handle",
+    "shutdown-timeout",
 )
 
 

@@ -72,7 +72,9 @@ def plan_sources(
     config: TrainConfig, instances: int | None, sizes: Sizes
 ) -> tuple[dict[str, Any], list[str]]:
     """Each source's weight, size and passes by the end, as far as they are known, and notes."""
-    rest, found, notes = spans(config, Progress(), instances), {}, []
+    rest = spans(config, Progress(), instances)
+    found = {}
+    notes = []
     for sources in (span.config.data.listed_sources for span in rest):
         total = sum(source.weight for source in sources.values())
         for name, source in sources.items():
@@ -90,7 +92,8 @@ def plan_sources(
             outlooks = forecast(None, phases[0].data, phases, 0, config.data.skip_ranges)
         except DataError as error:
             return found, [f"Before training: {error}"]
-        found, notes = {name: each._asdict() for name, each in outlooks.items()}, cautions(outlooks)
+        found = {name: each._asdict() for name, each in outlooks.items()}
+        notes = cautions(outlooks)
     return found, notes
 
 

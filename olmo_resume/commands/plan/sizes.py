@@ -24,7 +24,8 @@ class Sizes:
     """Stages that share files have them opened and packed once."""
 
     def __init__(self) -> None:
-        self._open, self._pack = cache(open_parts), cache(_packs_of)
+        self._open = cache(open_parts)
+        self._pack = cache(_packs_of)
 
     def of(self, config: TrainConfig) -> DataIndex | None:
         """None unless all files are on this machine. A path counts as the content."""

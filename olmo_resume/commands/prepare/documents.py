@@ -179,7 +179,9 @@ def _binary_error(path: Path, line: int) -> DataError:
 def _text_documents(
     text: TextIO, path: Path, separator: re.Pattern | None, tally: FileRead
 ) -> Iterator[Fragment]:
-    pending, begun, line = "", False, 1
+    pending = ""
+    begun = False
+    line = 1
     while True:
         block = text.read(BLOCK)
         if "\0" in block:

@@ -71,7 +71,8 @@ def list_files(
     files: list[Path] = []
     left_out: list[LeftOut] = []
     passed_over: list[Path] = []  # Not read, and not missing either.
-    unused, read = set(exclude), set(map(os.path.realpath, inputs))
+    unused = set(exclude)
+    read = set(map(os.path.realpath, inputs))
     for given in inputs:
         if not given.exists():
             raise DataError(f"{given} does not exist. {_ADVICE}")
@@ -124,10 +125,8 @@ def _in_folder(folder: Path, output: Path) -> dict[Path, str | None]:
     """Each file, in sorted order, and the reason to leave it out."""
     found = dict(_walk(folder, output.resolve()))
     names = {path: path.relative_to(folder).as_posix() for path in found if found[path] is None}
-    has_records, has_card = (
-        any(map(JSON_NAME.search, names.values())),
-        "README.md" in names.values(),
-    )
+    has_records = any(map(JSON_NAME.search, names.values()))
+    has_card = "README.md" in names.values()
     is_dataset = any(map(TABLE_NAME.search, names.values())) or (
         _is_from_the_hub(folder) and (has_records or any(map(CSV_NAME.search, names.values())))
     )
@@ -190,5 +189,6 @@ def _whole(path: Path) -> Share:
         status = path.stat()
     except FileNotFoundError:
         raise DataError(f"{path} is a link to nothing. Download it again, or remove it.") from None
-    size, is_pipe = max(status.st_size, 1), not stat.S_ISREG(status.st_mode)
+    size = max(status.st_size, 1)
+    is_pipe = not stat.S_ISREG(status.st_mode)
     return Share(path, 0, size, size, uuid.uuid4().hex if is_pipe else status.st_mtime_ns, is_pipe)

@@ -55,7 +55,9 @@ class Journal:
     def __init__(
         self, folder: Path, shares: Sequence[Share], options: str, dtype: str, part_tokens: int
     ) -> None:
-        self.folder, self.shares, self._path = folder, shares, folder / "journal.jsonl"
+        self.folder = folder
+        self.shares = shares
+        self._path = folder / "journal.jsonl"
         self._dtype, self._part_tokens = dtype, part_tokens
         hasher, self.keys = xxhash.xxh3_128(options.encode()), []
         for share in (*((os.path.abspath(share.path), *share[1:]) for share in shares), "end"):

@@ -45,13 +45,18 @@ def read_lines(text: TextIO, path: Path, limit: int) -> Iterator[tuple[object, s
 
 def read_values(text: TextIO, path: Path, limit: int) -> Iterator[tuple[object, str]]:
     """The same for records that lines do not separate. Those of an array are taken out of it."""
-    buffer, position, line, number = "", 0, 1, 0
+    buffer = ""
+    position = 0
+    line = 1
+    number = 0
     in_array = has_ended = False
     while True:
         start = (_BLANKS_AND_COMMA if in_array else _BLANKS).match(buffer, position).end()  # type: ignore[union-attr]
         here = line + buffer.count("\n", position, start)
         if buffer.startswith("]" if in_array else "[", start):
-            position, line, in_array = start + 1, here, not in_array
+            position = start + 1
+            line = here
+            in_array = not in_array
             continue
         if has_ended and start == len(buffer) and not in_array:
             return
@@ -68,10 +73,14 @@ def read_values(text: TextIO, path: Path, limit: int) -> Iterator[tuple[object, 
             if len(buffer) - position > limit:
                 raise _too_long(f"{path}, the record at line {here}", limit) from None
             block = text.read(max(_BLOCK, len(buffer) - position))
-            buffer, position, has_ended = buffer[position:] + block, 0, not block
+            buffer = buffer[position:] + block
+            position = 0
+            has_ended = not block
             continue
         check_decoded(buffer[start:stop], path, here)
-        position, line, number = stop, here + buffer.count("\n", start, stop), number + 1
+        position = stop
+        line = here + buffer.count("\n", start, stop)
+        number = number + 1
         yield record, f"{path}, record {number} (line {here})"
 
 

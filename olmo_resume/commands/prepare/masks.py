@@ -35,7 +35,8 @@ def by_offsets(backend: tokenizers.Tokenizer, texts: Sequence[Stretches]) -> lis
 def _mask(encoding: tokenizers.Encoding, stretches: Stretches) -> np.ndarray:
     tokens = range(len(encoding))
     span_of = cast(Callable[[int], tuple[int, int]], encoding.token_to_chars)
-    mask, edges = np.zeros(len(tokens), bool), list(accumulate(map(len, stretches)))
+    mask = np.zeros(len(tokens), bool)
+    edges = list(accumulate(map(len, stretches)))
     for start, stop in zip(edges[:-1:2], edges[1::2], strict=True):
         if start < stop:
             first = bisect_right(tokens, start, key=lambda token: span_of(token)[1])

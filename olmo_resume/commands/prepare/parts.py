@@ -76,7 +76,9 @@ class _Scan:
     """Finds a part's largest id, and hashes the ends that its EOS tokens would give."""
 
     def __init__(self, eos_id: int, tokens: int) -> None:
-        self._eos_id, self._tokens, self._position = eos_id, tokens, 0
+        self._eos_id = eos_id
+        self._tokens = tokens
+        self._position = 0
         self.largest_id, self.ends_by_eos = 0, xxhash.xxh3_64()
 
     def add(self, ids: np.ndarray) -> None:

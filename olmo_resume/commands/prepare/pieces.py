@@ -49,7 +49,11 @@ class Cutter:
     def pieces(self, fragments: Iterable[Fragment], tally: FileRead) -> Iterator[TextPiece]:
         """Also count the documents into `tally`."""
         size = max(PIECE, 2 * self._overlap)
-        pending, overlap_tokens, search, held_out, quotes = "", 0, size, None, False
+        pending = ""
+        overlap_tokens = 0
+        search = size
+        held_out = None
+        quotes = False
         for text, ends in fragments:
             pending, start = pending + text, 0
             if held_out is None and (ends or len(pending) >= _HASHED or not self._validation):
@@ -71,7 +75,11 @@ class Cutter:
                 yield TextPiece(pending, overlap_tokens, True, bool(held_out))
                 tally.documents += 1
                 tally.quoting_eos += quotes
-                pending, overlap_tokens, search, held_out, quotes = "", 0, size, None, False
+                pending = ""
+                overlap_tokens = 0
+                search = size
+                held_out = None
+                quotes = False
 
     def _holds_out(self, text: str) -> bool:
         return self._validation > 0 and is_held_out(text[:_HASHED].encode(), self._validation)

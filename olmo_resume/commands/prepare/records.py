@@ -19,8 +19,14 @@ COMPLETIONS = ("completion", "response")
 BESIDE_CHATS = ("system", "tools", "chat_template_kwargs")
 IDS = ("input_ids", "token_ids", "tokens", "ids")
 TARGETS = (
-    *("labels", "label_mask", "labels_mask", "loss_mask", "mask"),
-    *("assistant_masks", "assistant_mask", "completion_mask"),
+    "labels",
+    "label_mask",
+    "labels_mask",
+    "loss_mask",
+    "mask",
+    "assistant_masks",
+    "assistant_mask",
+    "completion_mask",
 )
 BESIDE_IDS = ("attention_mask", "position_ids", "seq_lengths")
 DOCUMENTS = (TEXT, *CHATS, PROMPT, *IDS)  # Each of these may hold one, or its start.

@@ -161,7 +161,9 @@ class Task:
     def _groups(self, meter: Meter) -> Iterator[Group]:
         shares, mark = self.journal.shares, self.journal.last
         before = list(accumulate((share.stop - share.start for share in shares), initial=0))
-        pieces, characters, first = [], 0, mark.share
+        pieces = []
+        characters = 0
+        first = mark.share
         for number in range(mark.share, len(shares)):
             share, tally = shares[number], FileRead(str(shares[number].path))
             start, stop = self._stretch(share)
@@ -175,7 +177,9 @@ class Task:
                 characters += size + 64  # Many tiny documents take room too.
                 if characters >= GROUP_CHARACTERS:
                     yield Group(pieces, first, number, done)
-                    pieces, characters, first = [], 0, number
+                    pieces = []
+                    characters = 0
+                    first = number
             share.check_unchanged()
             if stop is None:  # The task that reads a file to its end reports it.
                 self._read.append((number, tally))
@@ -194,7 +198,8 @@ class Task:
 
     def _tokenized(self, groups: Iterator[Group]) -> Iterator[Tokenized]:
         # The tokenizer spreads a group over every core. These threads keep it fed meanwhile.
-        pool, waiting = ThreadPool(2), deque[Future[Tokenized]]()
+        pool = ThreadPool(2)
+        waiting = deque[Future[Tokenized]]()
         try:
             for group in groups:
                 waiting.append(pool.submit(self._ids, group))
@@ -225,7 +230,8 @@ class Task:
             raise DataError(
                 f"In {' to '.join(map(str, paths))}: {error}. Use a tokenizer that covers it."
             ) from None
-        splits, ends = (array("I"), array("I")), (array("q"), array("q"))
+        splits = (array("I"), array("I"))
+        ends = (array("q"), array("q"))
         for piece, ids in zip(pieces, encoded, strict=True):
             del ids[: piece.overlap_tokens]
             (split := splits[piece.held_out]).fromlist(ids)

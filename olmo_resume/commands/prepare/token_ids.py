@@ -39,7 +39,8 @@ class IdsEncoder:
         """The row without its padding. One that was packed gives its documents back."""
         ids = numbers_in(row, row.key)
         assert ids is not None
-        mask, real = _targets(row, ids), _per_token(row, "attention_mask", ids)
+        mask = _targets(row, ids)
+        real = _per_token(row, "attention_mask", ids)
         for start, stop in _bounds(row, ids):
             kept = slice(None) if real is None else real[start:stop] != 0
             self._check_range(own := ids[start:stop][kept], row)

@@ -56,7 +56,8 @@ class Turns:
                 "name that, or another template, with --chat-template."
             )
         self._learn_from_a_tool_call()
-        self._opener, self._closer = any_of(self.openers), any_of(self.closers)
+        self._opener = any_of(self.openers)
+        self._closer = any_of(self.closers)
         self._end = any_of(self.closers + self.next_turns)
         self._closer_ahead = re.compile(rf"\s*(?:{self._closer.pattern})")
 
@@ -76,7 +77,8 @@ class Turns:
     def _by_search(self, text: str, turns: int) -> list[str]:
         stretches, position = list[str](), 0
         while opener := self._opener.search(text, position):
-            start, end = opener.end(), self._end.search(text, opener.end())
+            start = opener.end()
+            end = self._end.search(text, opener.end())
             # Where it is the end of a user's turn that opens ours, the last of several counts.
             while later := self._opener.search(text, start, end.start() if end else len(text)):
                 start = later.end()

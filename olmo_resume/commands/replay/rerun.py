@@ -55,14 +55,16 @@ from olmo_resume.trainer.switch import from_checkpoint, switch
 
 # Whatever would write outside the scratch folder, or end the replay early, or only cost time.
 _SWITCHED_OFF = (
-    *("remote_save_folder", "wandb", "save_interval", "save_interval_ephemeral", "time_limit"),
-    *(
-        "save_interval_unsharded",
-        "save_every",
-        "stop_after",
-        "stop_at_epoch",
-        "early_stopping_factor",
-    ),
+    "remote_save_folder",
+    "wandb",
+    "save_interval",
+    "save_interval_ephemeral",
+    "time_limit",
+    "save_interval_unsharded",
+    "save_every",
+    "stop_after",
+    "stop_at_epoch",
+    "early_stopping_factor",
     "module_outputs_save_steps",
 )
 _NEEDED = ("model", "optimizer", "data", "stages", "callbacks", "evaluators", "tokenizer")
@@ -100,7 +102,8 @@ def replay(
     start = max(earlier)
     with tempfile.TemporaryDirectory(prefix="olmo-resume-replay-") as scratch:
         config = _config_of(timeline, earlier[start], start, step, overrides, scratch)
-        given, names = typed_in(overrides), [each.name for each in config.callbacks]
+        given = typed_in(overrides)
+        names = [each.name for each in config.callbacks]
         unasked = [name for name in names if name not in given and not is_built_in(name)]
         left_out = [] if import_code else unasked
         kept = [each for each in config.callbacks if each.name not in left_out]
@@ -184,7 +187,8 @@ def _config_of(
 
 def _ranks_for(timeline: Timeline, step: int, config: TrainConfig) -> int:
     degrees = (each.expert_parallel for each in stage_configs(config))
-    gpus, fewest = torch.cuda.device_count(), math.lcm(config.fewest_ranks, *degrees)
+    gpus = torch.cuda.device_count()
+    fewest = math.lcm(config.fewest_ranks, *degrees)
     # Too few GPUs are started all the same, for the trainer to say how many it needs.
     return _ranks_bound_to(timeline, step) or gpus // fewest * fewest or gpus or fewest
 

@@ -20,7 +20,8 @@ _TIME_KNOTS = 300
 
 def share_out(curves: Sequence[Curve], points: int) -> list[int]:
     """The most points for each curve. What a short one leaves goes to the others."""
-    limits, weight = [0] * len(curves), sum(curve.chart.detail for curve in curves)
+    limits = [0] * len(curves)
+    weight = sum(curve.chart.detail for curve in curves)
     needs = [len(curve.steps) / curve.chart.detail for curve in curves]
     for index in np.argsort(needs):
         curve = curves[index]
@@ -37,7 +38,8 @@ def thin(steps: np.ndarray, values: np.ndarray, events: Sequence[int], limit: in
     if count <= limit:
         return np.arange(count)
     buckets = _buckets(values, limit)
-    finite, starts = np.isfinite(buckets), np.arange(0, buckets.size, buckets.shape[1])
+    finite = np.isfinite(buckets)
+    starts = np.arange(0, buckets.size, buckets.shape[1])
     keep = np.zeros(buckets.size, bool)
     keep[starts + np.where(finite, buckets, np.inf).argmin(axis=1)] = True
     keep[starts + np.where(finite, buckets, -np.inf).argmax(axis=1)] = True

@@ -82,8 +82,10 @@ def _names(folders: Sequence[Path], *, given: int) -> list[str]:
 
 def _summary(run: Run) -> dict[str, Any]:
     folder, steps = run.timeline.folder, run.rows["step"]
-    status, resume = history.read_status(folder) or {}, first_resume(run.timeline)
-    (_, losses), (_, tokens) = logged(run.rows, CE), logged(run.rows, TOKENS)
+    status = history.read_status(folder) or {}
+    resume = first_resume(run.timeline)
+    (_, losses) = logged(run.rows, CE)
+    (_, tokens) = logged(run.rows, TOKENS)
     summary = {
         "name": run.name,
         "state": status.get("state", "unknown"),
@@ -113,7 +115,8 @@ def _draw(
     offshoots: list[int],
 ) -> _Drawing:
     """A run with no summary is here only as a trunk, up to the last of its `offshoots`."""
-    marks, own = _marks(summary) if summary else [], own_curves(run, window)
+    marks = _marks(summary) if summary else []
+    own = own_curves(run, window)
     abandoned = [(rows, abandoned_curves(run, rows)) for rows in run.branches.values() if summary]
     of_sections = {section.template: section.curves(run) for section in SECTIONS if summary}
     every = [

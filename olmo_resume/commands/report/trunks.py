@@ -26,7 +26,8 @@ def with_trunks(given: Sequence[Timeline]) -> tuple[list[Timeline], dict[int, Fo
     """The runs, then those of their trunks that were not given; and each one's fork, by place."""
     timelines, forks = list(given), {}
     for index, timeline in enumerate(timelines):  # It grows, since a trunk may have a trunk.
-        resume, first = first_resume(timeline), next(history.read_rows(timeline.folder), None)
+        resume = first_resume(timeline)
+        first = next(history.read_rows(timeline.folder), None)
         if not (resume and first and first["step"] > resume.step > 0):
             continue
         trunk = next((each for each in timelines if _saved(each, resume)), None)

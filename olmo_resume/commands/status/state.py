@@ -29,13 +29,16 @@ def run_status(run: str) -> dict[str, Any]:
         return _of_checkpoints(run if is_url(run) else str(folder))
     is_new = (folder / ".lock").exists() and not history.read_events(folder)
     timeline = None if is_new else Timeline(folder)  # It refuses what is no run folder.
-    status, row = history.read_status(folder) or {}, history.last_row(folder) or {}
+    status = history.read_status(folder) or {}
+    row = history.last_row(folder) or {}
     step: int = _number(row, "step") or _number(status, "step") or 0
     stage = timeline and timeline.stage_of(step + 1)
-    config, now = _config(folder, timeline, step + 1), time.time()
+    config = _config(folder, timeline, step + 1)
+    now = time.time()
     times = (_number(status, "time"), _number(row, "throughput/time"))
     heard = max(filter(None, times), default=None)
-    state, quiet_seconds = status.get("state", "unknown"), heard and max(now - heard, 0.0)
+    state = status.get("state", "unknown")
+    quiet_seconds = heard and max(now - heard, 0.0)
     alive = _is_locked(folder)
     if not alive and state == "running" and (alive is None or not _ran_here(folder)):
         # Another machine's lock may not show here. A job that is silent for longer ends itself.

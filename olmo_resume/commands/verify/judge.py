@@ -58,14 +58,16 @@ def judge(
     `ranks` is the rank count if both runs had it throughout: only then are there generators
     to compare.
     """
-    expected, found = list(read_rows(straight)), list(read_rows(other))
+    expected = list(read_rows(straight))
+    found = list(read_rows(other))
     steps, found_steps = ([row["step"] for row in rows] for rows in (expected, found))
     if steps != found_steps:
         step = min(set(steps) ^ set(found_steps), default=steps[0])
         return {}, difference(step, "log", "the log does not hold each step once")
     pairs = list(zip(expected, found, strict=True))
     words = {name: _compare(pairs, key, exact) for name, key in QUANTITIES.items() if key}
-    values, found_values = measure(straight), measure(other)
+    values = measure(straight)
+    found_values = measure(other)
     for name in ("CE variance", "Z-loss variance"):
         if words[name] != NOT_LOGGED:
             unequal = DIFFERS if exact else NOT_PROMISED
@@ -141,7 +143,8 @@ def _logged_differences(pairs: list[tuple[Row, Row]], first_stop: int) -> list[d
 
 
 def _first_rank_with_other_generators(a: Path, b: Path, ranks: int) -> int | None:
-    first, second = open_checkpoint(str(a)), open_checkpoint(str(b))
+    first = open_checkpoint(str(a))
+    second = open_checkpoint(str(b))
     for rank in range(ranks):
         state = first.rank_state(rank)
         if state is None or state != second.rank_state(rank):

@@ -78,7 +78,9 @@ class Launcher:
 
     def __init__(self, work: Work) -> None:
         self._work, self._jobs = work, 0
-        self.node, self.nodes, self._address = 0, 1, "127.0.0.1"
+        self.node = 0
+        self.nodes = 1
+        self._address = "127.0.0.1"
         self._store: dist.Store = dist.HashStore()
         if "TORCHELASTIC_RUN_ID" in os.environ:
             if os.environ["LOCAL_WORLD_SIZE"] != "1":
@@ -144,7 +146,9 @@ class Launcher:
 
     def _supervise(self, ranks: LocalJob, kill_when: Callable[[], bool]) -> None:
         """Return when the ranks have ended, or are to be killed."""
-        kill, failed, deadline = f"{self._jobs}/kill", f"{self._jobs}/failed", float("inf")
+        kill = f"{self._jobs}/kill"
+        failed = f"{self._jobs}/failed"
+        deadline = float("inf")
         while True:
             running = ranks.running
             if any(process.exitcode for process in ranks.processes):

@@ -159,8 +159,11 @@ class _Verification:
     def __init__(
         self, launcher: Launcher, config: TrainConfig, folder: Path, steps: int, nproc: int | None
     ) -> None:
-        self.launcher, self.folder, self.steps = launcher, folder, steps
-        self.config, self.gpus = _sandboxed(config, steps), torch.cuda.device_count()
+        self.launcher = launcher
+        self.folder = folder
+        self.steps = steps
+        self.config = _sandboxed(config, steps)
+        self.gpus = torch.cuda.device_count()
         self.is_fork = bool(_modules_of_the_fork(config))
         self.single = config.distributed_strategy == "single"
         self.pieces = math.lcm(*(each.context_parallel for each in stage_configs(config)))
@@ -226,7 +229,9 @@ class _Verification:
 
     def _plan(self, start: int, last: int) -> Iterator[tuple[str, str, list[_Stage]]]:
         size, count = self.size, last - start
-        early, middle, late = start + count // 3, start + count // 2, start + 2 * count // 3
+        early = start + count // 3
+        middle = start + count // 2
+        late = start + 2 * count // 3
         end = _Stage(size, last)
         yield (
             "clean stops",

@@ -116,7 +116,8 @@ def _explain(straight: Path, other: Path, step: int) -> tuple[str, str] | None:
     if found_at_start := start["environment"].get("inexact"):
         cause, advice = _ADVICE[GENERATOR if "draws from" in found_at_start else VALUE]
         return cause, f"{found_at_start}. {advice}"
-    expected, found = _read(straight), _read(other)
+    expected = _read(straight)
+    found = _read(other)
     # By the straight run's last step, its caches are full.
     in_passes = expected[max(expected)].changed_by_a_pass if expected else []
     for number in (n for n in (step, step + 1) if n in expected and n in found):

@@ -62,7 +62,8 @@ def as_saved(
     for layer, empties in layers.items():
         unchanged = {id(empty): names[name] for name, empty in empties.items()}
         for name, empty in revert_weight_conversion(model, empties).items():
-            shape, kind = tuple(empty.shape), str(empty.dtype).removeprefix("torch.")
+            shape = tuple(empty.shape)
+            kind = str(empty.dtype).removeprefix("torch.")
             if saved := unchanged.get(id(empty)):
                 tensors[name] = replace(lazy_tensor(source, saved, dtype), shape=shape)
             else:

@@ -121,7 +121,9 @@ def _saved_names(
     empty: Any, source: Source, renamed: dict[str, str], builder: str, *, force: bool
 ) -> dict[str, str]:
     """The checkpoint's name for each tensor of the model of `transformers`."""
-    wanted, names, extra = conversion.tensors_of(empty), {}, []
+    wanted = conversion.tensors_of(empty)
+    names = {}
+    extra = []
     for name in weight_names(source):
         own = renamed.get(name, "")
         if own in wanted and own not in names:

@@ -33,7 +33,8 @@ _MOST_IN_FP32 = 10**9  # Parameters. Larger models train on GPUs.
 def starting_config(source: Source, location: str) -> tuple[Json, list[str]]:
     """Settings that go on training the model at `location`, and notes on them."""
     stated = source.description.config["model"]
-    model, notes = model_of(stated), list(source.notes)
+    model = model_of(stated)
+    notes = list(source.notes)
     length = min(model.max_sequence_length, _FIRST_LENGTH)
     model = replace(model, max_sequence_length=length, flash_attention=not model.alibi)
     tokens = model.vocab_size
@@ -80,7 +81,8 @@ class Origin:
 
     @classmethod
     def read(cls, folder: str, family: str) -> "Origin":
-        config, generation = _json(folder, "config.json"), _json(folder, "generation_config.json")
+        config = _json(folder, "config.json")
+        generation = _json(folder, "generation_config.json")
         return cls(folder, family, config, generation)
 
     def special_ids(self, ours: Json) -> Json:

@@ -113,7 +113,8 @@ class _TiedTable(PiecedTensor):
 
 def open_hf(location: str) -> ForeignSource:
     family, stated, model = read_settings(remote.join(location, "config.json"))
-    stored, found = _read_weights(location), Contents(location)
+    stored = _read_weights(location)
+    found = Contents(location)
     if any(tensor.span.crc32 is None for tensor in stored.values()):
         found.notes.append(NO_CHECKSUMS)
     if family == "hf_olmo":

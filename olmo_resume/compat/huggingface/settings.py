@@ -150,7 +150,8 @@ def _windows(config: Json, family: Family) -> list[int | None]:
 
 
 def _rope_from_hf(config: Json, family: Family, windows: list[int | None]) -> Json:
-    newer, older = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+    newer = config.get("rope_parameters") or {}
+    older = config.get("rope_scaling") or {}
     by_layer = FULL in newer or SLIDING in newer
     if by_layer and not family.rope_by_layer:
         raise ConfigError("its rope_parameters differ by layer, which this model_type cannot do")
@@ -161,7 +162,8 @@ def _rope_from_hf(config: Json, family: Family, windows: list[int | None]) -> Js
         sliding = (newer.get(SLIDING) or {}) if by_layer else base
     full, sliding = (full if None in windows else sliding), (sliding if any(windows) else full)
     theta, sliding_theta = (x.get("rope_theta") or config["rope_theta"] for x in (full, sliding))
-    scaling, sliding_scaling = _scaling(full, config), _scaling(sliding, config)
+    scaling = _scaling(full, config)
+    sliding_scaling = _scaling(sliding, config)
     if sliding_scaling not in (None, scaling):
         raise ConfigError("its rope_parameters scale the sliding layers unlike the others")
     if scaling:

@@ -67,7 +67,8 @@ def _read_folder(folder: str) -> dict[str, PiecedTensor]:
     tensors = {}
     with reading(index):
         for name, entry in json.loads(Span.of_file(index).read())["tensors"].items():
-            shape, pieces = tuple(entry["shape"]), list[Piece]()
+            shape = tuple(entry["shape"])
+            pieces = list[Piece]()
             specs = entry.get("shard_spec_per_file") or {
                 file: {"flattened_offsets": offsets}
                 for file, offsets in entry["flattened_offsets_per_file"].items()

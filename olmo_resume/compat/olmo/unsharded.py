@@ -69,7 +69,8 @@ def _open(found: Contents, stem: str) -> TorchFile | _NestedSafetensors | None:
 
 def open_unsharded(location: str) -> ForeignSource:
     found = Contents(location)
-    model, optimizer = _open(found, "model"), _open(found, "optim")
+    model = _open(found, "model")
+    optimizer = _open(found, "optim")
     if model is None:
         raise damaged(location, "it has neither model.pt nor model.safetensors")
     with reading(model.location):

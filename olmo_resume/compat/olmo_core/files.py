@@ -45,7 +45,8 @@ class Finder:
     def follow(self, then: Sequence[str], now: Sequence[str]) -> None:
         """Look for whatever lay beside these files where they have gone."""
         for old, new in zip(map(_tidy, then), map(_absolute, now), strict=True):
-            was, lies = old.split("/"), new.split("/")
+            was = old.split("/")
+            lies = new.split("/")
             fewest = 2 if os.path.isabs(old) else 0  # The root has not moved.
             while len(was) > fewest and lies and was[-1] == lies[-1]:
                 del was[-1], lies[-1]
@@ -171,7 +172,8 @@ def files_of(
 def _masks_of(paths: list[str], data: CoreData, finder: Finder) -> list[str]:
     """OLMo-core pairs the two lists by their order, and records only the tokens' list."""
     if data.paths and data.masks:
-        tokens, masks = finder.places(data.paths), finder.places(data.masks)
+        tokens = finder.places(data.paths)
+        masks = finder.places(data.masks)
     else:
         tokens = finder.matches(data.dataset.paths, "dataset.paths")
         masks = finder.matches(data.dataset.label_mask_paths, "dataset.label_mask_paths")

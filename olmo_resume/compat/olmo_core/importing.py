@@ -20,8 +20,18 @@ from olmo_resume.runs.text import printable
 from olmo_resume.storage.files import is_url, redact
 
 _ALWAYS_SHOWN = (
-    *("name", "learning_rate", "weight_decay", "betas", "eps", "t_warmup", "alpha_f", "paths"),
-    *("global_train_batch_size", "device_train_microbatch_size", "max_duration", "memmap_dtype"),
+    "name",
+    "learning_rate",
+    "weight_decay",
+    "betas",
+    "eps",
+    "t_warmup",
+    "alpha_f",
+    "paths",
+    "global_train_batch_size",
+    "device_train_microbatch_size",
+    "max_duration",
+    "memmap_dtype",
 )
 
 

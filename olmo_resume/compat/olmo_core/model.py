@@ -165,7 +165,8 @@ def _base_and_scaling(rope: Any, size: int) -> tuple[float, Json | None]:
     theirs, theta = rope.scaling, rope.theta
     if theirs is None:
         return theta, None
-    cpu, ours = torch.device("cpu"), dict[str, Any]()
+    cpu = torch.device("cpu")
+    ours = dict[str, Any]()
     expected, amplitude = theirs.compute_scaled_inv_freq(theta, size, cpu)
     match type(theirs).__name__.removesuffix("RoPEScalingConfig"):
         case "ABF":
@@ -196,7 +197,8 @@ def _betas(yarn: Any, theta: float, pairs: int) -> Json:
     """
     turns, betas = yarn.old_context_len / (2 * math.pi), (yarn.beta_fast, yarn.beta_slow)
     fast, slow = (pairs * math.log(turns / beta, theta) for beta in betas)
-    first, last = max(math.floor(fast), 0), math.ceil(slow)
+    first = max(math.floor(fast), 0)
+    last = math.ceil(slow)
     if not first < last < pairs:
         first = min(first, pairs - 1)
         last = max(min(last, pairs - 1), first + 1)

@@ -24,7 +24,9 @@ class SavedGroups:
     """The groups' settings in a checkpoint, under each parameter's name or under a number."""
 
     def __init__(self, folder: DcpFolder | None) -> None:
-        self._folder, self._numbers, number = folder, dict[str, int](), 0
+        self._folder = folder
+        self._numbers = dict[str, int]()
+        number = 0
         while folder and (entry := f"optim.param_groups.{number}.params") in folder.entries:
             self._numbers |= dict.fromkeys(folder.value(entry), number)
             number += 1
@@ -108,7 +110,8 @@ def _grouped(by_name: dict[str, Settings]) -> Json:
     kinds = {"decay_embeddings": ["transformer.wte.weight"], "decay_norm_and_bias": norms}
     others = [each for name, each in by_name.items() if name not in norms]
     usual = max(Counter(others).items(), key=lambda item: (item[1], item[0].learning_rate))[0]
-    values, left = usual._asdict(), dict(by_name)
+    values = usual._asdict()
+    left = dict(by_name)
     undecayed = usual._replace(weight_decay=0.0)
     for switch, names in kinds.items():
         values[switch] = usual == undecayed or any(by_name[name] != undecayed for name in names)

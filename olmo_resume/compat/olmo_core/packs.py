@@ -53,7 +53,9 @@ def packed_table(data: CoreData, paths: list[str], finder: Finder) -> tuple[Tabl
     packs = [_cached(dataset, names[group], sum(tokens[group])) for group in groups]
     missing = [group for group, found in zip(groups, packs, strict=True) if found is None]
     made = iter(_pack_each(config, [(paths[group], all(is_listed[group])) for group in missing]))
-    instances, counts, documents = [0] * len(paths), [], []
+    instances = [0] * len(paths)
+    counts = []
+    documents = []
     for group, found in zip(groups, packs, strict=True):
         own = found or next(made)
         instances[group.start] = len(own.counts)
@@ -111,7 +113,8 @@ def _as_it_was(
 def _hash_of_list(path: str) -> str:
     """Of the file beside it that lists its documents."""
     folder, name = os.path.split(path)
-    location, hasher = os.path.join(folder, name.replace(".npy", ".csv.gz")), hashlib.sha256()
+    location = os.path.join(folder, name.replace(".npy", ".csv.gz"))
+    hasher = hashlib.sha256()
     if not remote.exists(location):
         raise DataError(
             printable(

@@ -40,7 +40,8 @@ class CoreSource(ForeignSource):
 
 
 def open_core(location: str) -> CoreSource:
-    config_file, findings = remote.join(location, "config.json"), Findings()
+    config_file = remote.join(location, "config.json")
+    findings = Findings()
     with reading(config_file):
         config = dict(json.loads(Span.of_file(config_file).read()))
     import_olmo_core()
@@ -101,7 +102,8 @@ def _model(location: str, config: Json, findings: Findings) -> tuple[Json, Parts
                 "OLMo-core, or write this model as model.custom."
             )
         ) from None
-    tokenizer, dataset = data.tokenizer_of(config), config.get("dataset")
+    tokenizer = data.tokenizer_of(config)
+    dataset = config.get("dataset")
     longest = (config.get("train_module") or {}).get("max_sequence_length", 2048)
     length = dataset.get("sequence_length") if isinstance(dataset, dict) else None
     values["max_sequence_length"] = length or longest
@@ -178,7 +180,9 @@ def _joined(
     location: str, folder: DcpFolder, pattern: str, shapes: Mapping[str, tuple[int, ...]]
 ) -> PiecedTensor:
     """One of our tensors, from the rows of theirs."""
-    pieces, rows, start = [], 0, 0
+    pieces = []
+    rows = 0
+    start = 0
     for name, shape in shapes.items():
         entry = pattern.format(name)
         part = folder.tensor(entry) if entry in folder.entries else None
@@ -189,7 +193,9 @@ def _joined(
         pieces += [
             replace(p, start=p.start + start, stop=p.stop + start) for p in part.pieces or ()
         ]
-        rows, start, dtype = rows + shape[0], pieces[-1].stop, part.dtype
+        rows = rows + shape[0]
+        start = pieces[-1].stop
+        dtype = part.dtype
     return PiecedTensor((rows, *shape[1:]), dtype, pieces)
 
 

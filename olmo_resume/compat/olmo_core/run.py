@@ -30,7 +30,8 @@ def translate(
 ) -> Run:
     """`state` is the trainer's, and is empty if it was not saved. `model` has our settings."""
     length = model["max_sequence_length"]
-    module, settings = config.get("train_module") or {}, config.get("trainer") or {}
+    module = config.get("train_module") or {}
+    settings = config.get("trainer") or {}
     loader = state.get("data_loader") or {}
     if module and class_name(module) != "TransformerTrainModuleConfig":
         findings.refuse("train_module", f"is a {class_name(module)[:200]}")
@@ -41,7 +42,8 @@ def translate(
         wide = data.tokenizer_of(config).get("vocab_size", 0) > 1 << 16
         files, dataset = {"memmap_dtype": "uint32" if wide else "uint16", "paths": None}, None
 
-    step, tokens = state.get("global_step", 0), state.get("global_train_tokens_seen", 0)
+    step = state.get("global_step", 0)
+    tokens = state.get("global_train_tokens_seen", 0)
     now = Progress(step, state.get("epoch", 1) - 1, 0, tokens)
     scheduled = trainer.scheduled_batch(settings, now, loader, findings)
     batch = scheduled or (config.get("data_loader") or {}).get("global_batch_size", 8 * length)

@@ -61,7 +61,8 @@ def convert(given: Any, annotation: Any, rules: Rules, keys: Keys, origins: Orig
             for name, each in settings_of(section).items()
         }
         return section(**values)
-    allowed, element = fields.alternatives(annotation), fields.element_of(annotation)
+    allowed = fields.alternatives(annotation)
+    element = fields.element_of(annotation)
     container = container_of(annotation)
     if given is None and type(None) not in allowed:
         if container is list:

@@ -152,7 +152,10 @@ def _loader() -> Any:
 
         def __init__(self, content: bytes, source: str) -> None:
             base.__init__(self, content)
-            self.anchors, self._source, self._limit, self._depth = {}, source, SizeLimit(), 0
+            self.anchors = {}
+            self._source = source
+            self._limit = SizeLimit()
+            self._depth = 0
 
         def compose_node(self, parent: Any, index: Any) -> Any:
             self._limit.count(None, self._source, self._depth)

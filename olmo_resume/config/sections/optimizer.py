@@ -85,7 +85,8 @@ class SchedulerConfig:
         "max_scheduler",
         "constant_with_warmup",
         "constant",
-        *("wsd", "olmo_core"),  # New.
+        "wsd",
+        "olmo_core",  # New.
     )
     units: str = training("steps", "steps", "tokens")
     t_warmup: int | float = training(100, least=0)

@@ -106,15 +106,18 @@ def compare_copies(
     saved: DataIndex, now: DataIndex, step: int, known: Mapping[str, str]
 ) -> Findings:
     """`saved` is the data of the checkpoint of `step`, and `known` the hashes of copies."""
-    found, unconfirmed = Findings(), unconfirmed_in(saved)
+    found = Findings()
+    unconfirmed = unconfirmed_in(saved)
     found.misread = [
         claim
         for copy, claim in unconfirmed.items()
         if known.get(copy, claim.whole) != claim.whole and step > (claim.since or 0)
     ]
     for before, file in _pairs(saved, now):
-        old, new = copy_of(before), copy_of(file)
-        expected, actual = before.get("whole"), file["whole"] or known.get(new)
+        old = copy_of(before)
+        new = copy_of(file)
+        expected = before.get("whole")
+        actual = file["whole"] or known.get(new)
         if not expected or (old in unconfirmed and found.misread):
             expected = known.get(old, expected)  # What the run has in fact read.
         if expected and new:
@@ -139,6 +142,7 @@ def _pairs(saved: DataIndex, now: DataIndex) -> Iterator[tuple[IndexedFile, Inde
     for key, file in zip(keys_after(saved, keys, now), now.files, strict=True):
         if before := earlier.get(key):
             yield before, file
-            old, new = before.get("mask"), file.get("mask")
+            old = before.get("mask")
+            new = file.get("mask")
             if old and new and (old["count"], old["sample"]) == (new["count"], new["sample"]):
                 yield old, new

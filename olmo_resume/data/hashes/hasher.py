@@ -14,7 +14,8 @@ _THREADS = 2
 
 class Hasher:
     def __init__(self) -> None:
-        self._pool, self._closing = ThreadPool(_THREADS), threading.Event()
+        self._pool = ThreadPool(_THREADS)
+        self._closing = threading.Event()
         self._jobs: dict[str, Future[str | None]] = {}
         self._advanced = threading.Event()
 

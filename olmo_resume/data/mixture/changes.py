@@ -22,7 +22,8 @@ class DataChanges(NamedTuple):
 def changes_between(old: DataIndex, new: DataIndex) -> DataChanges:
     if old.custom or new.custom or not (old.sources or new.sources):
         return DataChanges(differences(old, new), [], {})
-    before, now = sources_of(old), sources_of(new)
+    before = sources_of(old)
+    now = sources_of(new)
     became = _successors(before, now)
     files = cut_differences(old, new)
     files += [f"{_name(source)} was removed" for source in before if source not in became]

@@ -55,11 +55,14 @@ def edited(
     """
     untouched = mixture is None and progress.epoch == progress.position == 0
     if not shares_places(old, new):
-        mixture, progress, untouched = None, replace_progress(progress, position=0), True
+        mixture = None
+        progress = replace_progress(progress, position=0)
+        untouched = True
     if mixture is None and not new.sources and (untouched or _same_order(old, new)):
         return None, progress
     keys = keys_after(old, _keys_in(mixture, old), new)
-    sizes, sources = sizes_of(new), sources_of(new, keys)
+    sizes = sizes_of(new)
+    sources = sources_of(new, keys)
     length, packs = new.sequence_length, packs_of(new)
     wanted = [Cursor(keys[n], length, sizes[n], packs=packs[n]) for n in numbering(new)]
     if mixture is None:
@@ -157,7 +160,8 @@ def _epochs_read(mixture: Mixture) -> tuple[int, int]:
     """What the files in use have given, as whole epochs and further instances."""
     in_use = _in_use(mixture)
     cursors = [cursor for cursor in mixture.files if (cursor.key, cursor.size) in in_use]
-    instances, taken = sum(c.size for c in cursors), sum(c.taken for c in cursors)
+    instances = sum(c.size for c in cursors)
+    taken = sum(c.taken for c in cursors)
     if mixture.sources[0].name is None:  # An epoch of data.paths is a pass, which new files join.
         return divmod(max(c.passes for c in cursors) * instances + taken, instances)
     return divmod(sum(c.passes * c.size for c in cursors) + taken, instances)

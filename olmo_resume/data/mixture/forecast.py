@@ -65,7 +65,8 @@ def forecast(
         skipped += end - start.next_batch - phase.steps
         if mixture is None or not index.sources:
             continue
-        order, first = MixtureOrder(mixture, UnreadLists(None)), mixture.place_of(start.next_batch)
+        order = MixtureOrder(mixture, UnreadLists(None))
+        first = mixture.place_of(start.next_batch)
         last = mixture.place_of(end)
         if (filled := order.shares.within(last)) < last and phase.steps:
             raise DataError(
@@ -80,8 +81,10 @@ def forecast(
         total = sum(source.exact_weight for source in mixture.sources)
         for number, source in enumerate(mixture.sources):
             own = [cursors[key] for key in source.files]
-            held, given = sum(c.size for c in own), sum(c.passes * c.size + c.taken for c in own)
-            ends, before = early_ends.get(number, last), found.get(str(source.name))
+            held = sum(c.size for c in own)
+            given = sum(c.passes * c.size + c.taken for c in own)
+            ends = early_ends.get(number, last)
+            before = found.get(str(source.name))
             at = (before and before.runs_out_at) or start.step + max(ends - first, 0) // size + 1
             share = float(source.exact_weight / total)
             found[str(source.name)] = Outlook(

@@ -38,7 +38,8 @@ def keys_of(index: DataIndex) -> list[str]:
 
 def keys_after(old: DataIndex, old_keys: list[str], new: DataIndex) -> list[str]:
     """As `keys_of(new)`, but where a content gains or loses a copy, the others keep their keys."""
-    before, keys = _by_content(old), keys_of(new)
+    before = _by_content(old)
+    keys = keys_of(new)
     for content, places in _by_content(new).items():
         left = {old_keys[n]: _paths(old.files[n]) for n in before.get(content, ())}
         unused = (f"{content}-{number}" for number in itertools.count(1))
@@ -119,7 +120,8 @@ class FileTable:
     """Which file, and so which source, each instance number belongs to."""
 
     def __init__(self, index: DataIndex) -> None:
-        places, sizes = numbering(index), sizes_of(index)
+        places = numbering(index)
+        sizes = sizes_of(index)
         self.files = [index.files[place] for place in places]
         self.names = sorted(index.sources)
         self.starts = np.cumsum([0, *(sizes[place] for place in places)])

@@ -80,7 +80,8 @@ class _SourceOrder:
         while self._start_of(high) <= place:  # Only if max_passes has stopped some files.
             high *= 2
         number = bisect.bisect(range(high), place, low, key=self._start_of) - 1
-        first, before = self._start_of(number), self._given_before(number)
+        first = self._start_of(number)
+        before = self._given_before(number)
         key = xxhash.xxh3_64_intdigest(before.astype("<i8").data, seed=self._key)
         counts = self._given_before(number + 1) - before
         self._last = number, first, stretch_at(place - first, counts, key)
@@ -100,7 +101,8 @@ class MixtureOrder:
         ]
         weights = [source.exact_weight for source in mixture.sources]
         self.shares = Shares(weights, [source.limit for source in self._sources])
-        self._lock, self._chunk = threading.Lock(), lru_cache(4)(self._work_out)
+        self._lock = threading.Lock()
+        self._chunk = lru_cache(4)(self._work_out)
 
     def batch_at(self, start: Progress, size: int) -> np.ndarray:
         place = self.mixture.place_of(start.next_batch)
@@ -120,7 +122,8 @@ class MixtureOrder:
 
     def loses_a_source(self, earlier_batch: int, batch: int) -> bool:
         """Whether max_passes makes up this batch otherwise than the earlier one."""
-        start, stop = self.mixture.place_of(earlier_batch), self.mixture.place_of(batch + 1)
+        start = self.mixture.place_of(earlier_batch)
+        stop = self.mixture.place_of(batch + 1)
         return any(max(start, 0) < end for end in self.shares.ends_before(stop).values())
 
     def cursors_at(self, place: int) -> list[Cursor]:
@@ -143,7 +146,8 @@ class MixtureOrder:
 
     def _work_out(self, number: int) -> np.ndarray:
         start, stop = number * _CHUNK, self.shares.within((number + 1) * _CHUNK)
-        sources, draws = self.shares.sources(start, stop), np.empty((3, stop - start), np.int64)
+        sources = self.shares.sources(start, stop)
+        draws = np.empty((3, stop - start), np.int64)
         spans = zip(self.shares.counts(start), self.shares.counts(stop), strict=True)
         for source, (first, last) in enumerate(spans):
             if first < last:

@@ -42,7 +42,8 @@ def _tree(weights: Mapping[int, int]) -> _Split | int:
     """
     heap: list[tuple[int, int, _Split | int]] = sorted((w, n, n) for n, w in weights.items())
     while len(heap) > 1:
-        (light, number, first), (heavy, _, second) = heapq.heappop(heap), heapq.heappop(heap)
+        (light, number, first) = heapq.heappop(heap)
+        (heavy, _, second) = heapq.heappop(heap)
         split = _Split(part=light, whole=light + heavy, first=first, second=second)
         heapq.heappush(heap, (light + heavy, number, split))
     return heap[0][2]
@@ -71,7 +72,8 @@ def _most_places(tree: _Split | int, left: Sequence[int]) -> int:
         if isinstance(node, int):
             found.append(left[node])
         else:
-            second, first = found.popleft(), found.popleft()
+            second = found.popleft()
+            first = found.popleft()
             found.append(node.most_places(to_first=first, to_second=second))
     return found[0]
 
@@ -97,7 +99,8 @@ class Shares:
         self._last_periods = [ENDLESS if limit else -1 for limit in limits]
         self._periods: list[_Period] = []
         self._next = _Period(0, np.zeros(len(weights), np.int64))  # It is not worked out yet.
-        self._lock, self._tree_at = threading.RLock(), lru_cache(4)(self._build_tree)
+        self._lock = threading.RLock()
+        self._tree_at = lru_cache(4)(self._build_tree)
 
     def within(self, stop: int) -> int:
         """How many of the places before `stop` the sources can fill."""
@@ -129,7 +132,8 @@ class Shares:
             self.within(stop)
             for number in range(self._period_of(start), self._period_of(stop - 1) + 1):
                 period, *later = self._periods[number : number + 2]
-                first, last = max(start, period.start), min(stop, later[0].start if later else stop)
+                first = max(start, period.start)
+                last = min(stop, later[0].start if later else stop)
                 _deal(
                     self._tree_at(number), first - period.start, found[first - start : last - start]
                 )
@@ -147,7 +151,8 @@ class Shares:
         if not (active := [n for n in self._weights if n not in self._ends]):
             return False
         self._periods.append(period)
-        tree, before = self._tree_at(number), period.before.tolist()
+        tree = self._tree_at(number)
+        before = period.before.tolist()
         left = [limit - count for limit, count in zip(self._limits, before, strict=True)]
         length = min(_most_places(tree, left), ENDLESS - period.start)
         self._next = _Period(period.start + length, np.array(_counts(tree, length, before)))

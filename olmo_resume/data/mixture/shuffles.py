@@ -44,7 +44,8 @@ def permuted(places: np.ndarray, sizes: np.ndarray | int, keys: np.ndarray | int
 
 
 def _feistel(values: np.ndarray, sides: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    (left, right), half = np.divmod(values, sides), np.uint64(32)
+    (left, right) = np.divmod(values, sides)
+    half = np.uint64(32)
     for number in range(_ROUNDS):
         left += (keyed(keys, right + np.uint64(number << 32)) >> half) * sides >> half
         left, right = right, np.minimum(left, left - sides)  # Unsigned, so this is the remainder.
@@ -70,11 +71,15 @@ def stretch_at(place: int, counts: np.ndarray, key: int) -> Stretch:
     Each instance tosses a coin for the first or the second half, and again within its half. Only
     the number of heads in each file matters, so finding a place takes logarithmic time.
     """
-    start, before, numbers = 0, np.zeros_like(counts), np.arange(len(counts))
+    start = 0
+    before = np.zeros_like(counts)
+    numbers = np.arange(len(counts))
     while counts.sum() > _LEAF:
         first = _heads(counts, keyed(key, numbers))
         if second := place >= start + (size := int(first.sum())):
-            start, before, first = start + size, before + first, counts - first
+            start = start + size
+            before = before + first
+            first = counts - first
         counts, key = first, key_of(key, int(second))
     in_order = np.repeat(numbers, counts)
     files = in_order[np.argsort(keyed(key, np.arange(len(in_order))))]  # No two keys are equal.

@@ -195,7 +195,9 @@ def key_of_reading(seed: int, cursor: Cursor, number: int) -> int:
 
 def _given_by(reading: Reading, key: int, spans: Spans) -> np.ndarray:
     """The instances that a reading takes, of those that overlap none of these spans of tokens."""
-    covered, starts, stops = np.zeros(reading.size + 1, np.int64), spans.starts, spans.stops
+    covered = np.zeros(reading.size + 1, np.int64)
+    starts = spans.starts
+    stops = spans.stops
     for places, sign in ((starts // reading.length, 1), (-(-stops // reading.length), -1)):
         covered += sign * np.bincount(places.clip(max=reading.size), minlength=len(covered))
     free = np.flatnonzero(np.cumsum(covered[:-1]) == 0)

@@ -58,7 +58,8 @@ def best_fit(spans: Spans, length: int) -> Packs:
         return Packs(spans, np.zeros(1, np.int64))
     shortfalls = (length - spans.lengths).astype(np.min_scalar_type(length))  # For a radix sort.
     longest_first = np.argsort(shortfalls, kind="stable")
-    counts, room = np.bincount(shortfalls), _Room(length)
+    counts = np.bincount(shortfalls)
+    room = _Room(length)
     for shortfall in np.flatnonzero(counts).tolist():
         room.place(size=length - shortfall, count=int(counts[shortfall]))
         activity.note()

@@ -81,7 +81,8 @@ def _attend_in_bands(
     qs, ks, vs = (x.split(size, dim=1) for x in (q, k, v))
     for index, bias in enumerate(bands):
         near = slice(index - (bias.shape[-1] - bias.shape[-2]) // size, index + 1)
-        keys, values = torch.cat(ks[near], dim=1), torch.cat(vs[near], dim=1)
+        keys = torch.cat(ks[near], dim=1)
+        values = torch.cat(vs[near], dim=1)
         parts.append(attend(kernel, qs[index], keys, values, Visibility(bias), dropout))
     return torch.cat(parts, dim=1)
 

@@ -100,7 +100,8 @@ def _plan(
     key_heads: int,
     device: torch.device,
 ) -> _Plan:
-    lengths, whole = np.frombuffer(documents, np.int32), slice(None)
+    lengths = np.frombuffer(documents, np.int32)
+    whole = slice(None)
     if (processors := processors_of(device)) is None:
         kernel = CpuFlash([0, *lengths.cumsum().tolist()], window, scale)
         return _Plan([_Part(whole, whole, whole, kernel)])

@@ -86,7 +86,8 @@ def build_custom(config: TrainConfig) -> tuple[nn.Module, dict[str, Rows]]:
 @contextmanager
 def _repeatable(config: TrainConfig) -> Iterator[None]:
     """Every rank of every job builds the same model."""
-    host, threads = torch.device("cpu"), torch.get_num_threads()
+    host = torch.device("cpu")
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
     _building.append(config)
     try:

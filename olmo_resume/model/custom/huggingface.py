@@ -79,7 +79,8 @@ def _pretrained(folder: str, theirs: Any, seed: int) -> Any:
         for name, parameter in ends.named_parameters():
             if len(table := parameter.detach()) == rows:
                 mean = (old := table[:old_rows].float()).mean(0)
-                spread, new = (old - mean).abs().mean(0), range(old_rows, rows)
+                spread = (old - mean).abs().mean(0)
+                new = range(old_rows, rows)
                 table[old_rows:] = rows_near(mean, spread, key=f"{seed}/{name}", numbers=new)
     return model
 

@@ -26,7 +26,9 @@ def match(
     In weights that were `saved_as_built`, a parameter's first name counts before its present one:
     a new block that was put in front has the name of the one that it displaced.
     """
-    present, left, found = {name: name for name in names}, set(saved), dict[str, str]()
+    present = {name: name for name in names}
+    left = set(saved)
+    found = dict[str, str]()
     for wanted in (origins, present) if saved_as_built else (present, origins):
         found |= {name: old for name, old in wanted.items() if old in left and name not in found}
         left -= set(found.values())

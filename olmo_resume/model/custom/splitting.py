@@ -22,7 +22,8 @@ class _Unattending(SequencePiece):
 def obstacle(logits_of: Callable[..., Tensor], embedding: nn.Module, length: int) -> str | None:
     """What forbids the cut, if anything. `logits_of(ids, piece)` runs the model with no dropout."""
     half = min(length, _LENGTH) // 2
-    ids, whole = torch.arange(2 * half)[None] % 2, _Unattending(0, 1, "")
+    ids = torch.arange(2 * half)[None] % 2
+    whole = _Unattending(0, 1, "")
 
     def poison(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
         return embedded.index_fill(1, torch.tensor([half], device=embedded.device), torch.nan)

@@ -18,7 +18,8 @@ DECISIONS = "rollbacks.json"
 
 def written_decisions(folder: RunFolder, catalog: Catalog) -> list[list[Rollback]]:
     """Each disk's, and the remote folder's. Collective."""
-    found, run = folder.on_each_disk(read_decisions), run_tag(catalog.run_id)
+    found = folder.on_each_disk(read_decisions)
+    run = run_tag(catalog.run_id)
     if (remote := folder.store.remote) and not catalog.outage:
         uploaded = folder.world.on_rank_zero(lambda: logs.read_uploaded(remote.url, run, DECISIONS))
         found.append(_parse(uploaded, f"The uploaded {DECISIONS}"))

@@ -28,7 +28,8 @@ def ensure(
 ) -> None:
     """If there is none up to step `target`, copy one from the folder that the run has left, or
     else limit how far back a rollback may go."""
-    held, reach = folder.store.steps(), range(steering.earliest_rollback_step, target + 1)
+    held = folder.store.steps()
+    reach = range(steering.earliest_rollback_step, target + 1)
     if target >= step or any(saved in reach for saved in held):
         return
     beat("load")
@@ -47,7 +48,9 @@ def _copy_earlier(
     folder: RunFolder, steering: Steering, reach: range, *, run_id: str, saved_run_id: str | None
 ) -> bool:
     """Save again, here, a checkpoint of the folder that `load_path` is or lies in."""
-    store, world, load_path = folder.store, folder.world, folder.config.load_path
+    store = folder.store
+    world = folder.world
+    load_path = folder.config.load_path
     if folder.pending or not load_path:
         return False
 

@@ -86,7 +86,9 @@ def _lock(folder: Path, held_before: bool) -> Iterator[bool]:
 
     A live trainer shows itself by its rows. A dead node's lock goes when the server says.
     """
-    path, began, row = folder / links.LOCK, time.monotonic(), None
+    path = folder / links.LOCK
+    began = time.monotonic()
+    row = None
     while True:
         with locking(path, _SECONDS_BETWEEN_LOOKS) as lock:
             is_sure = lock is Lock.HELD and not disks.has_local_locks(folder)

@@ -39,7 +39,9 @@ class TakeOver:
 
     def run(self, *, emptied: bool = False) -> None:
         """Set aside what is not on the plan's branch. `emptied`: no checkpoint will be left."""
-        folder, recorder, plan = self.folder, self.folder.recorder, self.plan.folder
+        folder = self.folder
+        recorder = self.folder.recorder
+        plan = self.plan.folder
         kept = self.step if plan.continues else -1
         name = aside_name(self.time_ns, kept)
         aside = folder.path / history.ABANDONED / name

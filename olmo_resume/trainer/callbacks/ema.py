@@ -25,7 +25,10 @@ class EMA(Callback):
             raise ValueError("every must be a whole number above 0, and start a step's number")
         if not re.fullmatch(r"[\w.-]+", str(label)):
             raise ValueError("label may hold only letters, digits, dots and dashes")
-        self.decay, self.every, self.start, self.label = decay, every, start, str(label)
+        self.decay = decay
+        self.every = every
+        self.start = start
+        self.label = str(label)
         self.average: dict[str, Any] = {}  # DTensors, sharded as the parameters are.
 
     def on_model(self, model: nn.Module) -> None:

@@ -74,7 +74,8 @@ def match(configured: Sequence[Identity], saved: Mapping[str, Identity]) -> dict
         may_be_renamed = then.keys and now.keys == then.keys and now.state_from != NOTHING
         if is_kin(number, part) or may_be_renamed:
             key = f"callbacks.{number}.state_from"
-            keep, afresh = shell_override(key, _as_typed(part)), shell_override(key, NOTHING)
+            keep = shell_override(key, _as_typed(part))
+            afresh = shell_override(key, NOTHING)
             raise ConfigError(
                 f"The checkpoint holds the state of {then.name} with args {dict(then.args)}, which "
                 f"the config no longer has, and callbacks.{number}, {now.name}, may be that "

@@ -23,8 +23,11 @@ class Profiler(Callback):
     """For rank 0 alone."""
 
     def __init__(self, config: TrainConfig, model: Callable[[], torch.nn.Module]) -> None:
-        self._config, self._model, self._folder = config, model, Path(config.save_folder)
-        self._profilers, self._traces = ExitStack(), ExitStack()
+        self._config = config
+        self._model = model
+        self._folder = Path(config.save_folder)
+        self._profilers = ExitStack()
+        self._traces = ExitStack()
 
     def on_start(self, number: int) -> None:
         self._first = number + _FIRST_PROFILED

@@ -179,7 +179,8 @@ class SavedCallbacks:
                 self._entries, self, self._config.callbacks, strict=True
             )
         ]
-        matched, versions = match(now, then), saved.parts.get("versions", {})
+        matched = match(now, then)
+        versions = saved.parts.get("versions", {})
         step, notes = saved.progress.step if saved.progress else 0, []
 
         self._left_out, self._unchanged = {}, []

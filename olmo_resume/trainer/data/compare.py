@@ -123,8 +123,11 @@ def _by_position(
 
 def _by_name(source: Source, data: TrainingData) -> DataChange:
     """Compare with a checkpoint of other software, which holds no fingerprints."""
-    saved, config, found = source.description, data.config, []
-    old, new = _file_names(saved.config), _file_names(config_to_dict(config))
+    saved = source.description
+    config = data.config
+    found = []
+    old = _file_names(saved.config)
+    new = _file_names(config_to_dict(config))
     if data.index.sources:
         found.append("it was not trained on data.sources")
     elif old and new and len(old) != len(new):
@@ -178,7 +181,8 @@ def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]
     Its order depends on the size of every file, so those that the config has dropped are read too.
     """
     saved, config = source.description.config, data.config
-    paths, names = paths_in(saved), _file_names(saved)
+    paths = paths_in(saved)
+    names = _file_names(saved)
     listed = {file["path"]: file for file in data.index.files}
     found, moved = data.files.world.broadcast(_among(listed, paths, names))
     if moved:

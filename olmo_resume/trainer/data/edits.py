@@ -15,7 +15,9 @@ def carry_over(data: TrainingData, state: TrainState, old: DataIndex) -> TrainSt
 
     A resume and a stage both come here, which is why the one equals the other.
     """
-    config, new, before = data.config, data.index, state.parts.mixture.current
+    config = data.config
+    new = data.index
+    before = state.parts.mixture.current
     size = config.global_train_batch_size
     with data.files.world.raise_on_all_ranks():
         after = edited(

@@ -44,7 +44,9 @@ class DataHashes:
     """Every rank knows every node's hashes. Methods are collective unless they say otherwise."""
 
     def __init__(self, world: World, recorder: Recorder, folder: Path, *, dry_run: bool) -> None:
-        self._world, self._recorder, self._folder = world, recorder, folder
+        self._world = world
+        self._recorder = recorder
+        self._folder = folder
         self._writes, self._hasher = recorder.keeps_folder and not dry_run, Hasher()
         self.known: dict[str, str] = {}  # By copy.
         self._jobs: dict[str, _Job] = {}  # By copy, until its hash is known.

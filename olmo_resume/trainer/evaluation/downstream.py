@@ -118,7 +118,8 @@ class Task:
         return ICLMetric(self._kind)
 
     def score(self, number: int, batch: Batch, logits: Tensor) -> dict[str, list]:
-        fields, metric = self._collate(number), self._metric()
+        fields = self._collate(number)
+        metric = self._metric()
         if self._kind == "len_norm":  # Classic OLMo does not count an answer's leading space.
             fields["cont_str_len"] = fields["cont_str_len_no_leading_space"]
         # Only the answers' logits leave the device, and they are scored in fp32.

@@ -14,7 +14,8 @@ def swapped_in(parameters: Mapping[str, Shard], weights: Mapping[str, Tensor]) -
     """`weights` are sharded as the parameters are, or whole on every rank."""
     pairs = []
     for name, tensor in weights.items():
-        own, other = parameters.get(name), shard_of(tensor).local
+        own = parameters.get(name)
+        other = shard_of(tensor).local
         if own is None or own.shape != tuple(tensor.shape):
             raise UserError(
                 f"A callback's weights_to_evaluate has {name} of shape {list(tensor.shape)}, and "

@@ -72,7 +72,9 @@ class Preflight:
     def before_training(self, plan: ResumePlan, source: Source | None) -> dict[str, Outlook]:
         """What needs the loaded state. It settles an `auto` microbatch size, and has the data
         hashed. Return what each source of a mixture will come to."""
-        job, trainer, continuation = self._job, self._job.trainer, plan.continuation
+        job = self._job
+        trainer = self._job.trainer
+        continuation = plan.continuation
         DataCheck(
             stage=trainer.stage,
             data=trainer.data,
@@ -99,7 +101,9 @@ class Preflight:
 
     def _check_memory(self) -> None:
         """Refuse a stage that cannot fit, and settle `auto` unless the checkpoint has."""
-        job, trainer, steering = self._job, self._job.trainer, self._job.state.steering
+        job = self._job
+        trainer = self._job.trainer
+        steering = self._job.state.steering
         later = [] if self._resumes_only_this_stage() else trainer.stage.to_come
         room = Room(trainer.engine, job.environment["attention"], later)
         room.check(auto_size=steering.microbatch_size or 1)

@@ -28,7 +28,9 @@ class DataCheck:
 
         `source` is where the weights were loaded from.
         """
-        stage, data, world = self.stage, self.data, self.data.files.world
+        stage = self.stage
+        data = self.data
+        world = self.data.files.world
         found, ids = doubtful(stage_configs(stage.declared)), TokenizerCheck(stage.config)
 
         def check(config: TrainConfig, scorers: Sequence[Evaluator]) -> None:

@@ -25,7 +25,9 @@ _SHARE_OF_MEMORY = 0.85  # The rest is for fragmentation, the update and evaluat
 
 def search(most: int, budget_bytes: float, peak_of: Callable[[int], int]) -> int:
     """The largest size whose peak is within the budget. Sizes at most double between trials."""
-    size, peak, each = 1, peak_of(1), 0.0
+    size = 1
+    peak = peak_of(1)
+    each = 0.0
     while size < most and peak <= budget_bytes:
         room = int((budget_bytes - peak) / each) if each > 0 else size
         trial = min(size + room, 2 * size, most)

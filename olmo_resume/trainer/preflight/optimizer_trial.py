@@ -160,7 +160,9 @@ class _Trial:
     def __init__(
         self, factory: OptimizerFactory, shapes: Mapping[str, tuple[int, ...]], device: torch.device
     ) -> None:
-        self.factory, self.shapes, self._device = factory, shapes, device
+        self.factory = factory
+        self.shapes = shapes
+        self._device = device
         self.has_own_attributes = False  # Whether the optimizer's steps have set any.
 
     def settings(self, name: str) -> dict[str, Any]:

@@ -19,7 +19,9 @@ def check_schedule(
     timetable: Timetable, stage: int, replaces: SavedRun | None, warn: Callable[..., None]
 ) -> None:
     """Check this stage and each to come. `replaces` is the checkpoint, if its schedule differs."""
-    config, instances, now = timetable.config, timetable.instances, timetable.next_start
+    config = timetable.config
+    instances = timetable.instances
+    now = timetable.next_start
     before = _schedule_of(replaces, instances)
     for warning in check_schedules(config, now, instances, stage, before):
         warn("%s", warning)
@@ -29,7 +31,9 @@ def check_schedule(
 
 def check_the_next_rate(timetable: Timetable, continuation: Continuation) -> None:
     """Refuse a resume at which the rate would jump, though nobody set it."""
-    config, instances, now = timetable.config, timetable.instances, timetable.next_start
+    config = timetable.config
+    instances = timetable.instances
+    now = timetable.next_start
     span, mixed = (
         spans(config, now, instances)[0],
         timetable.state.parts.mixture.current is not None,

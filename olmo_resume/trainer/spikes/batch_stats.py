@@ -70,7 +70,8 @@ class BatchStats(StatefulFields):
                 found.append(
                     f"{_FEATURES[key]} went from {median(history):.3g} to {batch[key]:.3g}"
                 )
-        size, seen = sum(sources.values()), sum(self.sources.values())
+        size = sum(sources.values())
+        seen = sum(self.sources.values())
         for source, count in sources.items():
             usual, share = (self.sources.get(source, 0) + 1) / (seen + 2), count / size
             surprise = count * math.log(share / usual)

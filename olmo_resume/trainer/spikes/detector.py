@@ -71,7 +71,8 @@ class Detector(StatefulFields):
         self, config: SpikesConfig, step: int, batch: int, loss: float, norm: float
     ) -> list[Finding]:
         """Take in one step. After "sustained" the episode stays open until `accept` closes it."""
-        logs, scores = _logs(loss, norm), self.scores(config, loss, norm)
+        logs = _logs(loss, norm)
+        scores = self.scores(config, loss, norm)
         findings: list[Finding] = []
         if self.episode is None:
             if logs is not None and max(scores) <= config.threshold:

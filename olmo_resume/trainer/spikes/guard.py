@@ -42,8 +42,12 @@ class SpikeGuard(Callback):
         """If the hardware erred, the measurement that comes back is a better one."""
         if not measured.totals.target_tokens and measured.finite:
             return Verdict.UPDATE, measured  # Its loss of 0 says nothing of the weights.
-        settings, engine, parts = self.settings, self.engine, self.parts
-        detector, step, number = parts.detector, data.start.step + 1, data.start.next_batch
+        settings = self.settings
+        engine = self.engine
+        parts = self.parts
+        detector = parts.detector
+        step = data.start.step + 1
+        number = data.start.next_batch
         dataset, order = self.training_data.dataset, self.training_data.order
         if isinstance(order, MixtureOrder) and order.loses_a_source(
             parts.steering.last_batch, number

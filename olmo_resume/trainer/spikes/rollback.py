@@ -27,10 +27,14 @@ class _TooEarly(OlmoResumeError):
 
 def roll_back(job: Job, *, batch: int) -> None:
     """Answer the open episode, which has reached this batch."""
-    settings, steering, folder = job.trainer.config.spikes, job.state.steering, job.folder
+    settings = job.trainer.config.spikes
+    steering = job.state.steering
+    folder = job.folder
     episode = job.state.parts.detector.episode
     assert episode is not None
-    onset, step, first_batch = episode["onset"], job.state.progress.step + 1, episode["first_batch"]
+    onset = episode["onset"]
+    step = job.state.progress.step + 1
+    first_batch = episode["first_batch"]
     if len(steering.rollbacks) >= settings.max_rollbacks:
         raise TrainingError(
             f"The loss spiked at step {onset} and did not recover, and spikes.max_rollbacks "

@@ -21,7 +21,8 @@ def facts(run: Run) -> dict[str, Any]:
     tables = _tables(run.timeline.folder) if "moe/max_load" in run.rows else {}
     if not tables:
         return {}
-    step, last = max(tables), tables[max(tables)]
+    step = max(tables)
+    last = tables[max(tables)]
     steps = [each for each, table in tables.items() if table.shape == last.shape]
     together = -(-last.shape[1] // _MOST_COLUMNS)
     load = np.maximum.reduceat(last, np.arange(0, last.shape[1], together), axis=1)
@@ -45,7 +46,9 @@ def _picture(load: np.ndarray, columns: list[int]) -> dict[str, Any]:
 
 def _tables(folder: Path) -> dict[int, np.ndarray]:
     """At steps spread over the run, and its last: each expert's load over its layer's mean."""
-    key, places, tables = f'"{_KEY}"'.encode(), [], {}
+    key = f'"{_KEY}"'.encode()
+    places = []
+    tables = {}
     with jsonl.reading(folder / history.METRICS) as file:
         while line := jsonl.read_line(file):
             if key in line and line.endswith(b"\n"):

@@ -10,7 +10,9 @@ from olmo_resume.runs.columns import Columns
 
 def account(run: Run) -> dict[str, Any]:
     """Split the time from the first start to the last sign of life."""
-    timeline, rows, branches = run.timeline, run.rows, run.branches
+    timeline = run.timeline
+    rows = run.rows
+    branches = run.branches
     rollbacks = {
         event.abandoned for launch in timeline.launches for event in launch.named("rollback")
     }
