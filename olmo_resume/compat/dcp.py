@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from olmo_resume.compat.pickles import StandIn, unpickle
-from olmo_resume.compat.pieces import Piece, PiecedTensor, box_pieces
+from olmo_resume.compat.pieces import PiecedTensor, TensorPiece, box_pieces
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage import remote
@@ -30,7 +30,7 @@ class DcpFolder:
             about = self.entries[entry]
             properties = about["properties"].state
             dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-            shape, pieces = about["size"], list[Piece]()
+            shape, pieces = about["size"], list[TensorPiece]()
             for chunk in about["chunks"]:
                 corner, sizes = chunk["offsets"], chunk["sizes"]
                 if all(sizes):

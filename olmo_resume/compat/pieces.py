@@ -20,7 +20,7 @@ NO_CHECKSUMS = "Its tensors have no checksums, so damaged bytes cannot be detect
 
 
 @dataclass(frozen=True)
-class Piece:
+class TensorPiece:
     """Elements `start` to `stop` of a flattened tensor, found in `data` from `offset` on."""
 
     start: int
@@ -39,7 +39,7 @@ def box_pieces(
     sizes: Sequence[int],
     file: str,
     data: Callable[[], Stored],
-) -> Iterator[Piece]:
+) -> Iterator[TensorPiece]:
     """The pieces of a shard that is a box within its tensor: just one, if it has whole rows."""
     if not math.prod(sizes):
         return
@@ -52,7 +52,7 @@ def box_pieces(
     for count, index in enumerate(outer):
         place = (*index, *corner[split:])
         start = sum(at * math.prod(shape[axis + 1 :]) for axis, at in enumerate(place))
-        yield Piece(start, start + length, file, data, count * length)
+        yield TensorPiece(start, start + length, file, data, count * length)
 
 
 @dataclass
@@ -61,7 +61,7 @@ class PiecedTensor:
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    pieces: list[Piece] | None = field(default_factory=list)
+    pieces: list[TensorPiece] | None = field(default_factory=list)
 
     @classmethod
     def whole(cls, *parts: Stored) -> "PiecedTensor":
@@ -72,7 +72,7 @@ class PiecedTensor:
         for part in parts:
             if part.shape[1:] != first.shape[1:]:
                 raise damaged(part.span.location, f"{part.shape} does not fit {first.shape}")
-            pieces.append(Piece(end, end := end + part.numel, part.span.location, part))
+            pieces.append(TensorPiece(end, end := end + part.numel, part.span.location, part))
         return cls(shape, first.dtype, pieces)
 
     def check_pieces(self, name: str, location: str, *, replicated: bool = False) -> None:
@@ -81,7 +81,7 @@ class PiecedTensor:
             raise damaged(location, f"{name} has the shape {self.shape}")
         if self.pieces is None:
             return
-        kept: list[Piece] = []
+        kept: list[TensorPiece] = []
         end, numel = 0, math.prod(self.shape)
         for piece in sorted(self.pieces, key=lambda piece: (piece.start, piece.stop)):
             if piece.start == piece.stop:
@@ -103,7 +103,7 @@ class PiecedTensor:
             raise damaged(kept[-1].file, f"its shard of {name} runs past the shape {self.shape}")
         self.pieces = kept
 
-    def overlapping(self, start: int, stop: int) -> list[Piece]:
+    def overlapping(self, start: int, stop: int) -> list[TensorPiece]:
         pieces = self.pieces or []
         first = bisect.bisect_right(pieces, start, key=lambda piece: piece.stop)
         return pieces[first : bisect.bisect_left(pieces, stop, key=lambda piece: piece.start)]

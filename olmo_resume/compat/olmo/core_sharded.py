@@ -10,7 +10,7 @@ import torch
 
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
 from olmo_resume.compat.pickles import unpickle
-from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor, box_pieces
+from olmo_resume.compat.pieces import ForeignSource, PiecedTensor, TensorPiece, box_pieces
 from olmo_resume.compat.safetensors_file import read_safetensors
 from olmo_resume.compat.stored import Span, Stored, damaged, inside, once_per_file, reading
 from olmo_resume.storage import remote
@@ -68,7 +68,7 @@ def _read_folder(folder: str) -> dict[str, PiecedTensor]:
     with reading(index):
         for name, entry in json.loads(Span.of_file(index).read())["tensors"].items():
             shape = tuple(entry["shape"])
-            pieces = list[Piece]()
+            pieces = list[TensorPiece]()
             specs = entry.get("shard_spec_per_file") or {
                 file: {"flattened_offsets": offsets}
                 for file, offsets in entry["flattened_offsets_per_file"].items()
@@ -84,7 +84,7 @@ def _read_folder(folder: str) -> dict[str, PiecedTensor]:
 
 def _pieces(
     shape: tuple[int, ...], spec: dict[str, Any], file: str, opener: Callable[[int], Stored]
-) -> Iterator[Piece]:
+) -> Iterator[TensorPiece]:
     ranges = spec.get("flattened_offsets")
     if ranges is None:
         sizes = spec["local_shape"]
@@ -96,5 +96,5 @@ def _pieces(
     data, offset = functools.partial(opener, sum(stop - start for start, stop in ranges)), 0
     for start, stop in ranges:
         if start != stop:
-            yield Piece(start, stop, file, data, offset)
+            yield TensorPiece(start, stop, file, data, offset)
         offset += stop - start

@@ -8,7 +8,7 @@ import yaml
 
 from olmo_resume.compat.olmo.names import bare, state_by_name
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, described_by_config
-from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor
+from olmo_resume.compat.pieces import ForeignSource, PiecedTensor, TensorPiece
 from olmo_resume.compat.stored import Span, Stored, damaged, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage import remote
@@ -19,7 +19,7 @@ from olmo_resume.storage.threads import in_threads
 class _Rank:
     """What one rank's two files hold."""
 
-    shards: list[tuple[str, str, tuple[int, ...], Piece]]  # Kind, name and the whole shape.
+    shards: list[tuple[str, str, tuple[int, ...], TensorPiece]]  # Kind, name and the whole shape.
     scalars: list[tuple[str, str, float, str]]
 
 
@@ -65,7 +65,7 @@ def _read_rank(found: Contents, rank: int) -> _Rank:
                 for index, fqn in enumerate(handle["flat_param._fqns"]):
                     name = bare(f"{module['name']}.{fqn}".lstrip("."))
                     shape = handle["flat_param._shapes"][index]
-                    piece = slices.get(index, Piece(0, 0, model.location, flat))
+                    piece = slices.get(index, TensorPiece(0, 0, model.location, flat))
                     weights[name] = shape, piece
                     result.shards.append(("model", name, shape, piece))
     if not found.has_optimizer:
@@ -84,23 +84,23 @@ def _read_rank(found: Contents, rank: int) -> _Rank:
                     if moment.numel != weight.stop - weight.start:
                         fault = f"its {key} of {name} does not fit the shard in {model.location}"
                         raise damaged(file.location, fault)
-                    piece = Piece(weight.start, weight.stop, file.location, moment)
+                    piece = TensorPiece(weight.start, weight.stop, file.location, moment)
                     result.shards.append((key, name, shape, piece))
                 else:
                     found.left_out.add(key)
     return result
 
 
-def _slices(handle: dict[str, Any], flat: Stored) -> Iterator[tuple[int, Piece]]:
+def _slices(handle: dict[str, Any], flat: Stored) -> Iterator[tuple[int, TensorPiece]]:
     """This rank's piece of each parameter of which it has one, by the parameter's index."""
     file = flat.span.location
     if "flat_param._shard_indices" in handle:  # As torch 2.0 wrote it.
         first_index, offset = handle["flat_param._shard_indices"][0], 0
         for count, (first, last) in enumerate(handle["flat_param._shard_param_offsets"]):
-            yield first_index + count, Piece(first, last + 1, file, flat, offset)
+            yield first_index + count, TensorPiece(first, last + 1, file, flat, offset)
             offset += last + 1 - first
         return
     for index, info in enumerate(handle["flat_param._shard_param_infos"]):
         in_shard, offset, _, first, last = info.args
         if in_shard:
-            yield index, Piece(first, last + 1, file, flat, offset)
+            yield index, TensorPiece(first, last + 1, file, flat, offset)

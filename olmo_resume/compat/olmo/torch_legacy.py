@@ -9,7 +9,7 @@ import torch
 from olmo_resume.compat.olmo.names import bare, state_by_name
 from olmo_resume.compat.olmo.state import MOMENTS, SCALARS, Contents, Counters, described_by_config
 from olmo_resume.compat.pickles import StandIn
-from olmo_resume.compat.pieces import ForeignSource, Piece, PiecedTensor, box_pieces
+from olmo_resume.compat.pieces import ForeignSource, PiecedTensor, TensorPiece, box_pieces
 from olmo_resume.compat.stored import Span, Stored, damaged, once_per_file, reading
 from olmo_resume.compat.torch_file import TorchFile
 from olmo_resume.storage.threads import in_threads
@@ -67,7 +67,7 @@ def open_torch_legacy(location: str) -> ForeignSource:
             elif kind not in ("model", *MOMENTS):
                 found.left_out.add(kind)
             elif sharding := _sharding(value):
-                shape, pieces = sharding[1]["size"], list[Piece]()
+                shape, pieces = sharding[1]["size"], list[TensorPiece]()
                 for about in sharding[1]["shards_metadata"]:
                     path = found.path(f"rank{about['placement']['_rank']:d}.pt")
                     corner, sizes = tuple(about["shard_offsets"]), about["shard_sizes"]
