@@ -25,10 +25,11 @@ from olmo_resume.commands.plan.rehearsal import fake_rank
 from olmo_resume.config import TrainConfig, load_config
 from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import StepData
-from olmo_resume.distributed import randomness
+from olmo_resume.distributed import experts, randomness
 from olmo_resume.distributed.determinism import choose_kernels
 from olmo_resume.distributed.transfer import Fetch
 from olmo_resume.engine.transformer import TransformerEngine
+from olmo_resume.model.experts import products
 from olmo_resume.progress import Progress
 
 # An operation belongs to the innermost of these files that is on the stack.
@@ -38,10 +39,11 @@ PARTS = {
     "distributed/digests.py": "norm, update and digests",
     "optim/optimizer.py": "norm, update and digests",
     "model/loss.py": "loss",
+    "model/experts/layer.py": "experts, but for their products",
     "_fsdp_collectives.py": "FSDP's copies",
 }
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "detach", "resize")
-_PRODUCTS = ("mm", "addmm", "add_product")
+_PRODUCTS = ("mm", "addmm", "add_product", "_grouped_mm")
 _OVERWRITING = ("copy_", "zero_", "fill_", "zeros_like")
 
 
@@ -120,8 +122,13 @@ def count_step(config: TrainConfig, ranks: int) -> dict:
         fake_rank(tuple(rank // 8 for rank in range(ranks)), fake_cuda.DEVICE) as world,
         patch.object(randomness, "keyed", keyed_on_real_generators),
         patch.object(Fetch, "get", side_effect=_Waits),
+        patch.object(experts, "counts_on_host", wraps=experts.counts_on_host) as waits,
+        patch.object(products, "counts_on_host", waits),
     ):
         engine = TransformerEngine(config, world)
+        engine.spec.use_kernels(
+            engine.spec.kernel_checks(world.device, engine.plan.autocast or torch.float32)
+        )
         batch = Batch.blank(size, config.model.max_sequence_length)
         data = StepData(Progress(), np.arange(size * ranks), {0: replace(batch)})
         with Count() as count:
@@ -131,7 +138,8 @@ def count_step(config: TrainConfig, ranks: int) -> dict:
             engine.update(gradients, dict.fromkeys(gradients, 0.5), 1e-3)
     parts = {p: {"launches": n, "bytes": count.bytes[p]} for p, n in sorted(count.launches.items())}
     attention, communicators = engine.plan.attention[0], len(count.communicators)
-    return {"attention": attention, "communicators": communicators, "parts": parts}
+    found = {"attention": attention, "communicators": communicators, "waits": waits.call_count}
+    return found | {"parts": parts}
 
 
 def main() -> None:
@@ -144,8 +152,9 @@ def main() -> None:
     if options.json:
         return print(json.dumps(found))
     print(f"Attention: {found['attention']}. Communicators: {found['communicators']}.")
+    print(f"Waits for the device inside the passes: {found['waits']}.")
     for part, figures in found["parts"].items():
-        print(f"{part:26}{figures['launches']:6} launches {figures['bytes'] / 1e9:8.1f} GB")
+        print(f"{part:32}{figures['launches']:6} launches {figures['bytes'] / 1e9:8.1f} GB")
 
 
 if __name__ == "__main__":

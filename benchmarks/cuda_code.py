@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -32,7 +33,8 @@ from olmo_resume.engine import compilation
 from olmo_resume.engine.parallel import make_plan, prepare_layers
 from olmo_resume.model.attention import kernels
 from olmo_resume.model.block import Block
-from olmo_resume.model.masks import build_visibility
+from olmo_resume.model.experts.block import ExpertBlock
+from olmo_resume.model.masks import Visibility, build_visibility
 from olmo_resume.model.pieces import SequencePiece
 from olmo_resume.model.rotary import Rotation
 from olmo_resume.model.transformer import Transformer
@@ -43,12 +45,19 @@ RECOMPUTED_DROPOUT = (
     "--model.attention_dropout=0.1",
     "--model.residual_dropout=0.1",
 )
+SHARED_AND_SIGMOID = (
+    "--model.moe.shared_experts=1",
+    "--model.moe.scores=sigmoid",
+    "--model.moe.renormalize=true",
+    "--model.residual_dropout=0.1",
+)
 # What users switch on beside the shipped settings.
 VARIANTS = (
     ("olmo2-1b-tuned.yaml", RECOMPUTED_DROPOUT),
     ("olmo2-1b-tuned.yaml", (*RECOMPUTED_DROPOUT, "--data.generate_doc_lengths=true")),
     ("olmo2-7b-tuned.yaml", ("--float8.recipe=tensorwise",)),
     ("olmo2-7b-tuned.yaml", ("--float8.recipe=rowwise", "--activation_checkpointing=whole_layer")),
+    ("olmoe-1b-7b.yaml", (*SHARED_AND_SIGMOID, "--activation_checkpointing=fine_grained")),
 )
 
 
@@ -64,8 +73,8 @@ class _Functional:
         return efficient(q, k, v, attn_mask, True, dropout_p, is_causal)[0]
 
 
-def write_block(config: TrainConfig, index: int) -> tuple[str, fake_inductor.Written]:
-    """Compile that block as the trainer would. Return its attention kernel, and the result."""
+def write_block(config: TrainConfig, index: int) -> tuple[str, list[fake_inductor.Written]]:
+    """Compile that block as the trainer would. Return its attention kernel, and its graphs."""
     settings = replace(config.compile or CompileConfig(), fullgraph=True)
     config, model = replace(config, compile=settings), config.model
     size = config.device_train_microbatch_size
@@ -96,28 +105,51 @@ def write_block(config: TrainConfig, index: int) -> tuple[str, fake_inductor.Wri
         shape = size, length // pieces, model.d_model
         x = torch.empty(shape, dtype=dtype, device=device, requires_grad=True)
         autocast = torch.autocast("cuda", plan.autocast, enabled=plan.autocast is not None)
-        with fake_inductor.writing() as written, autocast:
-            block(x, rotation, visibility)
-    return kernel, written
+        graphs = []
+        for call in compiled_calls(block, x, rotation, visibility):
+            with fake_inductor.writing() as written, autocast:
+                call()
+            graphs.append(written)
+    return kernel, graphs
+
+
+def compiled_calls(
+    block: Block, x: torch.Tensor, rotation: Rotation | None, visibility: Visibility
+) -> Iterator[Callable[[], object]]:
+    """A block with experts has a graph on each side of them, and one for its shared experts."""
+    if not isinstance(block, ExpertBlock):
+        yield partial(block, x, rotation, visibility)
+        return
+    block.router.bias = torch.zeros(block.router.experts, device=x.device)
+    visibility.real_tokens = x.new_empty(x.shape[:2], dtype=torch.bool)
+    yield partial(block._attend_and_route, x, rotation, visibility)
+    tokens, top_k, width = x.shape[0] * x.shape[1], block.router.top_k, x.shape[2]
+    shared = x.new_empty(tokens, width, requires_grad=True) if block.mlp_width else None
+    if shared is not None:
+        yield partial(block._mlp, shared)
+    results = x.new_empty(tokens, top_k, width, requires_grad=True)
+    weights = x.new_empty(tokens, top_k, dtype=torch.float32, requires_grad=True)
+    yield partial(block._combine, x, results, weights, shared)
 
 
 def inspect(config: TrainConfig, index: int = 0) -> tuple[str, list[str]]:
     """A few words on that block's code, and its faults."""
     try:
-        attention, written = write_block(config, index)
+        attention, graphs = write_block(config, index)
     except Unsupported as error:
         return "", [f"a graph break: {' '.join(str(error).split())[:300]}"]
-    faults = [f"a private generator for {name}" for name in written.private_generators]
-    faults += ["tuning by timing, while compiling"] * bool(written.timings)
-    for kernel in written.kernels:
+    faults = [f"a private generator for {n}" for each in graphs for n in each.private_generators]
+    faults += ["tuning by timing, while compiling"] * any(each.timings for each in graphs)
+    written = [kernel for each in graphs for kernel in each.kernels]
+    for kernel in written:
         meta = kernel.inductor_meta
         may_rescale = meta.get("dynamic_scale_rblock") and not meta.get("deterministic")
         if len(kernel.configs) > 1 or meta.get("coordinate_descent_tuning") or may_rescale:
             faults.append(f"tuning by timing, in {meta['kernel_name']}")
     if not faults:
-        for kernel in written.kernels:
+        for kernel in written:
             kernel.precompile(warm_cache_only=True)
-    return f"{len(written.kernels)} Triton kernels, {attention}", faults
+    return f"{len(written)} Triton kernels, {attention}", faults
 
 
 def _with_a_generator() -> AbstractContextManager[Any]:

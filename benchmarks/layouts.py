@@ -56,10 +56,12 @@ def long() -> None:
 
 
 def olmoe() -> None:
+    strategy = "--fsdp.sharding_strategy=HYBRID_SHARD"
+
     def counted(*overrides: str) -> dict:
         return rehearse(load_config(CONFIGS / "olmoe-1b-7b.yaml", overrides), 64)
 
-    ours, stock = counted(), counted("--determinism=fixed", "--expert_parallel=1")
+    ours, stock = counted(), counted("--determinism=fixed", "--expert_parallel=1", strategy)
     key = "gradient_bytes_between_nodes"
     print(
         f"OLMoE as one rank of 64, between nodes: {ours['weight_bytes_between_nodes']} bytes of "

@@ -40,3 +40,5 @@ scheduler:
 # Each node holds a replica, and each of its ranks 8 experts of a layer, which never travel. On
 # fewer than 8 ranks, lower it: that changes no bit.
 expert_parallel: 8
+fsdp:
+  sharding_strategy: _HYBRID_SHARD_ZERO2  # The other weights are few, so they stay gathered.

@@ -18,6 +18,7 @@ from olmo_core.nn.attention.flash_attn_api import has_flash_attn_2, has_flash_at
 from olmo_core.nn.feed_forward import FeedForwardConfig
 from olmo_core.nn.lm_head import LMLossImplementation
 from olmo_core.nn.moe import MoEConfig, MoERouterConfig, MoEType
+from olmo_core.nn.moe.mlp import DroplessMoEMLP
 from olmo_core.nn.transformer import TransformerBlockType, TransformerConfig, TransformerType
 from olmo_core.ops import moe as moe_ops
 from olmo_core.optim import AdamWConfig, CosWithWarmup
@@ -53,12 +54,25 @@ def sort_rows_without_triton() -> None:
     moe_ops.gather, moe_ops.scatter = gather, scatter
 
 
+def multiply_in_groups() -> None:
+    """Without the package grouped_gemm it loops over the experts, many times more slowly."""
+
+    @torch.compiler.disable
+    def gmm(_, x, weights, counts, trans_b=False):
+        ends = counts.to(x.device).cumsum(0, dtype=torch.int32)
+        return torch._grouped_mm(x, weights.mT if trans_b else weights, ends)
+
+    DroplessMoEMLP.gmm = gmm
+
+
 def mlp_settings(shape: ModelConfig) -> dict:
     if (moe := shape.moe) is None:
         dense = FeedForwardConfig(hidden_size=shape.mlp_width // 2, bias=False)
         return {"feed_forward": dense, "block_name": TransformerBlockType.reordered_norm}
     if not torch.cuda.is_available():
         sort_rows_without_triton()
+    if not find_spec("grouped_gemm"):
+        multiply_in_groups()
     experts = MoEConfig(
         name=MoEType.dropless,
         num_experts=moe.experts,

@@ -39,12 +39,12 @@ class MergedRoute:
         return self._route.to_tokens(rows.index_select(0, self._places))
 
 
-def main() -> int:
+def merge() -> None:
     route, start = ExpertRanks.route, ExpertSums._start
     ExpertRanks.route = lambda *arguments: MergedRoute(route(*arguments))
     ExpertSums._start = lambda self, stack, terms: start(self, stack, terms.view(1, -1))
-    return ours.main()
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    merge()
+    sys.exit(ours.main())

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from olmo_resume.commands.average.mean import average
 from olmo_resume.commands.export.writing import export, write_for_transformers
 from olmo_resume.commands.generate.models import ModelChoice, open_model
 from olmo_resume.commands.generate.sampling import Sampling
+from olmo_resume.commands.main import main
 from olmo_resume.compat.average import write_average
 from olmo_resume.compat.detect import open_foreign
 from olmo_resume.compat.huggingface.reader import model_of
@@ -20,6 +22,7 @@ from olmo_resume.model.experts.router import Router
 from olmo_resume.storage import remote
 from tests.compat.published import MODELS, MOE, TOKENS, exported, our_logits, published
 from tests.compat.support import InMemory, assert_same_bits, rows_of
+from tests.runs import Lab
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 8, "head_dim": 16}
 PUBLISHED = [
@@ -51,6 +54,23 @@ def test_a_published_model_gives_its_logits_and_comes_back_unchanged(family, set
     again = transformers.AutoModelForCausalLM.from_pretrained(back)
     assert again.config.router_aux_loss_coef == theirs.config.router_aux_loss_coef
     assert (again(TOKENS).logits - logits).abs().max() < 1e-6
+
+
+@pytest.mark.slow
+def test_an_import_trains_on_spread_experts_from_the_loss_that_transformers_has(tmp_path):
+    lab, theirs = Lab(tmp_path, instances=(8,)), published("qwen3_moe", **PUBLISHED[3][1])
+    theirs.save_pretrained(lab / "hub")
+    lab.config.unlink()
+    settings = f"--data.paths={lab.paths}", "--model.max_sequence_length=16", "--max_duration=1"
+    assert main(["import", str(lab / "hub"), f"--output={lab.config}", *settings]) == 0
+    lab.train("run", "--expert_parallel=2")
+    ids = torch.from_numpy(np.fromfile(lab.paths[0], np.uint16).astype(int)).view(8, 16)
+    expected = theirs(ids, labels=ids).loss.item()
+    assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
+
+    export(str(lab / "run"), lab / "hf", "hf", tokenizer="bytes")
+    trained = transformers.AutoModelForCausalLM.from_pretrained(lab / "hf")
+    assert trained(ids, labels=ids).loss < expected
 
 
 def test_each_rank_reads_only_its_own_experts(tmp_path, monkeypatch):

@@ -14,13 +14,13 @@ CONFIG = ROOT / "configs/olmo2-7b-tuned.yaml"
 TWO_STAGES = "--fsdp.sharding_strategy=FULL_SHARD", "--reduce_group_size=8"
 
 
-def counted(ranks, *overrides):
-    command = [sys.executable, "-m", "benchmarks.counts", CONFIG, f"--ranks={ranks}", "--json"]
+def counted(ranks, *overrides, config=CONFIG):
+    command = [sys.executable, "-m", "benchmarks.counts", config, f"--ranks={ranks}", "--json"]
     done = subprocess.run(
         [*command, *overrides], cwd=ROOT, capture_output=True, text=True, timeout=1800
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout), parameter_count(load_config(CONFIG, overrides).model)
+    return json.loads(done.stdout), parameter_count(load_config(config, overrides).model)
 
 
 def test_a_step_on_64_ranks_makes_each_pass_once():
@@ -33,6 +33,15 @@ def test_a_step_on_64_ranks_makes_each_pass_once():
     # The gradient is read three times, and the weight and moments read and written once.
     assert update["bytes"] == pytest.approx(parameters / 64 * 4 * 9, rel=0.01)
     assert update["launches"] < 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("degree", "waits"), [(8, 2), (1, 0)])
+def test_experts_wait_once_a_layer_at_most_and_launch_nothing_for_each_expert(degree, waits):
+    overrides = "--model.n_layers=2", f"--expert_parallel={degree}"
+    found, _ = counted(8, *overrides, config=ROOT / "configs/olmoe-1b-7b.yaml")
+    assert found["waits"] == waits
+    assert found["parts"]["matrix products"]["launches"] < 2 * 64
 
 
 @pytest.mark.slow

@@ -10,11 +10,11 @@ from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import load_config, stage_configs
 from tests.conftest import ROOT
 
-TUNED = ("olmo2-1b-tuned.yaml", "olmo2-7b-tuned.yaml", "olmo3-7b.yaml")
+TUNED = ("olmo2-1b-tuned.yaml", "olmo2-7b-tuned.yaml", "olmo3-7b.yaml", "olmoe-1b-7b.yaml")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TUNED)
+@pytest.mark.parametrize("name", TUNED[:3])
 def test_plan_finds_no_better_layout_for_eight_nodes(name, capsys):
     assert main(["plan", str(ROOT / "configs" / name), "--device=h100", "--nodes=8"]) == 0
     assert "The best that fits in 63.3 GiB a rank:\n  (the config as it is)" in (
@@ -23,7 +23,7 @@ def test_plan_finds_no_better_layout_for_eight_nodes(name, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"), [(TUNED[0], 1), (TUNED[1], 1), (TUNED[1], 8), (TUNED[2], 8)]
+    ("name", "ranks"), [(TUNED[0], 1), (TUNED[1], 1), (TUNED[1], 8), (TUNED[2], 8), (TUNED[3], 8)]
 )
 def test_one_gpu_or_one_node_runs_every_stage_with_no_rank_idle(name, ranks):
     layers = 4 if name == "olmo3-7b.yaml" else 1  # Its long stage scales every fourth.

@@ -205,11 +205,10 @@ class Chooser:
     def _sent_for_experts(self, each: Candidate) -> tuple[float, float]:
         """A rank's bytes in one round under `expert_parallel`: in all, and between nodes."""
         config, model, degree = self.config, self.config.model, each.expert_ranks
-        if degree == 1 or model.moe is None:
+        if degree == 1:
             return 0, 0
-        rows = _instances(each) * model.max_sequence_length * model.moe.top_k
         trips = len(model.expert_layers) * (4 + 2 * _share_recomputed(each))
-        tokens = trips * rows * model.d_model * (4 if config.precision == "fp32" else 2)
+        tokens = trips * self._bytes_of_rows(each, model.d_model)
         width, served = self.ranks // each.replicas, self._in_experts / degree
         weights = served * self._itemsize * (1 if each.stays_gathered else 2)
         group = each.group_size if config.determinism == "portable" else degree
@@ -227,6 +226,20 @@ class Chooser:
         gathered = self._gathered_bytes(each) if each.stays_gathered else 0
         return state + gathered + saved * _instances(each)
 
+    def _for_an_uneven_load(self, each: Candidate) -> float:
+        """What a rank keeps beyond a rehearsal's count, if its experts get twice their share."""
+        model = self.config.model
+        if each.expert_ranks == 1:
+            return 0
+        layers = max(len(model.expert_layers) * (1 - _share_recomputed(each)), 1)
+        return layers * self._bytes_of_rows(each, model.d_model + model.mlp_width)
+
+    def _bytes_of_rows(self, each: Candidate, width: int) -> float:
+        """Of a row so wide for each token of a rank's pass, and each expert that it chooses."""
+        model, itemsize = self.config.model, 4 if self.config.precision == "fp32" else 2
+        assert model.moe is not None
+        return _instances(each) * model.max_sequence_length * model.moe.top_k * width * itemsize
+
     def _first_to_fit(self, ordered: list[Candidate], budget: float) -> Candidate | None:
         for each in ordered:
             # What a smaller pass needed beyond its floor, this one needs too.
@@ -238,8 +251,9 @@ class Chooser:
                 and (each.expert_ranks == 1 or tried.stays_gathered <= each.stays_gathered)
                 and _share_recomputed(tried) <= _share_recomputed(each)
             ]
-            hopeful = self._floor(each) + max(beyond, default=0) <= budget
-            if hopeful and self._rehearse(each)["peak_bytes"] <= budget:
+            room = budget - self._for_an_uneven_load(each)
+            hopeful = self._floor(each) + max(beyond, default=0) <= room
+            if hopeful and self._rehearse(each)["peak_bytes"] <= room:
                 return each
         return None
 

@@ -121,11 +121,14 @@ def fake_rank(nodes: tuple[int, ...], device: torch.device, rank: int = 0) -> It
     allow_fake_collectives()
     dist.init_process_group("fake", store=store, rank=rank, world_size=len(nodes))
     selection.use(selection.NAMES)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # With more, a CPU runs each expert's activation by itself.
     try:
         group: Any = dist.group.WORLD
         with FakeTensorMode(allow_non_fake_inputs=True):
             yield _FakeWorld(rank, len(nodes), device, nodes, tuple(map(str, nodes)), group, store)
     finally:
+        torch.set_num_threads(threads)
         selection.use(())
         dist.destroy_process_group()
         forget_meshes()
