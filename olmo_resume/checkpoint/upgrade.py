@@ -18,10 +18,11 @@ from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.config.keys import is_under, value_at
 from olmo_resume.config.secrets import without_secrets
-from olmo_resume.config.sections import Stage
+from olmo_resume.config.sections import DataConfig, Stage
 from olmo_resume.config.stages import SOURCES, path_of
+from olmo_resume.data.corpus import list_entries
 from olmo_resume.data.identity import fingerprint
-from olmo_resume.data.index import DataIndex
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.optim.regrouping import places
 from olmo_resume.storage.files import is_url
@@ -282,17 +283,48 @@ def drift_of_padding(saved: DataIndex, index: DataIndex) -> list[str]:
     return []
 
 
-# Token files. 0.1.0, like OLMo, took an llm.c or LitGPT header for tokens. The position in such a
-# run's data counts in that reading, and means nothing in another, so the run keeps it.
+# Token files. 0.1.0, like OLMo, took an llm.c or LitGPT header for tokens, and up to 0.2.0 nothing
+# beside a Megatron or datatrove file was read. A run keeps the reading that it began with: its
+# position may mean nothing in another, and its bits would change.
 
 
-def samples_read_raw(saved: Description | None, index: DataIndex) -> frozenset[str]:
-    """For `with_headers_as_tokens`. Other trainers list no files, and read every one raw."""
+def kept_readings(saved: Description | None, index: DataIndex) -> frozenset[str]:
+    """The samples of the files that a run reads so. Other trainers read every file so."""
     if not (saved and saved.progress):
         return frozenset()
+    possible = raw_samples(index) | {file["sample"] for file in index.files if _is_foreign(file)}
     if not saved.data:
-        return raw_samples(index)
-    return frozenset(file["sample"] for file in saved.data_index.files)
+        return possible
+    earlier = saved.data_index
+    alone = (file for file in earlier.files if not ("side_files" in file or "packs" in file))
+    return possible.intersection(file["sample"] for file in alone).union(earlier.kept_readings)
+
+
+def as_first_read(index: DataIndex, data: DataConfig, samples: frozenset[str]) -> DataIndex:
+    """The index of `data`, with each file that has one of these samples read as it once was."""
+    index = with_headers_as_tokens(index, samples)
+    kept = [_is_foreign(file) and file["sample"] in samples for file in index.files]
+    if not any(kept):
+        return index
+    files = [
+        _without_side_files(file, names_its_mask=bool(entry.mask_path)) if is_kept else file
+        for file, entry, is_kept in zip(index.files, list_entries(data), kept, strict=True)
+    ]
+    return _with_files(index, files)
+
+
+def _is_foreign(file: IndexedFile) -> bool:
+    return file.get("side_files", {}).get("format") in ("megatron", "datatrove")
+
+
+def _without_side_files(file: IndexedFile, *, names_its_mask: bool) -> IndexedFile:
+    """Packing is newer than this reading, so it goes by the side files all the same."""
+    unread = ["mask"] if "mask" in file and not names_its_mask else []
+    unread += ["packs"] if "packs" in file and not file["packs"]["packed"] else []
+    found = {key: value for key, value in file.items() if key not in unread}
+    found["side_files"] = file["side_files"] | {"mask": None, "ends_at_eos": True}
+    found["has_targets"] = file["has_targets"] or "mask" in unread
+    return found | {"unread": unread}
 
 
 def raw_samples(index: DataIndex) -> frozenset[str]:
@@ -302,12 +334,16 @@ def raw_samples(index: DataIndex) -> frozenset[str]:
 
 def with_headers_as_tokens(index: DataIndex, samples: frozenset[str]) -> DataIndex:
     """The index in which each file whose raw reading has one of these samples is read so."""
-    if not samples & raw_samples(index):
+    if index.packed or not samples & raw_samples(index):  # Packs count from the header's end.
         return index
     files = [
         file | file["unparsed"] if file.get("unparsed", {}).get("sample") in samples else file
         for file in index.files
     ]
+    return _with_files(index, files)
+
+
+def _with_files(index: DataIndex, files: list[IndexedFile]) -> DataIndex:
     length = index.sequence_length * index.chunk_size
     mixed = bool(index.sources)
     digest = fingerprint(length if mixed else index.sequence_length, files, mixed)
@@ -315,11 +351,17 @@ def with_headers_as_tokens(index: DataIndex, samples: frozenset[str]) -> DataInd
     return replace(found, instances=sum(sizes_of(found)))
 
 
-def note_on_headers(index: DataIndex, location: str) -> str | None:
-    files = index.files
-    if not (raw := [f["path"] for f in files if "unparsed" in f and not f["offset_bytes"]]):
-        return None
-    return (
-        f"{location} was trained on the headers of {len(raw):,} file(s), such as {raw[0]}, as "
-        "if they were tokens. The run goes on as it began. A new run leaves them out."
-    )
+def note_on_readings(index: DataIndex, location: str) -> str | None:
+    files, found = index.files, []
+    if raw := [f["path"] for f in files if "unparsed" in f and not f["offset_bytes"]]:
+        found.append(
+            f"{location} was trained on the headers of {len(raw):,} file(s), such as {raw[0]}, as "
+            "if they were tokens. The run goes on as it began. A new run leaves them out."
+        )
+    if alone := [file["path"] for file in files if file.get("unread")]:
+        found.append(
+            f"{location} was trained without the index or the mask that lies beside "
+            f"{len(alone):,} file(s), such as {alone[0]}. The run goes on as it began. A new run "
+            "reads them."
+        )
+    return " ".join(found) or None

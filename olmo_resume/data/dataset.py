@@ -20,7 +20,7 @@ from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import numbering, sizes_of
 from olmo_resume.data.mixture.repacked import Repacker
 from olmo_resume.data.mixture.state import Cursor, Mixture, PlainEpoch
-from olmo_resume.data.packing.documents import Documents
+from olmo_resume.data.packing.documents import Documents, version_in
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.repetition import is_repetitive
 from olmo_resume.data.table import TableFile
@@ -108,7 +108,10 @@ class FileDataset(Dataset):
         entries, sizes, places = list_entries(data), sizes_of(index), numbering(index)
         trusts = data.on_change == "continue"
         parts = [Part.indexed(entries[n], index.files[n], trusts_samples=trusts) for n in places]
-        self._documents = [Documents(part, model.eos_token_id, store) for part in parts]
+        self._documents = [
+            Documents(part, model.eos_token_id, store, version_in(index.files[n]))
+            for part, n in zip(parts, places, strict=True)
+        ]
         tables = (
             each.table(index.files[n]) for each, n in zip(self._documents, places, strict=True)
         )

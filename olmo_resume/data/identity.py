@@ -36,7 +36,7 @@ from olmo_resume.data.corpus import (
 )
 from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.listing import check_sources, shares_places, sizes_of, with_weights
-from olmo_resume.data.packing.documents import CONCURRENT_PACKS, Documents
+from olmo_resume.data.packing.documents import CONCURRENT_PACKS, Documents, version_in
 from olmo_resume.data.packing.report import packs_in_words
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.record import RecordedPart, recorded_parts, recorded_tokenizer, side_file_of
@@ -58,7 +58,7 @@ _SHOWN = 5
 class Sampler:
     """Reads enough of each file to check and fingerprint it, unless another node has.
 
-    It packs those whose packs the `store` lacks.
+    It packs those whose packs the `store` lacks, for them or for their copy in `packed_before`.
     """
 
     def __init__(
@@ -67,7 +67,9 @@ class Sampler:
         model: ModelConfig,
         opened: Mapping[Entry, Part] = {},
         store: PackStore | None = None,
+        packed_before: DataIndex | None = None,
     ) -> None:
+        self._packed_before = _hashed_files(packed_before.files if packed_before else ())
         self._entries, self._data, self._model = list_entries(data), data, model
         self._store, length = store or PackStore(), model.max_sequence_length
         self.parts = open_parts(self._entries, data.memmap_dtype, length, opened)
@@ -86,10 +88,20 @@ class Sampler:
         return files
 
     def _add_packs(self, entry: Entry, file: IndexedFile) -> None:
-        if self.packed or has_own_ends(file):
-            model = self._model
-            documents = Documents(Part.indexed(entry, file), model.eos_token_id, self._store)
-            file["packs"] = documents.describe(model.max_sequence_length, packed=self.packed)
+        if not (self.packed or has_own_ends(file)):
+            return
+        part, length = Part.indexed(entry, file), self._model.max_sequence_length
+        documents = Documents(part, self._model.eos_token_id, self._store)
+        before = self._packed_before.get(_key(file))
+        if (
+            before
+            and _will_be_proven_equal(before, file)
+            and version_in(before) != documents.version
+        ):
+            earlier = Documents(part, self._model.eos_token_id, self._store, version_in(before))
+            if earlier.instances(length, packed=self.packed).is_made:
+                documents, file["inherits_packs"] = earlier, True
+        file["packs"] = documents.describe(length, packed=self.packed)
 
     def _describe(self, part: Part) -> dict[str, Any]:
         # The layout holds a file's inode and times, or its version: a node's own copy has others.
@@ -102,6 +114,32 @@ class Sampler:
             self.known[key] = found
         side = {"side_files": asdict(part.side_files)} if part.side_files else {}
         return self.known[key] | side
+
+
+def _hashed_files(files: Sequence[IndexedFile]) -> dict[tuple, IndexedFile]:
+    """Those that were packed and read whole, by their samples if no other file has those."""
+    keys = Counter(map(_key, files))
+    return {
+        _key(file): file
+        for file in files
+        if version_in(file) and keys[_key(file)] == 1
+        if all(each.get("whole") for each in _with_mask(file))
+    }
+
+
+def _will_be_proven_equal(before: IndexedFile, now: IndexedFile) -> bool:
+    """Whether all that could still tell them apart is a hash that the job is going to take."""
+    is_local = all(remote.local_path(each["path"]) for each in _with_mask(now))
+    has_same_ends = before.get("side_files") == now.get("side_files")
+    return is_local and has_same_ends and not file_change(before, now)
+
+
+def _with_mask(file: IndexedFile) -> tuple[IndexedFile, ...]:
+    return (file, file["mask"]) if "mask" in file else (file,)
+
+
+def has_inherited_packs(index: DataIndex) -> bool:
+    return any("inherits_packs" in file for file in index.files)
 
 
 def is_packed(data: DataConfig, parts: Sequence[Part]) -> bool:
@@ -344,8 +382,9 @@ def _change_of_documents(before: IndexedFile, now: IndexedFile) -> str | None:
         is_cut_alike = all(old[key] == new[key] for key in ("length", "packed"))
         if is_cut_alike and old["checksum"] != new["checksum"]:
             return f"the documents of {now['path']} end elsewhere"
-    elif old and has_own_ends(before) and "side_files" not in now:
-        return f"{now['path']} has lost the file that says where its documents end"
+    elif (old or new) and has_own_ends(before) != has_own_ends(now):
+        change = "gained" if has_own_ends(now) else "lost"
+        return f"{now['path']} has {change} the file that says where its documents end"
     return None
 
 

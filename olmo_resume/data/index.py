@@ -38,6 +38,8 @@ class DataIndex:
     sources: Mapping[str, SourceSettings] = field(default_factory=dict)
     # In a checkpoint: the copies that its job was reading, and had not hashed yet.
     unconfirmed: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    # In a checkpoint: see `upgrade.kept_readings`. A later stage may come back to such a file.
+    kept_readings: Sequence[str] = field(default_factory=list)
 
     # Of a custom dataset.
     custom: str | None = None  # Its name.

@@ -22,7 +22,7 @@ from olmo_resume.data.vocabulary import KnownTokenizer, Vocabulary
 from olmo_resume.errors import DataError, StorageError
 from olmo_resume.storage import remote
 from olmo_resume.storage.files import redact
-from olmo_resume.storage.retry import RefusedError
+from olmo_resume.storage.retry import RefusedError, UnavailableError
 from olmo_resume.storage.threads import in_threads
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,8 @@ def read_record(folder: remote.Location) -> Record | None:
     location = remote.join(folder, FOLDER, FILE)
     try:
         content = remote.read_range(location, 0, remote.size(location))
+        if location.lower().startswith("http") and content.lstrip().startswith(b"<"):
+            raise RefusedError(f"The server answers for {redact(location)} with a web page.")
         return msgspec.json.decode(content, type=Record)
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -229,6 +231,8 @@ def _probe(folder: str) -> Record | None:
         raise DataError(
             f"{remote.join(folder, FOLDER, FILE)} cannot be read. Check its permissions."
         ) from None
+    except UnavailableError:
+        raise
     except StorageError as error:
         # A signed URL opens one file alone, and a bucket may refuse to say that it has no record.
         if not (isinstance(error, RefusedError) or "?" in folder):

@@ -32,6 +32,10 @@ class RefusedError(StorageError):
     """Status 403, which is also S3's word for a missing key to one who may not list the bucket."""
 
 
+class UnavailableError(StorageError):
+    """No answer came in time that says anything of the file."""
+
+
 class OtherVersionError(StorageError):
     """The file has another ETag or date than it had: it was replaced, or a mirror has answered."""
 
@@ -99,7 +103,7 @@ def with_retries(verb: str, url: str, attempt: Callable[[], T], size_bytes: int 
     elif writes:
         _late_writes.append(outcome)
         outcome.add_done_callback(_late_writes.remove)
-    raise StorageError(
+    raise UnavailableError(
         f"Cannot {verb} {redact(url)}: {cause}, after trying for {allowed_seconds:.0f} s. Check "
         f"the server and the network, or allow more seconds with {TIMEOUT_VARIABLE}."
     )

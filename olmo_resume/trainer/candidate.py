@@ -54,14 +54,17 @@ def candidate_of(
     stage, refusal = stage_of(saved, job.first_stage, own=own)
     if refusal and not one_shots.restarts_the_count(one_shots.set_in(stage.config)):
         raise ConfigError(refusal)
-    job.files.read_headers_as_in(source.description, stage.config)
+    job.files.take_packs_from(saved.index, stage.config)
+    job.files.read_as_in(source.description, stage.config)
     candidate = at(stage)
     if continuation_of(candidate).restarts_count:
-        reads_otherwise = job.files.read_headers_as_in(None, stage.config)
-        if reads_otherwise or stage.number:
+        packs_anew = job.files.distrust_packs()
+        if job.files.read_as_in(None, stage.config) or packs_anew or stage.number:
             return at(stage.after(Passed(), stage.as_trained))
     elif refusal:
         raise ConfigError(refusal)
+    elif candidate.data.changes.files and job.files.distrust_packs():
+        return at(stage)
     return candidate
 
 

@@ -61,7 +61,7 @@ def from_checkpoint(job: Job, *, source: Source, continuation: Continuation) -> 
     engine, saved, pending = job.trainer.engine, continuation.saved, continuation.pending_one_shots
     _use_threads(job, continuation.threads)
     job.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
-    if note := upgrade.note_on_headers(job.trainer.data.index, source.location):
+    if note := upgrade.note_on_readings(job.trainer.data.index, source.location):
         job.recorder.warn("%s", note)
     job.beat("load")
     source = as_needed(source, continuation, engine)

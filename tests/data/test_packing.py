@@ -158,6 +158,8 @@ def test_where_documents_end_is_a_part_of_a_files_identity_while_it_is_used(tmp_
     assert "end elsewhere" in change(other, packing=True)
     assert "end elsewhere" in change(other, generate_doc_lengths=True)
     assert "has lost the file that says where" in change(bare, generate_doc_lengths=True)
+    masked = (surveyed([path], generate_doc_lengths=True) for path in (bare, one))
+    assert "has gained the file that says where" in "".join(differences(*masked))
     assert differences(surveyed([one]), surveyed([one], packing=True)) == [
         "the documents are now packed"
     ]

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from olmo_resume.errors import DataError
+from olmo_resume.data import record
+from olmo_resume.errors import DataError, StorageError
+from olmo_resume.storage.retry import TIMEOUT_VARIABLE
 from tests.data.documents import (
     documents_in,
     random_chats,
@@ -15,7 +17,7 @@ from tests.data.documents import (
     write_prepared,
 )
 from tests.data.helpers import EOS, damage, dataset, surveyed, write
-from tests.data.servers import serving
+from tests.data.servers import Handler, serving
 
 # The first holds an EOS, and the second has none.
 DOCUMENTS = [[2, 3, EOS, 4, EOS], [5, 6, 7], [8, 9, 10, 11, 12, 13, 14, EOS]]
@@ -64,6 +66,32 @@ def test_side_files_are_found_beside_a_url(tmp_path):
         here, there = dataset(paths), dataset(urls)
         assert there.read(range(len(here))).digest == here.read(range(len(here))).digest
         assert "secret" not in str(surveyed(urls).to_json())
+
+
+@pytest.mark.parametrize("query", ["", "?signature=secret"])
+@pytest.mark.parametrize("answer", [404, 403, 401, 500, b"\n<!DOCTYPE html>", b'{"job": '])
+def test_only_a_server_that_has_or_gives_no_record_lets_parts_train_without_it(
+    tmp_path, monkeypatch, caplog, answer, query
+):
+    class Answering(Handler):
+        def serve(self, content):
+            if record.FILE not in self.path:
+                return super().serve(content)
+            return self.reply(answer) if isinstance(answer, int) else super().serve(answer)
+
+    monkeypatch.setenv(TIMEOUT_VARIABLE, "0.3" if answer == 500 else "60")
+    part = Path(write_prepared(tmp_path, *random_chats(9, longest=8)))
+    with serving(Answering) as server:
+        server.files[f"/{part.name}"] = part.read_bytes()
+        url = f"{server.url}/{part.name}{query}"
+        if answer in (500, b'{"job": ') or (answer == 401 and not query):
+            with pytest.raises((StorageError, DataError), match=r"record\.json") as refusal:
+                record.find_listings([url])
+            assert "secret" not in str(refusal.value)
+        else:
+            assert record.find_listings([url]) == [None]
+            assert ("Going on without" in caplog.text) == (answer != 404)
+    assert "secret" not in caplog.text
 
 
 def test_tokens_that_disagree_with_their_index_are_refused(tmp_path):

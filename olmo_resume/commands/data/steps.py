@@ -23,7 +23,7 @@ from olmo_resume.data.mixture.repacked import Repacker
 from olmo_resume.data.mixture.state import Mixture
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.data.order import EpochOrder
-from olmo_resume.data.packing.documents import Documents
+from olmo_resume.data.packing.documents import Documents, version_in
 from olmo_resume.data.packing.spans import Spans
 from olmo_resume.data.packing.store import PackStore
 from olmo_resume.data.table import TableFile
@@ -193,7 +193,7 @@ class RunData:
         place = int(data.table.files_of(np.array([number]))[0])
         file, index = data.table.files[place], data.table.index_in_file(number)
         part = self._part(step, file)
-        documents = Documents(part, self._config.model.eos_token_id, self._packs)
+        documents = Documents(part, self._config.model.eos_token_id, self._packs, version_in(file))
         table = documents.table(file)
         if data.order and number >= data.table.starts[-1]:
             mixture = data.order.mixture

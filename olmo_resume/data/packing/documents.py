@@ -23,12 +23,14 @@ _SCANNED_VALUES = 1 << 22
 class Documents:
     """They end where the file's side files say, or else at each EOS."""
 
-    def __init__(self, part: Part, eos_id: int, store: PackStore) -> None:
+    def __init__(self, part: Part, eos_id: int, store: PackStore, version: str = "") -> None:
+        """`version` is what an index has for the file, and may be that of an earlier copy."""
         self._part, self._eos_id, self._store = part, eos_id, store
         side = part.side_files
-        ends = side.version if side else [eos_id, _version(part.tokens)]
+        ends = side.version if side else _version(part.tokens)
         targets = part.is_chats and [part.mask and _version(part.mask)]
-        self._version = [part.tokens.count, ends, targets]  # All that its packs depend on.
+        # All in the files that the packs depend on.
+        self.version = version or _hash([part.tokens.count, ends, targets])
 
     def instances(self, length: int, *, packed: bool, checksum: str = "") -> StoredPacks:
         """Whole documents, or else the file's usual instances with the documents in each."""
@@ -38,12 +40,13 @@ class Documents:
     def describe(self, length: int, *, packed: bool) -> dict[str, Any]:
         """What an index holds of those instances, under `packs`."""
         found = self.instances(length, packed=packed).summary
-        cut = {"length": length, "packed": packed}
-        return (
-            cut
-            | {"checksum": found.checksum, "instances": found.instances}
-            | found.counts._asdict()
-        )
+        return {
+            "version": self.version,
+            "length": length,
+            "packed": packed,
+            "checksum": found.checksum,
+            "instances": found.instances,
+        } | found.counts._asdict()
 
     def table(self, file: IndexedFile) -> StoredPacks | None:
         """The instances that this entry of an index describes, if it describes any."""
@@ -53,7 +56,7 @@ class Documents:
 
     def stored(self, recipe: object, make: Make, checksum: str = "") -> StoredPacks:
         """Whatever `make` gives, which only this file and the JSON `recipe` may decide."""
-        name = xxhash.xxh3_64_hexdigest(json.dumps([self._version, recipe]).encode())
+        name = _hash([self.version, None if self._part.side_files else self._eos_id, recipe])
         return StoredPacks(self._store, name, make, file=self._part.tokens.name, checksum=checksum)
 
     def unread(self, read: Spans, length: int, *, packed: bool) -> Packs:
@@ -115,6 +118,14 @@ class Documents:
     def _has_targets(self, start: int, length: int) -> bool:
         mask = self._part.mask
         return mask is None or bool(mask.read(start, length)[1:].any())
+
+
+def version_in(file: IndexedFile) -> str:
+    return file.get("packs", {}).get("version", "")
+
+
+def _hash(values: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(values).encode())
 
 
 def _version(array: ArrayFile) -> object:

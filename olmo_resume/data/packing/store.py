@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -57,6 +58,11 @@ class PackStore:
         self._held: dict[str, np.ndarray] = {}
         self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
+    @property
+    def exists(self) -> bool:
+        """Whether an earlier job has left packs."""
+        return any(map(os.path.isdir, self._searched))
+
     def read(self, name: str, start: int, stop: int) -> np.ndarray | None:
         if name in self._held:
             return self._held[name][start:stop]
@@ -109,6 +115,10 @@ class StoredPacks:
         if self._summary is None:
             self._summary = self._checked(self._read(0, _HEAD, hold=bool(self._checksum)))
         return self._summary
+
+    @property
+    def is_made(self) -> bool:
+        return self._store.read(self._name, 0, _HEAD) is not None
 
     def __len__(self) -> int:
         return self.summary.instances

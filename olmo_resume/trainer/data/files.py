@@ -15,7 +15,7 @@ from olmo_resume.data.corpus import list_entries, open_parts
 from olmo_resume.data.dataset import Dataset, index_data, open_dataset
 from olmo_resume.data.defaults import find_chats
 from olmo_resume.data.hashes.claims import with_hashes
-from olmo_resume.data.identity import Sampler, index_files
+from olmo_resume.data.identity import Sampler, has_inherited_packs, index_files
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.listing import FileTable, instances_in_use, with_weights
 from olmo_resume.data.mixture.order import MixtureOrder
@@ -51,7 +51,8 @@ class DataFiles:
         # What the weights take ids for: by their origin, and by all the data that they have met.
         self.tokenizer: KnownTokenizer | None = None
         self._indexes: dict[object, DataIndex] = {}
-        self._unparsed: frozenset[str] = frozenset()
+        self.kept_readings: frozenset[str] = frozenset()
+        self._packed_before: DataIndex | None = None
         self._last: TrainingData | None = None
         spare = Path(os.environ.get("TMPDIR") or "/tmp", world.broadcast(f"order-{uuid.uuid4()}"))
         if world.leads_node:
@@ -83,13 +84,27 @@ class DataFiles:
             )
         return data
 
-    def read_headers_as_in(self, saved: Description | None, config: TrainConfig) -> bool:
+    def read_as_in(self, saved: Description | None, config: TrainConfig) -> bool:
         """From now on, read each file as this checkpoint did. Say if that changes the config's."""
-        index = self.open(config).index
-        before, self._unparsed = self._unparsed, upgrade.samples_read_raw(saved, index)
-        if changes := self.world.any(bool((before ^ self._unparsed) & upgrade.raw_samples(index))):
+        before = self.open(config).index
+        self.kept_readings = upgrade.kept_readings(saved, before)
+        if changes := self.world.any(self.index_of(config).files != before.files):
             self._last = None
         return changes
+
+    def take_packs_from(self, saved: DataIndex | None, config: TrainConfig) -> None:
+        """Let new copies of a checkpoint's files keep its packs.
+
+        Their hashes will show whether they are the same, and end a job that accepts no change.
+        """
+        self._packed_before = None if config.data.on_change == "continue" else saved
+
+    def distrust_packs(self) -> bool:
+        """Undo that, for a run whose data need not be the checkpoint's. Say if it had an effect."""
+        self._packed_before = None
+        if had_effect := self.world.any(any(map(has_inherited_packs, self._indexes.values()))):
+            self._indexes, self._last = {}, None
+        return had_effect
 
     def begin_hashing(self, data: "TrainingData", comparison: HashComparison) -> None:
         """Once the start has indexed the stages to come."""
@@ -105,8 +120,8 @@ class DataFiles:
             cut = length, data.chunk_size, data.packing, data.generate_doc_lengths
             key = cut, data.instance_table, data.custom_dataset is None and (*list_entries(data),)
         if self.world.any(key not in self._indexes):
-            self._indexes[key] = _index(config, self.world, self.packs)
-        as_read = upgrade.with_headers_as_tokens(self._indexes[key], self._unparsed)
+            self._indexes[key] = _index(config, self.world, self.packs, self._packed_before)
+        as_read = upgrade.as_first_read(self._indexes[key], data, self.kept_readings)
         found = with_weights(as_read, data)
         if found.holds_chats and data.packing is None:
             raise StorageError(
@@ -170,6 +185,7 @@ class TrainingData:
         """For a checkpoint: the index, with its hashes and the weights' tokenizer. Collective."""
         described, tokenizer = self.files.hashes.describe(self.index), self.files.tokenizer
         self.pass_hashes_on()
+        described = replace(described, kept_readings=sorted(self.files.kept_readings))
         return replace(described, tokenizer=tokenizer.plain()) if tokenizer else described
 
     def pass_hashes_on(self) -> None:
@@ -177,7 +193,9 @@ class TrainingData:
             self.dataset.use_hashes(with_hashes(self.index, known))
 
 
-def _index(config: TrainConfig, world: World, packs: PackStore) -> DataIndex:
+def _index(
+    config: TrainConfig, world: World, packs: PackStore, packed_before: DataIndex | None
+) -> DataIndex:
     """One rank of each node sizes the files, and all must have found the same content.
 
     The nodes share out the opening and reading of those files that they have in common.
@@ -193,7 +211,7 @@ def _index(config: TrainConfig, world: World, packs: PackStore) -> DataIndex:
     opened = pooled(opened, world)
     with world.raise_on_all_ranks():
         if reads:
-            sampler = Sampler(data, model, opened, packs)
+            sampler = Sampler(data, model, opened, packs, packed_before)
             sampler.describe(world.node, nodes)
     known = pooled(sampler.known if sampler and nodes > 1 else {}, world)
     with world.raise_on_all_ranks():
