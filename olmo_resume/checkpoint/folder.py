@@ -149,6 +149,8 @@ def expendable(
     lasting = sorted(step for step, head in by_step.items() if not (head.ephemeral or head.kept))
     kept = {newest.step, *(lasting[-keep:] if keep > 0 else lasting)}
     kept.update(step for step, head in by_step.items() if head.kept)
+    if newest.audited is not None and not newest.unsharded:  # For a repair to return to.
+        kept.add(max((step for step in by_step if step <= newest.audited), default=newest.step))
     if protect_from is not None:
         floor = max((step for step in by_step if step <= protect_from), default=0)
         kept.update(step for step in by_step if step >= floor)

@@ -51,6 +51,7 @@ class Head:
     total_bytes: int
     branch: str | None = None  # If it names none, `Tree.branch_of` goes by its time.
     kept: bool = False  # Retention never removes it.
+    audited: int | None = None  # The last step that an audit had followed. None with no audits.
 
     @property
     def unsharded(self) -> bool:
@@ -116,6 +117,8 @@ class Manifest:
             del head["branch"]
         if not self.head.kept:
             del head["kept"]
+        if self.head.audited is None:
+            del head["audited"]
         lines = [json.dumps(head)[1:-1], *(json.dumps({k: v})[1:-1] for k, v in body.items())]
         return seal((",\n".join(lines) + "}\n").encode())
 
@@ -155,6 +158,7 @@ def head_from(found: dict[str, Any]) -> Head:
         **{key: _typed(found[key], bool) for key in ("ephemeral", "node_local")},
         branch=_typed(found.get("branch"), str, type(None)),
         kept=_typed(found.get("kept", False), bool),
+        audited=_typed(found.get("audited"), int, type(None)),
     )
 
 

@@ -68,6 +68,7 @@ class CheckpointStore:
         self.remote = Remote(blobs.plain(url)) if url else None
         self.branch = MAIN  # The one that saves are on,
         self.tree = Tree([])  # among these.
+        self.audited: int | None = None  # For the heads of saves.
         self._pooled = config.checkpoint.node_local
         self._token = world.broadcast(uuid.uuid4().hex)
         self._clock_ns = self._saves = 0
@@ -321,6 +322,7 @@ class CheckpointStore:
             ranks=self._world.size,
             total_bytes=0,
             branch=self.branch,
+            audited=self.audited and min(self.audited, description.progress.step),
         )
 
     def save(

@@ -105,6 +105,7 @@ class TrainConfig:
     save_data_indices: bool = operational(True)
     checkpoint: sections.CheckpointConfig = operational(sections.CheckpointConfig)  # New.
     recovery: sections.RecoveryConfig = operational(sections.RecoveryConfig)  # New.
+    audit: sections.AuditConfig = operational(sections.AuditConfig)  # New.
     sharded_checkpointer: str = obsolete("there is one sharded format", "torch_legacy", *_FORMATS)
     new_style_checkpoints: bool | None = obsolete("there is one sharded format", None)
 

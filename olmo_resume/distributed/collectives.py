@@ -25,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.distributed import torch_versions
+from olmo_resume.distributed import torch_versions, waits
 
 _WARM_UP_ELEMENTS = 1 << 24  # Enough for NCCL to use every channel to each peer.
 _last_ended: torch.cuda.Event | None = None
@@ -39,7 +39,8 @@ def one_at_a_time(tensor: Tensor) -> Iterator[None]:
     """Around a collective on `tensor`, in the current stream. The host never waits."""
     if tensor.is_cuda and _last_ended is not None:
         torch.cuda.current_stream().wait_event(_last_ended)
-    yield
+    with waits.timed(on_device=tensor.is_cuda):
+        yield
     note_launch(tensor)
 
 
@@ -153,7 +154,8 @@ class Background:
     def wait(self) -> None:
         """On a GPU, the host does not."""
         if self._finish is not None:
-            self._finish()
+            with waits.timed(on_device=False):
+                self._finish()
         self._start = self._finish = None
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-from olmo_resume.distributed import collectives
+from olmo_resume.distributed import collectives, marks
 from olmo_resume.distributed.collectives import Background
 from olmo_resume.distributed.shards import shard_of
 from olmo_resume.distributed.torch_versions import in_backward
@@ -58,6 +58,7 @@ class Route:
     def _trade(
         self, into: Tensor, rows: Tensor, from_each: list[int], to_each: list[int]
     ) -> Background:
+        marks.note_rows(rows)
         start = partial(
             collectives.uneven_all_to_all,
             into,

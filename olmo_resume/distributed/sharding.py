@@ -1,7 +1,7 @@
 """Shards a module with FSDP2, and runs a step's microbatches through it in rounds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from olmo_resume.distributed import collectives
+from olmo_resume.distributed import collectives, marks
 from olmo_resume.distributed.calls import CallOrder
 from olmo_resume.distributed.experts import ExpertRanks, SpreadLayer
 from olmo_resume.distributed.passes import Passes
@@ -21,7 +21,11 @@ from olmo_resume.distributed.sums.experts import ExpertSums
 from olmo_resume.distributed.sums.ordered import Exchange, OrderedSum
 from olmo_resume.distributed.sums.replicas import ReplicatedSum
 from olmo_resume.distributed.sums.rounds import Assignment
-from olmo_resume.distributed.torch_versions import notice_unfrozen_parameters, outdated
+from olmo_resume.distributed.torch_versions import (
+    before_reducing,
+    notice_unfrozen_parameters,
+    outdated,
+)
 from olmo_resume.distributed.world import World
 
 
@@ -101,7 +105,7 @@ class ShardedModel:
         self._parameters = dict(module.named_parameters())
         self.parameters = {name: shard_of(p) for name, p in self._parameters.items()}
         self._trainable = self.trainable
-        self._views_checked = False
+        self._views_checked = self._marks_gradients = False
 
     def _spread_experts(self, mesh: DeviceMesh, *, in_order: bool) -> None:
         """Shard their weights as FSDP2 would, and take their gathers and sums over from it."""
@@ -216,6 +220,21 @@ class ShardedModel:
         """Around the passes of a microbatch whose results nobody reads."""
         return self.expert_ranks.idle() if self.expert_ranks else nullcontext()
 
+    @contextmanager
+    def marking(self, *, expert_shift: int) -> Iterator[list[Tensor]]:
+        """Around an audit's round: the marks of this rank's own work, before any is summed."""
+        if not self._marks_gradients:
+            self._marks_gradients = True
+            for unit in self._units:
+                before_reducing(unit, _mark_gradients)
+        if self.expert_ranks:
+            self.expert_ranks.shift = expert_shift
+        with marks.collecting() as found:
+            yield found
+        if self.expert_ranks:
+            self.expert_ranks.shift = 0
+        self.drop_gradients(self._parameters)
+
     def gather_for(self, loss: Tensor) -> None:
         """Call it with a loss that arises inside a unit, and is not among the unit's outputs."""
         if self.passes:
@@ -276,6 +295,11 @@ class ShardedModel:
     def _reshard_experts(self) -> None:
         for layer in self._expert_layers:
             layer.spread.reshard()
+
+
+def _mark_gradients(parameters: list[tuple[Tensor, Tensor]]) -> bool:
+    marks.note(whole.grad for _, whole in parameters if whole.grad is not None)
+    return True
 
 
 def _sharded_like(weight: nn.Parameter, mesh: DeviceMesh) -> nn.Parameter:

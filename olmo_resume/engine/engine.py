@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from olmo_resume.checkpoint.source import Description, Source
 from olmo_resume.checkpoint.store import CheckpointStore
-from olmo_resume.distributed import norms, randomness
+from olmo_resume.distributed import norms, randomness, waits
 from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.sharding import ShardedModel
 from olmo_resume.distributed.shards import Shard, shard_of
@@ -138,7 +138,8 @@ class Engine(Generic[OptimizerT]):
         totals = torch.cat(
             [*on_device, send([n for each in integers for n in each], losses.device)]
         )
-        dist.all_reduce(totals)
+        with waits.timed(on_device=totals.is_cuda):
+            dist.all_reduce(totals)
         fetched = Fetch(torch.cat([totals, exponents])).get()
 
         sizes = [len(each) for each in (*on_device, *integers, shards)]

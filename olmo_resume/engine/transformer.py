@@ -17,7 +17,7 @@ from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.batch import IGNORED, Batch, BatchTotals
 from olmo_resume.data.loader import StepData
-from olmo_resume.distributed import randomness
+from olmo_resume.distributed import marks, randomness
 from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard, shard_of
@@ -300,6 +300,23 @@ class TransformerEngine(Engine[Optimizer]):
         losses, first = world.gather(reported[0].tolist()), world.rank - world.rank % pieces
         own_group = [loss for piece in losses[first : first + pieces] for loss in piece]
         return [*own_group, *norms.values()]
+
+    def audit_pass(
+        self, batch: Batch, start: Progress, *, term: int, scale: float, shift: int
+    ) -> list[int]:
+        """One round in which every rank has a microbatch. Return the marks of this rank's work.
+
+        It runs the graphs that a step runs, and leaves no gradients. `shift` moves the experts.
+        """
+        python = randomness.python_and_numpy_keyed("audit", start.step)
+        with self.leaving_no_trace(), python, self.model.marking(expert_shift=shift) as found:
+            for _ in self.model.rounds(self.config.context_parallel):
+                with self.dropout_of(start, term):
+                    share = scale * batch.labels.numel()
+                    objective, losses, _ = self._objective(batch, self.loss_settings(scale), share)
+                    marks.note([losses])
+                    objective.backward()
+        return torch.stack(found).tolist()
 
     def uncompiled(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from olmo_resume.distributed import marks
 from olmo_resume.distributed.collectives import all_to_all
 
 _GROUPS: dict[str, dist.ProcessGroup] = {}  # An operator can take a name, but not a group.
@@ -22,8 +23,9 @@ _GROUPS: dict[str, dist.ProcessGroup] = {}  # An operator can take a name, but n
 @torch.library.custom_op("olmo_resume::trade", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _trade(parts: Tensor, group: str) -> Tensor:
     """Send `parts[i]` to rank i, and get that rank's part for this one in its place."""
-    received = parts.new_empty(parts.shape)
-    all_to_all(received, parts.contiguous(), _GROUPS[group])
+    received, sent = parts.new_empty(parts.shape), parts.contiguous()
+    marks.note([sent.view(-1, sent.shape[-1])])
+    all_to_all(received, sent, _GROUPS[group])
     return received
 
 

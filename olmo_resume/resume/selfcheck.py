@@ -41,6 +41,8 @@ class SelfCheck:
     expected_rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     verified_steps: list[int] = field(default_factory=list)
     doubts: list[Callable[[], list[str]]] = field(default_factory=list)
+    # Collective, before a refusal. It raises if the hardware is the cause, or returns advice.
+    rule_out_hardware: Callable[[Difference], str] = lambda _: ""
     exact: bool | None = False  # None until it is shown.
     _unproven: str | None = None  # What only steps that run again can make up for.
     _loaded: str | None = None  # What `examine` found to be as it was saved.
@@ -127,6 +129,10 @@ class SelfCheck:
         elif not self.expected_rows:
             self.close()
 
+    def forget(self) -> None:
+        """The rows that were to be compared are set aside."""
+        self.expected_rows, self.verified_steps = {}, []
+
     def close(self) -> None:
         """Report on the rows compared so far, and compare no more."""
         done, missed = self.verified_steps, list(self.expected_rows)
@@ -150,13 +156,16 @@ class SelfCheck:
         self.recorder.warn("%s It goes on as a branch.", _describe(difference))
 
     def refuse(self, difference: Difference, **fields: Any) -> TrainingError:
+        on_hardware = self.rule_out_hardware(difference)
         self._record(difference, **fields)
         advice = "Undo what changed; `olmo-resume verify` with this config finds unsaved state"
         if difference.cause == "code":
             advice = "Put the code back"
         elif difference.cause in ("weights", "optimizer") and not fields:
             advice = "Name an earlier checkpoint as --load_path, without try_load_latest_save"
-        return TrainingError(f"{_describe(difference)} {advice}. Or, to go on as it is, {_ACCEPT}.")
+        return TrainingError(
+            f"{_describe(difference)} {advice}. {on_hardware}Or, to go on as it is, {_ACCEPT}."
+        )
 
     def _record(self, difference: Difference, **fields: Any) -> None:
         self.exact, (step, cause, detail, _) = False, difference

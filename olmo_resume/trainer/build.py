@@ -130,6 +130,7 @@ def _callbacks(
         EarlyStopping(config, parts.steering),
         *(housekeeping if job.recorder.keeps_folder else []),
         *job.own_callbacks,
+        job.auditor,
         GarbageCollector(config.gen1_gc_interval),
         *(callback for extension in job.extensions for callback in extension.callbacks(job)),
     ]

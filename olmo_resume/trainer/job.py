@@ -20,6 +20,7 @@ from olmo_resume.resume.folder.run_folder import RunFolder, locked, separate_fro
 from olmo_resume.resume.hub_commits import pin_recorded_commits
 from olmo_resume.resume.selfcheck import SelfCheck
 from olmo_resume.runs.recorder import Recorder
+from olmo_resume.trainer.audit.auditor import Auditor
 from olmo_resume.trainer.build import Engines, Trainer
 from olmo_resume.trainer.callbacks.base import Callback
 from olmo_resume.trainer.callbacks.compile_cache import CompileCache
@@ -75,6 +76,7 @@ class Job:
         self.first_stage = StageConfig.first(declared, chat_files_of(declared, world))
         config, path = self.first_stage.config, Path(declared.save_folder)
         self.environment: dict[str, Any] = describe_environment(world.device)  # For checkpoints.
+        self.auditor = Auditor(self, self.environment)
         self.environment |= check_ranks_agree(config, world, self.environment)
         pin_recorded_commits(declared, world)
         for line in notices(config):
@@ -109,6 +111,7 @@ class Job:
         self.engines, self.stopwatch = Engines(world), Stopwatch()
         self.faults = HardwareFaults(config.spikes, world, recorder)
         self.self_check = SelfCheck(config.checkpoint.on_mismatch, recorder)
+        self.self_check.rule_out_hardware = self.auditor.rule_out_hardware
         self.self_check.doubts += [callbacks.doubts, self.files.hashes.doubts]
         self.checkpointer = Checkpointer(self)
         self.requests = Requests(

@@ -9,6 +9,7 @@ from olmo_resume.config.in_force import in_words
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.engine.transformer import Measurement
+from olmo_resume.errors import TrainingError
 from olmo_resume.launch import attempt
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict
 from olmo_resume.trainer.job import Job
@@ -16,6 +17,8 @@ from olmo_resume.trainer.spikes.rollback import reload, roll_back
 from olmo_resume.trainer.switch import from_memory, switch
 
 log = logging.getLogger(__name__)
+
+STOP_AT = "stop_at was reached"
 
 
 class Ending(NamedTuple):
@@ -91,8 +94,9 @@ class Loop:
         job.requests.share()  # A signal may have come during start-up.
 
     def _finish(self, ending: Ending) -> None:
-        """Save the last step, and wait until it is on the disk."""
+        """Audit and save the last step, and wait until it is on the disk."""
         job, request = self._job, self._job.requests.agreed
+        job.auditor.before_ending(finished=ending.state == "finished")
         if request and ending.state == "paused":
             job.checkpointer.pause(asked=request.needs_disk)
         else:
@@ -112,7 +116,7 @@ class Loop:
         if step >= job.timetable.last_step:
             return Ending("finished", "max_duration was reached")
         if config.stop_at is not None and step >= config.stop_at:
-            return Ending("stopped", "stop_at was reached")
+            return Ending("stopped", STOP_AT)
         if config.stop_at_epoch and job.timetable.next_start.epoch >= config.stop_at_epoch:
             return Ending("stopped", "stop_at_epoch was reached")
         if config.stop_after is not None and step >= self._jobs_first_step + config.stop_after:
@@ -130,9 +134,15 @@ class Loop:
         job.recorder.event("stage", step, **stage.event_fields, changes=changed)
 
     def _review(self, data: StepData, measured: Measurement) -> tuple[Verdict, Measurement]:
-        """The first callback to object decides."""
+        """The first callback to object decides. No wrong rank may take the run back, or end it."""
         for callback in self._callbacks:
-            verdict, measured = callback.review(data, measured)
+            try:
+                verdict, measured = callback.review(data, measured)
+            except TrainingError:
+                self._job.auditor.audit()
+                raise
+            if verdict is Verdict.ROLL_BACK:
+                self._job.auditor.audit()
             if verdict is not Verdict.UPDATE:
                 return verdict, measured
         return Verdict.UPDATE, measured
@@ -185,6 +195,7 @@ class Loop:
         for callback in self._callbacks:
             callback.before_rollback()
         load_earlier(job)
+        job.auditor.after_going_back()
         stage, step = job.trainer.stage, job.state.progress.step
         if stage.number != left.number:
             job.recorder.event("stage", step, **stage.event_fields)

@@ -2,12 +2,14 @@
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -27,9 +29,11 @@ from olmo_resume.launch.protocol import WOULD_RECUR
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
 from olmo_resume.resume.plan import Kind
+from olmo_resume.resume.repair import ChangeIsAhead
 from olmo_resume.runs.recorder import Recorder
+from olmo_resume.trainer.audit.repair import StartAgain
 from olmo_resume.trainer.job import Extension, Job
-from olmo_resume.trainer.loop import Ending, Loop
+from olmo_resume.trainer.loop import STOP_AT, Ending, Loop
 from olmo_resume.trainer.start import Start
 
 log = logging.getLogger(__name__)
@@ -121,7 +125,7 @@ class _Supervisor:
         with self._watchdog:
             world.raise_first(None)  # Meets `share_error`.
             try:
-                ending = self._train(cleanup)
+                ending = self._train_and_repair(cleanup)
             except OlmoResumeError:
                 self._all_ranks_agree = self._watchdog.all_ranks_failed()
                 if self._all_ranks_agree:
@@ -163,11 +167,42 @@ class _Supervisor:
             f"To resume, run the same command{flag}."
         )
 
-    def _train(self, cleanup: ExitStack) -> Ending | None:
-        """Build, resume or begin, and loop. None means that there was nothing to train."""
+    def _train_and_repair(self, cleanup: ExitStack) -> Ending | None:
+        """A repair takes further starts, in these same processes, to repeat the run's own."""
         config, world = self._config, self._world
         with world.raise_on_all_ranks():
             self._watcher.configure(config, Path(config.save_folder), world.rank)
+        ahead: ChangeIsAhead | None = None  # The config's changes wait for its step.
+        while True:
+            try:
+                ending = self._train(
+                    ahead.settings_until_then(config) if ahead else config, cleanup
+                )
+                if not ahead or self._step < ahead.step or (ending and ending.reason != STOP_AT):
+                    return ending
+                ahead = None
+            except ChangeIsAhead as found:
+                if ahead:
+                    raise found.refusal() from None
+                ahead = found.with_traceback(None)
+                log.info("The steps up to %d are trained again as they were first.", ahead.step)
+            except StartAgain:
+                pass
+            self._close_job(cleanup)
+            config = replace(config, try_load_latest_save=True)
+
+    def _close_job(self, cleanup: ExitStack) -> None:
+        assert self._job is not None
+        with suppress(StorageError):  # The next start takes up the uploads.
+            self._job.checkpointer.close(0)
+        self._recorder.close()
+        cleanup.close()
+        self._job, self._recorder = None, Recorder(self._config, self._world, tell_launcher)
+        gc.collect()  # So that the device never holds two models.
+
+    def _train(self, config: TrainConfig, cleanup: ExitStack) -> Ending | None:
+        """Build, resume or begin, and loop. None means that there was nothing to train."""
+        world = self._world
         job = self._job = Job(
             config,
             world,

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from functools import cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -102,11 +103,17 @@ class Snapshots:
         return self._is_on and not self._job.store.snapshots.failed
 
 
+@cache
+def _unrecorded(interruptions: tuple[attempt.Interruption, ...]) -> list[attempt.Interruption]:
+    """One list for the attempt, though a repair may make several jobs in it."""
+    return list(interruptions)
+
+
 class RecoveryLog(Callback):
     """Tells the agent of each step, and records what the last interruptions cost."""
 
     def __init__(self, job: "Job", current: attempt.Attempt) -> None:
-        self._job, self._interruptions = job, current.interruptions
+        self._job, self._interruptions = job, _unrecorded(current.interruptions)
         self._first_step: int | None = None
 
     @property
@@ -135,7 +142,8 @@ class RecoveryLog(Callback):
 
     def _record(self) -> None:
         job, step = self._job, self._first_step or 0
-        interruptions, self._interruptions = self._interruptions, ()
+        interruptions = list(self._interruptions)
+        self._interruptions.clear()
         if not interruptions:
             return
         events = recovery_events(

@@ -84,6 +84,7 @@ class Checkpointer:
             kept=job.users.kept_step == progress.step,
         )
         self.saved = progress
+        job.auditor.after_checkpoint()
         self.start_clock()
 
     def save_unsharded(self) -> None:
@@ -163,6 +164,7 @@ class Checkpointer:
         job = self._job
         with job.world.raise_on_all_ranks():  # Before any rank writes.
             self._store.check_folder()
+        job.auditor.before_checkpoint()
         job.users.before_save(job.state.progress.step)
         return self.describe(probe=probe)
 
@@ -201,6 +203,6 @@ class Checkpointer:
             run_id=state.run_id,
             config=self._stored_config(),
             data=trainer.data.describe().to_json(),
-            environment=dict(job.environment),
+            environment=job.environment | job.auditor.record,
             parts=parts,
         )

@@ -6,6 +6,8 @@ from functools import partial
 
 from olmo_resume.checkpoint.memory.source import IN_MEMORY
 from olmo_resume.checkpoint.source import Source
+from olmo_resume.errors import TrainingError
+from olmo_resume.launch.left_out import NodeLeftOut
 from olmo_resume.resume import announce, find
 from olmo_resume.resume.code import describe_code
 from olmo_resume.resume.compare import Candidate
@@ -14,7 +16,9 @@ from olmo_resume.resume.folder import copies, logs, rollback_target
 from olmo_resume.resume.folder.decisions import DECISIONS
 from olmo_resume.resume.folder.take_over import TakeOver
 from olmo_resume.resume.plan import Kind, ResumePlan, Whereabouts, plan_fresh_start, plan_resume
+from olmo_resume.resume.repair import hold_back_changes, trust_at_start
 from olmo_resume.resume.selfcheck import earlier_rows
+from olmo_resume.trainer.audit.repair import WrongRanks
 from olmo_resume.trainer.candidate import candidate_of, read_saved
 from olmo_resume.trainer.job import Job
 from olmo_resume.trainer.preflight.checks import Preflight
@@ -61,8 +65,11 @@ class Start:
         job.state = replace(job.state, code=job.world.on_rank_zero(self._describe_code))
         outlook = self._preflight.before_training(plan, resumed.source if resumed else None)
         self._announce(plan)
+        job.auditor.begin(trust_at_start(self._catalog, plan, job.state.progress.step))
         if resumed:
             plan = self._check(resumed)
+        if plan.kind is Kind.BRANCH:
+            job.auditor.note_change()
         if continuation := plan.continuation:
             announce.changes(continuation)
             job.self_check.begin(job.state.progress.step, unchanged=not plan.reasons)
@@ -95,6 +102,7 @@ class Start:
         own = whereabouts.place == "inside" or is_same_run
         job.began_with = candidate = candidate_of(job, source, saved, own=own)
         plan = plan_resume(catalog, situation, candidate, whereabouts)
+        hold_back_changes(catalog, plan, by_name=by_name)
 
         def load(job: Job) -> dict[str, str]:
             assert plan.continuation is not None
@@ -154,9 +162,12 @@ class Start:
         only_scores = self._config.eval_on_load and self._config.stop_after == 0
         settled = only_scores or (branched.folder.continues and not branched.folder.new)
         if not (check.accepts or (settled and difference.cause not in resumed.digests)):
-            error = check.refuse(difference)
-            self._take_over_of(plan).record_refusal(continuation)
-            raise error
+            try:
+                raise check.refuse(difference)
+            except (TrainingError, NodeLeftOut, WrongRanks):
+                self._take_over_of(plan).record_refusal(continuation)
+                raise
+        hold_back_changes(self._catalog, branched, by_name=resumed.whereabouts.by_name)
         check.accept(difference)
         assert branched.continuation is not None
         begin_branch(job, branched.continuation)

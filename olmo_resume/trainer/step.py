@@ -37,6 +37,7 @@ class Stepper:
     beat: Callable[[str], None]
     users: UserCallbacks
     error: OlmoResumeError | None = None  # A failed read, for all ranks to learn of.
+    last_measured: StepData | None = None  # An audit runs its microbatches again.
 
     @cached_property  # The microbatch size is known only once the state is loaded.
     def _loader(self) -> Loader:
@@ -65,7 +66,7 @@ class Stepper:
         return self.config.precision == "amp_fp16"
 
     @property
-    def _loss_scale(self) -> float:
+    def loss_scale(self) -> float:
         return self.parts.steering.loss_scale if self._scaled else 1.0
 
     def close(self) -> None:
@@ -86,12 +87,12 @@ class Stepper:
 
     def measure(self, data: StepData, flag: Callable[[], bool] = lambda: False) -> Measurement:
         """An fp16 overflow is answered by running the same batch again, so that none is lost."""
-        steering = self.parts.steering
+        steering, self.last_measured = self.parts.steering, data
         first_scale = steering.loss_scale, steering.steps_at_loss_scale
         while True:
             self.beat("step")
             size = steering.microbatch_size
-            measured = self.engine.measure(data, size, self._blank, self._loss_scale, flag)
+            measured = self.engine.measure(data, size, self._blank, self.loss_scale, flag)
             if measured.finite or not self._scaled or not math.isfinite(measured.loss):
                 return measured
             if not steering.halve_loss_scale():
@@ -127,7 +128,7 @@ class Stepper:
         clip_factor = timetable.schedule(start).clip_factor(after.step, after.tokens)
         row = self._row(data, measured, rate, clip_factor) | {"optim/skipped": int(not update)}
         row |= count_sources(self.data, self.parts.mixture.tokens, data, measured)
-        scale, logged = self._loss_scale, dict[str, Any]()
+        scale, logged = self.loss_scale, dict[str, Any]()
         if update and self.users.defines("before_update"):
             self.engine.scale_gradients(1 / scale)
             measured, shown = self._show_gradients(measured, row, rate)

@@ -70,7 +70,8 @@ def test_all_of_olmos_keys_are_there(shared):
     olmos = [
         key
         for key in documented_settings()
-        if key not in NEW and not re.match(r"(checkpoint|recovery|spikes|callbacks|sinks)\b", key)
+        if key not in NEW
+        and not re.match(r"(audit|checkpoint|recovery|spikes|callbacks|sinks)\b", key)
     ]
     assert len(olmos) == 189
     assert [key for key in olmos if key.rpartition(".")[2] not in words] == []

@@ -35,6 +35,7 @@ _OURS = (
     "spikes",
     "checkpoint",
     "recovery",
+    "audit",
     "callbacks",
     "sinks",
     "stages",

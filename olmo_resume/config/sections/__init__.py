@@ -26,6 +26,7 @@ from olmo_resume.config.sections.optimizer import (
 )
 from olmo_resume.config.sections.run import (
     PRECISIONS,
+    AuditConfig,
     CallbackConfig,
     CheckpointConfig,
     CompileConfig,
@@ -45,6 +46,7 @@ __all__ = [
     "MUON_SETTINGS",
     "PRECISIONS",
     "TOKEN_DTYPES",
+    "AuditConfig",
     "CallbackConfig",
     "CheckpointConfig",
     "CollateConfig",

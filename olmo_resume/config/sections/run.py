@@ -129,6 +129,13 @@ class RecoveryConfig:
 
 
 @dataclass(frozen=True)
+class AuditConfig:
+    """New: the ranks check each other's arithmetic."""
+
+    interval: int | str | None = operational("auto", "auto", least=1)  # In steps.
+
+
+@dataclass(frozen=True)
 class SpikesConfig:
     """New: what counts as a loss spike, and what is done about one."""
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from olmo_resume.distributed import collectives
+from olmo_resume.distributed import collectives, marks
 from olmo_resume.distributed.collectives import Background, Finish
 from olmo_resume.distributed.experts import ExpertRanks
 from olmo_resume.distributed.shards import shard_of
@@ -49,6 +49,7 @@ class ExpertSums:
         self._wait()  # So that only one layer's terms are kept for a transfer.
         self._in_this_round.update(gradients)
         for stack, each in gradients.items():
+            marks.note(each.view(self._ranks.size, -1, each.shape[-1]))
             start = partial(self._start, stack, each.view(self._ranks.size, -1))
             self._in_flight.append(Background(each.device, start))
 

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.distributed import collectives
+from olmo_resume.distributed import collectives, waits
 from olmo_resume.distributed.sums.rounds import Assignment, Round
 from olmo_resume.distributed.torch_versions import outdated
 from olmo_resume.distributed.world import World
@@ -76,7 +76,8 @@ class Exchange:
         """Wait for the transfers in flight. Each may start its second stage."""
         arrived, self._in_flight = self._in_flight, []
         for work, then in arrived:
-            work.wait()
+            with waits.timed(on_device=False):
+                work.wait()
             then()
 
     def finish(self) -> None:

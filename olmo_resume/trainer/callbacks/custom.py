@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from olmo_resume.distributed import randomness
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import UserError
 from olmo_resume.runs.recorder import Recorder
+from olmo_resume.trainer.callbacks.attributes import keeping_attributes
 from olmo_resume.trainer.callbacks.base import (
     Callback,
     Evaluated,
@@ -78,6 +79,15 @@ class UserCallbacks(Callback):
         for part in self.parts:
             with self._running(part, "on_model", None), self.engine.world.raise_on_all_ranks():
                 part.show_model(self.engine)
+
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """Around an audit. The model's hooks are part of its arithmetic, so they must run."""
+        with ExitStack() as kept:
+            for part in self.parts:
+                if part.defines("on_model"):
+                    kept.enter_context(keeping_attributes(part.callback))
+            yield
 
     def on_start(self, number: int) -> None:
         self._call("on_start", number, number)

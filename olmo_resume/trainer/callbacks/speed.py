@@ -21,6 +21,7 @@ _PEAK_TFLOPS = {
     "L40S": 362.0,
     "MI300X": 1307.0,
 }
+_BETWEEN_STEPS = ("checkpoint", "evaluation", "audit")
 
 
 def peak_flops(device_name: str) -> float | None:
@@ -36,13 +37,15 @@ class Stopwatch:
 
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
-        began = time.perf_counter()
+        """Less the time of any other that is timed inside it."""
+        began, counted = time.perf_counter(), sum(self.seconds.values())
         yield
-        self.seconds[activity] += time.perf_counter() - began
+        inside = sum(self.seconds.values()) - counted
+        self.seconds[activity] += time.perf_counter() - began - inside
 
 
 class Speedometer(Callback):
-    """Saving and evaluating are reported on the next row, apart from the speed of training."""
+    """Saves, evaluations and audits are reported on the next row, apart from training's speed."""
 
     def __init__(
         self, config: TrainConfig, engine: TransformerEngine, device_name: str, stopwatch: Stopwatch
@@ -60,7 +63,7 @@ class Speedometer(Callback):
 
     def after_step(self, step: Step) -> None:
         now, spent = time.perf_counter(), self._stopwatch.seconds
-        seconds = now - self._stopwatch.step_began - spent["checkpoint"] - spent["evaluation"]
+        seconds = now - self._stopwatch.step_began - sum(spent[name] for name in _BETWEEN_STEPS)
         self._stopwatch.step_began = now
         self._steps += 1
         if self._steps == 2:
@@ -77,7 +80,7 @@ class Speedometer(Callback):
             "device/tokens_per_second": per_device,
             "device/batches_per_second": steps_per_second,
             "step_seconds": seconds,
-            **{f"{name}_seconds": spent[name] for name in ("data", "checkpoint", "evaluation")},
+            **{f"{name}_seconds": spent[name] for name in ("data", *_BETWEEN_STEPS)},
             "time": time.time(),
         }
         if self._peak:
