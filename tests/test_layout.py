@@ -1,13 +1,16 @@
 """Imports point down the layers, and the commands that only read do not load torch."""
 
 import ast
+import dataclasses
 import importlib.util
 import re
 import subprocess
 import sys
+import typing
 
 import pytest
 
+from olmo_resume.config import TrainConfig
 from tests.conftest import ROOT
 from tests.runs import Lab
 
@@ -75,6 +78,26 @@ def test_imports_point_down():
 )
 def test_an_upward_or_sideways_import_is_found(source):
     assert len(upward_imports(source, "model/block.py")) == 1
+
+
+def sections_in(hint):
+    if dataclasses.is_dataclass(hint):
+        yield hint
+    inner = typing.get_type_hints(hint).values() if dataclasses.is_dataclass(hint) else ()
+    for each in (*inner, *typing.get_args(hint)):
+        yield from sections_in(each)
+
+
+def test_no_section_of_a_config_can_be_assigned_to():
+    frozen = {each.__name__: each.__dataclass_params__.frozen for each in sections_in(TrainConfig)}
+    assert {"ModelConfig", "SourceConfig", "Stage"} <= frozen.keys()
+    assert [name for name in frozen if not frozen[name]] == []
+
+
+def test_only_the_copy_for_users_code_gets_around_that():
+    using = [path for path in PACKAGE.rglob("*.py") if "object.__setattr__" in path.read_text()]
+    names = sorted(path.relative_to(PACKAGE).as_posix() for path in using)
+    assert names == ["config/editable.py", "model/custom/build.py"]
 
 
 def test_no_test_file_is_imported_for_its_helpers():

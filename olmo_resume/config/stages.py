@@ -34,17 +34,22 @@ from olmo_resume.errors import ConfigError
 
 SOURCES = ("data", "sources")
 
-# What a stage may set, by the part of the trainer that must then be made again. A name stands
-# for all the keys under it too.
+# What a stage may set. A name stands for all the keys under it too. A start tries the later stages
+# that reach the data, the engine or the evaluators. What only a step reads needs no such trial.
 _SHAPES_THE_BATCH = ("model.max_sequence_length", "data.generate_doc_lengths", "data.packing")
 STAGED = {
-    "nothing": (
+    "step": (
         "global_train_batch_size",
         "device_train_microbatch_size",
         "max_duration",
         "scheduler",
         "max_grad_norm",
         "max_grad_norm_ratio",
+        "optimizer.learning_rate",
+        "optimizer.weight_decay",
+        "optimizer.betas",
+        "optimizer.eps",
+        "optimizer.momentum",
         "eval_interval",
         "save_interval",
         "save_interval_ephemeral",
@@ -58,13 +63,6 @@ STAGED = {
         "data.instance_table",
         "data.generate_attention_mask",
         *_SHAPES_THE_BATCH,
-    ),
-    "optimizer": (
-        "optimizer.learning_rate",
-        "optimizer.weight_decay",
-        "optimizer.betas",
-        "optimizer.eps",
-        "optimizer.momentum",
     ),
     "engine": (
         "model.rope_theta",

@@ -17,18 +17,20 @@ def damaged(plan, argv):
 
     They lie within the steps that no spike detector judges, or harm no loss at all.
     """
-    from olmo_resume.trainer.callbacks.custom import UserCallbacks
-
     pending = list(plan)
 
-    def plant(hook, custom, argument):
-        step, world = argument["step"] if hook == "after_row" else argument, custom.engine.world
+    def plant(hook, job, argument):
+        step = argument["step"] if hook == "after_row" else argument
         if pending and pending[0][:2] == (hook, step):
-            tensor = custom.engine.tensors[f"{pending.pop(0)[2]}/{WEIGHT}"].local
-            tensor[0, 0] *= 256 if world.rank == world.size - 1 else 1
+            tensor = job.trainer.engine.tensors[f"{pending.pop(0)[2]}/{WEIGHT}"].local
+            tensor[0, 0] *= 256 if job.world.rank == job.world.size - 1 else 1
 
-    for hook in ("before_step", "after_row", "before_save"):
-        faults.after(UserCallbacks, hook, partial(plant, hook))
+    def before_saves(job, _):
+        faults.after(job.users, "before_save", partial(plant, "before_save", job))
+
+    for hook in ("before_step", "after_row"):
+        faults.in_hook(hook, partial(plant, hook))
+    faults.with_each_stepper(before_saves)
     return faults.main(argv)
 
 

@@ -22,6 +22,7 @@ from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.source import Description, Source, TensorSpec
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict, load_config
 from olmo_resume.config.in_force import StageConfig
+from olmo_resume.config.passed import Passed
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.listing import with_weights
@@ -256,6 +257,7 @@ class Wishes:
     skipped_batches: int | None = None  # A one-shot setting.
     width: int = 32
     consents: bool = False  # To other files.
+    warm_start: bool = False  # In another folder, from the checkpoint. It stays in the config.
 
     def load(self, path):
         files = [f"math-{number}" for number in range(self.files)]
@@ -270,6 +272,7 @@ class Wishes:
             "save_interval": self.save_interval,
             "fast_forward_batches": self.skipped_batches,
             "try_load_latest_save": True,
+            "reset_trainer_state": self.warm_start,
         }
         path.write_text(yaml.safe_dump(merged(SETTINGS, changes)))
         overrides = [f"--optimizer.learning_rate={self.override}"] if self.override else []
@@ -315,12 +318,15 @@ class EditedRun:
             {"save_interval": new},
             {"skipped_batches": new},
             {"width": 64},
+            {"warm_start": True},
         ]
         chosen = self.random.sample(edits, self.random.choice([0, 1, 1, 2]))
         return replace(old, **{key: value for edit in chosen for key, value in edit.items()})
 
     def expected(self, new):
         old = self.wishes
+        if new.warm_start and not old.warm_start:  # Neither the past nor the data binds it.
+            return Kind.WARM_START if new.width == old.width else "another model"
         if any(
             was != now and was[0] < self.step
             for was, now in zip(old.stages, new.stages, strict=False)
@@ -338,8 +344,11 @@ class EditedRun:
 
     def plan(self, wishes):
         saved = self.saved
-        stage, refusal = stage_of(saved, wishes.load(self.path), own=True)
-        if refusal:
+        own = wishes.warm_start == self.wishes.warm_start
+        stage, refusal = stage_of(saved, wishes.load(self.path), own=own)
+        if not own:
+            stage = stage.after(Passed(), stage.as_trained)
+        elif refusal:
             raise ConfigError(refusal)
         index = index_of(stage.config)
         data = judge_edit(
@@ -347,7 +356,7 @@ class EditedRun:
             changes_between(saved.index, index),
             HashComparison(),
             can_edit=True,
-            may_edit=may_edit_data(saved, stage.config, own=True, replaying=None),
+            may_edit=may_edit_data(saved, stage.config, own=own, replaying=None),
         )
         candidate = Candidate(
             saved=saved,
@@ -356,8 +365,11 @@ class EditedRun:
             index=index,
             data=data,
             environment=ENVIRONMENT,
-            own=True,
+            own=own,
         )
+        if not own:
+            placement = Whereabouts(place="outside", by_name=True)
+            return plan_resume(Catalog([]), Situation(10**9, "another"), candidate, placement)
         listing = Listing([Entry(self.step, saved.head.save_id, saved.head)], set())
         status = {"state": "finished" if self.step == LAST_STEP else "stopped", "step": self.step}
         situation = Situation(10**9, "another", statuses=(status,))
@@ -374,12 +386,16 @@ class EditedRun:
             return
         plan = self.plan(wishes)
         assert plan.kind is expected, (self.wishes, wishes, plan.reasons)
+        if expected is Kind.WARM_START:
+            assert plan.folder.run_id != self.saved.run_id and not plan.folder.continues
+            self.step = 0
         assert plan.stage.config.optimizer.learning_rate == self.rate(wishes)
         if expected is Kind.DONE:
             return
         digest = plan.continuation.settings_digest
         is_same_branch = digest == self.saved.settings_digest
-        assert is_same_branch == (not plan.reasons) == (not plan.folder.new)
+        assert is_same_branch == (not plan.reasons)
+        assert bool(plan.folder.new) == (expected is Kind.BRANCH)
         assert is_same_branch == (expected is Kind.CONTINUE)
         self.wishes = wishes
         self.train(plan.stage, replace(self.saved.steering, branch=digest))
@@ -429,4 +445,4 @@ def test_a_start_is_a_branch_just_when_an_edit_reaches_its_steps(tmp_path):
         run = EditedRun(seed, tmp_path / "config.yaml", shapes, tally)
         for _ in range(9):
             run.start()
-    assert len(tally) == 6 and min(tally.values()) >= 3, tally
+    assert len(tally) == 7 and min(tally.values()) >= 3, tally

@@ -56,7 +56,7 @@ def each_start(folder, argv):
 def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("switch")
     page = (ROOT / "docs/architecture.md").read_text()
-    metric, block, _ = re.findall(r"(?s)```python\n(.*?)```", page)
+    metric, block, *_ = re.findall(r"(?s)```python\n(.*?)```", page)
     (folder / "from_the_page.py").write_text(metric + block + WITH_A_BUFFER)
     lab = Lab(
         folder,

@@ -94,7 +94,7 @@ def rewind(log: RunLog, label: Label, tree: Tree, step: int, name: str) -> None:
         _write_label(log.folder, label)
 
 
-def _local_pieces(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator[LogSegment]:
+def _local_segments(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator[LogSegment]:
     yield from (LogSegment(rank, str(folder), span) for span in history.logged_steps(folder))
     times = {each.name: each.time_ns for each in tree.branches if each.run == label.run}
     for aside in sorted(path.parent for path in (folder / ABANDONED).glob(f"*/{METRICS}")):
@@ -106,7 +106,7 @@ def _local_pieces(folder: Path, rank: int, label: Label, tree: Tree) -> Iterator
             yield LogSegment(rank, str(aside), (first, last), aside=True)
 
 
-def _remote_pieces(url: str, label: Label, tree: Tree) -> list[LogSegment]:
+def _remote_segments(url: str, label: Label, tree: Tree) -> list[LogSegment]:
     segments = []
     for name in blobs.names_in(blobs.join(url, REMOTE_LOGS)):
         if match := _PIECE_NAME.fullmatch(name):
@@ -137,8 +137,8 @@ def fetch(
     if not world.any(bool(missing)):
         return
     with world.raise_on_all_ranks():
-        segments = list(_local_pieces(folder, world.rank, label, tree)) if folder else []
-        segments += _remote_pieces(url, label, tree) if url and world.rank == 0 else []
+        segments = list(_local_segments(folder, world.rank, label, tree)) if folder else []
+        segments += _remote_segments(url, label, tree) if url and world.rank == 0 else []
     segments = [segment for theirs in world.gather(segments) for segment in theirs]
     wanted = _share_out(missing, world.rank, segments)
     scratch = (folder or Path()) / f"{layout.FETCHING}logs"
@@ -211,9 +211,9 @@ def _remote_events(url: str, run: str) -> list[jsonl.Record]:
     return events
 
 
-def _trusted_pieces(url: str, label: Label, tree: Tree) -> list[LogSegment]:
+def _trusted_segments(url: str, label: Label, tree: Tree) -> list[LogSegment]:
     """The uploaded rows. A kill may have come before the last segment was confirmed."""
-    segments = _remote_pieces(url, label, tree)
+    segments = _remote_segments(url, label, tree)
     newest = max(segments, key=lambda segment: segment.span[1], default=None)
     if newest and newest.span[0] <= newest.span[1]:
         location = blobs.join(url, REMOTE_LOGS, f"{newest.location}.{_ENDINGS[METRICS]}")
@@ -232,7 +232,7 @@ def upload(folder: Path, url: str, whole_files: tuple[str, ...], step: int) -> N
     """Send the rows up to `step` that the remote folder lacks, the events, and `whole_files`."""
     if (label := label_of(folder)) is None:
         return
-    there = _trusted_pieces(url, label, Tree(layout.read_branches(str(folder))))
+    there = _trusted_segments(url, label, Tree(layout.read_branches(str(folder))))
     logged = without(history.logged_steps(folder), [(step + 1, 1 << 62)])
 
     def send(path: Path, name: str) -> None:

@@ -19,7 +19,7 @@ class SkipHistory(StatefulFields):
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
 
-    optional = True  # Checkpoints from before the rule have none.
+    optional = True  # Without one, the history begins empty.
 
     def observe(self, settings: SkipStepConfig, loss: float, grad_norm: float | None) -> bool:
         """Add a step, and say whether its update is to be made."""
