@@ -3,6 +3,7 @@
 import logging
 import re
 import signal
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,7 +35,8 @@ def line_up(last: Sequence[Node], available: Sequence[Node], host: Node) -> list
     """The nodes in the order in which to use them.
 
     Rank 0, which holds the run folder, is on the one node that the job cannot lose. Others keep
-    their places, where their snapshots are, and newcomers fill the gaps.
+    their places, where their snapshots are, and newcomers fill the gaps. One with an unusual
+    count of ranks, as after the loss of a GPU, is the likeliest not to fit, and comes last.
     """
 
     def by_name(node: Node) -> list[str]:
@@ -48,7 +50,8 @@ def line_up(last: Sequence[Node], available: Sequence[Node], host: Node) -> list
             lineup.append(node)
         elif new:
             lineup.append(new.pop(0))
-    return sorted([*lineup, *new], key=lambda node: node != host)
+    usual = statistics.mode(node.ranks for node in available or [host])
+    return sorted([*lineup, *new], key=lambda node: (node != host, node.ranks != usual))
 
 
 def _ranks(nodes: Sequence[Node]) -> int:
@@ -86,7 +89,8 @@ class Coordinator:
         self._furthest = -1  # The step of the failure that got furthest,
         self._blamed: list[str | None] = []  # and the node of each failure since.
         self._restarts = 0
-        self._unfit: dict[str, str] = {}  # Nodes that this job alone leaves out.
+        self._unfit: dict[Node, str] = {}  # Left out until their agents are started again.
+        self._proven: set[Node] = set()  # They have trained in this job.
         self._widest: tuple[Node, ...] = ()
 
     def update(self, reports: Mapping[str, Report], lost: Mapping[str, str], now: float) -> Order:
@@ -133,7 +137,8 @@ class Coordinator:
 
     def _left_out(self) -> dict[str, str]:
         found = (item for report in self._present() for item in report.left_out.items())
-        return self._unfit | dict(found)
+        unfit = {node.name: why for node, why in self._unfit.items() if node.id not in self._lost}
+        return unfit | dict(found)
 
     def _available(self) -> list[Node]:
         order, left_out = self.order, self._left_out()
@@ -186,6 +191,7 @@ class Coordinator:
                 if work.last_step and node == self.order.active[0]:
                     self._last_step, self._stepped = work.last_step, True
                     self._unrecorded.clear()
+                    self._proven.update(self.order.active)
             if node in outcomes and outcomes[node].exit_code == 0:
                 continue  # Its work is done, whatever becomes of it.
             if report.gone and node not in outcomes:
@@ -239,7 +245,7 @@ class Coordinator:
         work = self._reports[self.order.active[0].id].work
         status = work.status if work.attempt == self.order.attempt else None
         if recurring and not self._losses:
-            self._end_for_good(recurring[0])
+            self._judge_refusal(recurring[0])
         elif codes == {0} and len(outcomes) == len(self.order.active):
             self._end(0)
         elif status and status.state == "stopped":  # Another attempt would train on.
@@ -254,9 +260,17 @@ class Coordinator:
         else:
             self._note_orderly_end()
 
-    def _end_for_good(self, outcome: Outcome) -> None:
+    def _judge_refusal(self, outcome: Outcome) -> None:
+        """It ends the job with its own code, unless a change of nodes brought it about."""
         ranks = _ranks(self.order.active)
-        if outcome.exit_code == 2 and not self._stepped and ranks < _ranks(self._widest):
+        is_refusal = outcome.exit_code == 2 and not self._stepped
+        newcomers = [node for node in self.order.active if node not in self._proven]
+        if is_refusal and self._proven and newcomers:  # As for other devices, or missing files.
+            for node in newcomers:
+                self._unfit[node] = "the ranks refused to start with it"
+                cause = f"Node {node.name} is left out of this job. {outcome.cause}"
+                self._note("node left out", cause, node, outcome.time)
+        elif is_refusal and ranks < _ranks(self._widest):
             self._end(1, f"The run cannot go on with {_count(ranks, 'rank')}. {outcome.cause}")
         else:
             self._end(outcome.exit_code)
@@ -301,8 +315,8 @@ class Coordinator:
     def _leave_out_if_unfit(self, node: Node) -> None:
         rest = [other for other in self._available() if other != node]
         if self._blamed.count(node.name) >= _FAILURES_TO_LEAVE_OUT and not self._obstacle(rest):
-            self._unfit[node.name] = "its ranks fail again and again"
-            log.warning("Node %s is left out of this job: %s.", node.name, self._unfit[node.name])
+            self._unfit[node] = "its ranks fail again and again"
+            log.warning("Node %s is left out of this job: %s.", node.name, self._unfit[node])
 
     def _note_orderly_end(self) -> None:
         left_out, before = self._left_out(), len(self._unrecorded)

@@ -102,6 +102,10 @@ def agree_on_job(store: dist.Store, name: str, settings: Any, *, hosts: bool) ->
     return token, their_settings
 
 
+def is_under_way(store: dist.Store) -> bool:
+    return pickle.loads(store.get("order")).phase is not Phase.MEET
+
+
 class Host:
     """The part of the agent that hosts the store: it hears every node, and gives the orders."""
 

@@ -7,7 +7,7 @@ import pytest
 from olmo_resume.commands.launch.layout import busy_share
 from olmo_resume.config import load_config
 from olmo_resume.launch.attempt import GOES_ON, Moment, Status
-from olmo_resume.launch.coordinator import Coordinator
+from olmo_resume.launch.coordinator import Coordinator, line_up
 from olmo_resume.launch.protocol import Node, Outcome, Phase, Policy, Report, Work
 from tests.runs import Lab
 
@@ -151,6 +151,26 @@ def test_a_refusal_of_fewer_ranks_is_no_mistake_of_the_users():
     job.lose("b")
     job.fail("a", 2)
     assert job.end[0] == 1 and "cannot go on with 1 rank." in job.end[1]
+
+
+def test_a_joiner_that_the_ranks_refuse_is_left_out_until_it_is_started_again():
+    job = Job("a", max_nodes=2)
+    job.train(1)
+    job.add("b")
+    job.settle()
+    job.end_in_order()
+    job.fail("a", 2)
+    job.train(2)
+    assert (job.active, job.order.phase) == (["a"], Phase.RUN)
+    job.lose("b")
+    job.reports["b2"] = Report(job.reports["b"].node._replace(id="b2"))
+    job.settle()
+    assert job.order.phase is Phase.PAUSE
+
+
+def test_a_node_that_lacks_a_gpu_is_the_one_that_waits():
+    a, b, c = (Node(name, name, "", 1, ranks) for name, ranks in zip("abc", (8, 7, 8), strict=True))
+    assert line_up((), [a, b, c], a) == [a, c, b]
 
 
 def test_failures_are_put_up_with_only_while_the_run_gets_further():

@@ -2,20 +2,23 @@
 
 import math
 import socket
+from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from olmo_resume.checkpoint.background.commit import build_manifest, report_of
 from olmo_resume.checkpoint.manifest import Head
 from olmo_resume.checkpoint.memory.client import Holder, Holders
 from olmo_resume.checkpoint.memory.server import SnapshotServer
 from olmo_resume.checkpoint.memory.source import SnapshotSource, find_snapshot
-from olmo_resume.checkpoint.memory.writer import shards_to_write
+from olmo_resume.checkpoint.memory.writer import SnapshotWriter, shards_to_write
 from olmo_resume.checkpoint.snapshot import Snapshot, metadata_of
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.distributed.shards import Shard
+from olmo_resume.distributed.world import World
 from olmo_resume.errors import DamagedCheckpointError, StorageError
 from olmo_resume.progress import Progress
 
@@ -79,6 +82,20 @@ def test_the_loss_of_two_neighbours_is_named_and_frees_the_rest(servers):
     source, problem = recover(holders, holders.active[:1])
     assert source is None and "step 1 has lost every copy of 1 of its 3 shards" in problem
     assert servers[holders.active[0]].holdings.shards() == {}
+
+
+def test_a_snapshot_counts_only_once_the_last_save_is_on_the_disk(servers):
+    holders = Holders(tuple(servers)[:1], (), "key", 0)
+    world = World(0, 1, torch.device("cpu"), (0,), ("a",), None, dist.HashStore())
+    writer = SnapshotWriter(world, holders, "job", 60, lambda *_, **__: None)
+    for step, saved in enumerate([True, False, False], start=1):
+        head, save = Head(f"{step:032x}", "run", step, step, True, False, 1, 0), Future()
+        tensors = {"rows": Shard(torch.full((2,), float(step)), (2,))}
+        writer.take(head, Description(Progress(step=step), "run"), tensors, b"", save)
+        save.set_result(saved)
+        writer.wait()
+        assert writer.failed != saved
+    assert recover(holders, holders.active)[0].read("rows").tolist() == [1, 1]
 
 
 def test_only_the_jobs_present_ranks_are_served(servers):

@@ -175,14 +175,21 @@ def _join(
     from olmo_resume.commands.launch.layout import busy_share
     from olmo_resume.launch.agent import NodeAgent, NodeParts
     from olmo_resume.launch.coordinator import Coordinator
-    from olmo_resume.launch.rendezvous import Host, Membership, agree_on_job, open_store
+    from olmo_resume.launch.rendezvous import (
+        Host,
+        Membership,
+        agree_on_job,
+        is_under_way,
+        open_store,
+    )
 
     endpoint, policy, hosts = options.endpoint, options.policy, listener is not None
     try:
         store = open_store(endpoint, listener, policy.start_seconds, lambda: bool(received()))
         settings = _settings_of(config)
         token, hosts_settings = agree_on_job(store, options.job_name, settings, hosts=hosts)
-        _check_settings(settings, hosts_settings)
+        if is_under_way(store):
+            _check_settings(settings, hosts_settings)
         address = options.local_address or endpoint.own_address()
         snapshots = SnapshotServer(endpoint.listen(0, address), token, options.snapshot_bytes)
         is_single = config is not None and config.distributed_strategy == "single"
