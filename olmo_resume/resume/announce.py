@@ -135,8 +135,11 @@ def _changes_to_a_run(continuation: Continuation) -> None:
         wide = [max(len(row[column]) for row in rows) for column in (0, 1)]
         table = "\n".join(f"{key:{wide[0]}}  {old:{wide[1]}}  {new}" for key, old, new in rows)
         log.info("Changed settings, applied from the next step:\n%s", table)
-    if edits := continuation.data.changes.in_words:
-        log.info("The data has changed, and each file goes on where it was:\n%s", "\n".join(edits))
+    keeps_order = not continuation.data.loses_order
+    if keeps_order and (edits := continuation.data.changes.in_words):
+        listed = continuation.data.earlier.table
+        places = "" if listed and listed["packs"] else ", and each file goes on where it was"
+        log.info("The data has changed%s:\n%s", places, "\n".join(edits))
     for key, value in continuation.pending_one_shots.items():
         _acts_now(key, value)
     for key, value in continuation.applied_one_shots.items():
@@ -145,7 +148,7 @@ def _changes_to_a_run(continuation: Continuation) -> None:
         log.info("The run is now a branch, not an exact continuation.")
     if inexact := continuation.saved.environment.get("inexact"):
         log.info("The data order is exact, but not all of the run's state was saved: %s.", inexact)
-    elif continuation.drift:
+    elif continuation.drift and keeps_order:
         log.info(
             "The state and the data order are exact. Later steps agree only to rounding: %s.",
             "; ".join(continuation.drift),

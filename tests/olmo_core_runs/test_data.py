@@ -298,7 +298,8 @@ def test_data_that_has_changed_goes_on_as_its_refusal_advises(
         configs.append(imported(checkpoint, checkpoint.with_suffix(".on.yaml"), skip_missing=True))
     for file in configs[:3]:
         file.write_text(file.read_text().replace("\ndata:\n", "\ndata:\n  on_change: continue\n"))
-    assert train_each(configs, "--stop_at=13").count("ORDER IS NOT THAT OF") == 6
+    output = train_each(configs, "--stop_at=13")
+    assert output.count("ORDER IS NOT THAT OF") == 6 and "order are exact" not in output
     for file in configs:
         config = load_config(file)
         at = open_foreign(config.load_path).description.progress

@@ -12,8 +12,9 @@ from itertools import combinations
 
 import pytest
 
+from tests.data.tables import write_table
 from tests.launch.nodes import SABOTAGED, Nodes
-from tests.runs import Lab, assert_same_run, merged, write_tokens
+from tests.runs import LENGTH, Lab, assert_same_run, merged, write_tokens
 from tests.trainer import faults
 from tests.trainer.mixes import cover_all_pairs, pairs_of, settings_by_key
 
@@ -53,6 +54,7 @@ FEATURES = {
         "loss_denominator": "targets",
     },
     "OLMo-core's chunks": {"data": {"chunk_size": 2}},
+    "OLMo-core's packs": {"data": {"instance_table": "packs.instances"}},
     "stages under wsd": {
         "scheduler": {"name": "wsd", "t_decay": 4},
         "stages": [
@@ -105,9 +107,9 @@ ALTERNATIVES = [
     ("the built-in model", "a fork's experts"),
     ("a fork's experts", "experts, spread over the ranks where they fit"),
     ("whole sequences", "context parallelism"),
-    ("OLMo-core's chunks", "a mixture, of which one source runs out"),
-    ("OLMo-core's chunks", "packed documents"),
-    ("OLMo-core's chunks", "a stage that repacks"),
+    ("OLMo-core's chunks", "OLMo-core's packs", "a mixture, of which one source runs out"),
+    ("OLMo-core's chunks", "OLMo-core's packs", "packed documents"),
+    ("OLMo-core's chunks", "OLMo-core's packs", "a stage that repacks"),
     ("stages under wsd", "a stage that repacks"),
 ]
 
@@ -161,6 +163,7 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, number):
     settings = reduce(merged, (FEATURES[name] for name in names), base)
     lab = Lab(tmp_path, **settings)
     write_tokens(lab / "held.npy", 8, seed=9)
+    write_table(lab / "packs.instances", lab.paths, LENGTH)
     bad_batch = choose.randint(7, 12)
     print(f"{names}; batch {bad_batch} is bad")
 
@@ -200,6 +203,7 @@ def test_the_largest_mixes_recover_under_launch(tmp_path, monkeypatch, hybrid):
     base = {"max_duration": STEPS, "spikes": {"action": "rollback", "rollback_steps": 3}}
     lab = Lab(tmp_path, **reduce(merged, (FEATURES[name] for name in names), base))
     write_tokens(lab / "held.npy", 8, seed=9)
+    write_table(lab / "packs.instances", lab.paths, LENGTH)
     lab.resume("straight", work=partial(train, 9, None), ranks=1, folder=tmp_path)
     monkeypatch.setenv("BAD_BATCH", "9")
     layout = ["--fsdp.sharding_strategy=HYBRID_SHARD"] if hybrid else []

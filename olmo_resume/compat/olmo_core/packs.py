@@ -43,7 +43,10 @@ def packed_table(data: CoreData, paths: list[str], finder: Finder) -> tuple[Tabl
     config, size = data.dataset, data.dataset.source_group_size
     tokens = count_tokens(paths, config.get_dtype())
     # The names that the run knew them by decide where its documents end, and its cache's names.
-    names = data.paths if data.paths and len(data.paths) == len(paths) else paths
+    names = data.paths or paths
+    if len(names) != len(paths):
+        known = dict(zip(finder.places(names), names, strict=True))
+        names = [known.get(path, path) for path in paths]
     is_listed = [config.use_array_if_local is False or is_url(name) for name in names]
     groups = [slice(first, first + size) for first in range(0, len(paths), size)]
     dataset, origin = _as_it_was(data, names, paths, tokens, is_listed)
