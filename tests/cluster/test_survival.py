@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from olmo_resume.runs import history
+from tests.audit import wrong
 from tests.cluster.conftest import until
 from tests.launch.nodes import sabotaged_lab
 from tests.runs import Lab, assert_same_run
@@ -76,8 +77,15 @@ def test_one_submission_survives_preemption_and_a_time_limit(cluster, lab, slow)
 
 
 def test_one_submission_outlives_its_faulty_ranks_and_nodes_with_no_requeue(cluster, tmp_path):
-    lab = sabotaged_lab(tmp_path, max_duration=24, save_interval=1000, recovery={"interval": 1})
-    faults = {"node1.step12": "kill", "node3.step16": "kill-node", "node4.step20": "freeze-node"}
+    lab = sabotaged_lab(
+        tmp_path,
+        callbacks=[wrong.entry(nodes=["node2"], step=6)],
+        max_duration=24,
+        save_interval=3,
+        recovery={"interval": 1},
+        audit={"interval": 4},
+    )
+    faults = {"node1.step11": "kill", "node3.step14": "kill-node", "node4.step20": "freeze-node"}
     for name, action in faults.items():
         (lab / "faults" / name).write_text(action)
     words = lab.config, f"--save_folder={lab / 'run'}"
@@ -89,6 +97,7 @@ def test_one_submission_outlives_its_faulty_ranks_and_nodes_with_no_requeue(clus
     finally:
         cluster.run("scontrol", "update", "NodeName=node3", "State=RESUME")
     assert [(e["kind"], e["node"], e["source"]) for e in lab.events("run", "recovery")] == [
+        ("node left out", "node2", "disk"),
         ("rank failed", "node1", "memory"),
         ("node lost", "node3", "memory"),
         ("node lost", "node4", "memory"),

@@ -14,11 +14,11 @@ from tests.runs import Lab
 SABOTAGED = f"--script={Path(__file__).with_name('sabotaged.py')}"
 
 
-def sabotaged_lab(folder, **changes):
+def sabotaged_lab(folder, callbacks=(), **changes):
     """A lab whose runs meet the faults that `Nodes.plant` leaves."""
     (Path(folder) / "faults").mkdir(parents=True)
     callback = {"name": "tests.launch.faults.Saboteur", "args": {"folder": str(folder)}}
-    return Lab(folder, callbacks=[callback], **changes)
+    return Lab(folder, callbacks=[callback, *callbacks], **changes)
 
 
 def family_of(pid):

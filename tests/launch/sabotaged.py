@@ -25,6 +25,7 @@ class Sabotage(Extension):
             self._meet("stage")
         after(stepper, "read", lambda *_: job.state.steering.rollbacks and self._meet("rollback"))
         after(stepper, "read", lambda *_: self._meet("step"))
+        after(stepper.engine, "audit_pass", lambda *_: self._meet("audit"))
         after(stepper, "read", lambda *_: self._meet(f"step{job.state.progress.step + 1}"))
         return stepper
 

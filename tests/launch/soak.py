@@ -12,7 +12,7 @@ from olmo_resume.checkpoint.layout import local_steps
 from tests.launch.nodes import SABOTAGED, Nodes, family_of, is_running, sabotaged_lab
 from tests.runs import assert_same_run
 
-PLACES = ("stage", "snapshot", "save", "recovery", "step")
+PLACES = ("stage", "snapshot", "save", "audit", "recovery", "step")
 SAVE_INTERVAL, STAGE_STEPS = 5, 12
 
 
@@ -90,6 +90,7 @@ def soak_one_job(folder, *, failures, seed, hybrid):
         save_interval=SAVE_INTERVAL,
         stages=stages,
         recovery={"interval": 1},
+        audit={"interval": 4},
         fsdp={"sharding_strategy": "HYBRID_SHARD" if hybrid else "FULL_SHARD"},
         reduce_group_size=1,
         global_train_batch_size=6,
@@ -113,7 +114,7 @@ def soak_one_job(folder, *, failures, seed, hybrid):
     lab.train("straight", f"--stop_at={last}", ranks=1, timeout=300 + last)
     assert_same_run(lab / "straight", nodes.run)
     assert list(local_steps(nodes.run)) == list(local_steps(lab / "straight"))
-    assert max(event["steps"] for event in recoveries) <= 2
+    assert max(event["steps"] for event in recoveries if event["source"] == "memory") <= 2
     sources = Counter(event["source"] for event in recoveries)
     kinds = ", ".join(f"{count} {what}" for what, count in sorted(soak.tally.items()))
     return (
