@@ -33,6 +33,8 @@ from olmo_resume.errors import StorageError
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_MISS_A_NODE = 3.0
+
 
 def shards_to_write(
     tensors: Mapping[str, Shard], rank: int, nodes: Sequence[int]
@@ -53,6 +55,13 @@ def shards_to_write(
         shared = {name: replace(s, primary=name in common) for name, s in tensors.items()}
         shards[ranks + rank % width] = shared
     return shards
+
+
+def _if_it_lasts(error: Exception) -> str:
+    """A node that does not answer has most likely died, and then these ranks end meanwhile."""
+    if MEMORY_IS_SHORT not in str(error):
+        time.sleep(_SECONDS_TO_MISS_A_NODE)
+    return str(error)
 
 
 @dataclass
@@ -153,7 +162,7 @@ class SnapshotWriter:
             for shard, image in images.items() if problem is None else ():
                 reports[shard] = self._hand_over(head, shard, image)
         except StorageError as error:
-            problem = str(error)
+            problem = _if_it_lasts(error)
         if last_save and not last_save.result():
             problem = problem or "a save to disk has failed"
         try:
@@ -197,7 +206,7 @@ class SnapshotWriter:
             manifest = build_manifest(head, about, images[0].specs, in_order).encode()
             self._holders.commit(head.save_id, manifest, self._holders.active)
         except (StorageError, ValueError) as error:
-            return str(error)
+            return _if_it_lasts(error)
         if not self._any_committed:
             self._holders.clear(self._holders.idle)
         self._any_committed = True
