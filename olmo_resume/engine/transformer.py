@@ -308,8 +308,8 @@ class TransformerEngine(Engine[Optimizer]):
 
         It runs the graphs that a step runs, and leaves no gradients. `shift` moves the experts.
         """
-        python = randomness.python_and_numpy_keyed("audit", start.step)
-        with self.leaving_no_trace(), python, self.model.marking(expert_shift=shift) as found:
+        keyed = randomness.all_keyed(self.world.device, "audit", start.step)
+        with self.leaving_no_trace(), keyed, self.model.marking(expert_shift=shift) as found:
             for _ in self.model.rounds(self.config.context_parallel):
                 with self.dropout_of(start, term):
                     share = scale * batch.labels.numel()

@@ -172,7 +172,7 @@ class Auditor(Callback):
             if (finding := passes.find()) is None:
                 return True
             stepper.engine.require_intact()  # Damaged weights would mislead a whole replica.
-            if finding.is_decided or passes.any_repeats(finding):
+            if passes.any_repeats(finding):
                 self._accuse(finding)
         self._is_on, job.store.audited = False, None
         self._report(

@@ -83,9 +83,9 @@ class Passes:
         return self._judge(opinions=2) and self._judge(opinions=3)
 
     def any_repeats(self, finding: Finding) -> bool:
-        """Whether any of these ranks gives its own bits again. If none does, it is the code."""
+        """Whether any rank gives its own bits again. If none does, the cause is the code."""
         first, again, end = self._traces[0], self._run(0), finding.place + 1
-        return any(first[rank].marks[:end] == again[rank].marks[:end] for rank in finding.ranks)
+        return any(first[n].marks[:end] == again[n].marks[:end] for n in finding.compared)
 
     def _judge(self, *, opinions: int) -> Finding | None:
         for shift in self._rota.shifts_for(opinions):

@@ -19,6 +19,7 @@ class Trace(NamedTuple):
 class Finding:
     ranks: list[int]
     is_decided: bool  # They were outvoted. Otherwise they are suspects, of which some are wrong.
+    compared: list[int]  # These, and the others that had the same work.
     place: int  # Of the first mark that differs.
 
 
@@ -43,7 +44,7 @@ def judge(traces: Iterable[Trace]) -> Finding | None:
     # Ranks that are wrong in the same way can outvote a sound one, but then also lose elsewhere.
     is_decided = bool(outvoted) and outvoted.isdisjoint(winners)
     ranks = sorted(outvoted if is_decided else disputing)
-    return Finding(ranks=ranks, is_decided=is_decided, place=place)
+    return Finding(ranks=ranks, is_decided=is_decided, compared=sorted(disputing), place=place)
 
 
 def _first_difference(alike: Sequence[Trace]) -> int | None:
