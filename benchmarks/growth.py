@@ -28,7 +28,7 @@ from olmo_resume.data.mixture.forecast import Phase, forecast
 from olmo_resume.data.mixture.order import MixtureOrder
 from olmo_resume.data.mixture.unread import UnreadLists
 from olmo_resume.progress import Progress
-from olmo_resume.resume.decide import Origin, Situation, choose, decide
+from olmo_resume.resume.decide import Origin, StartContext, choose, decide
 from olmo_resume.runs import history
 from olmo_resume.runs.timeline import Timeline
 
@@ -95,11 +95,11 @@ def resume_after_changes(folder: Path, changes: int) -> Work:
     """List the folder, choose a checkpoint, decide, and put the folder on that branch."""
     newest = write_run(folder, changes, changes=True)[-1]
     config = TrainConfig(save_folder=str(folder), try_load_latest_save=True)
-    situation = Situation(time_ns=newest.saved_ns + 1, new_run_id="another")
+    context = StartContext(time_ns=newest.saved_ns + 1, new_run_id="another")
 
     def work() -> object:
         catalog = Catalog([layout.list_run(str(folder))])
-        chosen = choose(catalog, config, situation).checkpoints[0]
+        chosen = choose(catalog, config, context).checkpoints[0]
         origin = Origin(
             location=chosen.location,
             step=chosen.step,
@@ -111,7 +111,7 @@ def resume_after_changes(folder: Path, changes: int) -> Work:
             recipe="new",
             changed=True,
         )
-        plan = decide(catalog, config, situation, origin)
+        plan = decide(catalog, config, context, origin)
         arrange(folder, [*catalog.tree.branches, *plan.new], RUN, plan.branch, plan.new[-1])
         return chosen.step
 

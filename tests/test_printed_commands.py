@@ -14,7 +14,7 @@ from olmo_resume.commands.main import main
 from olmo_resume.config import load_config
 from olmo_resume.config.printed import shell_path
 from olmo_resume.errors import OlmoResumeError, StorageError
-from olmo_resume.resume.decide import Origin, Situation, decide
+from olmo_resume.resume.decide import Origin, StartContext, decide
 from tests.conftest import ROOT
 from tests.runs import Lab
 from tests.shell import pasted
@@ -41,7 +41,7 @@ def test_the_overrides_that_branch_from_a_checkpoint_name_it(tmp_path, name, tro
         passed_over=10 if trouble == "damage" else None,
     )
     with pytest.raises(OlmoResumeError) as refusal:
-        decide(catalog, config, Situation(time_ns=1, new_run_id="another"), origin)
+        decide(catalog, config, StartContext(time_ns=1, new_run_id="another"), origin)
     (advice,) = re.findall(r"--try_load_latest_save=.*", str(refusal.value))
     followed = load_config(path, pasted(advice))
     assert (followed.load_path, followed.try_load_latest_save) == (location, False)

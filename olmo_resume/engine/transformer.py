@@ -36,6 +36,7 @@ from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import make_plan, shard_model, sharding_settings
 from olmo_resume.engine.promise import Promise
 from olmo_resume.engine.state_digests import Digests
+from olmo_resume.errors import UserError
 from olmo_resume.kernels import selection
 from olmo_resume.model.build import build_spec
 from olmo_resume.model.loss import LossSettings
@@ -122,10 +123,17 @@ class TransformerEngine(Engine[Optimizer]):
             self.spec.serves(config)
             and replace(plan, notes=()) == replace(self.plan, notes=())
             and sharding_settings(config) == sharding_settings(self.config)
+            # The attention kernels are checked on documents only if a run has any.
+            and config.data.masks_documents == self.config.data.masks_documents
         )
 
-    def successor(self, config: TrainConfig) -> Self:
-        """The engine of another config, with this one's state. This one cannot be used again."""
+    def successor(
+        self, config: TrainConfig, on_model: Callable[[Self], None] = lambda _: None
+    ) -> Self:
+        """The engine of another config, with this one's state. This one cannot be used again.
+
+        If it has a new model, `on_model` is called with it before that gets the state.
+        """
         keeps_model, engine = self.keeps_model_under(config), copy.copy(self)
         vars(self).clear()  # Whoever still holds it must not keep its model on the device.
         engine.config = config
@@ -133,10 +141,10 @@ class TransformerEngine(Engine[Optimizer]):
             engine.plan = make_plan(config, engine.world)
             engine.build_optimizer(engine.optimizer.state)
         else:
-            engine._rebuild()
+            engine._rebuild(on_model)
         return engine
 
-    def _rebuild(self) -> None:
+    def _rebuild(self, on_model: Callable[[Self], None]) -> None:
         """Build the model anew from the config, around the same state, as a resume would.
 
         The weights wait on the host, so that the device never holds two models.
@@ -152,10 +160,27 @@ class TransformerEngine(Engine[Optimizer]):
             self._shard(self.world)
             self.check_kernels()
         self.build_optimizer(optimizer_state)
+        on_model(self)
         self.trainable.load_state_dict(trainable)
-        for name, shard in self.weights.items():
-            shard.local.copy_(held.pop(name))
+        self._take_back(held)
         self.spec.forget_initial_values()
+
+    def _take_back(self, held: dict[str, Tensor]) -> None:
+        weights = self.weights
+        with self.world.raise_on_all_ranks():
+            for name in sorted(held.keys() | weights.keys()):
+                if (
+                    name not in held
+                    or name not in weights
+                    or held[name].shape != weights[name].local.shape
+                ):
+                    raise UserError(
+                        f"A stage builds the model anew, and {name.removeprefix('model/')} is not "
+                        "as it was. Have on_model add the same saved buffers in every stage, or "
+                        "register this one with persistent=False."
+                    )
+        for name, shard in weights.items():
+            shard.local.copy_(held.pop(name))
 
     def check_kernels(self) -> None:
         self.kernels = UsableKernels(

@@ -24,7 +24,7 @@ _CHANGES_NOTHING = "This job takes no step, so it changes nothing in the run's f
 
 
 @dataclass(frozen=True)
-class Situation:
+class StartContext:
     """What a start has found out, besides the catalog."""
 
     time_ns: int  # Later than everything in the catalog.
@@ -83,9 +83,9 @@ def aside_name(time_ns: int, step: int) -> str:
     return f"{clock}.{time_ns // 10**6 % 1000:03d}-" + (f"after-step{step}" if step >= 0 else "all")
 
 
-def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choice:
-    wants_newest = config.try_load_latest_save or situation.restarted
-    if not wants_newest and (not config.load_path or situation.load_path_is == "elsewhere"):
+def choose(catalog: Catalog, config: TrainConfig, context: StartContext) -> Choice:
+    wants_newest = config.try_load_latest_save or context.restarted
+    if not wants_newest and (not config.load_path or context.load_path_is == "elsewhere"):
         return Choice([], config.load_path, by_name=True)
     if rivals := catalog.tree.rivals(catalog.run_id):
         rival = next(c for c in catalog.checkpoints if c.head in rivals)
@@ -95,7 +95,7 @@ def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choic
             f"{redact(rival.location)}. Choose one with {_by_name('CHECKPOINT')}. The other is "
             "kept in abandoned/."
         )
-    if not wants_newest and situation.load_path_is == "its latest link" and catalog.current:
+    if not wants_newest and context.load_path_is == "its latest link" and catalog.current:
         newest = [c for c in catalog.current if not c.unsharded] or catalog.current
         return Choice([c for c in newest if c.step == newest[0].step], None, by_name=False)
     if catalog.current:
@@ -105,16 +105,16 @@ def choose(catalog: Catalog, config: TrainConfig, situation: Situation) -> Choic
             f"{config.save_folder} has no checkpoint, and remote_save_folder may have one but "
             f"cannot be reached. {catalog.outage}"
         )
-    if wants_newest and situation.classic:
-        return Choice([], situation.classic, by_name=False)
+    if wants_newest and context.classic:
+        return Choice([], context.classic, by_name=False)
     return Choice([], config.load_path, by_name=True)
 
 
 def decide(
-    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+    catalog: Catalog, config: TrainConfig, context: StartContext, origin: Origin | None
 ) -> FolderPlan:
     """`origin` is None if there is nothing to load."""
-    plan = _plan(catalog, config, situation, origin)
+    plan = _plan(catalog, config, context, origin)
     # Repeating the lost steps is the same run only if nothing new begins here.
     if origin and origin.passed_over and origin.changed and (plan.new or not plan.continues):
         raise CheckpointError(
@@ -132,15 +132,15 @@ def decide(
 
 
 def _plan(
-    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+    catalog: Catalog, config: TrainConfig, context: StartContext, origin: Origin | None
 ) -> FolderPlan:
     if origin is None or origin.place == "outside" or origin.restarts_count:
-        return _begin(catalog, config, situation, origin)
+        return _begin(catalog, config, context, origin)
     tree, head = catalog.tree, origin.head if origin.place == "inside" else None
-    run_id = (head and head.run_id) or catalog.run_id or origin.run_id or situation.new_run_id
+    run_id = (head and head.run_id) or catalog.run_id or origin.run_id or context.new_run_id
     tip = tree.tip(run_id)
     if head and (catalog.run_id not in (None, run_id) or not tree.lies_on(head, tip)):
-        return _revive(catalog, config, situation, origin, run_id, tree.branch_of(head))
+        return _revive(catalog, config, context, origin, run_id, tree.branch_of(head))
 
     newest = max((checkpoint.step for checkpoint in catalog.current), default=origin.step)
     goes_back = origin.by_name and bool(origin.step < newest or tree.rivals(run_id))
@@ -153,7 +153,7 @@ def _plan(
     record = tree.record(tip)
     same_recipe = origin.recipe == ((record and record.recipe) or origin.saved_recipe)
     if goes_back or (origin.by_name and not same_recipe):
-        new = _fork(situation, origin, run_id, tip)
+        new = _fork(context, origin, run_id, tip)
         reason = f"load_path names it, so a branch begins once step {origin.step + 1} is trained."
         if origin.step < newest:
             reason += f" The steps from there to {newest} are then set aside."
@@ -166,7 +166,7 @@ def _plan(
     if any(each.in_memory and each.head == head for each in catalog.current):
         reason = "It is the run's newest state."
     elif not origin.by_name:
-        reason = f"It is the run's newest good checkpoint in {_places(catalog, config, situation)}."
+        reason = f"It is the run's newest good checkpoint in {_places(catalog, config, context)}."
     if same_recipe or not origin.run_id:
         return FolderPlan(reason, run_id, _inherited(tip, origin), continues=True)
     if catalog.outage and origin.changed:
@@ -176,19 +176,19 @@ def _plan(
             f"can be reached, or branch from here with {_by_name(origin.location)}"
         )
     recipe = "" if origin.recipe == origin.saved_recipe else origin.recipe
-    new = _fork(situation, origin, run_id, tip)._replace(recipe=recipe, gives_up_to=newest)
+    new = _fork(context, origin, run_id, tip)._replace(recipe=recipe, gives_up_to=newest)
     return FolderPlan(reason, run_id, new.id, (new,), continues=True)
 
 
-def _fork(situation: Situation, origin: Origin, run_id: str, parent: str) -> Branch:
-    now, step = situation.time_ns, origin.step
+def _fork(context: StartContext, origin: Origin, run_id: str, parent: str) -> Branch:
+    now, step = context.time_ns, origin.step
     return Branch(now, step, run_tag(run_id), aside_name(now, step), parent, origin.recipe)
 
 
 def _revive(
     catalog: Catalog,
     config: TrainConfig,
-    situation: Situation,
+    context: StartContext,
     origin: Origin,
     run_id: str,
     branch: str,
@@ -198,9 +198,9 @@ def _revive(
         return FolderPlan(_CHANGES_NOTHING, run_id, branch, continues=True, writes="after a step")
     others: tuple[Branch, ...] = ()
     if catalog.run_id not in (None, run_id):
-        _refuse_occupied(catalog, config, situation, origin)
-        others = _clear(catalog, config, situation, run_id)[:-1]
-    new = _fork(situation, origin, run_id, branch)
+        _refuse_occupied(catalog, config, context, origin)
+        others = _clear(catalog, config, context, run_id)[:-1]
+    new = _fork(context, origin, run_id, branch)
     reason = "load_path names a checkpoint that was set aside. Its branch is the history again."
     return FolderPlan(reason, run_id, new.id, (*others, new), continues=True)
 
@@ -231,48 +231,48 @@ def _inherited(tip: str, origin: Origin) -> str:
 
 
 def _begin(
-    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+    catalog: Catalog, config: TrainConfig, context: StartContext, origin: Origin | None
 ) -> FolderPlan:
     """The plan of a start that does not go on from the folder's own history."""
     is_own = origin is not None and origin.place != "outside"
-    if situation.has_saved and not is_own:
+    if context.has_saved and not is_own:
         raise CheckpointError(
             f"An earlier attempt of this job saved a checkpoint, but these nodes find none in "
             f"{config.save_folder}. Submit on the nodes that hold it, or `olmo-resume gather` it."
         )
-    if situation.purged and not (is_own or catalog.current or config.save_overwrite):
+    if context.purged and not (is_own or catalog.current or config.save_overwrite):
         raise CheckpointError(
             f"{config.save_folder} has lost its checkpoints: there is no file in "
-            f"{', '.join(situation.purged[:5])}. Has the disk been purged? Copy one back, or pass "
+            f"{', '.join(context.purged[:5])}. Has the disk been purged? Copy one back, or pass "
             "--save_overwrite to start again."
         )
     if origin and catalog.current and config.eval_on_load and config.stop_after == 0:
-        return FolderPlan(_CHANGES_NOTHING, situation.new_run_id, MAIN, writes="after a step")
+        return FolderPlan(_CHANGES_NOTHING, context.new_run_id, MAIN, writes="after a step")
     if catalog.current or not is_own:
-        _refuse_occupied(catalog, config, situation, origin)
-    if origin is None and situation.half_cleared and not config.save_overwrite:
+        _refuse_occupied(catalog, config, context, origin)
+    if origin is None and context.half_cleared and not config.save_overwrite:
         raise CheckpointError(
             f"{config.save_folder} was stopped while it was being restarted, and has no "
             f"checkpoint yet. Pass --load_path with the one you meant. Its old ones are in "
-            f"{situation.half_cleared}."
+            f"{context.half_cleared}."
         )
     # A run keeps its id, and so its W&B run, when it only moves to another folder.
     moves = origin is not None and not (origin.changed or origin.renamed)
-    run_id = (origin.run_id if origin and moves else None) or situation.new_run_id
+    run_id = (origin.run_id if origin and moves else None) or context.new_run_id
     reason = "load_path names it." if origin else "No checkpoint was asked for."
     if config.try_load_latest_save and not catalog.current and not is_own:
-        reason = f"No checkpoint was found in {_places(catalog, config, situation)}"
+        reason = f"No checkpoint was found in {_places(catalog, config, context)}"
         reason += ", so load_path is used." if origin else "."
     if catalog.current and not config.dry_run:
         reason += " save_overwrite sets the folder's checkpoints aside."
-    if new := _clear(catalog, config, situation, run_id):
+    if new := _clear(catalog, config, context, run_id):
         return FolderPlan(reason, run_id, new[-1].id, new)
     tip = catalog.tree.tip(run_id)
     return FolderPlan(reason, run_id, _inherited(tip, origin) if origin and moves else tip)
 
 
 def _clear(
-    catalog: Catalog, config: TrainConfig, situation: Situation, run_id: str
+    catalog: Catalog, config: TrainConfig, context: StartContext, run_id: str
 ) -> tuple[Branch, ...]:
     """The records that set aside all that the folders hold. The last is for the new run."""
     runs = sorted({run_tag(c.head.run_id) for c in catalog.current if c.head} - {run_tag(run_id)})
@@ -281,14 +281,14 @@ def _clear(
         runs.append(EVERY_RUN)
     elif not catalog.current:
         return ()
-    now, name = situation.time_ns, aside_name(situation.time_ns, -1)
+    now, name = context.time_ns, aside_name(context.time_ns, -1)
     return tuple(Branch(now, -1, run, name, MAIN) for run in (*runs, run_tag(run_id)))
 
 
 def _refuse_occupied(
-    catalog: Catalog, config: TrainConfig, situation: Situation, origin: Origin | None
+    catalog: Catalog, config: TrainConfig, context: StartContext, origin: Origin | None
 ) -> None:
-    if config.save_overwrite or config.dry_run or not (catalog.current or situation.classic):
+    if config.save_overwrite or config.dry_run or not (catalog.current or context.classic):
         return
     folders = " or ".join(map(redact, _folders(config)))
     if origin and origin.place != "outside" and origin.restarts_count:
@@ -312,9 +312,9 @@ def _folders(config: TrainConfig) -> list[str]:
     return list(filter(None, (config.save_folder, config.remote_save_folder)))
 
 
-def _places(catalog: Catalog, config: TrainConfig, situation: Situation) -> str:
+def _places(catalog: Catalog, config: TrainConfig, context: StartContext) -> str:
     local, *remote = map(redact, _folders(config))
-    if hosts := situation.hosts:
+    if hosts := context.hosts:
         more = f" and {len(hosts) - 8} more" if hosts[8:] else ""
         local += f" on {', '.join(hosts[:8])}{more}"
     if catalog.outage:

@@ -20,10 +20,10 @@ from olmo_resume.distributed.world import World
 from olmo_resume.errors import CheckpointError, StorageError
 from olmo_resume.launch import attempt
 from olmo_resume.launch.launcher import is_restartable, note_checkpoint
-from olmo_resume.resume.decide import Choice, Place, Situation
+from olmo_resume.resume.decide import Choice, Place, StartContext
 from olmo_resume.resume.folder.decisions import written_decisions
 from olmo_resume.resume.folder.run_folder import RunFolder
-from olmo_resume.resume.plan import SharedUploads, Whereabouts
+from olmo_resume.resume.plan import CheckpointPlacement, SharedUploads
 from olmo_resume.resume.saved import SavedRun
 from olmo_resume.runs import history
 from olmo_resume.storage.files import is_url, redact
@@ -36,7 +36,7 @@ def job_digest(config: TrainConfig) -> str:
     return as_hex(os.environ.get("TORCHELASTIC_RUN_ID"), config_to_dict(config))
 
 
-def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
+def scan_folders(folder: RunFolder) -> tuple[Catalog, StartContext]:
     config = folder.config
     world = folder.world
     store = folder.store
@@ -55,7 +55,7 @@ def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
     had_saved = any(status.get("saved_step") for status in statuses)
     emptied = folder.on_each_disk(layout.emptied_steps) if had_saved else []
     time_ns, new_run_id = world.broadcast((store.now_ns(), uuid.uuid4().hex))
-    situation = Situation(
+    context = StartContext(
         time_ns=time_ns,
         new_run_id=new_run_id,
         hosts=tuple(dict.fromkeys(world.hosts)) if catalog.pooled else (),
@@ -67,7 +67,7 @@ def look_around(folder: RunFolder) -> tuple[Catalog, Situation]:
         purged=tuple(name for names in emptied for name in names),
         statuses=tuple(statuses),
     )
-    return catalog, situation
+    return catalog, context
 
 
 def _has_used(folder: Path, url: str) -> bool:
@@ -139,12 +139,12 @@ def _unsharded_head(catalog: Catalog, location: str) -> Head | None:
     return next((checkpoint.head for checkpoint in known), None)
 
 
-def whereabouts_of(
-    saved: SavedRun, folder: RunFolder, catalog: Catalog, situation: Situation, *, by_name: bool
-) -> Whereabouts:
+def placement_of(
+    saved: SavedRun, folder: RunFolder, catalog: Catalog, context: StartContext, *, by_name: bool
+) -> CheckpointPlacement:
     place = _place_of(saved, folder, catalog)
-    is_new_folder = not any(situation.statuses)
-    return Whereabouts(
+    is_new_folder = not any(context.statuses)
+    return CheckpointPlacement(
         place=place,
         by_name=by_name,
         # Nodes may differ in run_name, and must still agree on the run's id.

@@ -14,7 +14,7 @@ from olmo_resume.errors import ConfigError
 from olmo_resume.optim.schedule import last_step
 from olmo_resume.optim.stage_schedules import moves_the_schedule
 from olmo_resume.resume.compare import Candidate, Continuation, Difference, continuation_of
-from olmo_resume.resume.decide import FolderPlan, Origin, Place, Situation, decide, still_holds
+from olmo_resume.resume.decide import FolderPlan, Origin, Place, StartContext, decide, still_holds
 from olmo_resume.resume.stages import refuse_overruled_files
 from olmo_resume.resume.steering import Rollback, recipe_of, skipped_by
 from olmo_resume.storage.files import redact
@@ -37,7 +37,7 @@ class SharedUploads:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Whereabouts:
+class CheckpointPlacement:
     """How a checkpoint stands to this job's folders."""
 
     place: Place
@@ -75,16 +75,16 @@ class ResumePlan:
         return moves_the_schedule(self.stage.config, keys)
 
 
-def plan_fresh_start(catalog: Catalog, situation: Situation, first: StageConfig) -> ResumePlan:
-    folder = decide(catalog, first.declared, situation, None)
+def plan_fresh_start(catalog: Catalog, context: StartContext, first: StageConfig) -> ResumePlan:
+    folder = decide(catalog, first.declared, context, None)
     return ResumePlan(kind=Kind.FRESH, stage=first, folder=folder)
 
 
 def plan_resume(
     catalog: Catalog,
-    situation: Situation,
+    context: StartContext,
     candidate: Candidate,
-    whereabouts: Whereabouts,
+    placement: CheckpointPlacement,
     accepted: Difference | None = None,
 ) -> ResumePlan:
     """Or refuse, with an error that says what to do. `accepted` is a failed self-check's."""
@@ -92,27 +92,27 @@ def plan_resume(
     continuation = continuation_of(candidate)
     if accepted:
         continuation = continuation.accepting(accepted)
-    goes_on_here = whereabouts.place != "outside" and not continuation.restarts_count
-    ahead = _rollbacks_ahead(catalog, continuation, whereabouts) if goes_on_here else []
-    ending = _ending(catalog, situation, candidate, continuation)
-    if shared := whereabouts.shared_uploads:
+    goes_on_here = placement.place != "outside" and not continuation.restarts_count
+    ahead = _rollbacks_ahead(catalog, continuation, placement) if goes_on_here else []
+    ending = _ending(catalog, context, candidate, continuation)
+    if shared := placement.shared_uploads:
         _refuse_replacing_uploads(catalog, continuation, shared, goes_on_here=goes_on_here)
     origin = Origin(
         location=saved.location,
         step=saved.step,
         run_id=saved.run_id,
         head=saved.head,
-        by_name=whereabouts.by_name,
-        place=whereabouts.place,
+        by_name=placement.by_name,
+        place=placement.place,
         saved_recipe=recipe_of(saved.settings_digest, saved.rollbacks),
         recipe=recipe_of(continuation.settings_digest, saved.rollbacks + ahead),
         changed=continuation.branches,
         restarts_count=continuation.restarts_count,
         passed_over=saved.passed_over,
-        renamed=whereabouts.renamed,
+        renamed=placement.renamed,
         ended=ending is not None,
     )
-    folder = decide(catalog, stage.declared, situation, origin)
+    folder = decide(catalog, stage.declared, context, origin)
     kind = _kind(folder, continuation)
     if candidate.own and kind in (Kind.CONTINUE, Kind.BRANCH):
         refuse_overruled_files(saved, stage)
@@ -135,7 +135,7 @@ def _kind(folder: FolderPlan, continuation: Continuation) -> Kind:
 
 
 def _rollbacks_ahead(
-    catalog: Catalog, continuation: Continuation, whereabouts: Whereabouts
+    catalog: Catalog, continuation: Continuation, placement: CheckpointPlacement
 ) -> list[Rollback]:
     """The rollbacks that were decided after the checkpoint was saved, and follow from it.
 
@@ -144,7 +144,7 @@ def _rollbacks_ahead(
     """
     saved, digest = continuation.saved, continuation.settings_digest
     made, fitting = saved.rollbacks, []
-    for written in map(list, whereabouts.written_rollbacks):
+    for written in map(list, placement.written_rollbacks):
         before = written[: len(made)]
         ahead = written[len(made) :]
         follow = all(each["branch"] == digest and each["to_step"] >= saved.step for each in ahead)
@@ -154,7 +154,7 @@ def _rollbacks_ahead(
 
 
 def _ending(
-    catalog: Catalog, situation: Situation, candidate: Candidate, continuation: Continuation
+    catalog: Catalog, context: StartContext, candidate: Candidate, continuation: Continuation
 ) -> str | None:
     """How every disk says that the run ended here, if nothing more is asked of it."""
     saved, config = candidate.saved, candidate.stage.config
@@ -180,7 +180,7 @@ def _ending(
     says_so = (
         (status.get("state"), status.get("step")) == (ending, saved.step)
         and not status.get("owes_evaluation")
-        for status in situation.statuses
+        for status in context.statuses
     )
     return ending if all(says_so) else None
 

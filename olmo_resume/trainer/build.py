@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -60,7 +60,7 @@ class Trainer:
 def build_trainer(job: Job, stage: StageConfig, previous: Trainer | None) -> Trainer:
     """Collective. It takes over the weights of `previous`, and whatever else still fits."""
     config, parts = stage.config, job.state.parts
-    data, engine = job.files.open(config), _engine(job, config, previous)
+    data, engine = job.files.open(config), _engine(job, config)
     stepper = Stepper(
         config=config, engine=engine, data=data, parts=parts, beat=job.beat, users=job.users
     )
@@ -80,14 +80,15 @@ def build_trainer(job: Job, stage: StageConfig, previous: Trainer | None) -> Tra
     )
 
 
-def _engine(job: Job, config: TrainConfig, previous: Trainer | None) -> TransformerEngine:
+def _engine(job: Job, config: TrainConfig) -> TransformerEngine:
     job.beat("building the model")
-    keeps_model = previous is not None and previous.engine.keeps_model_under(config)
-    engine = job.engines.build(config)
-    job.users.engine = engine
-    if not keeps_model:
+
+    def on_model(engine: TransformerEngine) -> None:
+        job.users.engine = engine
         job.environment |= engine.use_kernels({})  # The last stage's may not suit this one.
         job.users.show_model()
+
+    engine = job.users.engine = job.engines.build(config, on_model)
     return engine
 
 
@@ -161,13 +162,17 @@ class Engines:
             self._kernels = config, UsableKernels(fused, attention)
         return self._kernels[1]
 
-    def build(self, config: TrainConfig) -> TransformerEngine:
+    def build(
+        self, config: TrainConfig, on_model: Callable[[TransformerEngine], None]
+    ) -> TransformerEngine:
+        """`on_model` is called if it has a new model, before that has values."""
         if self._engine:
-            self._engine = self._engine.successor(config)
+            self._engine = self._engine.successor(config, on_model)
         else:
             kernels = self.kernels(config)
             self._engine = TransformerEngine(config, self._world, self._first_spec(config))
             self._engine.kernels, self._spec = kernels, None
+            on_model(self._engine)
         return self._engine
 
     def _first_spec(self, config: TrainConfig) -> ModelSpec:

@@ -15,7 +15,13 @@ from olmo_resume.resume.decide import choose
 from olmo_resume.resume.folder import copies, logs, rollback_target
 from olmo_resume.resume.folder.decisions import DECISIONS
 from olmo_resume.resume.folder.take_over import TakeOver
-from olmo_resume.resume.plan import Kind, ResumePlan, Whereabouts, plan_fresh_start, plan_resume
+from olmo_resume.resume.plan import (
+    CheckpointPlacement,
+    Kind,
+    ResumePlan,
+    plan_fresh_start,
+    plan_resume,
+)
 from olmo_resume.resume.repair import hold_back_changes, trust_at_start
 from olmo_resume.resume.selfcheck import earlier_rows
 from olmo_resume.trainer.audit.repair import WrongRanks
@@ -32,7 +38,7 @@ class _Resumed:
     plan: ResumePlan
     source: Source
     candidate: Candidate
-    whereabouts: Whereabouts
+    placement: CheckpointPlacement
     digests: dict[str, str]  # Of the state as it was loaded.
 
 
@@ -43,18 +49,18 @@ class Start:
         self._job, self._config = job, job.folder.config
         self._preflight = Preflight(job)
         self._preflight.before_planning()
-        self._catalog, self._situation = find.look_around(job.folder)
+        self._catalog, self._context = find.scan_folders(job.folder)
 
     def run(self) -> ResumePlan:
         """Make the job ready to step. If the run is done, nothing is built and nothing written."""
         job, folder = self._job, self._job.folder
-        choice = choose(self._catalog, self._config, self._situation)
+        choice = choose(self._catalog, self._config, self._context)
         if (remote := job.store.remote) and not self._config.dry_run:
             remote.send_logs = partial(logs.upload, folder.path, remote.url, (DECISIONS,))
         attempt = partial(self._resume_from, by_name=choice.by_name)
         resumed = find.load_choice(folder, self._catalog, choice, attempt)
         plan = resumed.plan if resumed else self._begin()
-        if resumed and not choice.by_name and self._situation.load_path_is == "elsewhere":
+        if resumed and not choice.by_name and self._context.load_path_is == "elsewhere":
             announce.unused_load_path(self._config, resumed.source.location)
         if plan.kind is Kind.DONE:
             log.info(
@@ -83,7 +89,7 @@ class Start:
         return plan
 
     def _begin(self) -> ResumePlan:
-        plan = plan_fresh_start(self._catalog, self._situation, self._job.first_stage)
+        plan = plan_fresh_start(self._catalog, self._context, self._job.first_stage)
         self._preflight.before_building()
 
         def load(job: Job) -> None:
@@ -95,13 +101,13 @@ class Start:
 
     def _resume_from(self, source: Source, *, by_name: bool) -> _Resumed:
         """Plan, and then load. If the checkpoint proves damaged, the next comes here too."""
-        job, catalog, situation = self._job, self._catalog, self._situation
+        job, catalog, context = self._job, self._catalog, self._context
         saved = read_saved(job, source)
-        whereabouts = find.whereabouts_of(saved, job.folder, catalog, situation, by_name=by_name)
+        placement = find.placement_of(saved, job.folder, catalog, context, by_name=by_name)
         is_same_run = catalog.run_id is not None and saved.run_id == catalog.run_id
-        own = whereabouts.place == "inside" or is_same_run
+        own = placement.place == "inside" or is_same_run
         job.began_with = candidate = candidate_of(job, source, saved, own=own)
-        plan = plan_resume(catalog, situation, candidate, whereabouts)
+        plan = plan_resume(catalog, context, candidate, placement)
         hold_back_changes(catalog, plan, by_name=by_name)
 
         def load(job: Job) -> dict[str, str]:
@@ -118,7 +124,7 @@ class Start:
         if plan.kind in (Kind.CONTINUE, Kind.BRANCH):
             job.state.parts.evaluation.unfinished = saved.unfinished_evaluation
         return _Resumed(
-            plan=plan, source=source, candidate=candidate, whereabouts=whereabouts, digests=digests
+            plan=plan, source=source, candidate=candidate, placement=placement, digests=digests
         )
 
     def _describe_code(self) -> dict[str, dict[str, str]]:
@@ -156,7 +162,7 @@ class Start:
                 )
             return plan
         branched = plan_resume(
-            self._catalog, self._situation, resumed.candidate, resumed.whereabouts, difference
+            self._catalog, self._context, resumed.candidate, resumed.placement, difference
         )
         # Such a start trains no step, or goes on where an earlier job accepted the same difference.
         only_scores = self._config.eval_on_load and self._config.stop_after == 0
@@ -167,7 +173,7 @@ class Start:
             except (TrainingError, NodeLeftOut, WrongRanks):
                 self._take_over_of(plan).record_refusal(continuation)
                 raise
-        hold_back_changes(self._catalog, branched, by_name=resumed.whereabouts.by_name)
+        hold_back_changes(self._catalog, branched, by_name=resumed.placement.by_name)
         check.accept(difference)
         assert branched.continuation is not None
         begin_branch(job, branched.continuation)
@@ -180,7 +186,7 @@ class Start:
             plan=plan,
             catalog=self._catalog,
             self_check=job.self_check,
-            time_ns=self._situation.time_ns,
+            time_ns=self._context.time_ns,
             step=job.state.progress.step,
             environment=dict(job.environment),
             data_fingerprint=job.trainer.data.index.fingerprint,

@@ -15,7 +15,7 @@ from olmo_resume.config import CheckpointConfig, TrainConfig
 from olmo_resume.distributed.shards import Shard
 from olmo_resume.distributed.world import describe_world
 from olmo_resume.progress import Progress
-from olmo_resume.resume.decide import Situation, decide
+from olmo_resume.resume.decide import StartContext, decide
 
 SHAPES = {
     "model/wide": ((101, 700), torch.float32),  # Several blocks, and rows that nothing divides.
@@ -108,7 +108,7 @@ def start_over(store, run_id="new", overwrite=True):
     """Do to the folders what a start from new weights does."""
     config = replace(store._config, save_overwrite=overwrite)
     catalog = store.catalog()
-    plan = decide(catalog, config, Situation(store.shared_now_ns(), run_id), None)
+    plan = decide(catalog, config, StartContext(store.shared_now_ns(), run_id), None)
     store.follow(plan.run_id, plan.branch, plan.new)
 
 

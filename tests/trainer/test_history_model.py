@@ -34,13 +34,13 @@ from olmo_resume.resume.compare import Candidate, may_edit_data
 from olmo_resume.resume.data_change import HashComparison, judge_edit
 from olmo_resume.resume.decide import (
     Origin,
-    Situation,
+    StartContext,
     after_rollback,
     choose,
     decide,
     still_holds,
 )
-from olmo_resume.resume.plan import Kind, Whereabouts, plan_resume
+from olmo_resume.resume.plan import CheckpointPlacement, Kind, plan_resume
 from olmo_resume.resume.saved import SavedRun
 from olmo_resume.resume.stages import stage_of
 from olmo_resume.resume.steering import Steering
@@ -137,12 +137,12 @@ class Model:
         catalog = Catalog(listings, uploaded, pooled=True, outage="It is down." * outage or None)
         saves = {head: state for disk in seen for head, state in disk.saves.items()}
         config = draw.choices([REQUEUE, NAMING, SCORING], [7, 2, 1])[0] if saves else REQUEUE
-        situation = Situation(next(self.clock), "another")
+        context = StartContext(next(self.clock), "another")
         wanted, last_choice = self.wanted(seen)
         newest = max(wanted, key=lambda state: state.step, default=None)
         one_line = all(state.leads_to(newest) for state in wanted)
         try:
-            choice = choose(catalog, config, situation)
+            choice = choose(catalog, config, context)
         except StorageError:
             assert outage and not wanted
             return self.tally.update(["nothing in reach"])
@@ -171,7 +171,7 @@ class Model:
         facts = choice.by_name, "inside", saved.recipe, state.recipe, changed
         origin = Origin("step", head.step, "run", head, *facts)
         try:
-            plan = decide(catalog, config, situation, origin)
+            plan = decide(catalog, config, context, origin)
         except StorageError:
             assert outage and changed and not choice.by_name
             return self.tally.update(["changed in an outage"])
@@ -183,7 +183,7 @@ class Model:
             return self.tally.update(["left alone"])
         if any(branch.gives_up_to is None for branch in plan.new):
             assert choice.by_name, "a requeue gave up steps"
-            state = state._replace(choice=situation.time_ns, named=saved.trail)
+            state = state._replace(choice=context.time_ns, named=saved.trail)
             self.tally.update(["went back" if saved in wanted else "revived"])
             seen[0].choices[state.choice] = saved
         elif choice.by_name:
@@ -368,13 +368,13 @@ class EditedRun:
             own=own,
         )
         if not own:
-            placement = Whereabouts(place="outside", by_name=True)
-            return plan_resume(Catalog([]), Situation(10**9, "another"), candidate, placement)
+            placement = CheckpointPlacement(place="outside", by_name=True)
+            return plan_resume(Catalog([]), StartContext(10**9, "another"), candidate, placement)
         listing = Listing([Entry(self.step, saved.head.save_id, saved.head)], set())
         status = {"state": "finished" if self.step == LAST_STEP else "stopped", "step": self.step}
-        situation = Situation(10**9, "another", statuses=(status,))
-        whereabouts = Whereabouts(place="inside", by_name=False)
-        return plan_resume(Catalog([listing]), situation, candidate, whereabouts)
+        context = StartContext(10**9, "another", statuses=(status,))
+        placement = CheckpointPlacement(place="inside", by_name=False)
+        return plan_resume(Catalog([listing]), context, candidate, placement)
 
     def start(self):
         wishes = self.edited()

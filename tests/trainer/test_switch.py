@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -15,23 +16,36 @@ WITH_A_BUFFER = """
 import torch
 
 class WithABuffer(Callback):
-    changes_training = False
+    changes_training = True
 
     def on_model(self, model):
+        self.model = model
         model.register_buffer("marker", torch.ones(2))
+        model.transformer.wte.weight.requires_grad_(False)
+
+    def after_step(self, step):
+        self.model.marker += 1
+        step.log("train/marker", self.model.marker[0].item())
+        step.log("train/frozen", int(not self.model.transformer.wte.weight.requires_grad))
+        if step.number == 1:
+            self.model.transformer.wte.weight.requires_grad_(True)
 """
 STAGES = [
     {"at": 2, "set": {"optimizer.learning_rate": 1e-3}},
     {"at": 6, "set": {"model.residual_dropout": 0.0}},
 ]
-BUFFERED = ["--save_folder=other", "--stages=[]", "--callbacks=[{name: from_the_page.WithABuffer}]"]
+BUFFERED = [
+    "--save_folder=other",
+    "--stages=[{at: 2, set: {model.residual_dropout: 0.0}}]",
+    "--callbacks=[{name: from_the_page.WithABuffer}]",
+]
 STARTS = {
     "first": ["--stop_at=7"],
     "resumed": [],
     "done": [],
     "refused": ["--model.d_model=64"],
     "buffered": [*BUFFERED, "--stop_at=1"],
-    "buffer_resumed": [*BUFFERED, "--stop_at=2"],
+    "buffer_resumed": [*BUFFERED, "--stop_at=3"],
     "buffer_lost": [*BUFFERED, "--callbacks=[{name: olmo_resume.EMA}]"],
 }
 
@@ -40,7 +54,10 @@ def each_start(folder, argv):
     """Print each trainer's step, and whether it has a model that the last did not."""
     sys.path.insert(0, str(folder))
 
+    configs = []
+
     def note(job, stepper):
+        configs.extend((each, deepcopy(each)) for each in (stepper.config, job.folder.config))
         module = stepper.engine.model.module
         print(f"trainer: {job.state.progress.step} {'kept' if hasattr(module, 'seen') else 'new'}")
         module.seen = True
@@ -49,6 +66,7 @@ def each_start(folder, argv):
     faults.poison(5, math.nan)
     for name, overrides in STARTS.items():
         print(f"== {name} {faults.main([*argv, *overrides])}", flush=True)
+    print("configs changed:", sum(config != before for config, before in configs))
     return 0
 
 
@@ -91,6 +109,15 @@ def test_a_start_that_is_done_or_refused_builds_no_trainer(lab):
 def test_a_buffer_that_a_callback_adds_is_resumed_and_never_dropped(lab):
     assert (lab.starts["buffer_resumed"][0], lab.starts["buffer_lost"][0]) == (0, 2), lab.output
     assert "marker is (2,) there and absent here" in lab.output
+
+
+def test_a_stage_keeps_what_became_of_all_that_on_model_did(lab):
+    found = [(row["train/marker"], row["train/frozen"]) for row in lab.rows("other")]
+    assert found == [(2, 1), (3, 0), (4, 0)]
+
+
+def test_no_list_or_mapping_in_a_config_changes_during_a_job(lab):
+    assert "configs changed: 0" in lab.output
 
 
 def test_the_pages_metric_goes_on_through_it_all(lab):

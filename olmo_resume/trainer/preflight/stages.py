@@ -19,9 +19,9 @@ from olmo_resume.distributed.world import World
 from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError, OlmoResumeError, UserError, machine_fault
+from olmo_resume.model.spec import Shapes
 from olmo_resume.trainer.preflight.model import try_model
 
-Shapes = dict[str, tuple[int, ...]]
 _REACHES_THE_MODEL = (*STAGED["engine"], "data.generate_attention_mask")
 
 
@@ -62,7 +62,7 @@ def check_later_layouts(first: StageConfig, engine: TransformerEngine) -> None:
 
 def refuse_failed_stages(trials: Sequence[StageTrial], engine: TransformerEngine) -> None:
     """`engine` is the run's own, whose weights each stage must be able to take over."""
-    shapes = _shapes_of(engine)
+    shapes = engine.spec.shapes.weights  # As in the trials, before any callback's `on_model`.
     for trial in trials:
         if trial.error:
             raise ConfigError(f"{trial.stage} cannot run with this model. {trial.error}")
@@ -106,13 +106,9 @@ def _run_a_pass(config: TrainConfig, world: World) -> Shapes:
         packed=bool(config.data.packing),
     )
     try_model(engine, blank)
-    return _shapes_of(engine)
+    return engine.spec.shapes.weights
 
 
 def _model_settings(config: TrainConfig) -> str:
     values = plain(config)
     return json.dumps([value_at(values, key) for key in _REACHES_THE_MODEL])
-
-
-def _shapes_of(engine: TransformerEngine) -> Shapes:
-    return {name: tuple(shard.shape) for name, shard in engine.weights.items()}
