@@ -122,6 +122,8 @@ def _check_expert_ranks(config: TrainConfig, ranks: int, replicas: int) -> None:
     fitting = " or ".join(map(str, nearest_divisors(math.gcd(moe.experts, width), degree)))
     if replicas > 1:
         where, or_else = f" in each of {replicas} replicas", "use fewer replicas"
+        if width == 1:  # As under DDP, where no setting counts them.
+            or_else = "shard the model, with fsdp and FULL_SHARD"
     else:
         step = math.lcm(degree, config.context_parallel)
         near = " or ".join(str(n) for n in (ranks // step * step, -(-ranks // step) * step) if n)

@@ -63,6 +63,7 @@ class NodeParts:
 
     arguments: tuple[str, ...]
     config: TrainConfig | None  # None for a script whose arguments are no config.
+    fitted_config: Callable[[tuple[int, ...]], TrainConfig | None]  # To each node's ranks.
     endpoint: Endpoint
     policy: Policy
     membership: Membership
@@ -195,12 +196,22 @@ class NodeAgent(SimpleElasticAgent):
             for local in range(spec.local_world_size)
         ]
 
+    def _config_under(self, order: Order) -> TrainConfig | None:
+        """A layout that never fitted is a mistake, which the first attempt's ranks refuse."""
+        parts = self._parts
+        if not order.attempt:
+            return parts.config
+        config = parts.fitted_config(tuple(node.ranks for node in order.active))
+        if config and config != parts.config and parts.hosts:
+            log.warning("To fit these nodes, expert_parallel is %d.", config.expert_parallel)
+        return config
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         parts, order = self._parts, self._attempts.order
         current = Attempt(
             number=order.attempt,
             arguments=parts.arguments,
-            config=parts.config,
+            config=self._config_under(order),
             holders=Holders(
                 active=tuple(Holder(n.name, n.address, n.port) for n in order.active),
                 idle=tuple(Holder(n.name, n.address, n.port) for n in order.idle),

@@ -70,9 +70,20 @@ class Coordinator:
     """Runs in the agent that hosts the job's store. `update` moves `order` on."""
 
     def __init__(
-        self, host: Node, policy: Policy, busy: Busy, *, keeps_shape: bool, now: float
+        self,
+        host: Node,
+        policy: Policy,
+        busy: Busy,
+        *,
+        busy_when_fitted: Busy | None = None,
+        keeps_shape: bool,
+        now: float,
     ) -> None:
-        """With `keeps_shape`, the run's bits depend on its ranks, so all attempts have the same."""
+        """With `keeps_shape`, the run's bits depend on its ranks, so all attempts have the same.
+
+        `busy_when_fitted` is for a job that has lost so many nodes that its layout must yield.
+        """
+        self._busy_when_fitted = busy_when_fitted or busy
         self.order = Order()
         self._host, self._policy, self._busy, self._keeps_shape = host, policy, busy, keeps_shape
         self._since = self._now = now  # Of the present phase; of this update.
@@ -152,12 +163,13 @@ class Coordinator:
     def _choose(self, available: Sequence[Node]) -> tuple[Node, ...]:
         """The most of them that the layout can use."""
         lineup = tuple(line_up(self.order.active, available, self._host))
-        for count in range(min(len(lineup), self._policy.max_nodes), 0, -1):
-            shape = _shape(lineup[:count])
-            if self._keeps_shape and self._widest and shape != _shape(self._widest):
-                continue
-            if self._busy(shape) is not None:
-                return lineup[:count]
+        for busy in (self._busy, self._busy_when_fitted) if self._widest else (self._busy,):
+            for count in range(min(len(lineup), self._policy.max_nodes), 0, -1):
+                shape = _shape(lineup[:count])
+                if self._keeps_shape and self._widest and shape != _shape(self._widest):
+                    continue
+                if busy(shape) is not None:
+                    return lineup[:count]
         return ()
 
     def _outcomes(self) -> dict[Node, Outcome]:
@@ -348,7 +360,9 @@ class Coordinator:
         if not chosen:
             needs = "determinism: fixed" if self._keeps_shape else "the run's layout"
             return f"Too few nodes remain: {len(available)}, which {needs} cannot use."
-        idle, widest_idle = (1 - (self._busy(_shape(n)) or 0) for n in (chosen, self._widest))
+        idle, widest_idle = (
+            1 - (self._busy_when_fitted(_shape(n)) or 0) for n in (chosen, self._widest)
+        )
         if _ranks(chosen) < _ranks(self._widest) and idle > max(policy.max_idle, widest_idle):
             return (
                 f"The {_count(_ranks(chosen), 'rank')} that remain would be idle for {idle:.0%} "

@@ -1,6 +1,6 @@
 """The named losses that a model adds to its cross-entropy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -17,10 +17,13 @@ class NamedLosses:
     """Those of one forward pass, each summed in the order of its calls."""
 
     on_add: Callable[[Tensor], None]
+    only: Collection[str] | None = None  # The names that count, if not all do.
     values: dict[str, Tensor] = field(default_factory=dict)  # Detached, and with no weight.
     weighted: Tensor | float = 0.0
 
     def add(self, name: str, value: Tensor, weight: float) -> None:
+        if self.only is not None and name not in self.only:
+            return
         if not isinstance(name, str) or not name or name in _TAKEN:
             raise UserError(f"The model cannot name a loss {name!r}. Choose another name.")
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -44,9 +47,11 @@ _collecting: list[NamedLosses] = []
 
 
 @contextmanager
-def collecting(on_add: Callable[[Tensor], None]) -> Iterator[NamedLosses]:
+def collecting(
+    on_add: Callable[[Tensor], None], only: Collection[str] | None = None
+) -> Iterator[NamedLosses]:
     """Around the forward pass alone, so that a recomputation adds nothing."""
-    _collecting.append(NamedLosses(on_add))
+    _collecting.append(NamedLosses(on_add, only))
     try:
         yield _collecting[-1]
     finally:

@@ -5,7 +5,7 @@ from torch import nn
 from olmo_resume.config import ModelConfig
 from olmo_resume.config.roles import Role, role_by_name
 from olmo_resume.model.block import Block
-from olmo_resume.model.experts.block import ExpertBlock
+from olmo_resume.model.experts.layer import Experts
 from olmo_resume.model.transformer import Transformer
 
 
@@ -49,12 +49,10 @@ def _splits(model: nn.Module, config: ModelConfig) -> dict[int, tuple[int, ...]]
     for block in model.modules():
         if isinstance(block, Transformer):  # A fork may have built it from other settings.
             config = block.config
+        if isinstance(block, Experts):
+            found |= _splits_by_expert(block, config)
         if not isinstance(block, Block):
             continue
-        if isinstance(block, ExpertBlock):  # Each expert's matrices are its own.
-            up, down, count = block.experts.ff_proj, block.experts.ff_out, block.experts.count
-            found[id(up.weight)] = (_halves(up.shape[0], config) or up.shape[:1]) * count
-            found[id(down.weight)] = down.shape[:1] * count
         gated = _halves(block.mlp_width, config)
         for name, heights in (("att_proj", tuple(block.widths)), ("ff_proj", gated)):
             # A fork may have wrapped the layer, or put one of another size in its place.
@@ -62,6 +60,18 @@ def _splits(model: nn.Module, config: ModelConfig) -> dict[int, tuple[int, ...]]
                 if weight.shape == (sum(heights), config.d_model):
                     found[id(weight)] = heights
     return found
+
+
+def _splits_by_expert(experts: Experts, config: ModelConfig) -> dict[int, tuple[int, ...]]:
+    """Each expert's matrices are its own. A fork may have parametrized the stacks."""
+    up, down = experts.stacks
+    heights = {up: _halves(up.shape[0], config) or up.shape[:1], down: down.shape[:1]}
+    return {
+        id(weight): of_one * experts.count
+        for stack, of_one in heights.items()
+        for weight in stack.parameters()
+        if weight.shape == (experts.count * stack.shape[0], stack.shape[1])
+    }
 
 
 def _halves(width: int, config: ModelConfig) -> tuple[int, ...]:

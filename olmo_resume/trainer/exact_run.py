@@ -36,6 +36,9 @@ from olmo_resume.errors import CheckpointError, TrainingError, UserError
 from olmo_resume.kernels import selection
 from olmo_resume.launch.process import borrowed_process
 from olmo_resume.launch.stopping import StopWatcher
+from olmo_resume.model.experts.block import BALANCE_LOSS, Z_LOSS
+from olmo_resume.model.experts.mixture import ExpertBlocks
+from olmo_resume.model.named_losses import collecting
 from olmo_resume.optim.user_optimizers import UserOptimizers
 from olmo_resume.progress import Progress
 from olmo_resume.resume.folder.run_folder import locked
@@ -167,6 +170,7 @@ class ExactRun:
                 "ExactRun.shard needs initialized fp32 parameters of one dimension or more. "
                 "For lower precision, use torch.autocast in the loss function."
             )
+        self._experts = ExpertBlocks(model)
         sharded = ShardedModel(model, units, self._world, Layout())
         self._sharded = Engine(sharded, self._data["seed"], self._promise)
         self._sharded.seed_generators(0)
@@ -230,6 +234,7 @@ class ExactRun:
         """Set `.grad` for the next global batch, and count the step.
 
         `loss_of` takes a microbatch's instance numbers, and returns the sum of their losses.
+        The built-in model's routers add their own, and their biases move here.
         """
         engine, size = self._engine, self._batch_size
         start = self._progress.aligned(size, self._data["instances"])
@@ -238,9 +243,14 @@ class ExactRun:
 
         def loss(index: int | None) -> tuple[Tensor, Tensor]:
             key = "loss", self._data["seed"], start.epoch, start.position, index or 0
-            with randomness.python_and_numpy_keyed(*key):
-                total = loss_of(microbatches[index or 0])
-            return total * (0.0 if index is None else 1 / size), total.detach()
+            instances = microbatches[index or 0]
+            with (
+                randomness.python_and_numpy_keyed(*key),
+                collecting(engine.model.gather_for, only=(BALANCE_LOSS, Z_LOSS)) as routers,
+            ):
+                total = loss_of(instances)
+            objective = total + len(instances) * routers.weighted
+            return objective * (0.0 if index is None else 1 / size), total.detach()
 
         def vote() -> list[int]:
             self._watcher.note_step()
@@ -256,6 +266,7 @@ class ExactRun:
             raise TrainingError(f"Step {self.step + 1} has loss {mean} and gradient norm {norm}.")
         if max_grad_norm is not None:
             engine.scale_gradients(clip_factor(norm, max_grad_norm))
+        self._experts.move_biases(sums.named_counts)
         self._progress = start.after_step(size, 0)
         return StepResult(mean, norm, indices, any(sums.counts), sums.named_counts)
 

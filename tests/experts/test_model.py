@@ -19,6 +19,7 @@ from olmo_resume.model.experts.products import (
     Groups,
     Products,
     check_grouped,
+    suits_grouped,
 )
 from olmo_resume.model.experts.router import Router
 from olmo_resume.model.masks import real_tokens_of
@@ -131,6 +132,14 @@ def test_the_check_at_start_finds_a_kernel_that_is_wrong_or_heeds_other_groups()
         check_grouped((64, 32), CPU, torch.float32, Products(heeding, PLAIN.contract))
     with pytest.raises(Mismatch, match="off by"):
         check_grouped((64, 32), CPU, torch.float32, Products(PLAIN.multiply, unwritten))
+
+
+def test_a_gpu_gets_the_grouped_product_only_within_the_limits_of_its_kernel():
+    gpu, low = torch.device("cuda"), torch.bfloat16
+    assert suits_grouped(1023, (64, 8), gpu, low) and suits_grouped(1024, (64, 32), CPU, low)
+    assert not suits_grouped(1024, (64, 8), gpu, low)
+    assert not suits_grouped(8, (64, 12), gpu, low)
+    assert not suits_grouped(8, (64, 8), gpu, torch.float16)
 
 
 def test_shapes_roles_and_flops_count_each_expert_by_itself():

@@ -240,7 +240,10 @@ class _Scorer:
         for number, evaluator in enumerate(self.evaluators):
             check_documents(engine, evaluator.blank(), f"evaluators.{number}.data")
         with engine.evaluating():
-            return evaluate(self.evaluators, engine.forward, engine.world) or {}
+            scores = evaluate(
+                self.evaluators, engine.forward, engine.world, idle=engine.model.blank
+            )
+        return scores or {}
 
     def _doubts(self, source: Source) -> Iterator[str]:
         """Raises if the scores would mean nothing."""

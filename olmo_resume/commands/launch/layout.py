@@ -1,5 +1,6 @@
 """Which sets of nodes a config can train on."""
 
+from dataclasses import replace
 from functools import cache
 from typing import Any, cast
 
@@ -35,6 +36,19 @@ def busy_share(config: TrainConfig | None) -> Busy:
             return None
 
     return busy
+
+
+def fitted_to(config: TrainConfig | None, ranks_per_node: tuple[int, ...]) -> TrainConfig | None:
+    """With `expert_parallel` lowered as far as these nodes need, which changes no bit."""
+    if config is None or config.expert_parallel == 1:
+        return config
+    degree = config.expert_parallel
+    lowered = (replace(config, expert_parallel=n) for n in range(degree, 0, -1) if degree % n == 0)
+    return next((each for each in lowered if busy_share(each)(ranks_per_node)), config)
+
+
+def busy_share_when_fitted(config: TrainConfig | None) -> Busy:
+    return cache(lambda nodes: busy_share(fitted_to(config, nodes))(nodes))
 
 
 def _busy_in(config: TrainConfig, world: World) -> float:

@@ -172,7 +172,7 @@ def _join(
     import torch.distributed as dist
 
     from olmo_resume.checkpoint.memory.server import SnapshotServer
-    from olmo_resume.commands.launch.layout import busy_share
+    from olmo_resume.commands.launch.layout import busy_share, busy_share_when_fitted, fitted_to
     from olmo_resume.launch.agent import NodeAgent, NodeParts
     from olmo_resume.launch.coordinator import Coordinator
     from olmo_resume.launch.rendezvous import (
@@ -199,8 +199,14 @@ def _join(
         if hosts:
             keep_showing_life()
             fixed = config is not None and config.determinism == "fixed"
-            busy = busy_share(config)
-            coordinator = Coordinator(node, policy, busy, keeps_shape=fixed, now=time.time())
+            coordinator = Coordinator(
+                node,
+                policy,
+                busy_share(config),
+                busy_when_fitted=busy_share_when_fitted(config),
+                keeps_shape=fixed,
+                now=time.time(),
+            )
             host = Host(store, endpoint, policy, coordinator)
         report = Report(node, left_out=left_out(config.save_folder) if config else {})
         membership = Membership(store, report, policy, host)
@@ -212,6 +218,7 @@ def _join(
     parts = NodeParts(
         arguments=options.arguments,
         config=config,
+        fitted_config=partial(fitted_to, config),
         endpoint=endpoint,
         policy=policy,
         membership=membership,

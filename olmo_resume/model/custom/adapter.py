@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from olmo_resume.config import TrainConfig
 from olmo_resume.errors import ConfigError
 from olmo_resume.model.custom import splitting, units
+from olmo_resume.model.custom.balancing import BalancingLoss
 from olmo_resume.model.custom.build import build_custom
 from olmo_resume.model.custom.huggingface import FROM_TRANSFORMERS, Wrapped, find_wrapped
 from olmo_resume.model.custom.origins import origins_in
@@ -54,12 +55,7 @@ class ModuleSpec(ModelSpec):
         if not self.layers:
             log.info("No layers were found in the model, so each rank gathers it whole in a pass.")
         units.recompute(self.layers, config.activation_checkpointing)
-        if config.expert_parallel > 1 and not self.expert_layers:
-            raise ConfigError(
-                f"expert_parallel spreads the built-in model's experts, and the model of "
-                f"{self.name} has none of those. Build it with build_transformer, or set "
-                "expert_parallel to 1."
-            )
+        self._check_experts()
         self._has_built_in_head = _has_built_in_head(self.module)
         if config.fused_loss and not self._has_built_in_head:
             raise ConfigError(
@@ -80,8 +76,29 @@ class ModuleSpec(ModelSpec):
         )
         self._arguments = self._read_signature()
         self._finish: Any = None
+        self._balancing = BalancingLoss(module)
         # Before FSDP2's hook, which must find the loss among the outputs.
         self.module.register_forward_hook(lambda _, __, out: self._finish and self._finish(out))
+
+    def _check_experts(self) -> None:
+        spreads = self.config.expert_parallel > 1
+        if spreads and not self.expert_layers:
+            raise ConfigError(
+                f"expert_parallel spreads the built-in model's experts, and the model of "
+                f"{self.name} has none of those. Build it with build_transformer, or set "
+                "expert_parallel to 1."
+            )
+        if spreads and not all(each.can_spread for each in self.expert_layers):
+            raise ConfigError(
+                f"expert_parallel spreads the experts' two weights alone, and {self.name} has "
+                "added to them or parametrized them. Put what it adds in a module around "
+                "block.experts, or set expert_parallel to 1."
+            )
+        if self.config.model.moe and self.name == FROM_TRANSFORMERS:
+            raise ConfigError(
+                "model.moe is for the built-in model, and from_transformers would ignore it. Set "
+                "it to null, and give that model's own settings in model.custom.args."
+            )
 
     @property
     def record(self) -> dict[str, Any]:
@@ -155,7 +172,8 @@ class ModuleSpec(ModelSpec):
             given["use_cache"] = False
         self._finish = partial(self._read_output, input_ids.shape, labels, loss)
         try:
-            return self.module(input_ids, **given)
+            with self._balancing.over(masks.get("unpadded")):
+                return self.module(input_ids, **given)
         finally:
             self._finish = None
 
@@ -197,8 +215,7 @@ class ModuleSpec(ModelSpec):
             for name, value in (getattr(output, "losses", None) or {}).items():
                 add_loss(name, value)
             if isinstance(auxiliary := getattr(output, "aux_loss", None), Tensor):
-                theirs = getattr(self.module, "config", None)  # As `transformers` has them.
-                add_loss("AuxLoss", auxiliary, getattr(theirs, "router_aux_loss_coef", 1.0))
+                add_loss("AuxLoss", auxiliary, self._balancing.weight_of(auxiliary))
             if labels is None:
                 return logits
             return losses_from_logits(logits, labels, loss or LossSettings())

@@ -40,6 +40,16 @@ class Experts(nn.Module):
         self.products = PLAIN  # Until the engine has checked the grouped ones.
         self.spread: SpreadLayer | None = None  # Under expert parallelism, sharding sets it.
 
+    @property
+    def stacks(self) -> tuple[Stack, Stack]:
+        return self.ff_proj, self.ff_out
+
+    @property
+    def can_spread(self) -> bool:
+        """Whether it holds just its two weights. Other ranks would run nothing that a fork adds."""
+        names = {name for name, _ in self.named_parameters()}
+        return names == {"ff_proj.weight", "ff_out.weight"} and len(list(self.modules())) == 3
+
     @torch.compiler.disable  # The shapes inside depend on the tokens.
     def forward(self, x: Tensor, choices: Tensor, meanwhile: Callable[[], T]) -> tuple[Tensor, T]:
         """Each token's results, as [token, choice, width], and what `meanwhile` returns.
@@ -63,7 +73,7 @@ class Experts(nn.Module):
         return _Select.apply(results, places, order).unflatten(0, choices.shape), other
 
     def _run(self, rows: Tensor, counts: Tensor, in_flight: list[Background]) -> Tensor:
-        stacks = self.ff_proj, self.ff_out
+        stacks = self.stacks
         if self.spread is None:
             mlp = GroupedMLP(self.products, self.activation, Groups(counts[None], len(rows)))
             up, down = (each.matrices(each.weight.to(rows.dtype)) for each in stacks)
@@ -162,4 +172,4 @@ class _OnTheirRanks(torch.autograd.Function):
 def _served_matrices(experts: Experts, dtype: torch.dtype) -> list[Tensor]:
     assert experts.spread is not None
     rows = experts.spread.served_rows(dtype)
-    return [stack.matrices(rows[stack]) for stack in (experts.ff_proj, experts.ff_out)]
+    return [stack.matrices(rows[stack]) for stack in experts.stacks]

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from olmo_resume.errors import ConfigError
 from olmo_resume.model.experts.block import ExpertBlock
+from olmo_resume.model.experts.layer import Experts
 from olmo_resume.model.experts.products import GROUPED, PLAIN, check_grouped, suits_grouped
+from olmo_resume.model.experts.router import Router
 
 GROUPED_KERNEL = "grouped_experts"
 _MOST_STEPS_BETWEEN_TABLES = 100
@@ -21,20 +24,47 @@ class ExpertBlocks:
 
     def __init__(self, model: nn.Module) -> None:
         self._blocks = {n: b for n, b in model.named_modules() if isinstance(b, ExpertBlock)}
+        self.layers = [each for each in model.modules() if isinstance(each, Experts)]
+        self._routers = {  # By their names. A fork may have wrapped one, or put its own there.
+            name: (router, block)
+            for prefix, block in self._blocks.items()
+            for name, router in block.named_modules(prefix=prefix)
+            if isinstance(router, Router)
+        }
         self._first_biases = {name: bias.clone() for name, bias in self.biases.items()}
-        self.layers = [block.experts for block in self._blocks.values()]
+        self._check_routers()
+        self._count_copies_apart()
+
+    def _check_routers(self) -> None:
+        with_a_router = {block for _, block in self._routers.values()}
+        for name, block in self._blocks.items():
+            if block.settings.bias_rate and block not in with_a_router:
+                raise ConfigError(
+                    f"model.moe.bias_rate moves the built-in router's bias, and {name} has another "
+                    "router. Wrap the built-in one, or set bias_rate to 0."
+                )
+
+    def _count_copies_apart(self) -> None:
+        """A fork's copy of a block has the same layer number, but a load of its own."""
+        taken = set()
+        for name, block in self._blocks.items():
+            if block.load_name in taken:
+                block.load_name = f"moe/load/{name}"
+            taken.add(block.load_name)
 
     @property
     def biases(self) -> dict[str, Tensor]:
-        return {f"{name}.router.bias": block.router.bias for name, block in self._blocks.items()}
+        return {f"{name}.bias": router.bias for name, (router, _) in self._routers.items()}
 
     @property
     def unused_parameters(self) -> int:
         """How many belong to experts that a token does not choose."""
         return sum(
-            weight.numel() // block.router.experts * (block.router.experts - block.router.top_k)
+            stack.weight.numel() // layer.count * (layer.count - block.settings.top_k)
             for block in self._blocks.values()
-            for weight in block.experts.parameters()
+            for layer in block.modules()
+            if isinstance(layer, Experts)
+            for stack in layer.stacks
         )
 
     def reset_biases(self) -> None:
@@ -42,12 +72,12 @@ class ExpertBlocks:
             bias.copy_(self._first_biases[name])
 
     def move_biases(self, counts: Mapping[str, Tensor]) -> None:
-        for block in self._blocks.values():
+        for router, block in self._routers.values():
             if block.settings.bias_rate and block.training and block.load_name in counts:
-                block.router.move_bias(counts[block.load_name].numpy(), block.settings.bias_rate)
+                router.move_bias(counts[block.load_name].numpy(), block.settings.bias_rate)
 
     def metrics(self, step: int, counts: Mapping[str, Tensor]) -> dict[str, Any]:
-        names = dict.fromkeys(block.load_name for block in self._blocks.values())
+        names = (block.load_name for block in self._blocks.values())
         loads = [counts[name].numpy() for name in names if name in counts]
         if not loads:
             return {}
@@ -64,7 +94,7 @@ class ExpertBlocks:
         found = []
         for name, block in self._blocks.items():
             if block.load_name in counts and (load := counts[block.load_name].numpy()).any():
-                top_k = block.router.top_k
+                top_k = block.settings.top_k
                 share, even = top_k * load.max() / load.sum(), top_k / len(load)
                 if even < 1 and share - even >= _COLLAPSED * (1 - even):
                     found.append((share, name, int(load.argmax()), even))
@@ -80,8 +110,9 @@ class ExpertBlocks:
     def kernel_checks(
         self, device: torch.device, dtype: torch.dtype
     ) -> dict[str, Callable[[], None]]:
-        shapes = {stack.shape for each in self.layers for stack in (each.ff_proj, each.ff_out)}
-        if not shapes or not all(suits_grouped(shape, device, dtype) for shape in shapes):
+        shapes = {stack.shape for each in self.layers for stack in each.stacks}
+        experts = max((each.count for each in self.layers), default=0)
+        if not shapes or not all(suits_grouped(experts, shape, device, dtype) for shape in shapes):
             return {}
         return {GROUPED_KERNEL: partial(_check_all, sorted(shapes), device, dtype)}
 

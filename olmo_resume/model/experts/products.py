@@ -22,6 +22,7 @@ from olmo_resume.model.activations import ACTIVATIONS, GRADIENTS
 # MKL and cuBLAS choose kernels by their operands' addresses, up to these multiples of bytes.
 _ALIGNMENT = {"cpu": 64, "cuda": 256}
 _GROUPED_ALIGNMENT = {"cpu": 64, "cuda": 16}  # On a CPU, `grouped_mm` calls MKL for each group.
+_MOST_GROUPS_ON_A_GPU = 1023  # One block of threads lays out the kernel's groups.
 _CPU_VECTOR_LOOP = 64  # The most elements that one turn of an elementwise loop takes.
 
 
@@ -151,10 +152,14 @@ class GroupedMLP:
         return torch.cat([function(*part) for part in parts])
 
 
-def suits_grouped(widths: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> bool:
-    """On a GPU, torch has a grouped kernel only for bf16."""
-    aligned = all(width * dtype.itemsize % _GROUPED_ALIGNMENT[device.type] == 0 for width in widths)
-    return aligned and (device.type == "cpu" or dtype == torch.bfloat16)
+def suits_grouped(
+    experts: int, widths: tuple[int, ...], device: torch.device, dtype: torch.dtype
+) -> bool:
+    """On a GPU, torch has a grouped kernel only for bf16. In every layout, the product for the
+    weights' gradients has as many groups as there are experts."""
+    if device.type != "cpu" and (dtype != torch.bfloat16 or experts > _MOST_GROUPS_ON_A_GPU):
+        return False
+    return all(width * dtype.itemsize % _GROUPED_ALIGNMENT[device.type] == 0 for width in widths)
 
 
 # Kernels choose their tiles by the mean size of a group, and have special cases for a few rows.

@@ -143,7 +143,14 @@ class Evaluation(Callback):
         for label, weights in {"": {}, **self.users.weights_to_evaluate()}.items():
             tally = tallies.setdefault(label, Tally())
             with swapped_in(engine.model.parameters, weights), engine.evaluating():
-                found = evaluate(self.evaluators, engine.forward, engine.world, should_stop, tally)
+                found = evaluate(
+                    self.evaluators,
+                    engine.forward,
+                    engine.world,
+                    should_stop,
+                    tally,
+                    idle=engine.model.blank,
+                )
             if found is None:
                 return None
             prefix = f"eval/{label}/" if label else "eval/"

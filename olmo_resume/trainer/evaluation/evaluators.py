@@ -7,6 +7,7 @@ in the list's order, so no instance is counted twice and no sum changes its orde
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Protocol
@@ -182,14 +183,17 @@ def evaluate(
     world: World,
     should_stop: Callable[[], bool | None] = lambda: False,
     tally: Tally | None = None,
+    *,
+    idle: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> dict[str, float] | None:
     """Collective. Every rank calls `forward` equally often, and gets the same metrics.
 
     None means that `should_stop`, which is asked after each round, cut it short at `tally`.
+    A rank that has no batch left runs a blank, inside `idle`.
     """
     tally = tally or Tally()
     for evaluator in evaluators[tally.finished :]:
-        scores = _score_own_batches(evaluator, len(tally.scores), forward, world, should_stop)
+        scores = _score_own_batches(evaluator, len(tally.scores), forward, world, should_stop, idle)
         for others in world.gather(scores):
             scores |= others
         tally.scores += [scores[number] for number in sorted(scores)]
@@ -208,6 +212,7 @@ def _score_own_batches(
     forward: Callable[[Batch], Tensor],
     world: World,
     should_stop: Callable[[], bool | None],
+    idle: Callable[[], AbstractContextManager[None]],
 ) -> dict[int, Any]:
     scores, error, reader = {}, None, ThreadPool(1)
 
@@ -224,7 +229,8 @@ def _score_own_batches(
                 batch, error = None, met
             coming = reader.submit(read, number + world.size)
             if batch is None:
-                forward(evaluator.blank().to(world.device))
+                with idle():
+                    forward(evaluator.blank().to(world.device))
             else:
                 batch = batch.to(world.device)
                 scores[number] = evaluator.score(number, batch, forward(batch))

@@ -115,7 +115,7 @@ def _try_passes(engine: TransformerEngine, blank: Batch) -> None:
     first, on the blank, may fill caches."""
     model, promise = engine.model, engine.promise
     watch = BufferWatch(model, promise)
-    with refusing_ungathered(model.module):
+    with refusing_ungathered(model.module), model.blank():
         engine.try_batch(blank)
     batch, losses, states = _filled(blank, engine.config.model.vocab_size), [], []
     for _ in range(2):
