@@ -36,12 +36,15 @@ def test_a_sound_trainer_passes_from_a_checkpoint_and_nothing_of_the_users_is_to
     assert code == 0, table
     report = json.loads((lab / "report.json").read_text())
     assert report["steps"] == {"first": 8, "last": 11}
-    assert [trial["resumed_from"] for trial in report["trials"]] == [[8, 9], [9], [8, 9]]
+    resumed = [trial["resumed_from"] for trial in report["trials"]]
+    assert resumed.pop(3) in ([7], [8], [9]) and resumed == [[8, 9], [9], [8, 9], [9]]
     same = dict.fromkeys(QUANTITIES, "identical")
     assert [t["quantities"] for t in report["trials"]] == [
         same,
         same,
         same | {"RNG": "not promised"},
+        same | {"RNG": "not promised"},
+        same,
     ]
     assert all(
         text in table.out for text in [*QUANTITIES, report["environment"]["torch"], "PASSED"]
@@ -113,7 +116,7 @@ def test_a_lost_generator_and_a_crash_fail_with_their_causes(lab, monkeypatch, c
     monkeypatch.setattr("olmo_resume.commands.verify.runs.verify", partial(verify, work=_faulty))
     assert cli(["verify", str(lab.config), "--steps=4", "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
-    causes = [trial["difference"]["cause"] for trial in report["trials"]]
+    causes = [trial["difference"]["cause"] for trial in report["trials"][:3]]
     assert causes == ["randomness", "randomness", "failure"] and report["cause"] == "randomness"
     table = "\n".join(describe(report))
     assert "DIFFERS" in table and "RuntimeError: planted" in table and "FAILED" in table
@@ -131,7 +134,8 @@ def test_a_run_is_judged_by_the_promise_in_force(lab, setting):
     assert report["determinism"] == promise
     assert report["passed"], report
     same_ranks = "exact" if promise == "fixed" else "rounding"
-    assert [trial["promise"] for trial in report["trials"]] == [same_ranks, same_ranks, "rounding"]
+    ran = [trial["promise"] for trial in report["trials"] if trial["passed"]]
+    assert ran == [same_ranks, same_ranks, "rounding"]
     assert promise == "off" or report["trials"][2]["quantities"]["weights"] == "not promised"
 
 
@@ -139,4 +143,4 @@ def test_a_run_is_judged_by_the_promise_in_force(lab, setting):
 def test_a_config_for_a_single_device_is_verified_on_one(lab):
     report = verify(lab.config, ["--distributed_strategy=single"], steps=4)
     assert report["ranks"] == 1
-    assert [trial["passed"] for trial in report["trials"]] == [True, True, None]
+    assert [trial["passed"] for trial in report["trials"]] == [True, True, None, None, None]

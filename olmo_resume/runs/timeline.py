@@ -83,6 +83,9 @@ class Event(Struct):
     abandoned: str | None = None
     skip: list[int] | None = None
     batches: list[int] | None = None
+    noticed: float | None = None
+    seconds: float | None = None
+    steps: int | None = None
     state: str | None = None
     reason: str | None = None
     stage: int | None = None

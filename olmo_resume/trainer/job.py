@@ -28,6 +28,7 @@ from olmo_resume.trainer.callbacks.custom import UserCallbacks
 from olmo_resume.trainer.callbacks.profiling import Profiler
 from olmo_resume.trainer.callbacks.saved import SavedCallbacks
 from olmo_resume.trainer.callbacks.speed import Stopwatch
+from olmo_resume.trainer.callbacks.training_time import TrainingTime
 from olmo_resume.trainer.data.files import DataFiles, chat_files_of
 from olmo_resume.trainer.preflight.ranks import check_ranks_agree
 from olmo_resume.trainer.recovery import RecoveryLog
@@ -140,6 +141,8 @@ class Job:
         world, found = self.world, list[Callback]()
         if launched := attempt.current():
             found.append(RecoveryLog(self, launched))
+        if self.recorder.keeps_folder:
+            found.append(TrainingTime(Path(config.save_folder), lambda: self.state.run_id))
         if world.rank == 0:
             found.append(Profiler(config, lambda: self.trainer.engine.model.module))
         if config.compile is not None or world.device.type == "cuda":

@@ -180,6 +180,8 @@ class _Supervisor:
                 )
                 if not ahead or self._step < ahead.step or (ending and ending.reason != STOP_AT):
                     return ending
+                reason = "the run's settings change here"
+                self._recorder.event("stop", self._step, state="stopped", reason=reason)
                 ahead = None
             except ChangeIsAhead as found:
                 if ahead:

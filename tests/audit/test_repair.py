@@ -1,13 +1,16 @@
 """Real jobs with a wrong rank, against the run on sound hardware."""
 
+import itertools
 import json
 import signal
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 
 from olmo_resume import Callback
 from olmo_resume.checkpoint.layout import local_steps
+from olmo_resume.commands.main import main
 from olmo_resume.launch.left_out import left_out
 from tests.audit.wrong import entry
 from tests.launch.nodes import Nodes
@@ -62,6 +65,7 @@ def test_the_last_step_is_audited_and_two_ranks_are_both_suspects(lab):
     assert list(local_steps(lab / "last")) == [0]
 
 
+@pytest.mark.slow
 def test_a_rollback_that_a_wrong_rank_would_cause_is_never_made(lab):
     flags = "--spikes.action=rollback", "--audit.interval=auto"
     fault = wrong(ranks=[2], step=4, factor=1e300)
@@ -90,6 +94,7 @@ def test_a_change_of_settings_among_the_spoiled_steps_is_repeated_at_its_step(la
     assert exact_rows(lab / "repeated") == expected and failed_checks(lab, "repeated") == []
 
 
+@pytest.mark.slow
 def test_a_resume_on_a_wrong_rank_names_it_and_blames_no_code(lab):
     lab.train("moved", "--stop_at=3", ranks=1)
     lab.resume("moved", wrong(ranks=[0]), ranks=3, exit_code=1)
@@ -97,6 +102,7 @@ def test_a_resume_on_a_wrong_rank_names_it_and_blames_no_code(lab):
     assert list(local_steps(lab / "moved")) == [0, 2, 3]
 
 
+@pytest.mark.slow
 def test_steps_that_a_node_spoiled_before_it_went_are_trained_again(lab):
     """The job is killed between audits, and the next one has other nodes."""
     killed = {"work": partial(faults.killed_after, 9), "exit_code": -signal.SIGKILL}
@@ -108,7 +114,7 @@ def test_steps_that_a_node_spoiled_before_it_went_are_trained_again(lab):
     assert failed_checks(lab, "gone") == []
 
 
-def test_under_launch_the_node_is_left_out_and_the_job_goes_on(lab):
+def test_under_launch_the_node_is_left_out_and_the_job_goes_on(lab, capsys):
     """It hosts the rendezvous. The run has no checkpoint from before its first audit."""
     flags = "--nnodes=2:3", "--recovery.interval=1", "--no_pre_train_checkpoint"
     with Nodes(lab, "launched", *flags, wrong(nodes=["a"], step=7)) as nodes:
@@ -118,6 +124,35 @@ def test_under_launch_the_node_is_left_out_and_the_job_goes_on(lab):
     assert [(e["kind"], e["ranks"]) for e in nodes.events("recovery")] == [("node left out", 2)]
     assert list(left_out(nodes.run)) == ["a"]
     assert_same_run(lab / "sound", nodes.run)
+
+    assert main(["status", str(nodes.run), "--json"]) == 0
+    status, rows = json.loads(capsys.readouterr().out), lab.rows("launched")
+    assert [(each["kind"], each["steps"]) for each in status["failures"]] == [("wrong rank", 6)]
+    trained = sum(row["throughput/step_seconds"] for row in rows)
+    elapsed = rows[-1]["throughput/time"] - nodes.events("start")[0]["time"]
+    assert status["training_share"] == pytest.approx(trained / elapsed)
+
+
+class Drifts(Callback):
+    """Ranks that have run different numbers of microbatches differ, though all are sound."""
+
+    changes_training = False
+
+    def on_model(self, model):
+        calls = itertools.count()
+
+        def drift(module, inputs, output):
+            return output * (1 + 0.01 * next(calls))
+
+        model.transformer.ln_f.register_forward_hook(drift)
+        if dist.get_rank() == 2:
+            next(calls)
+
+
+@pytest.mark.slow
+def test_code_that_does_not_repeat_itself_gets_no_rank_accused(lab):
+    lab.train("drifting", f"--callbacks=[{{name: {__name__}.Drifts}}]", "--stop_at=1", ranks=3)
+    assert audits(lab, "drifting") == [(1, "not repeatable", None)]
 
 
 class CountsPasses(Callback):

@@ -53,12 +53,12 @@ def die_at(operation, arguments):
     return main(arguments)
 
 
-def test_kills_in_a_save_leave_the_only_checkpoint_whole(lab):
+def test_kills_in_a_save_leave_the_last_checkpoint_whole(lab):
     options = ("--try_load_latest_save", "--save_num_checkpoints_to_keep=1")
     for operation in ("open", "rename"):
         job = lab.start("killed", *options, work=partial(die_at, operation))
         assert job.wait(200)[0] == -signal.SIGKILL
-        assert list(local_steps(lab / "killed")) == [2]
+        assert list(local_steps(lab / "killed")) == [0, 2]  # No audit has followed step 2.
     assert "killed/step2" in lab.train("killed", *options)
     assert_same_run(lab / "straight", lab / "killed")
 

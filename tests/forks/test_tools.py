@@ -112,7 +112,7 @@ def test_verify_names_a_hook_that_counts_an_idle_ranks_blank(lab):
     report = verify(
         lab.config, ["--model.custom=null", hook, "--global_train_batch_size=6"], steps=4
     )
-    assert [trial["passed"] for trial in report["trials"]] == [True, True, False]
+    assert [trial["passed"] for trial in report["trials"][:3]] == [True, True, False]
     assert "CountingByHand.pending, which a forward pass changes" in report["detail"]
     assert "add_count" in report["detail"]
 

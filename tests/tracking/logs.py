@@ -78,6 +78,28 @@ class FakeRun(RunLog):
         return self
 
 
+def failing(folder):
+    """A run that loses a node, gains one, has a wrong rank, is killed, and fails."""
+    run, times = FakeRun(folder), {"throughput/training_seconds": float}
+
+    def recover(step, kind, cause, *, steps=0, seconds=5.0):
+        noticed = run.clock + 1
+        run.resume(step, down=3)
+        run.note("recovery", kind=kind, cause=cause, noticed=noticed, seconds=seconds, steps=steps)
+
+    run.train(20, **times)
+    recover(18, "node lost", "Node <b> is lost.", steps=2)
+    run.train(30, **times)
+    recover(30, "node joined", "Node c joins the job.")
+    run.train(45, **times)
+    detail = "The audit after step 45 found that rank 1 on c (cpu) gave other bits than the others"
+    run.note("audit", result="failed", detail=detail, ranks=[1], to_step=35, steps=15)
+    recover(30, "node left out", "Node c is left out.", steps=15, seconds=10.0)
+    run.train(77, **times).resume(70, down=60).train(100, **times)
+    run.note("stop", state="failed", reason="Step 101 is not finite.").close()
+    return folder
+
+
 def damage(content, draw):
     """The content after one of the accidents that befall files."""
     at = draw.randrange(len(content))

@@ -15,7 +15,7 @@ from olmo_resume.runs.sinks import wandb_sink
 from olmo_resume.runs.sinks.wandb_sink import WandbSink
 from tests.deadlines import until
 from tests.tracking import wandb_files
-from tests.tracking.logs import CE, row
+from tests.tracking.logs import CE, failing, row
 from tests.tracking.wandb_server import Server
 
 PER_PARAMETER = "optim/exp_avg_sq/transformer.blocks.0.att_proj.weight.avg"
@@ -240,6 +240,17 @@ def test_rows_arrive_though_sigterm_reaches_every_process(tmp_path, request, mod
     sink.close()
     assert steps_of(server.rows if server else wandb_files.rows(tmp_path)) == [*range(1, last + 1)]
     assert wandb_files.read(tmp_path, "exit")[-1].exit_code == 0
+
+
+def test_the_summary_has_each_failure_and_its_cost(tmp_path, offline):
+    sink = start(failing(tmp_path))
+    sink.event("stop", 100, state="failed", reason="Step 101 is not finite.")
+    sink.close()
+    summary = {}
+    for record in wandb_files.read(tmp_path, "summary"):
+        summary |= wandb_files.values(record.update)
+    assert [summary[f"failures/{key}"] for key in ("count", "seconds", "steps")] == [4, 97, 24]
+    assert "wrong rank, which cost 24.0 s and 15 steps: The audit" in summary["failures/0002"]
 
 
 def test_the_entity_is_the_users_own_and_a_long_tag_is_left_out(tmp_path, online, caplog):

@@ -127,7 +127,7 @@ def test_a_start_that_counts_from_zero_has_its_stages_ahead(lab):
 def test_verify_crosses_a_stage_that_has_its_own_save_interval(lab):
     stages = "--stages=[{at: 1, set: {save_interval: 50}}, {at: 2, set: {max_grad_norm: 0.1}}]"
     report = verify(lab.config, [stages, "--distributed_strategy=single"], steps=4)
-    assert [trial["passed"] for trial in report["trials"]] == [True, True, None]
+    assert [trial["passed"] for trial in report["trials"][:3]] == [True, True, None]
 
 
 def test_a_stage_that_the_run_never_trains_in_is_named():

@@ -23,6 +23,7 @@ _BOOKKEEPING = re.compile(
     r"|train/(Perplexity|masked_instances_local_rank)"
     r"|optim/(learning_rate_group\d+|max_grad_norm|skipped)|System/Peak (GPU )?Memory \(MB\)"
     r"|throughput/(total_training_\w+|device/\w+|(data|checkpoint|evaluation|audit)_seconds)"
+    r"|throughput/training_(seconds|share)"
 )
 
 

@@ -8,9 +8,11 @@ from olmo_resume.commands.common import as_table, show_error, show_result
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.storage.files import redact
 
-HELP = "show whether runs are alive, and their step, speed, last save and time left"
+HELP = "show whether runs are alive, and their step, speed, last save, failures and time left"
 EXAMPLE = """olmo-resume status runs/tiny
 olmo-resume status runs/*"""
+
+_FAILURES_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,10 +42,11 @@ def run(args: argparse.Namespace) -> int:
 def _table(results: list[dict[str, Any]]) -> list[str]:
     """The lines of a single run as columns, then the reason of each run that failed."""
     columns = "Step", "Tokens", "Loss", "Speed", "Last save"
-    rows = [["Run", "State", *columns, "Time left"]]
+    rows = [["Run", "State", *columns, "Failures", "Time left"]]
     for result in results:
         lines, left = dict(_rows(result)), result["seconds_left"]
         cells = [lines.get(name, "") for name in columns]
+        cells.append(str(len(result["failures"] or ()) or ""))
         rows.append([result["run"], result["state"], *cells, _as_time(left) if left else ""])
     failed = [each for each in results if each["state"] == "failed" and each["reason"]]
     reasons = [f"{each['run']} failed: {each['reason']}" for each in failed]
@@ -77,6 +80,26 @@ def _rows(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
         )
     if result["seconds_left"]:
         yield "Time left", f"{_as_time(result['seconds_left'])} of training, at that speed"
+    if result["training_share"] is not None:
+        yield "Training", f"{result['training_share']:.1%} of the time since the run began"
+    if result["audited_step"] is not None:
+        yield "Last audit", f"passed after step {result['audited_step']:,}"
+    yield from _failures(result["failures"] or [])
+    yield from (("Left out", name) for name in result["left_out"] or ())
+    yield from (("Slow", detail) for detail in result["slow"] or ())
+
+
+def _failures(failures: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    from olmo_resume.runs.failures import Failure
+
+    if not failures:
+        return
+    seconds, steps = (sum(each[key] for each in failures) for key in ("seconds", "steps"))
+    text = f"{len(failures):,}, which cost {_as_time(seconds)} and {steps:,} step(s)"
+    if len(failures) > _FAILURES_SHOWN:
+        text += f". The last {_FAILURES_SHOWN} follow, and --json has them all"
+    yield "Failures", text
+    yield from (("", str(Failure(**each))) for each in failures[-_FAILURES_SHOWN:])
 
 
 def _as_time(seconds: float) -> str:

@@ -4,6 +4,7 @@ import fcntl
 import socket
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.checkpoint.manifest import read_manifest
 from olmo_resume.config import TrainConfig, config_from_dict, config_to_dict, read_yaml
 from olmo_resume.errors import CheckpointError, ConfigError, UserError
+from olmo_resume.launch.left_out import left_out
 from olmo_resume.optim.schedule import spans
 from olmo_resume.optim.stage_schedules import tokens_by
 from olmo_resume.progress import Progress
 from olmo_resume.runs import history
+from olmo_resume.runs.failures import TRAINING_SHARE, find_failures, number_in
 from olmo_resume.runs.timeline import Timeline
 from olmo_resume.storage import links
 from olmo_resume.storage.files import is_url, redact
@@ -66,6 +69,11 @@ def run_status(run: str) -> dict[str, Any]:
         "checkpoint": saved and saved.location,
         "seconds_since_save": saved and _age(saved.location, now),
         "seconds_left": tokens_left / speed if tokens_left is not None and speed else None,
+        "training_share": number_in(row, TRAINING_SHARE),
+        "audited_step": _number(status, "audited_step"),
+        "failures": [asdict(each) for each in find_failures(timeline)] if timeline else [],
+        "left_out": left_out(folder),
+        "slow": _slow_ranks(timeline),
     }
 
 
@@ -93,7 +101,14 @@ def _of_checkpoints(run: str) -> dict[str, Any]:
         "saved_step": head.step,
         "checkpoint": redact(location),
         "seconds_since_save": max(time.time() - head.saved_ns / 1e9, 0.0),
+        **dict.fromkeys(("training_share", "audited_step", "failures", "left_out", "slow")),
     }
+
+
+def _slow_ranks(timeline: Timeline | None) -> list[str]:
+    """In words. Only the last job's ranks still matter."""
+    audits = timeline.launches[-1].named("audit") if timeline and timeline.launches else []
+    return [f"{event.detail}." for event in audits if event.result == "slow"]
 
 
 def _number(record: dict[str, Any], key: str) -> Any:

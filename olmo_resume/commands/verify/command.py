@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--scratch",
         type=local_path,
         metavar="DIR",
-        help="where to work, with room for five checkpoints (default: the temporary folder; "
+        help="where to work, with room for eight checkpoints (default: the temporary folder; "
         "across nodes, the working directory)",
     )
     add(FLAG, action="store_true", help="trust a CONFIG that lies in a run's folder")

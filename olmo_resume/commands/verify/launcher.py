@@ -9,27 +9,33 @@ import json
 import os
 import signal
 import socket
-import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from olmo_resume.commands.verify.faults import AGENT_PID
 from olmo_resume.distributed.world import SHARE_GPUS
 from olmo_resume.errors import OlmoResumeError, UserError
+from olmo_resume.launch.endpoint import Endpoint
+from olmo_resume.launch.left_out import NAME_VARIABLE
 from olmo_resume.launch.local import LocalJob, free_port
-from olmo_resume.trainer.callbacks.base import Callback
 
 Work = Callable[[Sequence[str]], int]
 
 _POLL_SECONDS = 0.05
 _SECONDS_TO_FOLLOW_A_FAILURE = 15.0
 # These speak of the job that runs `verify`, and would mislead the trainer.
-_NOT_INHERITED = ("TORCHELASTIC_", "SLURM_JOB_END_TIME", "OLMO_RESUME_STATUS_FILE")
+_NOT_INHERITED = (
+    "TORCHELASTIC_",
+    "SLURM_JOB_END_TIME",
+    "OLMO_RESUME_STATUS_FILE",
+    "OLMO_RESUME_JOB_FOLDER",
+)
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -40,27 +46,36 @@ class Job:
     log: str  # Each node adds its number.
     nodes: int
     ranks_per_node: int
+    agents_per_node: int = 0  # Under `launch`, they share out its ranks. One is to be killed.
 
 
-@dataclass
-class Interrupter(Callback):
-    """Interrupts rank 0 at the step itself: from outside, a quick model would be far past it."""
+def _forget_own_job() -> None:
+    for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
+        del os.environ[name]
 
-    terminate_at: int | None  # It gets SIGTERM as it begins this step.
-    hold_at: int | None  # It logs this step, and then waits to be killed.
 
-    def before_step(self, number: int) -> None:
-        if number == self.terminate_at and dist.get_rank() == 0:
-            signal.raise_signal(signal.SIGTERM)
+def _agent_main(job: Job, node: int, address: str, port: int) -> int:
+    """Run `olmo-resume launch` on this process's share of the machine."""
+    from olmo_resume.commands.main import main
 
-    def after_row(self, row: Mapping[str, Any]) -> None:
-        if row["step"] == self.hold_at and dist.get_rank() == 0:
-            threading.Event().wait()
+    _forget_own_job()
+    number, nodes = int(os.environ["LOCAL_RANK"]), job.nodes * job.agents_per_node
+    ranks, gpus = job.ranks_per_node // job.agents_per_node, torch.cuda.device_count()
+    if job.ranks_per_node > gpus > 0:
+        os.environ[SHARE_GPUS] = "1"
+    elif gpus and job.agents_per_node > 1:
+        name = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else _VISIBLE
+        visible = os.environ[name].split(",") if name in os.environ else [*map(str, range(gpus))]
+        os.environ[name] = os.environ[_VISIBLE] = ",".join(visible[number * ranks :][:ranks])
+    os.environ[NAME_VARIABLE] = f"node{node * job.agents_per_node + number}"
+    os.environ[AGENT_PID] = str(os.getpid())
+    options = [f"--nnodes={nodes - 1}:{nodes}", f"--nproc-per-node={ranks}", "--last-call=600"]
+    options += [f"--rdzv-endpoint={Endpoint(address, port)}", "--max-restarts=1"]
+    return main(["launch", *options, *job.argv])
 
 
 def _rank_main(work: Work, job: Job, node: int, address: str, port: int) -> int:
-    for name in [name for name in os.environ if name.startswith(_NOT_INHERITED)]:
-        del os.environ[name]
+    _forget_own_job()
     os.environ.update(
         RANK=str(node * job.ranks_per_node + int(os.environ["LOCAL_RANK"])),
         WORLD_SIZE=str(job.nodes * job.ranks_per_node),
@@ -135,23 +150,27 @@ class Launcher:
             codes = socket.gethostname()
             self._store.set(f"{self._jobs}/kill", "1")
         elif self.node < job.nodes:
-            place = (self._work, job, self.node, self._address, port)
-            log = Path(f"{job.log}.{self.node}")
-            ranks = LocalJob(job.ranks_per_node, _rank_main, *place, log=log)
+            place, log = (job, self.node, self._address, port), Path(f"{job.log}.{self.node}")
+            if job.agents_per_node:
+                ranks = LocalJob(job.agents_per_node, _agent_main, *place, log=log)
+            else:
+                ranks = LocalJob(job.ranks_per_node, _rank_main, self._work, *place, log=log)
             try:
-                self._supervise(ranks, kill_when)
+                self._supervise(ranks, kill_when, survives_a_kill=bool(job.agents_per_node))
             finally:
                 codes = ranks.wait(0)
         self._store.set(f"{self._jobs}/codes/{self.node}", json.dumps(codes))
 
-    def _supervise(self, ranks: LocalJob, kill_when: Callable[[], bool]) -> None:
+    def _supervise(
+        self, ranks: LocalJob, kill_when: Callable[[], bool], *, survives_a_kill: bool
+    ) -> None:
         """Return when the ranks have ended, or are to be killed."""
         kill = f"{self._jobs}/kill"
         failed = f"{self._jobs}/failed"
-        deadline = float("inf")
+        deadline, harmless = float("inf"), (None, 0, -signal.SIGKILL if survives_a_kill else 0)
         while True:
             running = ranks.running
-            if any(process.exitcode for process in ranks.processes):
+            if any(process.exitcode not in harmless for process in ranks.processes):
                 self._store.set(failed, "1")
             if self._store.check([failed]):
                 deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW_A_FAILURE)

@@ -1,4 +1,4 @@
-"""Runs a config straight, then interrupted in three ways, and compares the bits."""
+"""Runs a config straight, then with five kinds of stop and fault, and compares the bits."""
 
 import json
 import logging
@@ -9,15 +9,16 @@ import signal
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from olmo_resume.checkpoint.layout import local_steps
+from olmo_resume.commands.verify.faults import Faults
 from olmo_resume.commands.verify.judge import difference, judge, measure
-from olmo_resume.commands.verify.launcher import Interrupter, Job, Launcher, Work
+from olmo_resume.commands.verify.launcher import Job, Launcher, Work
 from olmo_resume.commands.verify.suspects import Inspector, record_of, with_likely_cause
 from olmo_resume.config import TrainConfig, load_config, stage_configs
 from olmo_resume.config.dump import escape, secrets_of
@@ -43,6 +44,9 @@ class _Stage:
     until: int  # The step of the checkpoint that it leaves.
     terminated: bool = False
     killed_at: int | None = None
+    agents_per_node: int = 0  # With any, it runs under `launch`.
+    loses_node_at: int | None = None
+    wrong_from: int | None = None  # The audit after this step must end it.
 
 
 class _JobFailed(OlmoResumeError):
@@ -111,7 +115,7 @@ def _modules_of_the_fork(config: TrainConfig) -> list[str]:
 
 def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
     """The same training, with no reach outside its folder and no end or save of its own."""
-    interrupter, inspector = (f"{c.__module__}.{c.__name__}" for c in (Interrupter, Inspector))
+    faults, inspector = (f"{c.__module__}.{c.__name__}" for c in (Faults, Inspector))
     forked = _modules_of_the_fork(config)
     # Evaluation is where hidden state comes from, so it runs early, but briefly.
     early = {"eval_interval": min(config.eval_interval, max(1, steps // 3))}
@@ -121,7 +125,7 @@ def _sandboxed(config: TrainConfig, steps: int) -> TrainConfig:
         wandb=None,
         sinks=[],
         callbacks=[
-            CallbackConfig(interrupter, {"terminate_at": None, "hold_at": None}),
+            CallbackConfig(faults, asdict(Faults())),
             *([CallbackConfig(inspector, {"path": None, "modules": forked})] if forked else []),
             *config.callbacks,
         ],
@@ -184,7 +188,13 @@ class _Verification:
         if begun < len(self.config.stages):
             log.info("These steps end before stages[%d]. To verify it, lower its `at`.", begun)
         promise = start["environment"]["determinism"]  # Other settings may lower the config's.
-        trials = [self._run_trial(*plan, straight, promise) for plan in self._plan(first - 1, last)]
+        middle = (first - 1 + last) // 2
+        plans = [
+            *self._plan(first - 1, last),
+            ("lost node", *self._plan_lost_node(middle + 1, last, promise)),
+            ("wrong rank", *self._plan_wrong_rank(middle, last, promise)),
+        ]
+        trials = [self._run_trial(*plan, straight, promise) for plan in plans]
         failed = next((trial for trial in trials if trial["passed"] is False), {})
         found = failed.get("difference") or {}
         return {
@@ -257,6 +267,30 @@ class _Verification:
                 [_Stage(size, early), *stages, end],
             )
 
+    def _plan_lost_node(self, step: int, last: int, promise: str) -> tuple[str, list[_Stage]]:
+        """One machine stands for several nodes, each of the fewest ranks that the layout allows."""
+        nodes, per_node = self.size
+        agents = max(per_node // self.pieces, 2) if nodes == 1 else 1
+        size = (nodes, agents * self.pieces if nodes == 1 else per_node)
+        if self.single or promise != "portable" or size[1] % self.pieces:
+            return "not run: these settings cannot go on exactly with a node fewer", []
+        plan = f"under launch, one of {nodes * agents} nodes killed in step {step}"
+        return plan, [_Stage(size, last, agents_per_node=agents, loses_node_at=step)]
+
+    def _plan_wrong_rank(self, saved: int, last: int, promise: str) -> tuple[str, list[_Stage]]:
+        size = self.size
+        if promise == "portable" and size[0] == 1 and size[1] < 2 * self.pieces:
+            size = (1, 2 * self.pieces)
+        if self.config.audit.interval is None or promise == "off" or self.single:
+            return "not run: these settings have no audits", []
+        if math.prod(size) < 2 * self.pieces:
+            return "not run: there are too few ranks for an audit", []
+        plan = (
+            f"the last of {_in_words(size)} is wrong from step {saved + 1}, an audit names it, "
+            "and the next start repairs the run"
+        )
+        return plan, [_Stage(size, saved, wrong_from=saved + 1), _Stage(self.size, last)]
+
     def _other_sizes(self, both: bool) -> list[tuple[int, int]]:
         nodes, per_node = self.size
         fewer = [(n, per_node) for n in range(1, nodes)] or [(1, n) for n in range(1, per_node)]
@@ -268,7 +302,7 @@ class _Verification:
     def _run_trial(
         self, name: str, plan: str, stages: list[_Stage], straight: Path, promise: str
     ) -> dict[str, Any]:
-        same_ranks = all(stage.size == self.size for stage in stages)
+        same_ranks = all(s.size == self.size and not s.agents_per_node for s in stages)
         exact = {"portable": True, "fixed": same_ranks, "off": False}[promise]
         trial = {"name": name, "plan": plan, "promise": "exact" if exact else "rounding"}
         if not stages:
@@ -296,6 +330,8 @@ class _Verification:
         for stage in stages:
             if stage.killed_at is not None:
                 options = [f"--save_interval={stage.until}"]
+            elif stage.wrong_from is not None:  # The save is audited, being the folder's first.
+                options = [f"--save_interval={stage.until}", f"--stop_at={stage.wrong_from}"]
             else:
                 options = [f"--stop_at={stages[-1].until if stage.terminated else stage.until}"]
             earlier = len(read_events(run)) if saved else 0
@@ -305,23 +341,27 @@ class _Verification:
                 raise _JobFailed(f"The trainer did not resume from its save of step {saved[-1]}.")
             if stage.terminated and (read_status(run) or {}).get("state") != "preempted":
                 raise _JobFailed("The trainer did not stop on SIGTERM.")
+            if stage.agents_per_node:
+                saved.append(_step_after_the_loss(run))
+            if stage.wrong_from is not None:
+                _require_accusation(run, math.prod(stage.size) - 1)
             saved.append(max(local_steps(run), default=-1))
         return saved
 
     def _start(self, run: Path, options: list[str], stage: _Stage) -> None:
         argv = [str(self.folder / "config.yaml"), f"--save_folder={escape(str(run))}", *options]
-        terminate_at = stage.until if stage.terminated else None
-        for key, step in (("terminate_at", terminate_at), ("hold_at", stage.killed_at)):
+        faults = Faults(
+            terminate_at=stage.until if stage.terminated else None,
+            hold_at=stage.killed_at,
+            lose_node_at=stage.loses_node_at,
+            wrong_from=stage.wrong_from,
+        )
+        for key, step in asdict(faults).items():
             argv.append(f"--callbacks.0.args.{key}={json.dumps(step)}")
         if self.is_fork:
             argv.append(f"--callbacks.1.args.path={escape(str(record_of(run)))}")
-        if self.replicas and stage.size != self.size:
-            replicas = math.gcd(self.replicas, math.prod(stage.size) // self.pieces)
-            argv.append(f"--fsdp.hybrid_sharding_num_model_replicas={replicas}")
-        if self.config.expert_parallel > 1 and stage.size != self.size:
-            width = math.prod(stage.size) // replicas if self.replicas else stage.size[1]
-            argv.append(f"--expert_parallel={math.gcd(self.config.expert_parallel, width)}")
-        job = Job(argv, f"{run}.log", *stage.size)
+        argv += self._layout_for(stage)
+        job = Job(argv, f"{run}.log", *stage.size, agents_per_node=stage.agents_per_node)
 
         def is_due() -> bool:
             if stage.killed_at is None or stage.until not in local_steps(run):
@@ -331,11 +371,55 @@ class _Verification:
         codes = self.launcher.run(job, is_due)
         if (codes[0] == -signal.SIGKILL and is_due()) if stage.killed_at else not any(codes):
             return
-        node = max(range(len(codes)), key=lambda rank: codes[rank]) // job.ranks_per_node
+        if stage.agents_per_node and set(codes) == {0, -signal.SIGKILL}:
+            return
+        if stage.wrong_from is not None and set(codes) == {1} and _accusations(run):
+            return
+        per_node = job.agents_per_node or job.ranks_per_node
+        node = max(range(len(codes)), key=lambda rank: codes[rank]) // per_node
         lines = Path(f"{job.log}.{node}").read_text(errors="replace").splitlines()
         output = "\n".join(f"  {line}" for line in lines[-_LOG_LINES_SHOWN:])
         kind = UserError if UserError.exit_code in codes else _JobFailed
         raise kind(f"The trainer ended with exit codes {sorted(set(codes))}:\n{output}")
+
+    def _layout_for(self, stage: _Stage) -> list[str]:
+        """The overrides that make the layout fit its ranks."""
+        options, width = [], stage.size[1]
+        if stage.agents_per_node:  # It must fit any number of nodes.
+            options, width = ["--recovery.interval=1"], width // stage.agents_per_node
+            options += ["--fsdp.hybrid_sharding_num_model_replicas=null"] if self.replicas else []
+        elif stage.size == self.size:
+            return []
+        elif self.replicas:
+            replicas = math.gcd(self.replicas, math.prod(stage.size) // self.pieces)
+            options.append(f"--fsdp.hybrid_sharding_num_model_replicas={replicas}")
+            width = math.prod(stage.size) // replicas
+        if self.config.expert_parallel > 1:
+            options.append(f"--expert_parallel={math.gcd(self.config.expert_parallel, width)}")
+        return options
+
+
+def _step_after_the_loss(run: Path) -> int:
+    for event in read_events(run):
+        if event["event"] == "recovery" and event["kind"] == "node lost":
+            if event["source"] != "memory":
+                log.warning("The job had no snapshot in memory to go on from. Is memory short?")
+            return int(event["step"])
+    raise _JobFailed("The job did not record the loss of its node.")
+
+
+def _accusations(run: Path) -> list[dict[str, Any]]:
+    audits = (event for event in read_events(run) if event["event"] == "audit")
+    return [event for event in audits if event["result"] in ("failed", "undecided")]
+
+
+def _require_accusation(run: Path, rank: int) -> None:
+    """Where there are too few for a third opinion, it is enough that the rank is a suspect."""
+    if not (found := _accusations(run)):
+        raise _JobFailed(f"No audit found that rank {rank} was wrong.")
+    named, is_decided = found[0]["ranks"], found[0]["result"] == "failed"
+    if rank not in named or (is_decided and named != [rank]):
+        raise _JobFailed(f"Only rank {rank} was made wrong. {found[0]['detail']}.")
 
 
 def _in_words(size: tuple[int, int]) -> str:

@@ -92,7 +92,7 @@ class WandbSink(Sink):
             self._offer({"check_tags": True})
 
     def event(self, name: str, step: int, /, **fields: Any) -> None:
-        """Only an event's name and step are sent, and why a run stopped: never training data."""
+        """Only its name and step are sent, and why a run stopped or failed: never training data."""
         if self._worker is None:
             return
         if name == "evaluation":  # One made at a start, which comes with no row.
@@ -101,6 +101,8 @@ class WandbSink(Sink):
         if name == "stop":
             summary |= {f"status/{key}": fields.get(key) for key in ("state", "reason")}
         self._offer({"summary": scrub(summary)})
+        if name in ("resume", "recovery", "audit", "stop"):
+            self._offer({"count_failures": True})
 
     def close(self) -> None:
         """Give the client a bounded time to finish."""

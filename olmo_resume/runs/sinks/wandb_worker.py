@@ -17,13 +17,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from olmo_resume.config.printed import shell_path
+from olmo_resume.errors import OlmoResumeError
+from olmo_resume.runs.failures import find_failures
 from olmo_resume.runs.history import read_rows
 from olmo_resume.runs.text import scrub
+from olmo_resume.runs.timeline import Timeline
 from olmo_resume.storage.files import locking, write_atomically
 
 AXIS = "global_step"  # W&B drops a row whose own `step` goes back, as it does after a rollback.
 CANCEL_TAGS = {"cancel", "canceled", "cancelled"}
 LONGEST_TAG = 64
+MOST_FAILURES_NAMED = 200
 RECONNECT_SECONDS = 600.0
 MARK_SECONDS = 60.0  # Well above the interval at which the client flushes its file.
 TAG_CHECK_SECONDS = 5.0
@@ -42,6 +46,21 @@ def _last_step_in(offline_file: str) -> int | None:
         found = re.findall(AXIS.encode() + rb"\x82\x01(.)(\d+)", file.read(), re.DOTALL)
         return next((int(text) for size, text in reversed(found) if ord(size) == len(text)), None)
     return None
+
+
+def _summary_of_failures(folder: Path) -> dict[str, Any]:
+    """From the folder, which also knows of those that a killed job could not report."""
+    try:
+        found = find_failures(Timeline(folder))
+    except OlmoResumeError:
+        return {}
+    named = list(enumerate(found, 1))[-MOST_FAILURES_NAMED:]
+    return {
+        "failures/count": len(found),
+        "failures/seconds": sum(each.seconds for each in found),
+        "failures/steps": sum(each.steps for each in found),
+        **{f"failures/{number:04}": scrub(str(each)) for number, each in named},
+    }
 
 
 def _stop_service() -> None:
@@ -173,6 +192,8 @@ class Client:
         elif "summary" in message:
             self.summary |= message["summary"]
             self.run.summary.update(message["summary"])
+        elif "count_failures" in message:
+            self.act({"summary": _summary_of_failures(self.folder)})
         elif "check_tags" in message:
             self.check_tags.set()
         else:

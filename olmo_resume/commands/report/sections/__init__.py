@@ -6,7 +6,14 @@ from typing import Any
 
 from olmo_resume.commands.report.charts import Curve
 from olmo_resume.commands.report.run import Run
-from olmo_resume.commands.report.sections import events, experts, lost_time, mixture, spikes
+from olmo_resume.commands.report.sections import (
+    events,
+    experts,
+    failures,
+    lost_time,
+    mixture,
+    spikes,
+)
 from olmo_resume.runs.noise import across_resumes
 
 
@@ -24,6 +31,7 @@ class Section:
 
 SECTIONS = (
     Section("lost_time.html", facts=lost_time.account),
+    Section("failures.html", facts=failures.facts),
     Section("mixture.html", curves=mixture.curves, reads=mixture.KEY.pattern),
     Section("experts.html", facts=experts.facts),
     Section("resumes.html", facts=lambda run: {"resumes": across_resumes(run.timeline, run.rows)}),

@@ -30,7 +30,9 @@ def _describe_event(event: Event, launch: Launch) -> str | None:
             return "; ".join(str(at) for at in event.changes if at.kind != "operational")
         case "stage" if event.changes:
             return f"Stage {event.stage}: {'; '.join(map(str, event.changes))}"
-        case "data":
+        case "recovery":
+            return event.cause
+        case "data" | "audit":
             return event.detail
         case "check":
             return ": ".join(filter(None, [event.result, event.detail or event.cause]))

@@ -50,6 +50,7 @@ def account(run: Run) -> dict[str, Any]:
         "steps_lost": steps,
         "seconds_lost": seconds["restarts"] + seconds["down"],
         "seconds": seconds,
+        "training_share": seconds["training"] / total if (total := sum(seconds.values())) else None,
     }
 
 
