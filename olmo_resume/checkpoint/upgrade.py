@@ -319,9 +319,14 @@ def _is_foreign(file: IndexedFile) -> bool:
 
 def _without_side_files(file: IndexedFile, *, names_its_mask: bool) -> IndexedFile:
     """Packing is newer than this reading, so it goes by the side files all the same."""
-    unread = ["mask"] if "mask" in file and not names_its_mask else []
-    unread += ["packs"] if "packs" in file and not file["packs"]["packed"] else []
-    found = {key: value for key, value in file.items() if key not in unread}
+    found = file.copy()
+    unread = []
+    if "mask" in file and not names_its_mask:
+        del found["mask"]
+        unread.append("mask")
+    if "packs" in file and not file["packs"]["packed"]:
+        del found["packs"]
+        unread.append("packs")
     found["side_files"] = file["side_files"] | {"mask": None, "ends_at_eos": True}
     found["has_targets"] = file["has_targets"] or "mask" in unread
     return found | {"unread": unread}

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -74,13 +73,13 @@ class Sampler:
         self._store, length = store or PackStore(), model.max_sequence_length
         self.parts = open_parts(self._entries, data.memmap_dtype, length, opened)
         self.packed = is_packed(data, self.parts)
-        self.known: dict[str, dict[str, Any]] = {}  # By a text that only the very same file has.
+        self.known: dict[str, IndexedFile] = {}  # By a text that only the very same file has.
         self._whole = _small_enough_to_hash(self.parts)
         arrays = (part.tokens for part in self.parts if part.tokens not in self._whole)
         large = (a for a in arrays if a.count > WINDOWS * WINDOW_VALUES)
         self._spread = set([a for a in large if remote.local_path(a.location)][:SPREAD_FILES])
 
-    def describe(self, share: int = 0, shares: int = 1) -> list[dict[str, Any]]:
+    def describe(self, share: int = 0, shares: int = 1) -> list[IndexedFile]:
         files = in_threads(self._describe, self.parts[share::shares], CONCURRENT_READS)
         if self.packed or self._data.generate_doc_lengths:
             pairs = zip(self._entries[share::shares], files, strict=True)
@@ -103,7 +102,7 @@ class Sampler:
                 documents, file["inherits_packs"] = earlier, True
         file["packs"] = documents.describe(length, packed=self.packed)
 
-    def _describe(self, part: Part) -> dict[str, Any]:
+    def _describe(self, part: Part) -> IndexedFile:
         # The layout holds a file's inode and times, or its version: a node's own copy has others.
         key = json.dumps([(array.name, array.layout) for array in part.arrays])
         if key not in self.known:
@@ -112,7 +111,7 @@ class Sampler:
             if part.tokens in self._spread:
                 found["spread"] = _spread_hash(part.tokens)
             self.known[key] = found
-        side = {"side_files": asdict(part.side_files)} if part.side_files else {}
+        side: IndexedFile = {"side_files": asdict(part.side_files)} if part.side_files else {}
         return self.known[key] | side
 
 
@@ -175,7 +174,7 @@ def index_files(data: DataConfig, model: ModelConfig, sampler: Sampler | None = 
     short = [part.tokens for part, size in sizes if not size]
     if data.listed_sources:
         for file, part in zip(found.files, parts, strict=True):
-            file["source"] = part.label
+            file["source"] = str(part.label)
         digest = fingerprint(length, found.files, in_any_order=True)
         found = replace(with_weights(found, data), fingerprint=digest)
         check_sources(found)
@@ -265,8 +264,9 @@ def _spread_hash(array: ArrayFile) -> str:
 
 def _describe_part(
     whole: set[ArrayFile], vocab_size: int, eos_id: int | None, part: Part
-) -> dict[str, Any]:
-    tokens, mask, seen = part.tokens, part.mask, {"has_eos": False, "has_targets": not part.mask}
+) -> IndexedFile:
+    tokens, mask = part.tokens, part.mask
+    seen = IndexedFile(has_eos=False, has_targets=not mask)
 
     def check_tokens(ids: np.ndarray, start: int) -> None:
         check_ids(tokens, ids, start, vocab_size)
@@ -291,7 +291,7 @@ def sample_hash(array: ArrayFile) -> str:
 
 def _describe(
     array: ArrayFile, whole: bool, check: Callable[[np.ndarray, int], None]
-) -> tuple[dict[str, Any], np.ndarray]:
+) -> tuple[IndexedFile, np.ndarray]:
     def read(start: int, count: int) -> np.ndarray:
         values = array.read(start, min(count, array.count - start))
         check(values, start)
@@ -306,10 +306,19 @@ def _describe(
         for start in range(0, array.count, _CHUNK_VALUES):
             hasher.update(read(start, _CHUNK_VALUES).astype("<u4", copy=False).data)
         whole_hash = hasher.hexdigest()
-    return {"path": array.name, **array.layout, "sample": sampled, "whole": whole_hash}, sample
+    described = IndexedFile(
+        path=array.name,
+        dtype=array.dtype,
+        count=array.count,
+        offset_bytes=array.offset_bytes,
+        stamp=array.stamp,
+        sample=sampled,
+        whole=whole_hash,
+    )
+    return described, sample
 
 
-def _key(file: dict[str, Any]) -> tuple:
+def _key(file: IndexedFile) -> tuple:
     return file["count"], file["sample"], _key(file["mask"]) if "mask" in file else None
 
 
@@ -365,7 +374,7 @@ def _file_differences(old: Sequence[IndexedFile], new: Sequence[IndexedFile]) ->
     return found
 
 
-def file_change(before: dict, now: dict) -> str | None:
+def file_change(before: IndexedFile, now: IndexedFile) -> str | None:
     """How one token file, its mask or its documents have changed, if they have."""
     if change := _change(before, now, "tokens"):
         return change
@@ -379,7 +388,7 @@ def _change_of_documents(before: IndexedFile, now: IndexedFile) -> str | None:
     """Where they end counts only while packing or document masks go by it."""
     old, new = before.get("packs"), now.get("packs")
     if old and new:
-        is_cut_alike = all(old[key] == new[key] for key in ("length", "packed"))
+        is_cut_alike = old["length"] == new["length"] and old["packed"] == new["packed"]
         if is_cut_alike and old["checksum"] != new["checksum"]:
             return f"the documents of {now['path']} end elsewhere"
     elif (old or new) and has_own_ends(before) != has_own_ends(now):
@@ -400,7 +409,7 @@ def _extra_paths(
     return paths[::-1]
 
 
-def _change(before: dict, now: dict, unit: str) -> str | None:
+def _change(before: IndexedFile, now: IndexedFile, unit: str) -> str | None:
     name = now["path"] + ("" if now["path"] == before["path"] else f" (was {before['path']})")
     if before["count"] != now["count"]:
         return f"{name} held {before['count']:,} {unit} and holds {now['count']:,}"

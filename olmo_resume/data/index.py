@@ -4,7 +4,51 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
-IndexedFile = dict[str, Any]  # Tokens or a mask: its path, its `ArrayFile.layout` and its hashes.
+
+class IndexedPacks(TypedDict):
+    """A file's instances, where they go by its documents."""
+
+    version: str  # A hash of all in the file that they depend on.
+    length: int
+    packed: bool  # Else they are the usual instances, with the documents in each.
+    checksum: str
+    instances: int
+    # What became of its documents, as `packing.store.Counts` has it.
+    documents: int
+    split_documents: int
+    cut_documents: int
+    dropped_documents: int
+    kept_tokens: int
+    cut_tokens: int
+    dropped_tokens: int
+
+
+class IndexedFile(TypedDict, total=False):
+    """A file of tokens, or a mask. A key that does not apply to it is left out."""
+
+    path: str  # With no secret in it.
+    dtype: str
+    count: int
+    offset_bytes: int
+    stamp: dict[str, Any]  # Its inode and times, or its version in a store.
+
+    # Hashes of its values.
+    sample: str  # Of a few windows.
+    spread: str  # Of many small ones, until `whole` is known.
+    whole: str | None
+    prepared: str  # What `prepare` recorded for the whole.
+
+    # Of tokens only.
+    has_eos: bool
+    has_targets: bool
+    mask: "IndexedFile"
+    side_files: dict[str, Any]  # The fields of its `SideFiles`.
+    source: str  # In a mixture.
+    instances: int  # With an instance table.
+    packs: IndexedPacks
+    inherits_packs: bool  # They were made of an earlier copy.
+    unparsed: "IndexedFile"  # The same file, with its header taken for tokens.
+    unread: list[str]  # The keys that a run which began without its side files goes on without.
 
 
 class SourceSettings(TypedDict):

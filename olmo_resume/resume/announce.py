@@ -7,7 +7,7 @@ from collections.abc import Callable
 from olmo_resume.compat.pieces import NO_CHECKSUMS
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.changes import VOCABULARY
-from olmo_resume.data.mixture.forecast import Outlook, cautions
+from olmo_resume.data.mixture.forecast import SourceForecast, cautions
 from olmo_resume.progress import Progress
 from olmo_resume.resume.compare import FRESH_DATA, Continuation
 from olmo_resume.resume.find import canonical
@@ -82,17 +82,17 @@ def start(plan: ResumePlan, place: str, *, ranks: int, warn: Callable[..., None]
         log.info("It was saved on %d ranks, and goes on with %d.", before, ranks)
 
 
-def mixture(outlooks: dict[str, Outlook], warn: Callable[..., None]) -> None:
-    if not outlooks:
+def mixture(forecasts: dict[str, SourceForecast], warn: Callable[..., None]) -> None:
+    if not forecasts:
         return
-    wide = max(len(name) for name in ("source", *outlooks))
+    wide = max(len(name) for name in ("source", *forecasts))
     lines = [f"{'source':{wide}}  {'weight':>7}  {'instances':>15}  passes by the end"]
     lines += [
         f"{name:{wide}}  {each.share:7.2%}  {each.instances:15,}  {each.passes:,.2f}"
-        for name, each in outlooks.items()
+        for name, each in forecasts.items()
     ]
     log.info("The mixture:\n%s", "\n".join(lines))
-    for line in cautions(outlooks):
+    for line in cautions(forecasts):
         warn("%s", line)
 
 

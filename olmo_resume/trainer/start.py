@@ -69,7 +69,7 @@ class Start:
             return plan
 
         job.state = replace(job.state, code=job.world.on_rank_zero(self._describe_code))
-        outlook = self._preflight.before_training(plan, resumed.source if resumed else None)
+        forecasts = self._preflight.before_training(plan, resumed.source if resumed else None)
         self._announce(plan)
         job.auditor.begin(trust_at_start(self._catalog, plan, job.state.progress.step))
         if resumed:
@@ -83,7 +83,7 @@ class Start:
             copies.refuse_the_originals_uploads(folder)
         job.state = replace(job.state, run_id=plan.folder.run_id)
         job.store.branch = plan.folder.branch
-        announce.mixture(outlook, job.recorder.warn)
+        announce.mixture(forecasts, job.recorder.warn)
         if not self._config.dry_run:
             self._take_over(plan)
         return plan

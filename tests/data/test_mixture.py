@@ -367,16 +367,16 @@ def test_the_forecast_is_what_then_happens():
     first = survey({"web": ["x:500"], "math": ["y:10", "z:5"]}, web=3, math=(1, 6))
     second = survey({"web": ["x:500"], "math": ["y:10", "z:5"]}, web=1, math=(1, 6))
     phases = [Phase(first, Progress(), 30, 4), Phase(second, Progress(step=30), 40, 8)]
-    outlooks = forecast(None, first, phases, seed=1)
+    forecasts = forecast(None, first, phases, seed=1)
     run = Run(first, batch_size=4)
     drawn = run.draw(30)
     run.edit(second, 8)
     steps = [run.draw(1) for _ in range(40)]
     counts = Counter(key[0] == "x" for key, _ in itertools.chain(drawn, *steps))
-    assert (outlooks["web"].passes, outlooks["math"].passes) == (counts[True] / 500, 6)
+    assert (forecasts["web"].passes, forecasts["math"].passes) == (counts[True] / 500, 6)
     last = max(n for n, step in enumerate(steps, 31) if any(key[0] != "x" for key, _ in step))
-    assert counts[False] == 90 and outlooks["math"].runs_out_at == last + 1
-    assert [line.split(":")[0][:34] for line in cautions(outlooks)] == [
+    assert counts[False] == 90 and forecasts["math"].runs_out_at == last + 1
+    assert [line.split(":")[0][:34] for line in cautions(forecasts)] == [
         "The source math will be repeated h",
         "The source math reaches its max_pa",
     ]

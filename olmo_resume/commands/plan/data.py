@@ -7,7 +7,7 @@ from olmo_resume.commands.plan.sizes import Sizes, without_remote_mask
 from olmo_resume.config import DataConfig, TrainConfig, stage_configs
 from olmo_resume.data.arrays import open_array
 from olmo_resume.data.corpus import list_entries, open_parts
-from olmo_resume.data.index import DataIndex
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture import listing
 from olmo_resume.data.mixture.forecast import Phase, cautions, forecast
 from olmo_resume.data.packing.report import counts_of, losses_in_words, real_share
@@ -56,7 +56,9 @@ def _first_problem(data: DataConfig, sequence_length: int) -> str | None:
         if data.instance_table and local_path(data.instance_table):
             table = TableFile(data.instance_table)
             if len(local) == len(entries):
-                files = [{"path": part.tokens.name, "count": part.tokens.count} for part in parts]
+                files = [
+                    IndexedFile(path=part.tokens.name, count=part.tokens.count) for part in parts
+                ]
                 table.check_fit(
                     DataIndex(
                         files=files, sequence_length=sequence_length, chunk_size=data.chunk_size
@@ -89,11 +91,11 @@ def plan_sources(
             for phase in phases:
                 if phase.data.sources:
                     listing.check_sources(phase.data)
-            outlooks = forecast(None, phases[0].data, phases, 0, config.data.skip_ranges)
+            forecasts = forecast(None, phases[0].data, phases, 0, config.data.skip_ranges)
         except DataError as error:
             return found, [f"Before training: {error}"]
-        found = {name: each._asdict() for name, each in outlooks.items()}
-        notes = cautions(outlooks)
+        found = {name: each._asdict() for name, each in forecasts.items()}
+        notes = cautions(forecasts)
     return found, notes
 
 

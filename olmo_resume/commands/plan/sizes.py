@@ -9,7 +9,7 @@ import numpy as np
 from olmo_resume.config import TrainConfig
 from olmo_resume.data.corpus import Entry, Part, list_entries, open_parts
 from olmo_resume.data.identity import is_packed
-from olmo_resume.data.index import DataIndex, IndexedFile
+from olmo_resume.data.index import DataIndex, IndexedFile, IndexedPacks
 from olmo_resume.data.mixture import listing
 from olmo_resume.data.packing.documents import CONCURRENT_PACKS, Documents
 from olmo_resume.data.packing.store import PackStore
@@ -46,7 +46,7 @@ class Sizes:
             packed, files = False, [{"count": os.path.getsize(path) // width} for path in paths]
         for file, entry, path in zip(files, entries, paths, strict=True):
             file |= {"path": entry.path, "sample": os.path.realpath(path)}
-            file |= {"source": entry.label} if data.listed_sources else {}
+            file |= {"source": str(entry.label)} if data.listed_sources else {}
         index = DataIndex(
             files=files, sequence_length=length, chunk_size=data.chunk_size, packed=packed
         )
@@ -66,8 +66,11 @@ class Sizes:
 
         def describe(part: Part) -> IndexedFile:
             file: IndexedFile = {"count": part.tokens.count}
-            file |= {"side_files": asdict(part.side_files)} if part.side_files else {}
-            return file | ({"packs": self._pack(part, eos_id, length)} if packed else {})
+            if part.side_files:
+                file["side_files"] = asdict(part.side_files)
+            if packed:
+                file["packs"] = self._pack(part, eos_id, length)
+            return file
 
         return packed, in_threads(describe, parts, CONCURRENT_PACKS if packed else 1)
 
@@ -77,5 +80,5 @@ def without_remote_mask(entry: Entry) -> Entry:
     return replace(entry, mask_path=None) if is_remote else entry
 
 
-def _packs_of(part: Part, eos_id: int, length: int) -> IndexedFile:
+def _packs_of(part: Part, eos_id: int, length: int) -> IndexedPacks:
     return Documents(part, eos_id, PackStore()).describe(length, packed=True)

@@ -87,16 +87,16 @@ def unconfirmed_in(saved: DataIndex) -> dict[str, Claim]:
 
 def confirmed_in(saved: DataIndex) -> dict[str, str]:
     """The hash of each copy that was read whole."""
-    hashes = {copy_of(file): file["whole"] for file in files_in(saved) if file.get("whole")}
+    hashes = {copy_of(file): whole for file in files_in(saved) if (whole := file.get("whole"))}
     unconfirmed = saved.unconfirmed
-    return {copy: whole for copy, whole in hashes.items() if copy and copy not in unconfirmed}
+    return {copy: each for copy, each in hashes.items() if copy and copy not in unconfirmed}
 
 
 def with_hashes(index: DataIndex, hashes: Mapping[str, str]) -> DataIndex:
     """The index, with the hash of each of these copies filled in."""
 
     def filled(file: IndexedFile) -> IndexedFile:
-        mask = {"mask": filled(file["mask"])} if "mask" in file else {}
+        mask: IndexedFile = {"mask": filled(file["mask"])} if "mask" in file else {}
         return file | mask | {"whole": hashes.get(copy_of(file), file.get("whole"))}
 
     return replace(index, files=list(map(filled, index.files)))

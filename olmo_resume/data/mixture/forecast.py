@@ -27,7 +27,7 @@ class Phase(NamedTuple):
     batch_size: int
 
 
-class Outlook(NamedTuple):
+class SourceForecast(NamedTuple):
     """One source, at the end of the last phase that lists it."""
 
     share: float  # Of the weights.
@@ -42,9 +42,9 @@ def forecast(
     phases: Sequence[Phase],
     seed: int,
     skip: Sequence[tuple[int, int]] = (),
-) -> dict[str, Outlook]:
-    """Each source's outlook. Refuses a run that max_passes would leave without data."""
-    found: dict[str, Outlook] = {}
+) -> dict[str, SourceForecast]:
+    """Each source's forecast. Refuses a run that max_passes would leave without data."""
+    found: dict[str, SourceForecast] = {}
     if not any(phase.data.sources for phase in phases):
         return found
     skipped = 0
@@ -87,15 +87,15 @@ def forecast(
             before = found.get(str(source.name))
             at = (before and before.runs_out_at) or start.step + max(ends - first, 0) // size + 1
             share = float(source.exact_weight / total)
-            found[str(source.name)] = Outlook(
+            found[str(source.name)] = SourceForecast(
                 share, held, given / held, at if ends < last else None
             )
     return dict(sorted(found.items()))
 
 
-def cautions(outlooks: dict[str, Outlook]) -> list[str]:
+def cautions(forecasts: dict[str, SourceForecast]) -> list[str]:
     found = []
-    for name, each in outlooks.items():
+    for name, each in forecasts.items():
         if each.passes > MANY_PASSES:
             found.append(
                 f"The source {name} will be repeated heavily: {each.passes:,.1f} passes by the "

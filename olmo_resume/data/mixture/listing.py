@@ -3,12 +3,11 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from olmo_resume.config import DataConfig
-from olmo_resume.data.index import DataIndex, SourceSettings
+from olmo_resume.data.index import DataIndex, IndexedFile, SourceSettings
 from olmo_resume.data.mixture.state import Source
 from olmo_resume.errors import DataError
 
@@ -62,7 +61,7 @@ def _by_content(index: DataIndex) -> dict[str, list[int]]:
     return places
 
 
-def _paths(file: dict[str, Any]) -> tuple[str, str | None]:
+def _paths(file: IndexedFile) -> tuple[str, str | None]:
     return file["path"], file.get("mask", {}).get("path")
 
 
@@ -142,7 +141,7 @@ class FileTable:
 
 def check_sources(index: DataIndex) -> None:
     """Refuse a file in two sources, and a source with no instance."""
-    first: dict[tuple[str, int], dict[str, Any]] = {}
+    first: dict[tuple[str, int], IndexedFile] = {}
     instances = Counter[str]()
     for file, size in zip(index.files, sizes_of(index), strict=True):
         instances[file["source"]] += size

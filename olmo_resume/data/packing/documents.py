@@ -2,14 +2,13 @@
 
 import json
 from functools import partial
-from typing import Any
 
 import numpy as np
 import xxhash
 
 from olmo_resume.data.arrays import ArrayFile
 from olmo_resume.data.corpus import CONCURRENT_READS, Part
-from olmo_resume.data.index import IndexedFile
+from olmo_resume.data.index import IndexedFile, IndexedPacks
 from olmo_resume.data.packing.packer import Packs, best_fit, in_order
 from olmo_resume.data.packing.spans import Spans
 from olmo_resume.data.packing.store import Counts, Make, PackStore, StoredPacks
@@ -37,16 +36,24 @@ class Documents:
         make = partial(self._pack if packed else self._cut, length)
         return self.stored([length, packed], make, checksum)
 
-    def describe(self, length: int, *, packed: bool) -> dict[str, Any]:
+    def describe(self, length: int, *, packed: bool) -> IndexedPacks:
         """What an index holds of those instances, under `packs`."""
         found = self.instances(length, packed=packed).summary
-        return {
-            "version": self.version,
-            "length": length,
-            "packed": packed,
-            "checksum": found.checksum,
-            "instances": found.instances,
-        } | found.counts._asdict()
+        counts = found.counts
+        return IndexedPacks(
+            version=self.version,
+            length=length,
+            packed=packed,
+            checksum=found.checksum,
+            instances=found.instances,
+            documents=counts.documents,
+            split_documents=counts.split_documents,
+            cut_documents=counts.cut_documents,
+            dropped_documents=counts.dropped_documents,
+            kept_tokens=counts.kept_tokens,
+            cut_tokens=counts.cut_tokens,
+            dropped_tokens=counts.dropped_tokens,
+        )
 
     def table(self, file: IndexedFile) -> StoredPacks | None:
         """The instances that this entry of an index describes, if it describes any."""

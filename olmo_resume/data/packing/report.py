@@ -1,6 +1,7 @@
 """What packing made of the documents, in numbers and in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.packing.store import Counts
@@ -8,7 +9,8 @@ from olmo_resume.data.packing.store import Counts
 
 def counts_of(index: DataIndex) -> Counts:
     """Of all the files of a packed index."""
-    return Counts(*(sum(file["packs"][key] for file in index.files) for key in Counts._fields))
+    packs: list[Mapping[str, Any]] = [file["packs"] for file in index.files]
+    return Counts(*(sum(each[key] for each in packs) for key in Counts._fields))
 
 
 def real_share(index: DataIndex) -> float:

@@ -13,7 +13,7 @@ from olmo_resume.config import config_to_dict
 from olmo_resume.config.changes import Change
 from olmo_resume.data.hashes.claims import with_hashes
 from olmo_resume.data.identity import fingerprint
-from olmo_resume.data.index import DataIndex
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.mixture.changes import DataChanges, changes_between
 from olmo_resume.data.mixture.listing import sizes_of
 from olmo_resume.errors import DataError
@@ -203,7 +203,9 @@ def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]
             replace(config, data=only, model=model, global_train_batch_size=0)
         )
         found |= dict(zip(others, more.files, strict=True))
-    files = [{k: v for k, v in found[path].items() if k != "source"} for path in paths]
+    files = [found[path].copy() for path in paths]
+    for file in files:
+        file.pop("source", None)
     index = DataIndex(
         fingerprint=fingerprint(length, files),
         sequence_length=length,
@@ -214,8 +216,8 @@ def _index_earlier(source: Source, data: TrainingData, warn: Callable[..., None]
 
 
 def _among(
-    listed: Mapping[str, dict[str, Any]], paths: list[str], names: list[str]
-) -> tuple[dict[str, dict[str, Any]], list[tuple[str, str]]]:
+    listed: Mapping[str, IndexedFile], paths: list[str], names: list[str]
+) -> tuple[dict[str, IndexedFile], list[tuple[str, str]]]:
     """The listed file that each path has become, and the old and new path of those that moved."""
     endings: dict[str, list[str]] = {}
     for path in listed.keys() - set(paths):

@@ -3,7 +3,7 @@
 from olmo_resume.data.index import DataIndex
 from olmo_resume.data.mixture.changes import changes_between
 from olmo_resume.data.mixture.edits import edited
-from olmo_resume.data.mixture.forecast import Outlook, Phase, forecast
+from olmo_resume.data.mixture.forecast import Phase, SourceForecast, forecast
 from olmo_resume.data.mixture.listing import numbering
 from olmo_resume.optim.schedule import spans
 from olmo_resume.trainer.data.files import TrainingData
@@ -56,7 +56,7 @@ def _follow_the_files(data: TrainingData, parts: Parts, old: DataIndex) -> None:
         stats.rename_sources(dict(zip(*paths, strict=True)))
 
 
-def look_ahead(data: TrainingData, timetable: Timetable) -> dict[str, Outlook]:
+def look_ahead(data: TrainingData, timetable: Timetable) -> dict[str, SourceForecast]:
     """Open the data of each stage to come, and refuse a run that it cannot fill. Collective."""
     config = timetable.config
     phases = [

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
 
-from olmo_resume.data.index import DataIndex
+from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.state import MixtureState, to_json
 from olmo_resume.engine.transformer import Measurement
@@ -54,9 +54,11 @@ class DataLog(Callback):
         self.recorder.event("data", step.number - 1, **fields)
 
 
-def _brief(file: dict[str, Any]) -> dict[str, Any]:
-    found = {key: file[key] for key in _OF_A_FILE if key in file}
-    return found | ({"mask": _brief(file["mask"])} if "mask" in file else {})
+def _brief(file: IndexedFile) -> IndexedFile:
+    found = cast(IndexedFile, {key: file.get(key) for key in _OF_A_FILE if key in file})
+    if "mask" in file:
+        found["mask"] = _brief(file["mask"])
+    return found
 
 
 def count_sources(

@@ -4,7 +4,7 @@ import logging
 
 from olmo_resume.checkpoint.source import Source
 from olmo_resume.config import stage_configs
-from olmo_resume.data.mixture.forecast import Outlook
+from olmo_resume.data.mixture.forecast import SourceForecast
 from olmo_resume.engine.float8 import check_recipes
 from olmo_resume.progress import Progress
 from olmo_resume.resume.data_change import HashComparison
@@ -69,7 +69,7 @@ class Preflight:
         check_optimizer(engine)
         check_later_layouts(job.first_stage, engine)
 
-    def before_training(self, plan: ResumePlan, source: Source | None) -> dict[str, Outlook]:
+    def before_training(self, plan: ResumePlan, source: Source | None) -> dict[str, SourceForecast]:
         """What needs the loaded state. It settles an `auto` microbatch size, and has the data
         hashed. Return what each source of a mixture will come to."""
         job = self._job
@@ -84,12 +84,12 @@ class Preflight:
         ).run(source)
         job.environment |= job.world.on_rank_zero(lambda: describe_origin(source))
         self._check_schedule(plan)
-        outlook = look_ahead(trainer.data, job.timetable)
+        forecasts = look_ahead(trainer.data, job.timetable)
         hashes = continuation.data.hashes if continuation else HashComparison()
         job.files.begin_hashing(trainer.data, hashes)
         self._check_memory()
         self._try_model()
-        return outlook
+        return forecasts
 
     def _check_schedule(self, plan: ResumePlan) -> None:
         job, continuation = self._job, plan.continuation
