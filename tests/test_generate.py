@@ -9,11 +9,14 @@ from safetensors.torch import load_file
 
 import olmo_resume
 from olmo_resume.commands.generate import models
+from olmo_resume.commands.generate.prompts import encode, read_prompt
 from olmo_resume.commands.main import main
+from olmo_resume.commands.prepare import prepare
 from olmo_resume.data.tokenizer import load_tokenizer
 from tests.compat.published import published
 from tests.forks.jobs import HERE
 from tests.forks.models import Own
+from tests.prepare.chat_helpers import AGENT, chat_tokenizer, documents_of
 from tests.runs import Lab
 
 PROMPT = "é <|padding|>a"
@@ -74,6 +77,7 @@ def test_it_gives_the_ids_that_transformers_gives_the_export(lab, generate, with
         assert found["text"] == tokenizer.decode(greedy)
         options = "--prompt", PROMPT, "--seed=7", *as_flags(SAMPLED)
         assert generate(lab / "run", *options)["ids"] == sampled
+        assert generate(lab / "run", "--prompt", PROMPT, "--temperature=1e-45")["ids"] == greedy
         assert generate(lab / "run", "--prompt=")["prompt_ids"] == [256]
         without_transformers()
 
@@ -103,6 +107,17 @@ def test_a_published_model_keeps_its_stop_ids_penalty_and_chat_template(
         assert (found["prompt_ids"], found["ids"], found["stopped"]) == (prompt, expected, True)
         assert found["text"] == tokenizer.decode(expected[:-1])
         without_transformers()
+
+
+def test_a_record_is_continued_as_prepare_renders_it(tmp_path):
+    call = {"function": {"name": "add", "arguments": '{"a": 1}'}}
+    turns = [{"from": "human", "value": "Sum?"}, {"role": "assistant", "tool_calls": [call]}]
+    record = {"conversations": turns, "system": "Be brief.", "tools": [{"name": "add"}]}
+    (path := tmp_path / "chat.json").write_text(json.dumps(record))
+    tokenizer = chat_tokenizer(tmp_path / "tokenizer", AGENT)
+    ((trained, _),) = documents_of(prepare([path], tokenizer, tmp_path / "data"))
+    prompt = read_prompt(None, chat=False, system=None, messages=path)
+    assert encode(prompt, load_tokenizer(tokenizer))[: len(trained)] == trained
 
 
 def greedy(model, ids, window):
@@ -161,7 +176,11 @@ def test_experts_of_transformers_give_the_ids_of_their_export(lab, generate):
         (["--prompt=a", "--top-p=0"], "", "above 0 and at most 1"),
         (["--prompt=a", "--temperature=nan"], "", "of 0 or more"),
         (["--messages=chat.json"], "[{", "chat.json is not JSON"),
-        (["--messages=chat.json"], '["Hi"]', "Message 1 of chat.json has no role"),
+        (
+            ["--messages=chat.json"],
+            '[{"content": "Hi"}]',
+            'chat.json: a message has neither a "role"',
+        ),
         (["--prompt=a"], "", "no checkpoint"),
     ],
 )

@@ -46,6 +46,10 @@ def in_each_format(rows):
             {"input_ids": [1, 2, 3, 4], "position_ids": [0, 1, 0, 1]},
             [([1, 2], None), ([3, 4], None)],
         ),
+        (
+            {"input_ids": [1, 2, 3, 4, 0], "attention_mask": [1, 1, 2, 2, 0]},
+            [([1, 2], None), ([3, 4], None)],
+        ),
         ({"input_ids": [1, 2], "text": "a"}, [([97, 256], None)]),
     ],
 )
@@ -53,6 +57,7 @@ def test_a_row_of_ids_is_a_document_with_its_targets(run, tmp_path, row, documen
     for name, content in in_each_format([row, dict.fromkeys(row), row]).items():
         prepared = run(name, content)
         assert (documents_of(prepared), prepared.read[0].empty) == (documents * 2, 1)
+        assert not prepared.omitted
         assert read_record(tmp_path / "out").kind == ("chats" if documents[0][1] else "text")
 
 
@@ -72,6 +77,8 @@ def test_a_row_with_no_target_is_left_out_and_counted(run):
         ({"input_ids": [1.5, 2.0]}, "not a list of whole numbers"),
         ({"input_ids": [[1, 2]]}, "not a list of messages or of token ids"),
         ({"input_ids": [1, 2], "labels": [1]}, '"labels" has 1 values'),
+        ({"input_ids": [1, 2], "labels": [[-100, 2]]}, '"labels" is not a list of whole'),
+        ({"input_ids": [1, 2], "labels": [None, 2]}, '"labels" is not a list of whole'),
         ({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}, "shifted by one"),
         ({"input_ids": [1, 2], "loss_mask": [0, 2]}, "other than 0 and 1"),
         ({"input_ids": [1, 2], "seq_lengths": [1]}, "do not add up"),

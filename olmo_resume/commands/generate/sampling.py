@@ -9,6 +9,8 @@ from torch import Tensor
 
 from olmo_resume.errors import CheckpointError
 
+_LOWEST_TEMPERATURE = 1e-12  # Any lower counts as 0, since the logits might overflow.
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -23,7 +25,8 @@ class Sampling:
     @property
     def is_random(self) -> bool:
         given = self.temperature, self.top_k, self.top_p, self.min_p
-        return self.temperature != 0 and any(each is not None for each in given)
+        is_cold = self.temperature is not None and self.temperature < _LOWEST_TEMPERATURE
+        return not is_cold and any(each is not None for each in given)
 
     def for_transformers(self) -> dict[str, Any]:
         """The arguments of a `GenerationConfig`, where one left out would mean a top-k of 50."""

@@ -4,7 +4,6 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from olmo_resume.commands.prepare.conversations import (
     ROLES,
     Conversation,
     conversation_in,
+    parse_arguments,
 )
 from olmo_resume.commands.prepare.encoded import Batch, Encoded, OmittedError, is_held_out
 from olmo_resume.commands.prepare.masks import Masked, MaskingEncoder, by_offsets
@@ -117,7 +117,7 @@ class ChatEncoder:
         with_tools = "tools" in given.variables and WITH_TOOLS in self._turns
         turns = self._turns[WITH_TOOLS if with_tools else DEFAULT]
         if not turns.takes_arguments_as_text:
-            _parse_arguments(given.messages)
+            parse_arguments(given.messages)
         quotes: list[str] = []
         messages = [
             _guarded(m, self._in_answers if m["role"] == ASSISTANT else self._in_others, quotes)
@@ -167,15 +167,6 @@ def _quoted_words(source: str) -> list[str]:
     """What a template compares a role with. It may know roles of its own."""
     tests = re.findall(r"""role\W{0,2}\s*(?:==|\bin\b)\s*([\[(][^\])]*|["'][^"']*.)""", source)
     return [word for test in tests for word in re.findall(r"""["']([^"',]+)["']""", test)]
-
-
-def _parse_arguments(messages: Sequence[Message]) -> None:
-    """OpenAI's format has them as a string of JSON, which such a template would quote again."""
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            if isinstance(arguments := call["function"].get("arguments"), str):
-                with suppress(ValueError):
-                    call["function"]["arguments"] = json.loads(arguments or "{}")
 
 
 def _guarded(value: Any, reserved: re.Pattern[str], quotes: list[str]) -> Any:
@@ -244,6 +235,12 @@ def _names_of(tools: Iterable[Mapping[str, Any]]) -> Iterable[object]:
 
 
 def _shows(place: str, text: object) -> bool:
+    if isinstance(text, dict | list):  # Such as a tool's result.
+        return all(
+            _shows(place, each) for each in (text.values() if isinstance(text, dict) else text)
+        )
+    if type(text) is int:
+        text = str(text)
     if not isinstance(text, str) or text.strip() in place:
         return True
     words = _WORD.findall(text)  # A template may quote it as JSON, or change its line ends.

@@ -1,12 +1,16 @@
 """Turns a record's conversation, in any of the usual notations, into messages for a template."""
 
-from collections.abc import Mapping
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from olmo_resume.commands.prepare.encoded import OmittedError
 from olmo_resume.commands.prepare.records import (
     COMPLETIONS,
     PROMPT,
+    SYSTEM,
     Repeating,
     Row,
     list_in,
@@ -25,6 +29,7 @@ _OTHER_NAMES = {
     "human": "user",
 }
 _THINKING = ("reasoning_content", "thinking", "reasoning")
+_TRAINS = ("train", "training", "loss")  # Other trainers' words for a weight of 1 or 0.
 
 
 class Conversation(NamedTuple):
@@ -43,15 +48,39 @@ def conversation_in(row: Row) -> Conversation:
     if not isinstance(listed, list):
         raise _malformed(row, f'"{row.key}" is not a list of messages')
     messages = [_message(each, row) for each in listed]
-    system = row.fields.get("system")
-    if system and isinstance(system, str) and all(each["role"] != "system" for each in messages):
-        messages.insert(0, {"role": "system", "content": system})
+    stated = (row.fields.get(key) for key in SYSTEM)
+    system = next((each for each in stated if isinstance(each, str | list) and each), None)
+    if system and all(each["role"] != "system" for each in messages):
+        messages.insert(0, _message({"role": "system", "content": system}, row))
     variables = list_in(row, "chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise _malformed(row, '"chat_template_kwargs" is not an object')
-    if tools := _objects(row.fields.get("tools"), "tools", row):
+    if tools := _objects(row.fields.get("tools"), "tools", row) or _older_tools(row):
         variables = variables | {"tools": tools}
     return Conversation(messages, variables)
+
+
+def parse_arguments(messages: Sequence[Message]) -> None:
+    """OpenAI's format has them as a string of JSON, which most templates would quote again."""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            if isinstance(arguments := call["function"].get("arguments"), str):
+                with suppress(ValueError):
+                    call["function"]["arguments"] = json.loads(arguments or "{}")
+
+
+def _older_tools(row: Row) -> list[dict[str, Any]]:
+    """OpenAI's `functions`. A field of that name may also be about something else."""
+    functions = row.fields.get("functions")
+    return [
+        each if "function" in each else {"type": "function", "function": each}
+        for each in (functions if isinstance(functions, list) else ())
+        if isinstance(each, dict) and ("name" in each or "function" in each)
+    ]
+
+
+def _is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # As pandas has it.
 
 
 def _side(row: Row, key: str, role: str) -> list[Any]:
@@ -60,7 +89,7 @@ def _side(row: Row, key: str, role: str) -> list[Any]:
     if isinstance(value, str) and value.startswith(('[{"role"', "[{'role'", '[{"content"')):
         value = unpacked(value, key, row.where)
     if isinstance(value, int | float):  # Such as the answer to a sum.
-        value = str(value)
+        value = "" if _is_null(value) else str(value)
     if not value:
         raise OmittedError(f"its {key} is empty")
     return value if isinstance(value, list) else [{"role": role, "content": value}]
@@ -73,7 +102,7 @@ def _message(given: object, row: Row) -> Message:
         raise _malformed(row, f"a message is not an object, but {repr(given)[:40]}")
     if isinstance(given, Repeating):
         raise _malformed(row, f"a message gives {min(given.twice)[:40]!a} twice")
-    message = {key: value for key, value in given.items() if value is not None}
+    message = {key: value for key, value in given.items() if not _is_null(value)}
     if "role" not in message and "from" in message:  # ShareGPT's names.
         message["role"] = message.pop("from")
     if "content" not in message and "value" in message:
@@ -102,6 +131,8 @@ def _settle_extras(message: Message, row: Row) -> None:
     if (thinking := next((message[key] for key in _THINKING if key in message), None)) is not None:
         message["reasoning_content"] = thinking
         message.setdefault("thinking", thinking)
+    if message["role"] == ASSISTANT:
+        _settle_weight(message)
     older = message.pop("function_call", None)
     if calls := _objects(message.pop("tool_calls", None) or older, "tool_calls", row):
         message["tool_calls"] = [
@@ -110,6 +141,13 @@ def _settle_extras(message: Message, row: Row) -> None:
         ]
         if not all(isinstance(call["function"], dict) for call in message["tool_calls"]):
             raise _malformed(row, 'the "function" of a tool call is not an object')
+
+
+def _settle_weight(message: Message) -> None:
+    if any(message.get(key) is False for key in _TRAINS):
+        message["weight"] = 0
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise OmittedError('a turn has a "weight" other than 0 or 1', example=ascii(weight)[:40])
 
 
 def _id_of(call: Mapping[str, Any]) -> dict[str, Any]:

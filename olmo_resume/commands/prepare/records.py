@@ -16,7 +16,8 @@ Holds = Literal["text", "conversations", "token ids", "token ids with targets"]
 TEXT, PROMPT = "text", "prompt"
 CHATS = ("messages", "conversations", "conversation")
 COMPLETIONS = ("completion", "response")
-BESIDE_CHATS = ("system", "tools", "chat_template_kwargs")
+SYSTEM = ("system", "system_prompt")
+BESIDE_CHATS = (*SYSTEM, "tools", "functions", "chat_template_kwargs")
 IDS = ("input_ids", "token_ids", "tokens", "ids")
 TARGETS = (
     "labels",
@@ -181,7 +182,9 @@ def list_in(row: Row, key: str) -> Any:
 
 def numbers_in(row: Row, key: str) -> np.ndarray | None:
     """The field's list of whole numbers. None if it holds no list, as a class's label does not."""
-    if not _is_ids(row.fields.get(key)):
+    value = row.fields.get(key)
+    is_list = "[" in value if isinstance(value, str) else isinstance(value, list) and bool(value)
+    if not (is_list or _is_ids(value)):
         return None
     try:
         values = np.asarray(list_in(row, key))

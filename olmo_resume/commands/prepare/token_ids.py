@@ -21,10 +21,11 @@ class IdsEncoder:
     def encode(self, rows: Sequence[Row]) -> Batch:
         batch = Batch()
         for row in rows:
-            for ids, mask in self._documents(row):
-                if not len(ids):
-                    batch.omit(OmittedError("it has no tokens but padding"), row.where)
-                elif mask is not None and not mask[1:].any():  # Nothing predicts the first.
+            documents = [(ids, mask) for ids, mask in self._documents(row) if len(ids)]
+            if not documents:
+                batch.omit(OmittedError("it has no tokens but padding"), row.where)
+            for ids, mask in documents:
+                if mask is not None and not mask[1:].any():  # Nothing predicts the first.
                     batch.omit(OmittedError("none of its tokens is a target"), row.where)
                 else:
                     if mask is None and ids[-1] != self.eos_id:
@@ -41,7 +42,7 @@ class IdsEncoder:
         assert ids is not None
         mask = _targets(row, ids)
         real = _per_token(row, "attention_mask", ids)
-        for start, stop in _bounds(row, ids):
+        for start, stop in _bounds(row, ids, real):
             kept = slice(None) if real is None else real[start:stop] != 0
             self._check_range(own := ids[start:stop][kept], row)
             yield own, None if mask is None else mask[start:stop][kept]
@@ -93,7 +94,7 @@ def _labelled(row: Row, ids: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return mask
 
 
-def _bounds(row: Row, ids: np.ndarray) -> Iterator[tuple[int, int]]:
+def _bounds(row: Row, ids: np.ndarray, attention: np.ndarray | None) -> Iterator[tuple[int, int]]:
     starts = [0]
     if (lengths := numbers_in(row, "seq_lengths")) is not None:
         if lengths.min() < 1 or lengths.sum() != len(ids):
@@ -102,6 +103,8 @@ def _bounds(row: Row, ids: np.ndarray) -> Iterator[tuple[int, int]]:
                 "remove that field."
             )
         starts += np.cumsum(lengths)[:-1].tolist()
+    elif attention is not None and attention.max() > 1:  # It numbers the documents.
+        starts += (np.flatnonzero(np.diff(attention)) + 1).tolist()
     elif (positions := _per_token(row, "position_ids", ids)) is not None:
         restarts = (positions[1:-1] == 0) & (positions[2:] == 1)  # Padding may be a run of zeros.
         starts += (np.flatnonzero(restarts) + 1).tolist()
