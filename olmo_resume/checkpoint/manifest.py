@@ -125,7 +125,8 @@ class Manifest:
 
 def seal(rest: bytes) -> bytes:
     """Put the line of checksums before the rest of a manifest."""
-    whole, head = checksum(rest), checksum(rest.partition(b"\n")[0])
+    whole = checksum(rest)
+    head = checksum(rest.partition(b"\n")[0])
     return f'{{"checksum": "{whole}", "head_checksum": "{head}",\n'.encode() + rest
 
 
@@ -182,13 +183,16 @@ def _float_or_object(found: dict[str, Any]) -> Any:
 
 
 def _parse(content: bytes, location: str) -> Manifest:
-    head, found = _parse_head(content), json.loads(content, object_hook=_float_or_object)
+    head = _parse_head(content)
+    found = json.loads(content, object_hook=_float_or_object)
     _check_depth(found)
     listed = found["files"]
     if len(listed) != head.ranks or list(listed) != [shard_name(r) for r in range(head.ranks)]:
         raise ValueError("it lists files that are not this checkpoint's shards")
     files = [FileEntry(_typed(f["size"], int), _typed(f["checksum"], str)) for f in listed.values()]
-    specs, runs, tensor_bytes = {}, {}, 0
+    specs = {}
+    runs = {}
+    tensor_bytes = 0
     for name, tensor in found["tensors"].items():
         shape = tuple(_typed(length, int) for length in _typed(tensor["shape"], list))
         if _typed(tensor["dtype"], str) not in DTYPES:

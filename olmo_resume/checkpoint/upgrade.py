@@ -81,7 +81,8 @@ def stages(source: Source, declared: Sequence[Stage]) -> None:
     def each_by_key(stored: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         return [{**s, "set": by_key(s["set"], keys_at.get(s["at"], ()))} for s in stored]
 
-    config, parts = dict(source.description.config), dict(source.description.parts)
+    config = dict(source.description.config)
+    parts = dict(source.description.parts)
     if config.get("stages"):
         config["stages"] = each_by_key(config["stages"])
     if part := parts.get("stages"):

@@ -75,8 +75,14 @@ class TrainConfig:
     compile: sections.CompileConfig | None = training(None)
     activation_checkpointing: str | None = training(
         None,
-        *("whole_layer", "one_in_two", "one_in_three", "one_in_four", "one_in_eight"),
-        *("two_in_three", "three_in_four", "fine_grained"),
+        "whole_layer",
+        "one_in_two",
+        "one_in_three",
+        "one_in_four",
+        "one_in_eight",
+        "two_in_three",
+        "three_in_four",
+        "fine_grained",
     )
     gen1_gc_interval: int | None = operational(1, least=1)
 

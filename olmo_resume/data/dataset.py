@@ -74,7 +74,9 @@ class Dataset(ABC):
         raise NotImplementedError("Only token files are packed.")
 
     def read(self, indices: Sequence[int] | np.ndarray, pin: bool = False) -> Batch:
-        data, model, numbers = self._data, self._model, np.array(indices, np.int64)
+        data = self._data
+        model = self._model
+        numbers = np.array(indices, np.int64)
         rows = self._rows(numbers.tolist())
         ids = rows.input_ids
         if rows.label_mask is None:  # Padding is no target. A mask is filled up with zeros.
@@ -105,7 +107,9 @@ class FileDataset(Dataset):
     ) -> None:
         super().__init__(data, model)
         self._packed, self._store = index.packed, store
-        entries, sizes, places = list_entries(data), sizes_of(index), numbering(index)
+        entries = list_entries(data)
+        sizes = sizes_of(index)
+        places = numbering(index)
         trusts = data.on_change == "continue"
         parts = [Part.indexed(entries[n], index.files[n], trusts_samples=trusts) for n in places]
         self._documents = [
@@ -212,7 +216,8 @@ class TablePacks(FileDataset):
     def _rows(self, indices: list[int]) -> Rows:
         model, parts = self._model, self._corpus.parts
         shape = len(indices), model.max_sequence_length
-        ids, targets = np.full(shape, _filler(model), np.int64), np.zeros(shape, bool)
+        ids = np.full(shape, _filler(model), np.int64)
+        targets = np.zeros(shape, bool)
         ends = np.zeros(shape, bool)
         for row, documents in enumerate(map(self._table.documents, indices)):
             places = [Place(parts[n], [(start, length)]) for n, length, start in documents.tolist()]

@@ -69,7 +69,9 @@ class Sampler:
         packed_before: DataIndex | None = None,
     ) -> None:
         self._packed_before = _hashed_files(packed_before.files if packed_before else ())
-        self._entries, self._data, self._model = list_entries(data), data, model
+        self._entries = list_entries(data)
+        self._data = data
+        self._model = model
         self._store, length = store or PackStore(), model.max_sequence_length
         self.parts = open_parts(self._entries, data.memmap_dtype, length, opened)
         self.packed = is_packed(data, self.parts)
@@ -354,7 +356,8 @@ def shortened(changes: list[str]) -> list[str]:
 
 
 def _file_differences(old: Sequence[IndexedFile], new: Sequence[IndexedFile]) -> list[str]:
-    old_keys, new_keys = Counter(map(_key, old)), Counter(map(_key, new))
+    old_keys = Counter(map(_key, old))
+    new_keys = Counter(map(_key, new))
     if len(old) != len(new):
         added = _extra_paths(new, old, new_keys - old_keys)
         removed = _extra_paths(old, new, old_keys - new_keys)
@@ -386,7 +389,8 @@ def file_change(before: IndexedFile, now: IndexedFile) -> str | None:
 
 def _change_of_documents(before: IndexedFile, now: IndexedFile) -> str | None:
     """Where they end counts only while packing or document masks go by it."""
-    old, new = before.get("packs"), now.get("packs")
+    old = before.get("packs")
+    new = now.get("packs")
     if old and new:
         is_cut_alike = old["length"] == new["length"] and old["packed"] == new["packed"]
         if is_cut_alike and old["checksum"] != new["checksum"]:

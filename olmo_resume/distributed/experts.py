@@ -88,7 +88,8 @@ def _overlaps(
 
     def between(holder: int, server: int, peer: int) -> Iterator[Overlap]:
         held, served = holder * held_by_each, (server + shift) % degree * served_by_each
-        start, stop = max(held, served), min(held + held_by_each, served + served_by_each)
+        start = max(held, served)
+        stop = min(held + held_by_each, served + served_by_each)
         if start < stop:
             yield Overlap(
                 peer, slice(start - held, stop - held), slice(start - served, stop - served)
@@ -102,7 +103,9 @@ class ExpertRanks:
     """A set of consecutive ranks, within `replica`, that serve all the experts between them."""
 
     def __init__(self, group: dist.ProcessGroup, replica: dist.ProcessGroup) -> None:
-        self.group, self.replica, self.size = group, replica, group.size()
+        self.group = group
+        self.replica = replica
+        self.size = group.size()
         # Each rank serves the experts of the one so many places on. It changes no bit, so between
         # steps it can be set, alike on all ranks, to have other hardware do an expert's work.
         self.shift = 0
@@ -195,7 +198,9 @@ class SpreadLayer:
 
     def _fetch(self, dtype: torch.dtype) -> tuple[dict[nn.Module, Tensor], Background]:
         if self._fetching is None:
-            served, sends, receives = {}, [], []
+            served = {}
+            sends = []
+            receives = []
             for stack in self._stacks:
                 rows, columns = stack.weight.shape
                 served[stack] = held = shard_of(stack.weight).local.to(dtype)

@@ -66,7 +66,9 @@ class ShardedModel:
         regular: bool = False,
         expert_layers: Sequence[Any] = (),
     ) -> None:
-        self.module, self.world, self.layout = module, world, layout
+        self.module = module
+        self.world = world
+        self.layout = layout
         self.assignment = layout.assignment(world.size)
         self.exchange = self._holders = None
         # Under ordered sums FSDP2 sees only this rank's replica, and so sends no all-reduce.
@@ -109,7 +111,9 @@ class ShardedModel:
 
     def _spread_experts(self, mesh: DeviceMesh, *, in_order: bool) -> None:
         """Shard their weights as FSDP2 would, and take their gathers and sums over from it."""
-        world, layout, replica = self.world, self.layout, mesh.get_group(mesh.ndim - 1)
+        world = self.world
+        layout = self.layout
+        replica = mesh.get_group(mesh.ndim - 1)
         ranks = self.expert_ranks = ExpertRanks(world.subgroup(layout.expert_ranks), replica)
         collectives.connect(ranks.group, world.device)
         if self.exchange is None:
@@ -184,7 +188,9 @@ class ShardedModel:
         A term is a microbatch, or one of its `layout.pieces`. None means that none is left for
         this rank. It must still run both passes, to join the collectives, with a gradient of zero.
         """
-        root, layout, rank = self._units[-1], self.layout, self.world.rank
+        root = self._units[-1]
+        layout = self.layout
+        rank = self.world.rank
         if self._trainable != (trainable := self.trainable):
             self._trainable = trainable
             for unit in self._units:

@@ -57,7 +57,9 @@ class Engine(Generic[OptimizerT]):
     optimizer: OptimizerT  # Set by the owner, since an optimizer is built on the sharded model.
 
     def __init__(self, model: ShardedModel, seed: int, promise: Promise | None = None) -> None:
-        self.model, self.world, self.seed = model, model.world, seed
+        self.model = model
+        self.world = model.world
+        self.seed = seed
         self.promise = promise or Promise(rank=self.world.rank)
         self.trainable = Trainable(model)
         self._count_table, self._steps = CountTable(self.world), 0
@@ -109,7 +111,8 @@ class Engine(Generic[OptimizerT]):
         self._steps += 1
         pieces = self.model.layout.pieces
         losses = torch.zeros(shape, device=self.world.device)
-        tally, watch = Tally(self.world.device), BufferWatch(self.model, self.promise)
+        tally = Tally(self.world.device)
+        watch = BufferWatch(self.model, self.promise)
         for term in self.model.rounds(-(-shape[1] // width) * pieces):
             index = None if term is None else term // pieces
             blank = self.model.blank() if term is None else nullcontext()

@@ -134,7 +134,8 @@ class TransformerEngine(Engine[Optimizer]):
 
         If it has a new model, `on_model` is called with it before that gets the state.
         """
-        keeps_model, engine = self.keeps_model_under(config), copy.copy(self)
+        keeps_model = self.keeps_model_under(config)
+        engine = copy.copy(self)
         vars(self).clear()  # Whoever still holds it must not keep its model on the device.
         engine.config = config
         if keeps_model:
@@ -378,7 +379,9 @@ class TransformerEngine(Engine[Optimizer]):
     ) -> Measurement:
         """Run the step's forward and backward passes."""
         size, length = len(data.indices), self.config.model.max_sequence_length
-        targets, table, packed = None, self._named, blank.position_ids is not None
+        targets = None
+        table = self._named
+        packed = blank.position_ids is not None
         table.begin_step()
         counted_here = {} if self.piece and self.piece.index else data.microbatches
         if self.config.divides_by_targets:
@@ -407,7 +410,8 @@ class TransformerEngine(Engine[Optimizer]):
         def counts() -> list[int]:
             batches = counted_here.values()
             totals = map(sum, zip(BatchTotals(), *(batch.totals for batch in batches), strict=True))
-            digest, each = sum(batch.digest for batch in batches), [0] * (size if packed else 0)
+            digest = sum(batch.digest for batch in batches)
+            each = [0] * (size if packed else 0)
             for number, batch in counted_here.items() if packed else ():
                 own, first = (batch.labels != IGNORED).sum(1).tolist(), number * microbatch_size
                 each[first : first + len(own)] = own

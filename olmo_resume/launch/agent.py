@@ -113,7 +113,9 @@ class _Attempts(RendezvousHandler):
                 if parts.node not in (*order.active, *order.idle):
                     parts.snapshots.holdings.clear()  # The job has gone on without it.
                 if order.is_running and parts.node in order.active:
-                    self.order, self.is_over, self._idle_because = order, False, None
+                    self.order = order
+                    self.is_over = False
+                    self._idle_because = None
                     place = RendezvousStoreInfo(parts.endpoint.host, order.store_port)
                     index = order.active.index(parts.node)
                     return RendezvousInfo(membership.store, index, len(order.active), place)
@@ -190,7 +192,8 @@ class NodeAgent(SimpleElasticAgent):
     ) -> list[Worker]:
         """From the order. torch's way waits on the store, for nodes that may die meanwhile."""
         counts = [node.ranks for node in self._attempts.order.active]
-        first, total = sum(counts[:group_rank]), sum(counts)
+        first = sum(counts[:group_rank])
+        total = sum(counts)
         return [
             Worker(local, first + local, first + local, total, total)
             for local in range(spec.local_world_size)
@@ -223,7 +226,9 @@ class NodeAgent(SimpleElasticAgent):
         )
         environments = [self._environment(worker_group, each) for each in worker_group.workers]
         parts.forks.start(current, environments)
-        self._started_at, self._suspended_at, self._outcome = self._stopwatch.read(), None, None
+        self._started_at = self._stopwatch.read()
+        self._suspended_at = None
+        self._outcome = None
         return {local: rank.pid for local, rank in enumerate(parts.forks.ranks)}
 
     def _environment(self, group: WorkerGroup, worker: Worker) -> dict[str, str]:

@@ -85,7 +85,10 @@ class Coordinator:
         """
         self._busy_when_fitted = busy_when_fitted or busy
         self.order = Order()
-        self._host, self._policy, self._busy, self._keeps_shape = host, policy, busy, keeps_shape
+        self._host = host
+        self._policy = policy
+        self._busy = busy
+        self._keeps_shape = keeps_shape
         self._since = self._now = now  # Of the present phase; of this update.
         self._reports: Mapping[str, Report] = {}
         self._lost: Mapping[str, str] = {}
@@ -106,7 +109,9 @@ class Coordinator:
 
     def update(self, reports: Mapping[str, Report], lost: Mapping[str, str], now: float) -> Order:
         """`reports` has each node's last, by id. `lost` says why some count as lost."""
-        self._reports, self._lost, self._now = reports, lost, now
+        self._reports = reports
+        self._lost = lost
+        self._now = now
         if self.order.phase is Phase.MEET:
             self._meet()
         elif self.order.phase is not Phase.END:
@@ -288,7 +293,8 @@ class Coordinator:
             self._end(outcome.exit_code)
 
     def _note(self, kind: Kind, cause: str, node: Node | None, time: float) -> None:
-        name, ranks = node.name if node else None, _ranks(self.order.active)
+        name = node.name if node else None
+        ranks = _ranks(self.order.active)
         self._unrecorded.append(Interruption(kind, cause, name, time, self._last_step, ranks))
         is_fault = kind in ("rank failed", "node lost", "node left out")
         log.log(logging.WARNING if is_fault else logging.INFO, "%s", cause)
@@ -331,7 +337,8 @@ class Coordinator:
             log.warning("Node %s is left out of this job: %s.", node.name, self._unfit[node])
 
     def _note_orderly_end(self) -> None:
-        left_out, before = self._left_out(), len(self._unrecorded)
+        left_out = self._left_out()
+        before = len(self._unrecorded)
         for node in self.order.active:
             if node.name in left_out:
                 cause = f"Node {node.name} is left out: {left_out[node.name].rstrip('.')}."

@@ -23,7 +23,8 @@ _GROUPS: dict[str, dist.ProcessGroup] = {}  # An operator can take a name, but n
 @torch.library.custom_op("olmo_resume::trade", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _trade(parts: Tensor, group: str) -> Tensor:
     """Send `parts[i]` to rank i, and get that rank's part for this one in its place."""
-    received, sent = parts.new_empty(parts.shape), parts.contiguous()
+    received = parts.new_empty(parts.shape)
+    sent = parts.contiguous()
     marks.note([sent.view(-1, sent.shape[-1])])
     all_to_all(received, sent, _GROUPS[group])
     return received

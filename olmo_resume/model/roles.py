@@ -12,7 +12,8 @@ from olmo_resume.model.transformer import Transformer
 def roles_of(model: nn.Module, config: ModelConfig) -> dict[str, Role]:
     parameters, roles = dict(model.named_parameters()), {}
     tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
-    head, splits = _head(model, config), _splits(model, config)
+    head = _head(model, config)
+    splits = _splits(model, config)
     for name, parameter in parameters.items():
         module = model.get_submodule(name.rpartition(".")[0])
         if parameter.ndim < 2 or role_by_name(name).kind == "vector":

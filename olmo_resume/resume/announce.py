@@ -20,8 +20,14 @@ log = logging.getLogger(__name__)
 # The model's settings that each fine-tune chooses anew. Any other changes what the weights compute.
 _OF_A_FINE_TUNE = (
     *VOCABULARY,
-    *("_token_id", "_dropout", "max_sequence_length", "flash_attention"),
-    *("init_fn", "init_std", "init_cutoff_factor", "scale_emb_init"),
+    "_token_id",
+    "_dropout",
+    "max_sequence_length",
+    "flash_attention",
+    "init_fn",
+    "init_std",
+    "init_cutoff_factor",
+    "scale_emb_init",
 )
 
 

@@ -60,7 +60,8 @@ class Trainer:
 def build_trainer(job: Job, stage: StageConfig, previous: Trainer | None) -> Trainer:
     """Collective. It takes over the weights of `previous`, and whatever else still fits."""
     config, parts = stage.config, job.state.parts
-    data, engine = job.files.open(config), _engine(job, config)
+    data = job.files.open(config)
+    engine = _engine(job, config)
     stepper = Stepper(
         config=config, engine=engine, data=data, parts=parts, beat=job.beat, users=job.users
     )
@@ -95,7 +96,10 @@ def _engine(job: Job, config: TrainConfig) -> TransformerEngine:
 def _callbacks(
     job: Job, stage: StageConfig, stepper: Stepper, evaluators: Sequence[Evaluator]
 ) -> list[Callback]:
-    config, engine, data, parts = stage.config, stepper.engine, stepper.data, job.state.parts
+    config = stage.config
+    engine = stepper.engine
+    data = stepper.data
+    parts = job.state.parts
     guard = SpikeGuard(
         stage=stage,
         engine=engine,
@@ -157,7 +161,8 @@ class Engines:
         if self._engine and self._engine.keeps_model_under(config):
             return self._engine.kernels
         if self._kernels is None or self._kernels[0] is not config:
-            fused, plan = check_fused(self._world), make_plan(config, self._world)
+            fused = check_fused(self._world)
+            plan = make_plan(config, self._world)
             attention = usable_attention(config, self._world, plan)
             self._kernels = config, UsableKernels(fused, attention)
         return self._kernels[1]

@@ -204,7 +204,8 @@ class ExactRun:
 
     def _try_optimizers(self) -> None:
         for each in self._engine.optimizer.each:
-            label, found = type(each.optimizer).__name__, try_user_optimizer(each)
+            label = type(each.optimizer).__name__
+            found = try_user_optimizer(each)
             if found.inexact:
                 self._promise.report(*found.inexact)
             for key in found.unread if self.rank == 0 else ():
@@ -313,7 +314,8 @@ class ExactRun:
             return difference
         if saved.parts.get("user", {}).keys() - {SPECS} != self._parts.keys():
             return "set of parts"
-        now, then = engine.optimizer.schedulers(self._parts), saved.parts.get("schedulers", {})
+        now = engine.optimizer.schedulers(self._parts)
+        then = saved.parts.get("schedulers", {})
         if any(now.get(name, optimizer) != optimizer for name, optimizer in then.items()):
             return "optimizer for a scheduler"
         return None

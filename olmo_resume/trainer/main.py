@@ -92,7 +92,9 @@ class _Supervisor:
         watcher: StopWatcher,
         extensions: Sequence[Extension],
     ) -> None:
-        self._config, self._world, self._watcher = config, world, watcher
+        self._config = config
+        self._world = world
+        self._watcher = watcher
         self._recorder = Recorder(config, world, on_status=tell_launcher)
         self._watchdog = Watchdog(world, config.hang_timeout, self._report_failure)
         self._extensions = extensions

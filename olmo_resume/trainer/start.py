@@ -101,7 +101,9 @@ class Start:
 
     def _resume_from(self, source: Source, *, by_name: bool) -> _Resumed:
         """Plan, and then load. If the checkpoint proves damaged, the next comes here too."""
-        job, catalog, context = self._job, self._catalog, self._context
+        job = self._job
+        catalog = self._catalog
+        context = self._context
         saved = read_saved(job, source)
         placement = find.placement_of(saved, job.folder, catalog, context, by_name=by_name)
         is_same_run = catalog.run_id is not None and saved.run_id == catalog.run_id
@@ -142,7 +144,9 @@ class Start:
 
     def _check(self, resumed: _Resumed) -> ResumePlan:
         """Refuse a resume that is not the run it continues, or make a branch of it."""
-        job, plan, check = self._job, resumed.plan, self._job.self_check
+        job = self._job
+        plan = resumed.plan
+        check = self._job.self_check
         continuation = plan.continuation
         assert continuation is not None
         difference = check.examine(
@@ -196,7 +200,9 @@ class Start:
 
     def _take_over(self, plan: ResumePlan) -> None:
         """Now, or after the first step. Then see to the checkpoints that the folder must hold."""
-        job, folder, step = self._job, self._job.folder, self._job.state.progress.step
+        job = self._job
+        folder = self._job.folder
+        step = self._job.state.progress.step
         held = [checkpoint.step for checkpoint in self._catalog.current]
         keeps_one = plan.folder.continues and any(each <= step for each in held)
         # Until its first save, such a folder would pass for one that has never held a run.
@@ -228,7 +234,9 @@ class Start:
             )
 
     def _save_first(self, plan: ResumePlan, *, emptied: bool, in_folder: bool) -> None:
-        job, config, step = self._job, self._config, self._job.state.progress.step
+        job = self._job
+        config = self._config
+        step = self._job.state.progress.step
         saves_step_0 = not config.no_pre_train_checkpoint and config.save_num_checkpoints_to_keep
         # After a kill, a change would otherwise apply from an earlier checkpoint on.
         changed = plan.kind is Kind.BRANCH and plan.folder.continues and not in_folder

@@ -124,7 +124,8 @@ class Stepper:
     ) -> OpenRow:
         """Make the step's update, or drop it, and return its row."""
         steering, start = self.parts.steering, data.start
-        after, rate = timetable.after(start), timetable.learning_rate(start)
+        after = timetable.after(start)
+        rate = timetable.learning_rate(start)
         clip_factor = timetable.schedule(start).clip_factor(after.step, after.tokens)
         row = self._row(data, measured, rate, clip_factor) | {"optim/skipped": int(not update)}
         row |= count_sources(self.data, self.parts.mixture.tokens, data, measured)
@@ -132,7 +133,10 @@ class Stepper:
         if update and self.users.defines("before_update"):
             self.engine.scale_gradients(1 / scale)
             measured, shown = self._show_gradients(measured, row, rate)
-            scale, logged, rate, update = 1.0, shown.logged, shown.learning_rate, not shown.skipped
+            scale = 1.0
+            logged = shown.logged
+            rate = shown.learning_rate
+            update = not shown.skipped
             row |= self._rates(rate) | {"optim/skipped": int(not update)}
         if self.config.spikes.recheck:  # An update would give a damaged state digests of its own.
             self.engine.check_memory()
@@ -208,7 +212,9 @@ class Stepper:
     def _row(
         self, data: StepData, measured: Measurement, rate: float, clip_factor: float
     ) -> dict[str, Any]:
-        config, start, packed = self.config, data.start, self.data.index.packed
+        config = self.config
+        start = data.start
+        packed = self.data.index.packed
         per_token = (
             measured.loss_of() if packed and not config.divides_by_targets else measured.loss
         )

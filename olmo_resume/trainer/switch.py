@@ -58,7 +58,9 @@ def from_new_weights(job: Job) -> None:
 
 def from_checkpoint(job: Job, *, source: Source, continuation: Continuation) -> dict[str, str]:
     """Load it, apply the settings that differ, and return the digests of what was loaded."""
-    engine, saved, pending = job.trainer.engine, continuation.saved, continuation.pending_one_shots
+    engine = job.trainer.engine
+    saved = continuation.saved
+    pending = continuation.pending_one_shots
     _use_threads(job, continuation.threads)
     job.environment |= engine.use_kernels({} if continuation.reasons else saved.environment)
     if note := upgrade.note_on_readings(job.trainer.data.index, source.location):
@@ -87,7 +89,9 @@ def begin_branch(job: Job, continuation: Continuation) -> None:
 
 
 def _load(job: Job, source: Source, continuation: Continuation) -> bytes | None:
-    parts, warn, saved = job.state.parts, job.recorder.warn, continuation.saved
+    parts = job.state.parts
+    warn = job.recorder.warn
+    saved = continuation.saved
     wanted = parts.built_in
     if not continuation.restarts_count:
         inherited = continuation.inherited or {}
@@ -120,7 +124,9 @@ def _check_order(job: Job, continuation: Continuation) -> None:
 
 def _apply_one_shots(job: Job, pending: Mapping[str, Any], *, earlier: DataIndex) -> None:
     """Act on a state that has just been loaded or made, and that counts in the `earlier` data."""
-    trainer, parts, progress = job.trainer, job.state.parts, job.state.progress
+    trainer = job.trainer
+    parts = job.state.parts
+    progress = job.state.progress
     if one_shots.restarts_the_count(pending):
         parts.reset()
         progress, earlier = Progress(), trainer.data.index

@@ -48,8 +48,11 @@ class RunData:
     def __init__(
         self, folder: Path, overrides: Sequence[str] = (), *, import_code: bool = False
     ) -> None:
-        self._folder, self._overrides, self._import_code = folder, overrides, import_code
-        self._epoch_order, self._lists = lru_cache(1)(partial(EpochOrder, None)), UnreadLists(None)
+        self._folder = folder
+        self._overrides = overrides
+        self._import_code = import_code
+        self._epoch_order = lru_cache(1)(partial(EpochOrder, None))
+        self._lists = UnreadLists(None)
         self._packs = PackStore(elsewhere=[folder / "train_data"])
         self._recorded: dict[str, Tokenizer | None] = {}  # By fingerprint.
         self._last: tuple[dict[str, Any], _Data] | None = None

@@ -183,7 +183,9 @@ def _join(
         open_store,
     )
 
-    endpoint, policy, hosts = options.endpoint, options.policy, listener is not None
+    endpoint = options.endpoint
+    policy = options.policy
+    hosts = listener is not None
     try:
         store = open_store(endpoint, listener, policy.start_seconds, lambda: bool(received()))
         settings = _settings_of(config)

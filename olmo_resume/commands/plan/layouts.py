@@ -132,11 +132,9 @@ class Chooser:
         }
 
     def _candidates(self) -> Iterator[Candidate]:
-        config, model, batch_size = (
-            self.config,
-            self.config.model,
-            self.config.global_train_batch_size,
-        )
+        config = self.config
+        model = self.config.model
+        batch_size = self.config.global_train_batch_size
         own_size, cuts = config.device_train_microbatch_size, {config.context_parallel}
         if model.custom is None:
             cuts |= {
@@ -204,7 +202,9 @@ class Chooser:
 
     def _sent_for_experts(self, each: Candidate) -> tuple[float, float]:
         """A rank's bytes in one round under `expert_parallel`: in all, and between nodes."""
-        config, model, degree = self.config, self.config.model, each.expert_ranks
+        config = self.config
+        model = self.config.model
+        degree = each.expert_ranks
         if degree == 1:
             return 0, 0
         trips = len(model.expert_layers) * (4 + 2 * _share_recomputed(each))
@@ -273,7 +273,8 @@ class Chooser:
         return figures
 
     def _overrides(self, each: Candidate) -> list[dict[str, Any]]:
-        own, chosen = _settings(self.config), _settings(each.applied_to(self.config))
+        own = _settings(self.config)
+        chosen = _settings(each.applied_to(self.config))
         if own[_REPLICAS] is None and each.replicas == self.nodes:
             chosen[_REPLICAS] = None  # One for each node, however many a later job has.
         changed = {key: value for key, value in chosen.items() if value != own[key]}

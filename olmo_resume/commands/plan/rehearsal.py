@@ -175,7 +175,8 @@ def _step(engine: TransformerEngine, size: int, terms: int, ledger: "_Ledger") -
 
 def _ring_shares(nodes: Sequence[int]) -> tuple[float, float]:
     """The share of a whole tensor that the average member of a ring sends: in all, and off node."""
-    sent, places = 1 - 1 / len(nodes), len(set(nodes))
+    sent = 1 - 1 / len(nodes)
+    places = len(set(nodes))
     return sent, sent * places / len(nodes) if places > 1 else 0.0
 
 
@@ -235,7 +236,8 @@ class _Ledger(TorchDispatchMode):
         return result
 
     def _hold(self, storage: torch.UntypedStorage) -> None:
-        key, size = id(storage), storage.nbytes()
+        key = id(storage)
+        size = storage.nbytes()
         if key not in self._sizes:
             weakref.finalize(storage, self._release, key)
         self._live_bytes += size - self._sizes.get(key, 0)

@@ -47,7 +47,8 @@ def plan(
         instances = instances_in_use(index)
     batch_size = config.global_train_batch_size
     tokens_per_step = batch_size * config.model.max_sequence_length
-    max_steps, rest = last_step(config, Progress(), instances), spans(config, Progress(), instances)
+    max_steps = last_step(config, Progress(), instances)
+    rest = spans(config, Progress(), instances)
     parameters, active, trained, state, flops = _sizes(config)
     weight_bytes = _FP32_BYTES * parameters
     optimizer_bytes = _FP32_BYTES * state
@@ -134,7 +135,9 @@ def _sizes(config: TrainConfig) -> _Sizes:
     flops: float
     if config.model.custom is None:
         counts = {name: math.prod(shape) for name, shape in parameter_shapes(config.model).items()}
-        trained, roles, flops = counts, None, flops_per_token(config.model)
+        trained = counts
+        roles = None
+        flops = flops_per_token(config.model)
         active = active_parameter_count(config.model)
     else:  # Only this needs torch.
         from olmo_resume.model.build import build_spec
@@ -142,7 +145,9 @@ def _sizes(config: TrainConfig) -> _Sizes:
         spec = build_spec(config)
         counts = {name: math.prod(shape) for name, shape in spec.shapes.parameters.items()}
         trained = {name: count for name, count in counts.items() if name not in spec.shapes.frozen}
-        roles, flops, active = spec.shapes.roles, spec.flops_per_token, spec.active_parameters
+        roles = spec.shapes.roles
+        flops = spec.flops_per_token
+        active = spec.active_parameters
     state = sum(
         trained.get(name, 0) * (1 if group.rule in ("lionw", "muon") else 2)
         for group in parameter_groups(counts, config.optimizer, roles)

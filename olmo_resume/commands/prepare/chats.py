@@ -69,10 +69,12 @@ class ChatEncoder:
         frames = set(filter(can_be_spelt, frames - {""}))
         reserved = frames.union(filter(can_be_spelt, tokenizer.special))
         # The assistant may write special tokens, as for thinking, but none that frame a turn.
-        self._in_answers, self._in_others = any_of(frames), any_of(reserved)
+        self._in_answers = any_of(frames)
+        self._in_others = any_of(reserved)
         key = uuid.uuid4().hex  # No id depends on it, and no text can quote it.
         self._hidden = {t: f"{key}{n}x" for t, n in tokenizer.added.items() if t in reserved}
-        self._added, self._to_hide = any_of(tokenizer.added), any_of(self._hidden)
+        self._added = any_of(tokenizer.added)
+        self._to_hide = any_of(self._hidden)
         self._roles = ROLES.union(*(_quoted_words(source) for source in templates.values()))
         tokenizer.backend.encode_special_tokens = False
         self._encoder = MaskingEncoder(tokenizer)

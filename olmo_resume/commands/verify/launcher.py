@@ -167,7 +167,8 @@ class Launcher:
         """Return when the ranks have ended, or are to be killed."""
         kill = f"{self._jobs}/kill"
         failed = f"{self._jobs}/failed"
-        deadline, harmless = float("inf"), (None, 0, -signal.SIGKILL if survives_a_kill else 0)
+        deadline = float("inf")
+        harmless = (None, 0, -signal.SIGKILL if survives_a_kill else 0)
         while True:
             running = ranks.running
             if any(process.exitcode not in harmless for process in ranks.processes):

@@ -51,13 +51,21 @@ _OURS = (
 _UNKNOWN_TO_OLMO = (*_OURS, "single")
 _NEWER_SCHEDULES = ("wsd", "olmo_core")
 NEWER_MODEL_OPTIONS = (
-    *("head_dim", "qkv_bias", "attention_layer_norm_by_head"),
-    *("sliding_windows", "sliding_rope_theta", "rope_scaling", "moe", "custom"),
+    "head_dim",
+    "qkv_bias",
+    "attention_layer_norm_by_head",
+    "sliding_windows",
+    "sliding_rope_theta",
+    "rope_scaling",
+    "moe",
+    "custom",
 )
 # These have already been applied, and OLMo would apply them again.
 _RESET_TO_DEFAULT = (
     *(key for key, each in settings_of(TrainConfig).items() if each.rules.kind == "one_shot"),
-    *("load_path", "stop_at", "stop_after"),
+    "load_path",
+    "stop_at",
+    "stop_after",
 )
 
 

@@ -24,7 +24,9 @@ class Documents:
 
     def __init__(self, part: Part, eos_id: int, store: PackStore, version: str = "") -> None:
         """`version` is what an index has for the file, and may be that of an earlier copy."""
-        self._part, self._eos_id, self._store = part, eos_id, store
+        self._part = part
+        self._eos_id = eos_id
+        self._store = store
         side = part.side_files
         ends = side.version if side else _version(part.tokens)
         targets = part.is_chats and [part.mask and _version(part.mask)]
@@ -75,10 +77,8 @@ class Documents:
             left = free = left[left.lengths == documents.lengths[owners]]
         if not packed:
             return in_order(left, length)
-        packs, usual = (
-            best_fit(self._fitted(left, length)[0], length),
-            self.instances(length, packed=True),
-        )
+        packs = best_fit(self._fitted(left, length)[0], length)
+        usual = self.instances(length, packed=True)
         # Best fit now and then needs more instances for fewer documents.
         return packs if len(packs) <= len(usual) else usual.whole().within(free)
 

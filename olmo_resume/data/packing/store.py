@@ -106,7 +106,9 @@ class StoredPacks:
         self, store: PackStore, name: str, make: Make, *, file: str, checksum: str = ""
     ) -> None:
         """`checksum` is what the packs of this `file` were found to be, if they have been made."""
-        self._store, self._name, self._make = store, name, make
+        self._store = store
+        self._name = name
+        self._make = make
         self._file, self._checksum = file, checksum
         self._summary: Summary | None = None
 

@@ -33,7 +33,9 @@ class ExpertSums:
     def __init__(
         self, ranks: ExpertRanks, exchange: Exchange | None, holders: dist.ProcessGroup | None
     ) -> None:
-        self._ranks, self._exchange, self._holders = ranks, exchange, holders
+        self._ranks = ranks
+        self._exchange = exchange
+        self._holders = holders
         self._ordered: dict[Any, OrderedSum] = {}
         self._totals: dict[Any, Tensor] = {}  # Of the stacks that have had terms in this step.
         self._in_this_round = set[Any]()
@@ -118,12 +120,15 @@ class ExpertSums:
             self._ordered[stack] = (
                 OrderedSum(exchange) if holders is None else ReplicatedSum(exchange, holders)
             )
-        ordered, now, size = self._ordered[stack], exchange.now, exchange.group_size
+        ordered = self._ordered[stack]
+        now = exchange.now
+        size = exchange.group_size
         total = self._totals[stack] = ordered.total_like(shard)
         if self._ranks.serves_own_shard or size == 1 or len(terms) % size:
             return terms, partial(ordered.add_terms, total, now)
         sums = terms.new_empty(len(terms) // size, terms.shape[1], dtype=torch.float32)
-        first, left = exchange.rank - exchange.rank % len(terms), max(now.end - now.first, 0)
+        first = exchange.rank - exchange.rank % len(terms)
+        left = max(now.end - now.first, 0)
         for number, members in enumerate(terms.split(size)):
             leader = first + number * size
             if len(members := members[: max(left - leader, 0)]):
@@ -140,7 +145,8 @@ class ExpertSums:
             return rows, lambda: None
         sets, columns = ranks.replica.size() // ranks.size, shape[1]
         received = rows.new_empty(sets, len(rows), shard_size // columns, columns)
-        served, (holds, serves) = rows.unflatten(1, (-1, columns)), ranks.overlaps(shape[0])
+        served = rows.unflatten(1, (-1, columns))
+        holds, serves = ranks.overlaps(shape[0])
         sends = [(each.peer, served[:, each.served]) for each in serves]
         receives = [(each.peer, received[each.peer // ranks.size, :, each.held]) for each in holds]
         arrive = collectives.send_and_receive(sends, receives, ranks.replica)

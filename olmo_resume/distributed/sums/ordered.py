@@ -39,7 +39,9 @@ class Exchange:
     """What the sums of all of a model's units share: the round, and the transfers in flight."""
 
     def __init__(self, world: World, replica: dist.ProcessGroup, assignment: Assignment) -> None:
-        self.replica, self.rank, self.ranks = replica, replica.rank(), replica.size()
+        self.replica = replica
+        self.rank = replica.rank()
+        self.ranks = replica.size()
         self.assignment, self.group_size = assignment, assignment.group_size
         self.terms, self.now = 1, next(assignment.rounds(1, world.rank))
         self.checksums: Tensor | None = None  # Of what each rank sent here, if wanted.
@@ -92,7 +94,9 @@ class Exchange:
 
         Row i is microbatch `now.first + i`. Those past the round's end come from idle ranks.
         """
-        size, start, end = self.group_size, now.first, min(now.first + len(rows), now.end)
+        size = self.group_size
+        start = now.first
+        end = min(now.first + len(rows), now.end)
         while start < end:
             members = rows[start - now.first : min(start - start % size + size, end) - now.first]
             checksums = self.checksums_of(start - now.first, len(members))
@@ -130,7 +134,8 @@ class OrderedSum:
         exchange, now = self._exchange, self._exchange.now
         if exchange.ranks == 1:
             raise outdated("its FSDP would count each gradient twice on one rank")
-        total, rows = self._expose_total(output_tensor), input_tensor.view(exchange.ranks, -1)
+        total = self._expose_total(output_tensor)
+        rows = input_tensor.view(exchange.ranks, -1)
         exchange.advance()
         if exchange.within_group is None:
             exchange.transfer(rows, exchange.to_owners, partial(self.add_terms, total, now))

@@ -60,7 +60,8 @@ class Experts(nn.Module):
             choices = self.spread.ranks.renumber(choices, self.count)
         by_expert, order = choices.flatten().int().sort(stable=True)
         numbers = torch.arange(self.count + 1, dtype=torch.int32, device=x.device)
-        counts, places = torch.searchsorted(by_expert, numbers).diff(), order.argsort()
+        counts = torch.searchsorted(by_expert, numbers).diff()
+        places = order.argsort()
         rows = _Select.apply(x.to(compute_dtype(x)), order // choices.shape[1], places)
         in_flight: list[Background] = []
         with torch.autocast(x.device.type, enabled=False):
@@ -144,12 +145,16 @@ class _OnTheirRanks(torch.autograd.Function):
         in_flight.append(arrival)
         spread.after_forward(rows.dtype, needs_backward=any(ctx.needs_input_grad))
         ctx.save_for_backward(rows, hidden)
-        ctx.experts, ctx.route, ctx.mlp = experts, route, mlp
+        ctx.experts = experts
+        ctx.route = route
+        ctx.mlp = mlp
         return results
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, hidden), experts, mlp = ctx.saved_tensors, ctx.experts, ctx.mlp
+        rows, hidden = ctx.saved_tensors
+        experts = ctx.experts
+        mlp = ctx.mlp
         grad, arrival = ctx.route.to_experts(grad)
         up, down = _served_matrices(experts, rows.dtype)
         active = mlp.activate(hidden)

@@ -95,7 +95,8 @@ class ExpertBlocks:
         for name, block in self._blocks.items():
             if block.load_name in counts and (load := counts[block.load_name].numpy()).any():
                 top_k = block.settings.top_k
-                share, even = top_k * load.max() / load.sum(), top_k / len(load)
+                share = top_k * load.max() / load.sum()
+                even = top_k / len(load)
                 if even < 1 and share - even >= _COLLAPSED * (1 - even):
                     found.append((share, name, int(load.argmax()), even))
         if not found:

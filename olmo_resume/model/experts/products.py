@@ -30,7 +30,9 @@ class Groups:
     """`counts[m, e]` rows are microbatch m's for expert e. They lie in that order."""
 
     def __init__(self, counts: Tensor, rows: int, on_host: list[list[int]] | None = None) -> None:
-        self._counts, self._rows, self._on_host = counts, rows, on_host
+        self._counts = counts
+        self._rows = rows
+        self._on_host = on_host
 
     @cached_property
     def sizes_by_microbatch(self) -> list[list[int]]:
@@ -73,7 +75,8 @@ def _one_product(a: Tensor, b: Tensor, into: Tensor) -> None:
 
 
 def _multiply_one_by_one(rows: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
-    results, own = rows.new_empty(len(rows), matrices.shape[2]), matrices.unbind()
+    results = rows.new_empty(len(rows), matrices.shape[2])
+    own = matrices.unbind()
     parts = zip(rows.split(groups.sizes), results.split(groups.sizes), strict=True)
     for number, (part, into) in enumerate(parts):
         if len(part):
@@ -182,9 +185,12 @@ def check_grouped(
 
     def run(products: Products, first: int, stop: int) -> list[list[Tensor]]:
         """Each of these groups' three products."""
-        sizes, rows = list(_SIZES[first:stop]), slice(starts[first], starts[stop])
+        sizes = list(_SIZES[first:stop])
+        rows = slice(starts[first], starts[stop])
         groups = Groups(torch.tensor([sizes], device=device), sum(sizes), on_host=[sizes])
-        x, grad, own = inputs[rows].clone(), outputs[rows].clone(), matrices[first:stop].clone()
+        x = inputs[rows].clone()
+        grad = outputs[rows].clone()
+        own = matrices[first:stop].clone()
         torch.full_like(own, torch.nan)  # A result that is left unwritten gets this memory.
         with _refusing_waits(device):
             by_weight = products.contract(grad, x, groups)

@@ -43,7 +43,8 @@ class Auditor(Callback):
         self._has_checkpoint = False  # From that step or before it.
         self._earlier_nodes = frozenset[str]()  # Those of the job that this one goes on from.
         self._is_inherited = False  # They trained steps that no audit has followed yet.
-        self._timer, self._named_slow = StepTimer(), set[int]()
+        self._timer = StepTimer()
+        self._named_slow = set[int]()
 
     def begin(self, trust: Trust) -> None:
         """The state is loaded, and the folder has not been taken over."""
@@ -51,7 +52,8 @@ class Auditor(Callback):
         if config.audit.interval is None or config.determinism == "off" or job.world.size == 1:
             return
         found = job.world.gather((self._model_of_device, node_name()))
-        self._devices, self._nodes = [each[0] for each in found], [each[1] for each in found]
+        self._devices = [each[0] for each in found]
+        self._nodes = [each[1] for each in found]
         self._is_on, self._has_checkpoint = True, trust.has_checkpoint
         self._trust_up_to(trust.audited_step)
         self._earlier_nodes = trust.nodes
@@ -159,7 +161,9 @@ class Auditor(Callback):
 
     def _check(self) -> bool:
         """Whether ranks were compared. It raises if some are wrong."""
-        job, stepper, rota = self._job, self._job.trainer.stepper, self._rota
+        job = self._job
+        stepper = self._job.trainer.stepper
+        rota = self._rota
         if not rota.compares_any:
             return False
         self._timer.stop()
@@ -285,7 +289,9 @@ class Auditor(Callback):
         return self._schedule.is_due(step, last_audited=self._audited)
 
     def _an_audit_is_near(self, step: int) -> bool:
-        job, schedule, steps = self._job, self._schedule, range(step, step + STEPS_TIMED)
+        job = self._job
+        schedule = self._schedule
+        steps = range(step, step + STEPS_TIMED)
         if job.timetable.last_step in steps or (job.trainer.config.stop_at or 0) in steps:
             return True
         return any(schedule.is_due(each, last_audited=self._audited) for each in steps)

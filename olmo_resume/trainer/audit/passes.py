@@ -67,7 +67,9 @@ class Passes:
         microbatch_size: int,
         loss_scale: float,
     ) -> None:
-        self._engine, self._rota, self._start = engine, rota, data.start
+        self._engine = engine
+        self._rota = rota
+        self._start = data.start
         self._scale = loss_scale / (len(data.indices) * engine.config.model.max_sequence_length)
         pieces, count = rota.layout.pieces, -(-len(data.indices) // microbatch_size)
         # The first ranks hold these. Were they all one, its tokens might swamp a few experts.
@@ -84,7 +86,9 @@ class Passes:
 
     def any_repeats(self, finding: Finding) -> bool:
         """Whether any rank gives its own bits again. If none does, the cause is the code."""
-        first, again, end = self._traces[0], self._run(0), finding.place + 1
+        first = self._traces[0]
+        again = self._run(0)
+        end = finding.place + 1
         return any(first[n].marks[:end] == again[n].marks[:end] for n in finding.compared)
 
     def _judge(self, *, opinions: int) -> Finding | None:

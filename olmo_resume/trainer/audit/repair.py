@@ -50,7 +50,8 @@ def set_aside_unaudited(job: "Job", audited_step: int) -> Undone:
     )
     job.self_check.forget()
     job.folder.switch(state.run_id, branch.id, [branch], audited_step, branch.name)
-    steps, began_at = store.steps(), job.began_with.saved.step if job.began_with else 0
+    steps = store.steps()
+    began_at = job.began_with.saved.step if job.began_with else 0
     kept = max(steps, default=min(began_at, audited_step))
     if "saved_step" in job.recorder.status_fields:
         job.recorder.status_fields["saved_step"] = max(steps, default=None)

@@ -33,7 +33,9 @@ def judge(traces: Iterable[Trace]) -> Finding | None:
     if place is None:
         return None
 
-    disputing, winners, outvoted = set[int](), set[int](), set[int]()
+    disputing = set[int]()
+    winners = set[int]()
+    outvoted = set[int]()
     for alike in (by_work[work] for work in by_work if places[work] == place):
         votes = {trace.rank: tuple(trace.marks[place : place + 1]) for trace in alike}
         (best, most), (_, next_most) = Counter(votes.values()).most_common(2)

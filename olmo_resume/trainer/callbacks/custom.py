@@ -116,7 +116,8 @@ class UserCallbacks(Callback):
         )
         self._call("edit_batch", [start.epoch, start.position, index], shown)
         for name in ("input_ids", "labels"):
-            was, now = getattr(batch, name), getattr(shown, name)
+            was = getattr(batch, name)
+            now = getattr(shown, name)
             if not isinstance(now, Tensor) or (now.shape, now.dtype) != (was.shape, was.dtype):
                 raise UserError(
                     f"A callback's edit_batch must leave {name} an int64 tensor of shape "
@@ -134,7 +135,9 @@ class UserCallbacks(Callback):
         self._agree("after_step", step)
         if self._update is not None:
             step.requests, self._update = [*step.requests, *self._update.requests], None
-        parts, engine, recorder = self.parts, self.engine, self.recorder
+        parts = self.parts
+        engine = self.engine
+        recorder = self.recorder
         if any(p.defines("after_step") and p.callback.changes_training is not False for p in parts):
             engine.take_digests()  # It may have changed the weights.
             assert recorder.open_row is not None

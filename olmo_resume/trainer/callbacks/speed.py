@@ -38,7 +38,8 @@ class Stopwatch:
     @contextmanager
     def timing(self, activity: str) -> Iterator[None]:
         """Less the time of any other that is timed inside it."""
-        began, counted = time.perf_counter(), sum(self.seconds.values())
+        began = time.perf_counter()
+        counted = sum(self.seconds.values())
         yield
         inside = sum(self.seconds.values()) - counted
         self.seconds[activity] += time.perf_counter() - began - inside

@@ -200,7 +200,10 @@ def _index(
 
     The nodes share out the opening and reading of those files that they have in common.
     """
-    data, model, sampler, opened = config.data, config.model, None, {}
+    data = config.data
+    model = config.model
+    sampler = None
+    opened = {}
     mine: DataIndex | None = None
     reads, nodes = world.leads_node and data.custom_dataset is None, len(set(world.nodes))
     with world.raise_on_all_ranks():

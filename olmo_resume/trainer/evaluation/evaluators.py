@@ -76,7 +76,8 @@ class LanguageModelEvaluator:
             F.cross_entropy(row.float(), labels, ignore_index=IGNORED, reduction="none").sum()
             for row, labels in zip(logits, batch.labels, strict=True)
         ]
-        targets, positions = (batch.labels != IGNORED).sum(1).tolist(), max(logits.shape[1] - 1, 1)
+        targets = (batch.labels != IGNORED).sum(1).tolist()
+        positions = max(logits.shape[1] - 1, 1)
         rows = zip(batch.indices.tolist(), torch.stack(sums).tolist(), targets, strict=True)
         return [
             (self._dataset.label_of(index) or self._label, total / positions, count / positions)

@@ -117,7 +117,9 @@ def _try_passes(engine: TransformerEngine, blank: Batch) -> None:
     watch = BufferWatch(model, promise)
     with refusing_ungathered(model.module), model.blank():
         engine.try_batch(blank)
-    batch, losses, states = _filled(blank, engine.config.model.vocab_size), [], []
+    batch = _filled(blank, engine.config.model.vocab_size)
+    losses = []
+    states = []
     for _ in range(2):
         losses.append(engine.try_batch(batch).float().view(torch.int32))
         states.append(fingerprints.of_model(model.module) | fingerprints.of_shared_generators())
