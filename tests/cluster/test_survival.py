@@ -149,7 +149,7 @@ def test_verify_passes_across_three_replicas_that_cut_their_sequences(cluster, l
     assert job.end() == ("COMPLETED", 0, 0), job.log()
     report = json.loads((tmp_path / f"olmo-verify-{job.number}.json").read_text())
     assert report["passed"] and "on 4 ranks (2 nodes)" in report["trials"][2]["plan"]
-    assert [trial["promise"] for trial in report["trials"]] == ["exact"] * 3
+    assert [trial["promise"] for trial in report["trials"]] == ["exact"] * 5
     assert [node["host"] for node in report["nodes"]] == ["node1", "node2", "node3"]
     assert "node1, node2, node3: device " in job.log() and "PASSED" in job.log()
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".log"]
