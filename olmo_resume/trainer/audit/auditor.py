@@ -154,7 +154,8 @@ class Auditor(Callback):
             self._name_straggler()
         self._audits_next_step = self._is_inherited = False
         self._earlier_nodes = frozenset()
-        self._trust_up_to(self._step)
+        if self._is_on:
+            self._trust_up_to(self._step)
         if has_passed:
             self._job.recorder.status_fields["audited_step"] = self._step
             log.info("The audit after step %d found no rank wrong.", self._step)

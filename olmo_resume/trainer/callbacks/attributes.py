@@ -1,7 +1,7 @@
 """Takes back what a callback's hooks on the model have noted of passes that were no step's."""
 
 import random
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_CONTAINERS = (dict, list, set, deque, defaultdict, Counter, OrderedDict)  # Others may be frozen.
 _DEEPEST = 3
 _MOST_ELEMENTS = 1 << 16  # What is larger is no tally, but something like a copy of the weights.
 
@@ -23,7 +24,7 @@ def keeping_attributes(owner: object) -> Iterator[None]:
 
 
 def _keep(value: Any, undo: ExitStack, depth: int) -> None:
-    if isinstance(value, dict | list | set | deque):
+    if type(value) in _CONTAINERS:
         undo.callback(_refill, value, held := value.copy())
         if depth and len(held) <= _MOST_ELEMENTS:
             for member in held.values() if isinstance(held, dict) else held:
