@@ -92,7 +92,8 @@ class Job:
 
         beat("sizing the data")
         self.files = DataFiles(config, world, recorder, cleanup)
-        if not self.first_stage.each_changing("data"):  # Else a checkpoint says which are needed.
+        # Or else a checkpoint says which files are needed, and which packs are theirs.
+        if not (self.first_stage.each_changing("data") or world.any(self.files.packs.exists)):
             self.files.open(config)
         launched = attempt.current()
         self.store = CheckpointStore(config, world, launched.holders if launched else None)

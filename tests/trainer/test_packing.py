@@ -2,16 +2,20 @@
 
 import json
 import math
+import os
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from olmo_resume.commands.main import main as command
 from olmo_resume.config import load_config
+from olmo_resume.data import identity
 from olmo_resume.data.dataset import index_data, open_dataset
 from olmo_resume.model.build import build_spec
 from olmo_resume.model.loss import LossSettings
+from olmo_resume.train import main
 from tests.data.documents import documents_in, random_chats, write_prepared
 from tests.runs import Lab, assert_same_run
 
@@ -169,6 +173,30 @@ def test_a_resume_turns_packing_on_only_as_an_edit_of_the_data(tmp_path):
     assert "data.packing" in output and "--data.on_change=continue" in output
     lab.resume("run", "--data.packing", "--data.on_change=continue", ranks=1)
     assert ["data/real_tokens" in row for row in lab.rows("run")] == [False, False, True]
+
+
+def with_large_files(arguments):
+    identity.WHOLE_FILE_BYTES = 0
+    return main(arguments)
+
+
+def test_a_large_file_with_a_new_date_keeps_its_packs_unless_it_has_changed(tmp_path):
+    ids = np.random.default_rng(0).integers(0, 99, 50_000, "uint16")
+    ids[9::10] = 99
+    ids.tofile(path := tmp_path / "large.npy")
+    lab = Lab(tmp_path, data={"paths": [str(path)], "packing": True})
+    options = {"ranks": 1, "work": with_large_files}
+    lab.train("run", "--stop_at=1", **options)
+    os.utime(path, (1, 1))
+    assert "exact continuation" in lab.resume("run", "--stop_at=2", **options)
+    assert len([*(lab / "run/train_data/packs").glob("[!.]*")]) == 1
+
+    ids[10_009] = 0  # No sample sees it.
+    ids.tofile(path)
+    assert "other content" in lab.resume("run", "--stop_at=3", exit_code=2, **options)
+    lab.resume("run", "--stop_at=3", "--data.on_change=continue", **options)
+    (file,) = lab.events("run", "data")[-1]["content"]["survey"]["files"]
+    assert file["packs"]["documents"] == 4_999
 
 
 @pytest.mark.slow
