@@ -1,14 +1,18 @@
 """One step on real ranks: every layout has the same bits, and a plain reference's gradients."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from olmo_resume.data.batch import Batch
 from olmo_resume.engine.parallel import make_plan
 from olmo_resume.engine.state_digests import HardwareFault
 from olmo_resume.errors import ConfigError, UserError
 from olmo_resume.model.custom.build import build_transformer
+from olmo_resume.model.experts.products import GroupedMLP
+from olmo_resume.trainer.evaluation.evaluators import evaluate
 from tests.experts.reference import reference_step
 from tests.experts.steps import (
     EVEN,
@@ -20,6 +24,8 @@ from tests.experts.steps import (
     microbatches,
 )
 from tests.ranks import on_ranks
+from tests.runs import LENGTH
+from tests.trainer import faults
 
 COUNT = 7  # Microbatches: several rounds, of which the last leaves a rank idle.
 TWO_REPLICAS = {
@@ -111,6 +117,23 @@ def the_bias_on_four_ranks(world):
         engine.require_intact()
 
 
+def blanks_on_four_ranks(world):
+    """One instance to train on and one to score leave three ranks idle, and they send nothing."""
+    engine, served = engine_with(config_with({"model": {"n_layers": 1}}, degree(4)), world), []
+    evaluator = SimpleNamespace(
+        batches=1,
+        read=lambda _: microbatches(1)[0],
+        blank=lambda: Batch.blank(2, LENGTH),
+        score=lambda *_: None,
+        metrics=lambda _: {},
+    )
+    faults.after(GroupedMLP, "forward", lambda _, rows, *__: served.append(len(rows)))
+    measure(engine, 1)
+    with engine.evaluating():
+        evaluate([evaluator], engine.forward, world, idle=engine.model.blank)
+    assert [*map(sum, zip(*world.gather(served), strict=True))] == [2 * LENGTH] * 2
+
+
 def looped(config):
     model = build_transformer(config)
     block = model.transformer.blocks[0]
@@ -124,6 +147,10 @@ def refusals_on_four_ranks(world):
         make_plan(config_with(six, degree(3)), world)
     with pytest.raises(ConfigError, match=r"in each of 2 replicas.* --expert_parallel=2"):
         make_plan(config_with(degree(4), TWO_REPLICAS), world)
+    with pytest.raises(ConfigError, match="or shard the model"):
+        make_plan(
+            config_with(degree(2), {"distributed_strategy": "ddp", "determinism": "off"}), world
+        )
     twice = {"model": {"custom": {"name": f"{__name__}.looped"}, "n_layers": 1}}
     with pytest.raises(UserError, match="calls one again"):
         measure(engine_with(config_with(twice, degree(4)), world), 1)
@@ -139,6 +166,7 @@ def test_each_degree_has_the_same_bits_and_the_gradients_of_a_plain_reference():
         gradients_on_four_ranks,
         bits_on_four_ranks,
         the_bias_on_four_ranks,
+        blanks_on_four_ranks,
         refusals_on_four_ranks,
     ]
     on_ranks(4, partial(run_all, checks), ranks_per_node=2)

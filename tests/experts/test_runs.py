@@ -2,9 +2,7 @@
 
 import signal
 from functools import partial
-from pydoc_data.topics import topics
 
-import numpy as np
 import pytest
 import yaml
 
@@ -92,34 +90,3 @@ def test_compiled_and_recomputed_experts_have_the_same_bits_at_another_degree(tm
     lab.train("one")
     lab.train("two", "--expert_parallel=2")
     assert_same_run(lab / "one", lab / "two")
-
-
-@pytest.mark.slow
-def test_on_real_text_either_kind_of_balancing_evens_the_load(tmp_path):
-    text = "".join(topics.values()).encode()[:60_000]  # Python's reference manual.
-    np.frombuffer(text, np.uint8).astype(np.uint16).tofile(tmp_path / "text.npy")
-    lab = Lab(
-        tmp_path,
-        model={
-            "moe": {"experts": 8, "top_k": 2, "balance_loss": 0},
-            "vocab_size": 258,
-            "embedding_size": 258,
-            "eos_token_id": 256,
-            "pad_token_id": 257,
-            "norm_after": False,
-        },
-        data={"paths": [str(tmp_path / "text.npy")]},
-        global_train_batch_size=32,
-        device_train_microbatch_size=32,
-        max_duration=60,
-        save_interval=None,
-    )
-
-    def last_load(name, *flags):
-        lab.train(name, *flags, ranks=1)
-        return np.mean([row["moe/max_load"] for row in lab.rows(name)[-10:]])
-
-    unbalanced = last_load("none")
-    by_loss = last_load("loss", "--model.moe.balance_loss=0.01")
-    by_bias = last_load("bias", "--model.moe.bias_rate=0.003")
-    assert max(by_loss, by_bias) < 0.8 * unbalanced

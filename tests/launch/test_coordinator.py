@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from olmo_resume.commands.launch.layout import busy_share
+from olmo_resume.commands.launch.layout import busy_share, busy_share_when_fitted
 from olmo_resume.config import load_config
 from olmo_resume.launch.attempt import GOES_ON, Moment, Status
 from olmo_resume.launch.coordinator import Coordinator, line_up
@@ -15,13 +15,24 @@ from tests.runs import Lab
 class Job:
     """Its first node is the host. Each has one rank."""
 
-    def __init__(self, names, busy=lambda shape: 1.0, *, keeps_shape=False, left_out=(), **policy):
+    def __init__(
+        self,
+        names,
+        busy=lambda shape: 1.0,
+        *,
+        fitted=None,
+        keeps_shape=False,
+        left_out=(),
+        **policy,
+    ):
         self.reports, self.lost, self.now = {}, {}, 0.0
         for name in names:
             self.add(name, left_out=dict.fromkeys(left_out, "it is wrong"))
         policy = Policy(**{"min_nodes": 1, "max_nodes": len(names)} | policy)
         host = self.reports[names[0]].node
-        self.coordinator = Coordinator(host, policy, busy, keeps_shape=keeps_shape, now=0.0)
+        self.coordinator = Coordinator(
+            host, policy, busy, busy_when_fitted=fitted, keeps_shape=keeps_shape, now=0.0
+        )
         self.change(names[0], met=True)
         self.settle()
 
@@ -129,6 +140,14 @@ def test_a_job_ends_once_it_would_be_too_idle_but_not_for_how_it_began(tmp_path)
     job = Job("abcdefg", busy_share(config), max_idle=0.3)
     job.lose("g")
     assert len(job.active) == 6 and job.end is None
+
+
+def test_expert_parallel_yields_only_when_no_nodes_that_remain_can_run_it(tmp_path):
+    config = load_config(Lab(tmp_path, model={"moe": {"experts": 8}}, expert_parallel=4).config)
+    job = Job("abcde", busy_share(config), fitted=busy_share_when_fitted(config), max_idle=0.5)
+    assert len(job.active) == 4
+    job.lose("d", "e")
+    assert job.active == ["a", "b", "c"] and job.end is None
 
 
 def test_the_layout_must_suit_every_stage(tmp_path):
