@@ -77,10 +77,17 @@ class Checkpoint:
         return self.places[0].entry.location
 
     @property
-    def order(self) -> tuple[int, bool, bool, int, bool]:
+    def order(self) -> tuple[int, bool, bool, bool, int, bool]:
         """One with no head counts as newer, so that its damage or later format is reported."""
         saved_ns = self.head.saved_ns if self.head else 0
-        return self.step, not self.unsharded, not self.head, saved_ns, not self.uploaded
+        return (
+            self.step,
+            not self.unsharded,
+            not self.head,
+            self.in_memory,
+            saved_ns,
+            not self.uploaded,
+        )
 
 
 class Catalog:

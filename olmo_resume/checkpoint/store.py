@@ -342,7 +342,9 @@ class CheckpointStore:
         self._follow_tip(description.run_id)
         head = replace(self._next_head(description, ephemeral=ephemeral), kept=kept)
         tensors = share_out(tensors, self._world.rank, self._world.size)
-        self._start_saver().save(head, description, tensors, rank_state, protect_from)
+        # So that a recovery finds no later state on the disk than in memory.
+        after = self.snapshots.thread if self.holders else None
+        self._start_saver().save(head, description, tensors, rank_state, protect_from, after)
         if not self._config.checkpoint.background:
             self.wait()
 
@@ -353,10 +355,18 @@ class CheckpointStore:
         return SnapshotWriter(self._world, self.holders, self._token, timeout_seconds, self._notify)
 
     def snapshot(
-        self, description: Description, tensors: Mapping[str, Shard], rank_state: bytes
+        self,
+        description: Description,
+        tensors: Mapping[str, Shard],
+        rank_state: bytes,
+        *,
+        ephemeral: bool,
+        kept: bool,
     ) -> None:
         """Copy the state to the memory of this node, and behind training to another's."""
-        head = replace(self._next_head(description, ephemeral=True), node_local=False)
+        head = replace(
+            self._next_head(description, ephemeral=ephemeral), node_local=False, kept=kept
+        )
         last_save = self._saver.succeeded if self._saver else None
         self.snapshots.take(head, description, tensors, rank_state, last_save)
 

@@ -91,6 +91,7 @@ class Loop:
         for callback in self._callbacks:
             callback.on_start(self._first_step)
         job.checkpointer.resume_clock()
+        job.checkpointer.catch_up()
         job.requests.share()  # A signal may have come during start-up.
 
     def _finish(self, ending: Ending) -> None:

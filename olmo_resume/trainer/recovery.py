@@ -50,7 +50,7 @@ class Snapshots:
         return self._interval is not None and job.store.holders is not None and job.recorder.is_open
 
     def is_due(self, *, saves_too: bool) -> bool:
-        """One comes with each save, so that no recovery finds a later state on the disk.
+        """One comes before each save, so that no recovery finds a later state on the disk.
 
         Another follows an attempt's first step, as the last may have lost some of its copies.
         """
@@ -80,19 +80,26 @@ class Snapshots:
         self._gap = self._next_look = steps_between_snapshots(cost_seconds, elapsed_seconds / steps)
         return steps >= 0.9 * self._gap
 
-    def take(self) -> None:
+    def take(self, *, saves_too: bool = False, asked: bool = False) -> None:
+        """With `asked`, it notes that its step is to be saved whatever the intervals say."""
         if not self._is_on:
             return
         job, writer = self._job, self._job.store.snapshots
         job.beat("snapshot")
         writer.wait()
-        self._waits_for_a_save = writer.failed and job.checkpointer.saved != job.state.progress
+        self._waits_for_a_save = writer.failed and not saves_too
         if self._waits_for_a_save:
             return
         began = time.monotonic()
         job.recorder.sync()  # The node that writes the rows may be the one that is lost.
         description, tensors = job.trainer.engine.contents(job.checkpointer.describe())
-        job.store.snapshot(description, tensors, randomness.capture_rank(job.world.device))
+        job.store.snapshot(
+            description,
+            tensors,
+            randomness.capture_rank(job.world.device),
+            ephemeral=not asked,
+            kept=job.users.kept_step == job.state.progress.step,
+        )
         self._last_step, self._last_at = job.state.progress.step, time.monotonic()
         self._cost_seconds, self._next_look = self._last_at - began - writer.cost.setup, self._gap
 

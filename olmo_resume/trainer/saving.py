@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from olmo_resume.checkpoint.layout import SIDECAR, UNSHARDED
+from olmo_resume.checkpoint.memory.source import IN_MEMORY
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig, config_to_dict
 from olmo_resume.config.duration import parse_seconds
@@ -47,13 +48,28 @@ class Checkpointer:
         return time.monotonic() >= self._deadline
 
     def due(self, *, asked: bool) -> list[Callable[[], None]]:
-        """The saves that the step just taken calls for, and then its snapshot."""
+        """The snapshot and the saves that the step just taken calls for."""
         saves = self._due_on_disk(asked=asked)
-        return (
-            [*saves, self._snapshots.take]
-            if self._snapshots.is_due(saves_too=bool(saves))
-            else saves
-        )
+        if not self._snapshots.is_due(saves_too=bool(saves)):
+            return saves
+        return [partial(self._snapshots.take, saves_too=bool(saves), asked=asked), *saves]
+
+    def catch_up(self) -> None:
+        """After a recovery, make the saves of the snapshot's step that the failure cut short."""
+        job, step = self._job, self._job.state.progress.step
+        origin = job.began_with.saved if job.began_with else None
+        if origin is None or origin.head is None or origin.location != IN_MEMORY:
+            return
+        if origin.head.kept:
+            job.users.kept_step = step
+        unsharded = self._store.folder / f"step{step}{UNSHARDED}"
+        for save in self._due_on_disk(asked=not origin.head.ephemeral):
+            if save == self.save_unsharded:
+                is_there = job.world.on_rank_zero(unsharded.exists)
+            else:
+                is_there = self.saved == job.state.progress
+            if not is_there:
+                save()
 
     def _due_on_disk(self, *, asked: bool) -> list[Callable[[], None]]:
         config, step = self._job.trainer.config, self._job.state.progress.step
@@ -95,6 +111,7 @@ class Checkpointer:
             if self._recorder.is_open and self.saved != job.state.progress:
                 self.save()
             return
+        self._snapshots.wait()  # So that it is not behind the disk.
         description = self._prepare()
         live = LiveState(job.trainer.engine, description, job.beat)
         self._store.save_unsharded(description, live.write)

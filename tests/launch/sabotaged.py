@@ -21,11 +21,11 @@ class Sabotage(Extension):
             # Both go on behind training once the call has returned.
             after(job.store, "snapshot", lambda *_: self._meet("snapshot"))
             after(job.store, "save", lambda *_: self._meet("save"))
+            after(type(stepper.engine), "audit_pass", lambda *_: self._meet("audit"))
         elif stepper.config.optimizer != job.built.config.optimizer:
             self._meet("stage")
         after(stepper, "read", lambda *_: job.state.steering.rollbacks and self._meet("rollback"))
         after(stepper, "read", lambda *_: self._meet("step"))
-        after(stepper.engine, "audit_pass", lambda *_: self._meet("audit"))
         after(stepper, "read", lambda *_: self._meet(f"step{job.state.progress.step + 1}"))
         return stepper
 

@@ -4,6 +4,7 @@ The seed fixes the choices, though not what the other ranks are doing when each 
 """
 
 import random
+import re
 import time
 from collections import Counter
 from pathlib import Path
@@ -61,7 +62,7 @@ class Soak:
             nodes.thaw(victim)
         if len(self.names) < 3:
             self.add_node()
-        self.tally.update([f"in a {place}", action])
+        self.tally.update([f"at {place}", action])
 
     def add_node(self):
         self.names.append(f"n{len(self.nodes.jobs)}")
@@ -116,6 +117,8 @@ def soak_one_job(folder, *, failures, seed, hybrid):
     assert list(local_steps(nodes.run)) == list(local_steps(lab / "straight"))
     assert max(event["steps"] for event in recoveries if event["source"] == "memory") <= 2
     sources = Counter(event["source"] for event in recoveries)
+    reasons = re.findall(r"goes on from the disk, at step \d+: (.*)", nodes.output())
+    assert all("has lost every copy" in reason for reason in reasons), reasons
     kinds = ", ".join(f"{count} {what}" for what, count in sorted(soak.tally.items()))
     return (
         f"{failures} failures: {kinds}.\n"

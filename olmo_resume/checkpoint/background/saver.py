@@ -59,9 +59,7 @@ class Saver:
         self._last_unsharded: Head | None = None
         self._made: set[str] = set()  # The ids of this job's saves.
         self.error: OlmoResumeError | None = None
-        self.succeeded: Future[bool] | None = (
-            None  # Whether the latest save did, once it has ended.
-        )
+        self.succeeded: Future[bool] | None = None  # Whether the latest save did.
 
         timeout = config.hang_timeout
         replicas = config.checkpoint.replicas if config.checkpoint.node_local else 1
@@ -131,8 +129,12 @@ class Saver:
         tensors: Mapping[str, Shard],
         rank_state: bytes,
         protect_from: int | None,
+        after: threading.Thread | None = None,
     ) -> None:
-        """Copy the state and return. The save before this one must end first: it has the buffer."""
+        """Copy the state and return. The save before this one must end first: it has the buffer.
+
+        Nothing is written until the thread `after` has ended.
+        """
         started = time.monotonic()
         if self._writer:
             self._writer.join()
@@ -146,7 +148,13 @@ class Saver:
             description = frozen(description)
         job = (self._snapshot, head, description, protect_from, started, time.monotonic() - started)
         self.succeeded = Future()
-        self._writer = threading.Thread(target=self._write, args=job, name="save", daemon=True)
+
+        def write() -> None:
+            if after:
+                after.join()
+            self._write(*job)
+
+        self._writer = threading.Thread(target=write, name="save", daemon=True)
         self._writer.start()
 
     def _write(

@@ -93,13 +93,13 @@ class SnapshotWriter:
         self._next = holders.active[(world.node + 1) % len(holders.active)]
         self._images: dict[tuple[int, int], Snapshot] = {}  # By shard and turn.
         self._turn, self._any_committed = 0, False
-        self._thread: threading.Thread | None = None
+        self.thread: threading.Thread | None = None  # That finishes the last one.
         self.failed = False  # Whether the last one did. The same on all ranks, after `wait`.
         self.cost = Cost()
 
     @property
     def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        return self.thread is not None and self.thread.is_alive()
 
     def take(
         self,
@@ -112,7 +112,7 @@ class SnapshotWriter:
         """Copy the state and return.
 
         The snapshot does not count until the last save is on the disk: a recovery would pass over
-        its step, and that checkpoint would never be written.
+        that save's step, and its checkpoint would never be written.
         """
         self.wait()
         self.cost, world = Cost(), self._world
@@ -127,12 +127,12 @@ class SnapshotWriter:
             problem = str(error)
         about = frozen(description) if world.rank == 0 else description
         work = partial(self._finish, head, about, images, problem, last_save)
-        self._thread = threading.Thread(target=work, name="snapshot", daemon=True)
-        self._thread.start()
+        self.thread = threading.Thread(target=work, name="snapshot", daemon=True)
+        self.thread.start()
 
     def wait(self) -> None:
-        if self._thread:
-            self._thread.join()
+        if self.thread:
+            self.thread.join()
 
     def _image(self, shard: int, tensors: Mapping[str, Shard], state_bytes: int) -> Snapshot:
         key = shard, self._turn
