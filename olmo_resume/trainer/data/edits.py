@@ -63,5 +63,5 @@ def look_ahead(data: TrainingData, timetable: Timetable) -> dict[str, SourceFore
         Phase(data.files.index_of(each), start, steps or 0, each.global_train_batch_size)
         for each, start, steps, _ in spans(config, timetable.next_start, data.instances)
     ]
-    now = timetable.state.parts.mixture.current, data.index
-    return forecast(*now, phases, config.data_seed, timetable.skipped_ranges)
+    mixture = timetable.state.parts.mixture.current
+    return forecast(mixture, data.index, phases, config.data_seed, timetable.skipped_ranges)
