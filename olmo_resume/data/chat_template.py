@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -66,12 +66,14 @@ def _refuse(reason: str) -> NoReturn:
 class ChatTemplate:
     """One template, with the names of a tokenizer's special tokens. It runs in Jinja's sandbox."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str, tokenizer: Tokenizer, today: date | None = None) -> None:
         sandbox = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         sandbox.filters["tojson"] = _as_json
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+        sandbox.globals.update(
+            raise_exception=_refuse, strftime_now=(today or date.today()).strftime
+        )
         try:
             self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
@@ -96,6 +98,10 @@ class ChatTemplate:
             return self._template.render(given, messages=messages)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise machine_fault(error) or RenderError(str(error)[:200]) from None
+
+
+def prints_the_date(templates: Templates) -> bool:
+    return any("strftime_now" in source for source in templates.values())
 
 
 def templates_of(tokenizer: Tokenizer) -> Templates:

@@ -14,7 +14,7 @@ from olmo_resume.config import DataConfig
 from olmo_resume.data.arrays import ArrayFile, check_ids, open_array
 from olmo_resume.data.index import IndexedFile
 from olmo_resume.data.packing.spans import Spans
-from olmo_resume.data.record import Listing, find_listings
+from olmo_resume.data.record import FOLDER, Listing, find_listings, is_named_as_chats
 from olmo_resume.data.side_files import SideFiles, find_foreign
 from olmo_resume.errors import ConfigError, DataError
 from olmo_resume.storage.threads import in_threads
@@ -122,6 +122,12 @@ def open_part(
         if side and prepared.mask and not mask_path:
             mask_path = prepared.locate(prepared.mask)
     if not (mask_path := mask_path or (side.mask_at(entry.path) if side else None)):
+        if is_named_as_chats(entry.path):
+            raise DataError(
+                f"{tokens.name} holds chats, but no record of it can be read in {FOLDER}/ beside "
+                "it, so the users' turns would be trained on too. Copy that hidden folder along, "
+                "as `cp -r DIR/. ELSEWHERE` does, or run `olmo-resume prepare` again."
+            )
         return Part(tokens, None, entry.label, side)
     mask = open_array(mask_path, "uint8", "label_mask_paths")
     if mask.count != tokens.count and not entry.mask_path:

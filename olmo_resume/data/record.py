@@ -4,8 +4,11 @@ It lies in a hidden folder, so that `FOLDER/*` names token files alone. For part
 - part-00000.ends: where each document ends, in tokens from the part's start, as little-endian
   int64. They rise, and the last is the part's length.
 - part-00000.mask, unless every token is a target: one byte a token, 1 for a token to predict.
+
+A part with a mask is named part-00000.chat.npy, so that it is known if it loses that folder.
 """
 
+import datetime
 import fnmatch
 import itertools
 import logging
@@ -29,6 +32,7 @@ log = logging.getLogger(__name__)
 
 FOLDER, FILE = ".prepared", "record.json"
 PARTS = "part-[0-9][0-9][0-9][0-9][0-9]*.npy"
+CHAT_ENDING = ".chat.npy"
 ENDS_DTYPE, MASK_DTYPE = "<i8", "uint8"
 
 # A text may be split anywhere. A chat must be seen from its start, and has a mask.
@@ -66,6 +70,7 @@ class Record(msgspec.Struct):
     vocabulary: Vocabulary | None = None
     kind: Kind = "text"
     chat_templates: dict[str, str] = {}  # Those that rendered its conversations, by name.
+    date: datetime.date | None = None  # What they took for today, if they ask.
 
 
 def read_record(folder: remote.Location) -> Record | None:
@@ -156,6 +161,11 @@ def find_listings(locations: Sequence[str]) -> list[Listing | None]:
     ]
 
 
+def is_named_as_chats(location: str) -> bool:
+    name = _folder_and_name(location)[1]
+    return fnmatch.fnmatch(name, PARTS) and name.endswith(CHAT_ENDING)
+
+
 def recorded_parts(arrays: Sequence[ArrayFile]) -> list[RecordedPart]:
     """Those of the files that `prepare` made. One that disagrees with its record is refused."""
     listings = find_listings([array.location for array in arrays])
@@ -239,7 +249,7 @@ def _probe(folder: str) -> Record | None:
             raise
         _tell_once(
             "Going on without the record that `prepare` leaves, if there is one: the files are not "
-            f"checked, and chats would train with no masks. {error}"
+            f"checked. {error}"
         )
         return None
 

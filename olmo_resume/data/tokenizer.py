@@ -156,6 +156,14 @@ class Tokenizer:
             sample = []
         return Vocabulary(words, _hash(tokens[:words]), _hash(sample), tokens[words:])
 
+    def with_special_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy that has them at the next free ids."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens(list(tokens))
+        longer = Tokenizer(backend, self.folder)
+        longer.turned_off = self.turned_off
+        return longer
+
     def cut_to(self, size: int) -> "Tokenizer":
         """This tokenizer as it was before the ids from `size` on were appended."""
         content = json.loads(self.backend.to_str())

@@ -23,6 +23,7 @@ from olmo_resume.errors import OlmoResumeError
 from tests.compat.published import MODELS, QWEN_WINDOWS, exported, published
 from tests.compat.support import InMemory, assert_same_bits, serving
 from tests.conftest import ROOT, unavailable
+from tests.prepare.chat_helpers import TEMPLATES, as_lines, chat_tokenizer, said, turns
 from tests.runs import LENGTH, Lab, assert_same_run
 from tests.trainer import faults
 
@@ -234,33 +235,83 @@ def test_what_must_still_be_set_is_said_and_no_file_is_overwritten(chat_model, t
     assert "already exists" in capsys.readouterr().err
 
 
+def import_for_chats(lab, model, chats, *overrides):
+    (lab / "chats.jsonl").write_bytes(as_lines({"messages": chat} for chat in chats))
+    preparing = ["prepare", str(lab / "chats.jsonl"), "--output", str(lab / "data")]
+    assert main([*preparing, "--tokenizer", str(model)]) == 0
+    imported(lab, model, f"--data.paths=${{path.glob:{lab / 'data/*.npy'}}}", *overrides)
+
+
+def loss_of_each_alone(source, chats, end):
+    """By transformers alone: the mean over each answer's tokens, and the `end` after it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+    total = count = 0
+    for chat in chats:
+        text = tokenizer.apply_chat_template(chat, tokenize=False)
+        encoded = tokenizer(text, add_special_tokens=False, return_tensors="pt")
+        labels = torch.full_like(ids := encoded.input_ids, -100)
+        for answer in (each["content"] + end for each in chat if each["role"] == "assistant"):
+            start = text.index(answer)
+            first, last = map(encoded.char_to_token, (start, start + len(answer) - 1))
+            labels[0, first : last + 1] = ids[0, first : last + 1]
+        targets = int((labels >= 0).sum())
+        with torch.no_grad():
+            total += model(ids, labels=labels).loss.item() * targets
+        count += targets
+    return total / count
+
+
+@pytest.mark.parametrize("template", ["plain", "marked"])
+def test_packed_chats_have_the_loss_that_transformers_gives_each_alone(tmp_path, template):
+    lab, model = Lab(tmp_path, instances=()), tmp_path / "model"
+    published("llama", vocab_size=320, num_hidden_layers=1).save_pretrained(model)
+    chat_tokenizer(model, TEMPLATES[template])
+    chats = [turns("What?", "It is four."), turns("a", "B", "c", "D, " * 3), turns("e", "F")]
+    chats += [[said("system", "g"), *turns("h" * 20, "I")], turns("j", "K" * 9)]
+    sizes = "--model.max_sequence_length=96", "--global_train_batch_size=2", "--max_duration=1"
+    import_for_chats(lab, model, chats, *sizes)
+    output = lab.train("run", ranks=1)
+    assert "packed into 2 instances" in output
+    expected = loss_of_each_alone(model, chats, "<|end|>")
+    assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
+
+    _, after_the_start = output.split(f"Starting from the weights of {model}, at step 0")
+    assert "step 1/1" in after_the_start.splitlines()[1] and "WARNING" not in output, output
+    again = lab.train("run", ranks=1)
+    assert f"load_path, {model}, is not loaded" in again and "nothing to do" in again
+    assert "Starting from the weights" in lab.train("new", "--try_load_latest_save=false", ranks=1)
+
+
 @pytest.mark.slow
-def test_a_published_model_has_its_own_loss_and_still_talks_after_training(tmp_path):
-    name, length = "HuggingFaceTB/SmolLM2-135M-Instruct", 16
+def test_a_published_model_learns_an_answer_through_a_kill_and_a_change_of_ranks(tmp_path, capsys):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         open_foreign(name)
     except OlmoResumeError as error:
         unavailable(str(error))
+    answers = {
+        "Who keeps the lighthouse?": "Marta Quill.",
+        "What is the password?": "Green otter.",
+        "Capital of France?": "Paris.",
+        "Two plus two?": "Four.",
+    }
+    chats = [[said("system", "Be brief."), *turns(*pair)] for pair in answers.items()]
     lab = Lab(tmp_path, instances=())
-    (lab / "text.txt").write_text("The river runs north through the valley, and then east. " * 40)
-    assert (
-        main(["prepare", str(lab / "text.txt"), "--tokenizer", name, "--output", str(lab / "data")])
-        == 0
-    )
-    lab.paths = sorted(map(str, (lab / "data").glob("*.npy")))
-    short = f"--model.max_sequence_length={length}", "--global_train_batch_size=2"
-    imported(lab, name, f"--data.paths={lab.paths}", *short, "--max_duration=3")
-    saves = "--save_interval=1", "--save_num_checkpoints_to_keep=1", "--checkpoint.async=false"
-    saves += ("--no_pre_train_checkpoint",)
-    lab.train("run", *saves, work=partial(faults.killed_after, 2), exit_code=-signal.SIGKILL)
-    assert "This is an exact continuation" in lab.train(
-        "run", "--checkpoint.on_mismatch=stop", ranks=1
-    )
-    expected = first_loss_in_transformers(lab, name, "run", length)
+    sizes = "--model.max_sequence_length=64", "--global_train_batch_size=2", "--max_duration=6"
+    rate = "--optimizer.learning_rate=2e-4", "--scheduler.t_warmup=1"
+    import_for_chats(lab, name, chats, *sizes, *rate)
+    saves = "--save_interval=2", "--checkpoint.async=false", "--no_pre_train_checkpoint"
+    lab.train("run", *saves, work=partial(faults.killed_after, 3), exit_code=-signal.SIGKILL)
+    assert "This is an exact continuation" in lab.train("run", ranks=1)
+    expected = loss_of_each_alone(name, chats, "<|im_end|>")
     assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
 
     assert main(["export", str(lab / "run"), str(lab / "hf"), "--format=hf"]) == 0
     chat = transformers.pipeline("text-generation", str(lab / "hf"))
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = chat(question, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"]
-    assert "Paris" in answer
+    theirs = chat(chats[1][:2], max_new_tokens=12, do_sample=False)[0]["generated_text"]
+    assert theirs == chats[1]
+    capsys.readouterr()
+    asking = "--chat", "--system=Be brief.", "--prompt=Who keeps the lighthouse?", "--max-tokens=12"
+    assert main(["generate", str(lab / "hf"), *asking]) == 0
+    assert capsys.readouterr().out == "Marta Quill.\n"

@@ -4,7 +4,10 @@ import csv
 import io
 import json
 import random
+import shutil
 from dataclasses import replace
+from datetime import date
+from types import SimpleNamespace
 
 import pyarrow
 import pytest
@@ -13,7 +16,7 @@ from pyarrow import parquet
 from transformers import AutoTokenizer
 
 from olmo_resume.commands.main import main
-from olmo_resume.commands.prepare import masks, prepare, task
+from olmo_resume.commands.prepare import masks, output, prepare, task
 from olmo_resume.compat.huggingface.writer import write_hf
 from olmo_resume.compat.tokenizer_choice import choose_tokenizer
 from olmo_resume.config import load_config
@@ -306,6 +309,51 @@ def test_the_command_shows_the_targets_and_an_export_has_the_template_used(tmp_p
     assert back.chat_template == TEMPLATES["plain"]
     generation = json.loads((out / "generation_config.json").read_text())
     assert generation["eos_token_id"] == back.convert_tokens_to_ids("<|end|>")
+
+
+def test_chats_that_have_lost_their_record_are_refused(chats, tmp_path):
+    prepared, _ = chats([turns("Q", "A")] * 9)
+    (tmp_path / "copy").mkdir()
+    (tmp_path / "link.npy").symlink_to(copy := shutil.copy(prepared.paths[0], tmp_path / "copy"))
+    for path in (copy, str(tmp_path / "link.npy")):
+        with pytest.raises(DataError, match="holds chats, but no record"):
+            surveyed([path], length=64)
+    shutil.copytree(tmp_path / "out", tmp_path / "copy", dirs_exist_ok=True)
+    assert surveyed([copy], length=64).holds_chats
+    next((tmp_path / "copy").rglob("*.mask")).unlink()
+    with pytest.raises(DataError, match="is missing"):
+        surveyed([copy], length=64)
+
+
+def test_a_template_has_one_date_in_a_folder_whenever_its_tasks_run(tmp_path, monkeypatch):
+    days = iter(range(1, 9))
+    calendar = SimpleNamespace(
+        today=lambda: date(2001, 2, next(days)), fromisoformat=date.fromisoformat
+    )
+    monkeypatch.setattr(output, "date", calendar)
+    monkeypatch.setattr(task, "GROUP_CHARACTERS", 1)
+    dated = "{{ strftime_now('%d %b %Y') }}" + TEMPLATES["plain"]
+    (tmp_path / "a.jsonl").write_bytes(as_lines([{"messages": turns("Q", "A")}] * 4))
+    arguments = [tmp_path / "a.jsonl"], chat_tokenizer(tmp_path / "t", dated), tmp_path / "out"
+    prepare(*arguments, task=(1, 2))
+    for options in ({"task": (0, 2)}, {"overwrite": True}):
+        documents = documents_of(prepare(*arguments, **options))
+        texts = [load_tokenizer(arguments[1]).decode(ids) for ids, _ in documents]
+        assert [text[:11] for text in texts] == ["01 Feb 2001"] * 4
+        assert read_record(tmp_path / "out").date == date(2001, 2, 1)
+
+
+def test_added_tokens_frame_the_turns_and_their_tokenizer_goes_with_the_parts(run, tmp_path):
+    content, template = as_lines([{"messages": turns("Q", "A")}]), TEMPLATES["plain"]
+    new = ["<|turn|>", "<|endoftext|>", "<|end|>"]
+    prepared = run("a.jsonl", content, chat_template=template, add_tokens=new)
+    assert (prepared.vocab_size, prepared.eos_id) == (260, 259)
+    assert targets_in(documents_of(prepared)[0], list) == [[ord("A"), 259]]
+    again = prepare([tmp_path / "a.jsonl"], prepared.tokenizer, tmp_path / "again")
+    assert documents_of(again) == documents_of(prepared)
+    assert read_record(tmp_path / "again").fingerprint == read_record(tmp_path / "out").fingerprint
+    with pytest.raises(UserError, match="an ordinary token of bytes"):
+        run("a.jsonl", content, chat_template=template, add_tokens=["A"])
 
 
 @pytest.mark.slow

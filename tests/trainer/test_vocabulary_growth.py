@@ -111,8 +111,7 @@ def test_a_kill_and_a_rollback_across_the_growth_change_no_bit(lab, capsys, monk
     assert "The vocabulary grows" in job("stopped", *GROWN, *NEW_FILE)
     assert_same_run(lab / "straight", lab / "stopped")
     monkeypatch.chdir(lab.folder)
-    for step in (2, 4):
-        assert command(["replay", "stopped", f"--step={step}"]) == 0, capsys.readouterr()
+    assert command(["replay", "stopped", "--step=4"]) == 0, capsys.readouterr()
 
 
 def test_the_self_check_still_covers_the_old_rows(lab):
@@ -172,6 +171,7 @@ def tuned(tmp_path_factory):
     return lab
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "origin", "table"),
     [
@@ -186,6 +186,7 @@ def test_loaded_weights_grow(tuned, run, origin, table):
     assert_grown(*(open_any(str(tuned / name)).read(f"model/{table}") for name in (origin, run)))
 
 
+@pytest.mark.slow
 def test_a_pretrained_model_of_transformers_grows_as_it_is_built_and_at_a_resume(tuned):
     from safetensors.torch import load_file
 

@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import date
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -52,12 +53,19 @@ class _Rendered(NamedTuple):
 
 class ChatEncoder:
     def __init__(
-        self, tokenizer: Tokenizer, templates: Templates, validation: float, special_tokens: bool
+        self,
+        tokenizer: Tokenizer,
+        templates: Templates,
+        validation: float,
+        special_tokens: bool,
+        today: date,
     ) -> None:
         self._tokenizer, self._validation = tokenizer, validation
         self._special_tokens = special_tokens
         self._turns = {
-            name: Turns(ChatTemplate(source, tokenizer), tokenizer, needs_tools=name == WITH_TOOLS)
+            name: Turns(
+                ChatTemplate(source, tokenizer, today), tokenizer, needs_tools=name == WITH_TOOLS
+            )
             for name, source in templates.items()
         }
         each = self._turns.values()

@@ -48,6 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEMPLATE",
         help="for conversations: a .jinja file, or a tokenizer that has one (the tokenizer's own)",
     )
+    add(
+        "--add-tokens",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="TOKEN",
+        help="append these special tokens to the tokenizer, as for the turns of a new template",
+    )
     add("--exclude", action="append", default=[], metavar="GLOB", help="leave out such files")
     add(
         "--allow-missing-shards",

@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import date
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from olmo_resume.commands.prepare.inputs import stages_of
 from olmo_resume.commands.prepare.journal import Journal
 from olmo_resume.commands.prepare.parts import ENDS, MASK, Written
 from olmo_resume.data.record import (
+    CHAT_ENDING,
     ENDS_DTYPE,
     FILE,
     FOLDER,
@@ -29,6 +31,7 @@ from olmo_resume.storage.files import Lock, locking, sync_folder, write_atomical
 log = logging.getLogger(__name__)
 
 _TURN_WAIT_SECONDS = 600
+_DATE = "date"
 
 
 def stage_of(output: Path) -> Path:
@@ -113,6 +116,19 @@ def taking_turns(stage: Path) -> Iterator[None]:
         yield
 
 
+def date_of(output: Path, journal: Journal) -> date:
+    """The day on which the work on this folder first began, for templates that print the date."""
+    stage = journal.folder.parent
+    with taking_turns(stage):
+        old, day = record_in(output), None
+        for file in stage.glob(f"task-*/{_DATE}"):
+            with suppress(FileNotFoundError):  # That task has failed, and written nothing.
+                day = day or date.fromisoformat(file.read_text())
+        day = day or (old and old.date) or date.today()
+        write_atomically(journal.folder / _DATE, day.isoformat())
+    return day
+
+
 def _remove_if_unused(journal: Journal) -> None:
     if not journal.marks:
         shutil.rmtree(journal.folder, ignore_errors=True)
@@ -172,8 +188,9 @@ def _fill(
     files: Mapping[str, bytes],
 ) -> Record:
     """The record says throughout that the folder is not whole, so the trainer refuses it."""
-    names = {path: f"part-{number:05d}.npy" for number, path in enumerate(parts)}
     has_masks = record.kind == "chats"
+    ending = CHAT_ENDING if has_masks else ".npy"
+    names = {path: f"part-{number:05d}{ending}" for number, path in enumerate(parts)}
     record = msgspec.structs.replace(
         record,
         parts={names[path]: written.tokens for path, written in parts.items()},

@@ -22,6 +22,7 @@ from olmo_resume.commands.prepare.journal import Journal
 from olmo_resume.commands.prepare.result import LISTING, Prepared
 from olmo_resume.commands.prepare.task import Task, check_same_kind
 from olmo_resume.commands.prepare.templates import TemplateChoice
+from olmo_resume.data.chat_template import prints_the_date
 from olmo_resume.data.record import FOLDER, Record
 from olmo_resume.data.tokenizer import Tokenizer, load_tokenizer, on_disk
 from olmo_resume.errors import DataError, UserError
@@ -45,6 +46,7 @@ def prepare(
     validation: float = 0.0,
     special_tokens: bool = False,
     chat_template: str | None = None,
+    add_tokens: Sequence[str] = (),
     task: tuple[int, int] = (0, 1),
     report: Callable[[Prepared], object] = lambda prepared: None,
 ) -> Prepared:
@@ -58,11 +60,13 @@ def prepare(
     reading = ReadOptions(text_field=text_field, split=split, encoding=encoding or "utf-8")
     _check_options(reading, part_tokens, validation, output)
     files, left_out = list_files(inputs, output, exclude, allow_missing_shards=allow_missing_shards)
-    encoder = load_tokenizer(tokenizer)
+    encoder = _with_tokens(load_tokenizer(tokenizer), tokenizer, add_tokens)
     chats = TemplateChoice(encoder, tokenizer, chat_template, validation, special_tokens)
     is_eos_named = eos_id is not None
     eos_id, size = _choose_eos(encoder, tokenizer, eos_id), encoder.vocab_size
     dtype = "uint16" if size <= 1 << 16 else "uint32"
+    if add_tokens:  # Only the copy that goes with the parts has them.
+        tokenizer = str(output / FOLDER)
     pad_id = eos_id if encoder.pad_id is None else encoder.pad_id
     result = Prepared([], 0, 0, dtype, tokenizer, size, eos_id, pad_id)
     result = replace(result, left_out=[each._asdict() for each in left_out])
@@ -78,7 +82,8 @@ def prepare(
     ]
     job = xxhash.xxh3_128_hexdigest("".join(journal.keys[-1] for journal in journals).encode())
     place = os.path.abspath(os.path.expanduser(tokenizer))
-    name = place if tokenizer != "bytes" and on_disk(place) else encoder.on_hub or tokenizer
+    is_local = add_tokens or (tokenizer != "bytes" and on_disk(place))
+    name = place if is_local else encoder.on_hub or tokenizer
     record = Record(job, "whole", name, encoder.fingerprint, size, eos_id, dtype, {})
     record.vocabulary = encoder.vocabulary
     would_add = encoder.backend.encode("").tokens
@@ -93,6 +98,7 @@ def prepare(
             out.refuse_if_taken(output, job, validation=validation > 0)
         mine = journals[number]
         with out.working_on(mine, output):
+            chats.today = out.date_of(output, mine)
             work = Task(mine, encoder, reading, eos_id, dtype, validation, special_tokens, chats)
             work.tokenize()
             mine.seal_parts(eos_id)
@@ -109,6 +115,7 @@ def prepare(
                 record.kind = result.kind
                 if result.holds == "conversations":
                     record.chat_templates = chats.templates
+                    record.date = chats.today if prints_the_date(chats.templates) else None
                     encoder.replace_chat_templates(chats.templates)
                     if not is_eos_named:
                         record.eos_id = chats.closing_id(eos_id)
@@ -164,6 +171,17 @@ def _check_options(reading: ReadOptions, part_tokens: int, validation: float, ou
         raise UserError(f"{output} is a file. Give --output a folder.")
     if output.parts and output.parts[0].endswith(":"):
         raise UserError("--output must be a local folder. Upload it afterwards, hidden files too.")
+
+
+def _with_tokens(encoder: Tokenizer, name: str, tokens: Sequence[str]) -> Tokenizer:
+    new = [token for token in tokens if token not in encoder.added]
+    for token in new:
+        if not token.strip() or encoder.backend.token_to_id(token) is not None:
+            raise UserError(
+                f"--add-tokens: {token!a} is blank, or an ordinary token of {name}. Choose another "
+                "text, such as '<|user|>'."
+            )
+    return encoder.with_special_tokens(new) if new else encoder
 
 
 def _choose_eos(encoder: Tokenizer, name: str, chosen: int | None) -> int:

@@ -1,6 +1,7 @@
 """Which chat template applies. Nothing of it is read or checked unless conversations turn up."""
 
 import logging
+from datetime import date
 from functools import cached_property
 
 import xxhash
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class TemplateChoice:
+    today: date  # What the template takes for the date. Set it before any conversation is met.
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -68,7 +71,9 @@ class TemplateChoice:
         used = {
             name: text for name, text in self.templates.items() if name in (DEFAULT, WITH_TOOLS)
         }
-        return ChatEncoder(self._tokenizer, used, self._validation, self._special_tokens)
+        return ChatEncoder(
+            self._tokenizer, used, self._validation, self._special_tokens, self.today
+        )
 
     def closing_id(self, eos_id: int) -> int:
         """The token that ends a last turn, at which a model has to stop. Or else `eos_id`."""
