@@ -120,13 +120,15 @@ def _special_ids(
         log.info(
             "model.eos_token_id, %d, ends no text. The export has %s.", model.eos_token_id, eos
         )
+    # A turn often ends with another token than a text does.
+    is_for_chats = bool(document_ends) and any("template" in n for n in tokenizer.side_files())
     if eos is not None and name(eos) not in tokenizer.added and eos != tokenizer.eos_id:
         log.warning(
             "model.eos_token_id, %d, is the ordinary token %a, at which generation will stop.",
             eos,
             name(eos),
         )
-    elif eos is not None and tokenizer.eos_id not in (None, eos):
+    elif eos is not None and tokenizer.eos_id not in (None, eos) and not is_for_chats:
         log.warning(
             "The model ends a text with id %d, its tokenizer with %d.", eos, tokenizer.eos_id
         )

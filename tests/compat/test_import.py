@@ -101,6 +101,23 @@ def test_a_chat_model_is_imported_trained_through_a_kill_averaged_and_exported(
     assert tokenizer("w3 w4").input_ids == [START, 3, 4]
 
 
+def test_an_export_after_growth_has_the_longer_tokenizer_and_the_published_settings(
+    chat_model, tmp_path
+):
+    lab, out, new = Lab(tmp_path), tmp_path / "hf", [f"<new{n}>" for n in range(200)]
+    load_tokenizer(str(chat_model)).with_special_tokens(new).backend.save(str(lab / "long.json"))
+    sizes = "--model.vocab_size=303", "--model.embedding_size=304", "--max_duration=1"
+    short = f"--model.max_sequence_length={LENGTH}"
+    imported(lab, chat_model, f"--data.paths={lab.paths}", short, *sizes)
+    lab.train("run", f"--tokenizer.identifier={lab / 'long.json'}", ranks=1)
+    assert main(["export", str(lab / "run"), str(out), "--format=hf"]) == 0
+    assert settings_in(out, "config.json")["vocab_size"] == 304
+    assert settings_in(out, "generation_config.json")["temperature"] == 0.7
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(out)
+    assert tokenizer("w3 <new199>").input_ids == [START, 3, 302]
+    assert tokenizer.chat_template == TEMPLATE
+
+
 @pytest.mark.parametrize("through_a_run", [False, True])
 def test_with_no_training_an_export_has_the_same_tensors_and_settings(
     chat_model, through_a_run, tmp_path
@@ -302,8 +319,9 @@ def test_a_published_model_learns_an_answer_through_a_kill_and_a_change_of_ranks
     rate = "--optimizer.learning_rate=2e-4", "--scheduler.t_warmup=1"
     import_for_chats(lab, name, chats, *sizes, *rate)
     saves = "--save_interval=2", "--checkpoint.async=false", "--no_pre_train_checkpoint"
+    saves += ("--audit.interval=null",)
     lab.train("run", *saves, work=partial(faults.killed_after, 3), exit_code=-signal.SIGKILL)
-    assert "This is an exact continuation" in lab.train("run", ranks=1)
+    assert "This is an exact continuation" in lab.train("run", "--audit.interval=null", ranks=1)
     expected = loss_of_each_alone(name, chats, "<|im_end|>")
     assert lab.rows("run")[0]["train/CrossEntropyLoss"] == pytest.approx(expected, rel=1e-5)
 

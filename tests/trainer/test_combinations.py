@@ -6,6 +6,7 @@ A new feature joins by a line in FEATURES. If it rules others out, name it in AL
 
 import math
 import random
+import shutil
 import signal
 from functools import cache, partial, reduce
 from itertools import combinations
@@ -14,7 +15,7 @@ import pytest
 
 from tests.data.tables import write_table
 from tests.launch.nodes import SABOTAGED, Nodes
-from tests.runs import LENGTH, Lab, assert_same_run, merged, write_tokens
+from tests.runs import LENGTH, VOCABULARY, Lab, assert_same_run, merged, write_tokens
 from tests.trainer import faults
 from tests.trainer.mixes import cover_all_pairs, pairs_of, settings_by_key
 
@@ -84,6 +85,7 @@ FEATURES = {
     "experts, spread over the ranks where they fit": {
         "model": {"moe": {"experts": 6, "top_k": 2, "bias_rate": 0.01, "shared_experts": 1}}
     },
+    "a vocabulary that grows": {"model": {"vocab_size": 120, "embedding_size": 128}},
     "unsharded saves": {"save_interval_unsharded": 4},
     "evaluation": {
         "eval_interval": 3,
@@ -172,9 +174,14 @@ def test_any_combination_equals_the_run_that_never_stopped(tmp_path, number):
         work, code = partial(train, bad_batch, killed_after), -signal.SIGKILL if killed_after else 0
         lab.resume(name, *flags, work=work, exit_code=code, ranks=ranks, folder=tmp_path)
 
+    first = 4 if "a vocabulary that grows" in names else 0
+    if first:
+        smaller = f"--model={{vocab_size: {VOCABULARY}, embedding_size: {VOCABULARY}}}"
+        job("straight", smaller, f"--stop_at={first}")
+        shutil.copytree(lab / "straight", lab / "stopped", symlinks=True)
     job("straight")
     assert lab.events("straight", "rollback")
-    steps = sorted(choose.sample(range(1, STEPS), 2))
+    steps = sorted(choose.sample(range(first + 1, STEPS), 2))
     rank_counts, kills = choose.sample([2, 3], 2), choose.sample([True, False], 2)
     for step, ranks, killed in zip(steps, rank_counts, kills, strict=True):
         print(f"{'killed' if killed else 'stopped'} at step {step}, on {ranks} ranks")
