@@ -301,8 +301,14 @@ class CheckpointStore:
 
     def _start_saver(self) -> Saver:
         self._saver = self._saver or Saver(
-            *(self._config, self._world, self.folder, self.remote, self.disks, self._token),
-            *(self._notify, self.check_folder),
+            config=self._config,
+            world=self._world,
+            folder=self.folder,
+            remote=self.remote,
+            disks=self.disks,
+            token=self._token,
+            notify=self._notify,
+            check_folder=self.check_folder,
         )
         return self._saver
 

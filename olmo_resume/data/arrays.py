@@ -71,8 +71,8 @@ class ArrayFile:
     unparsed: "ArrayFile | None" = field(default=None, compare=False)
 
     @classmethod
-    def surveyed(cls, location: str, entry: Mapping[str, Any]) -> "ArrayFile":
-        """The file that a survey's entry, which holds its `layout`, describes."""
+    def from_index(cls, location: str, entry: Mapping[str, Any]) -> "ArrayFile":
+        """The file that an index's entry, which holds its `layout`, describes."""
         place = location, entry["dtype"], entry["count"], entry["offset_bytes"]
         return cls(*place, dict(entry.get("stamp") or {}), entry.get("whole"), entry.get("sample"))
 

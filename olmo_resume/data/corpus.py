@@ -46,7 +46,7 @@ class Part:
         """The part that an index describes. It touches no file."""
 
         def opened(location: str, described: IndexedFile) -> ArrayFile:
-            return replace(ArrayFile.surveyed(location, described), trusts_samples=trusts_samples)
+            return replace(ArrayFile.from_index(location, described), trusts_samples=trusts_samples)
 
         side = SideFiles(**file["side_files"]) if "side_files" in file else None
         mask_path = entry.mask_path or (side.mask_at(entry.path) if side else None)

@@ -171,7 +171,7 @@ class Timeline:
         return next((event for event in events if event.step < step), None)
 
     def data_of(self, step: int) -> dict[str, Any] | None:
-        """The survey of the files that this step read, and its mixture, if the log has them."""
+        """The index of the files that this step read, and its mixture, if the log has them."""
         if (launch := self.launch_of(step)) is None:
             return None
         if opening := next((e for e in reversed(launch.named("data")) if e.step < step), None):

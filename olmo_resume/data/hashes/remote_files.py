@@ -16,7 +16,7 @@ def worth_fetching(found: Findings) -> list[IndexedFile]:
     files = [
         file for file in found.unproven if not is_local(file) and copy_of(file) in found.claims
     ]
-    size_bytes = sum(ArrayFile.surveyed(file["path"], file).size_bytes for file in files)
+    size_bytes = sum(ArrayFile.from_index(file["path"], file).size_bytes for file in files)
     return files if size_bytes <= MOST_FETCHED_BYTES else []
 
 

@@ -161,7 +161,7 @@ class DataHashes:
         """Give each copy to the least busy of the nodes that see it. Say if any was given out."""
         world, taken = self._world, self.known.keys() | self._jobs.keys()
         own = {copy: file for file in files if (copy := copy_of(file)) not in taken}
-        mine = {copy: ArrayFile.surveyed(f["path"], f).size_bytes for copy, f in own.items()}
+        mine = {copy: ArrayFile.from_index(f["path"], f).size_bytes for copy, f in own.items()}
         seen_by: dict[str, list[_Job]] = {}
         for rank, sizes in enumerate(world.gather(mine if world.leads_node else {})):
             for copy, size_bytes in sizes.items():
@@ -175,7 +175,7 @@ class DataHashes:
         self._jobs |= jobs
         for copy, file in own.items() if world.leads_node else ():
             if jobs[copy].node == world.node:
-                array = arrays.get(file["path"]) or ArrayFile.surveyed(file["path"], file)
+                array = arrays.get(file["path"]) or ArrayFile.from_index(file["path"], file)
                 self._hasher.add(copy, array)
         return bool(jobs)
 
