@@ -86,6 +86,7 @@ FEATURES = {
         "model": {"moe": {"experts": 6, "top_k": 2, "bias_rate": 0.01, "shared_experts": 1}}
     },
     "a vocabulary that grows": {"model": {"vocab_size": 120, "embedding_size": 128}},
+    "frequent audits": {"audit": {"interval": 2}},
     "unsharded saves": {"save_interval_unsharded": 4},
     "evaluation": {
         "eval_interval": 3,
