@@ -9,8 +9,10 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +57,7 @@ log = logging.getLogger(__name__)
 _MONITOR_SECONDS, _HURRIED_SECONDS = 0.05, 0.01
 _SECONDS_TO_LISTEN = 10.0  # After that, a rank is taken to have no handler for signals.
 _SECONDS_TO_DIE = 60.0
+_SECONDS_BETWEEN_LOOKS = 2.0  # At left-out/.
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,26 @@ def outcome_of(ranks: Sequence[Rank], node_name: str) -> Outcome | None:
     if rank.status and rank.status.exit_code and rank.status.reason:
         return Outcome(code, rank.status.reason, time.time(), rank.culprit)
     return Outcome(code, f"{name} exited with {code}.", time.time(), rank.number)
+
+
+class _LeftOut:
+    """Keeps the node's report up with the run's `left-out/`, which the user may change any time."""
+
+    def __init__(self, parts: NodeParts) -> None:
+        self.folder = parts.config.save_folder if parts.config else None
+        self._membership = parts.membership
+        self._lock = threading.Lock()  # So that no older reading replaces a newer.
+        threading.Thread(target=self._keep_reading, name="left-out", daemon=True).start()
+
+    def read(self) -> None:
+        with self._lock, suppress(OSError):  # While its disk is away, the last reading holds.
+            if self.folder:
+                self._membership.update(left_out=left_out.left_out(self.folder))
+
+    def _keep_reading(self) -> None:
+        while True:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            self.read()
 
 
 class _Attempts(RendezvousHandler):
@@ -165,6 +188,7 @@ class _Attempts(RendezvousHandler):
 class NodeAgent(SimpleElasticAgent):
     def __init__(self, parts: NodeParts) -> None:
         self._parts, self._attempts = parts, _Attempts(parts)
+        self._left_out = _LeftOut(parts)
         self._stopwatch, self._started_at = Stopwatch(), 0.0
         self._suspended_at: float | None = None
         self._outcome: Outcome | None = None
@@ -267,6 +291,7 @@ class NodeAgent(SimpleElasticAgent):
 
     def _report_work(self) -> None:
         first, number = self._parts.forks.ranks[0], self._attempts.order.attempt
+        self._left_out.folder = first.folder or self._left_out.folder
         work = Work(number, first.first_step, first.last_step, first.status, self._outcome)
         self._parts.membership.update(work=work)
 
@@ -305,12 +330,12 @@ class NodeAgent(SimpleElasticAgent):
                 "this node leaves the job. Check its GPUs and file systems."
             )
         self._report_work()
+        self._left_out.read()
         in_order = self._outcome is not None and self._outcome.exit_code == GOES_ON
         may_leave = in_order and has_saved(membership.report.work.status) and not parts.hosts
         signalled = parts.received() is not None
         membership.update(
             done_with=self._attempts.order.attempt,
-            left_out=left_out.left_out(parts.config.save_folder) if parts.config else {},
             signalled=signalled,
             gone=signalled and may_leave,
         )

@@ -65,6 +65,18 @@ class Culprit(NamedTuple):
     rank: int
 
 
+class Folder(NamedTuple):
+    """The run's. A script may choose another than its arguments name."""
+
+    path: str
+
+
+class Began(NamedTuple):
+    """The folder is on this job's branch, so a later attempt goes on from its newest state."""
+
+    step: int
+
+
 class Status(NamedTuple):
     state: str
     step: int
@@ -72,7 +84,7 @@ class Status(NamedTuple):
     exit_code: int | None
 
 
-Content = Listening | Culprit | Status | Moment
+Content = Listening | Culprit | Folder | Began | Status | Moment
 
 
 class Message(NamedTuple):
@@ -112,6 +124,14 @@ def trained_before() -> bool:
 
 def report_culprit(rank: int) -> None:
     _send(Culprit(rank))
+
+
+def report_folder(path: str) -> None:
+    _send(Folder(os.path.abspath(path)))
+
+
+def report_began(step: int) -> None:
+    _send(Began(step))
 
 
 def report_listening() -> None:

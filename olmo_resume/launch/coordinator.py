@@ -267,7 +267,10 @@ class Coordinator:
             self._end(0)
         elif status and status.state == "stopped":  # Another attempt would train on.
             first = outcomes.get(self.order.active[0])
-            self._end(0 if first and first.exit_code == 0 else 1)
+            is_clean = first is not None and first.exit_code == 0
+            if not is_clean:
+                log.error("Step %d is saved, but the stopped job then failed.", status.step)
+            self._end(0 if is_clean else 1)
         elif status and status.state == "preempted" and status.exit_code == 1:
             self._end(1)  # Its time is up, and its uploads are for the next job.
         elif self._losses or failures:

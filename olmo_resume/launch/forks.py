@@ -24,7 +24,17 @@ from typing import NamedTuple, NoReturn
 
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.launch import attempt
-from olmo_resume.launch.attempt import Attempt, Content, Culprit, Listening, Message, Moment, Status
+from olmo_resume.launch.attempt import (
+    Attempt,
+    Began,
+    Content,
+    Culprit,
+    Folder,
+    Listening,
+    Message,
+    Moment,
+    Status,
+)
 from olmo_resume.launch.stopping import SIGNALS
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -48,6 +58,7 @@ class Rank:
     listening: bool = False
     status: Status | None = None
     culprit: int | None = None
+    folder: str | None = None
     first_step: int | None = None  # At which it took the run folder.
     last_step: Moment | None = None
     signals_sent: set[int] = field(default_factory=set)
@@ -126,10 +137,14 @@ def _note(rank: Rank, content: Content) -> None:
         rank.culprit = content.rank
     elif isinstance(content, Moment):
         rank.last_step = content
+    elif isinstance(content, Folder):
+        rank.folder = content.path
+    elif isinstance(content, Began):
+        rank.first_step = content.step if rank.first_step is None else rank.first_step
+    elif content.state == "failed" and rank.status and rank.status.state == "stopped":
+        rank.status = content._replace(state="stopped")  # As in its uploads. The stop still holds.
     else:
         rank.status = content
-        if content.state == "running" and rank.first_step is None:
-            rank.first_step = content.step
 
 
 def _has_ended(wait_status: int) -> bool:

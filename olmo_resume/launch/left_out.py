@@ -36,7 +36,7 @@ def record_of(run_folder: str | Path, name: str) -> Path:
 
 
 def leave_out(run_folder: str | Path, name: str, reason: str) -> None:
-    """`launch` reads this when the ranks next end, and at every later start."""
+    """`launch` acts on it when the ranks next end, and at every later start."""
     path = record_of(run_folder, name)
     path.parent.mkdir(exist_ok=True)
     write_atomically(path, reason + "\n")

@@ -7,7 +7,6 @@ report, and the agent that hosts the store answers with the `Coordinator`'s orde
 
 import logging
 import os
-import pickle
 import socket
 import threading
 import time
@@ -30,6 +29,7 @@ from olmo_resume.errors import OlmoResumeError, UserError
 from olmo_resume.launch.coordinator import Coordinator
 from olmo_resume.launch.endpoint import Endpoint
 from olmo_resume.launch.protocol import Node, Order, Phase, Policy, Report
+from olmo_resume.launch.signed import Key
 
 log = logging.getLogger(__name__)
 
@@ -87,32 +87,56 @@ def open_store(
     return dist.TCPStore(endpoint.host, endpoint.port, timeout=timedelta(seconds=seconds))
 
 
-def agree_on_job(store: dist.Store, name: str, settings: Any, *, hosts: bool) -> tuple[str, Any]:
-    """The job's token, and the settings of the node that hosts it."""
+def agree_on_job(
+    store: dist.Store, key: Key, name: str, settings: Any, *, hosts: bool
+) -> tuple[str, Any]:
+    """The token of the job's snapshots, and the settings of the node that hosts it."""
     if hosts:
-        store.set("order", pickle.dumps(Order()))  # type: ignore[arg-type]
-        store.set("job", pickle.dumps((name, uuid.uuid4().hex, settings)))  # type: ignore[arg-type]
+        store.set("order", key.dumps(Order()))
+        store.set("job", key.dumps((name, uuid.uuid4().hex, settings)))
     store.wait(["job"], timedelta(seconds=_SECONDS_TO_CONNECT))
-    theirs, token, their_settings = pickle.loads(store.get("job"))
+    theirs, job_id, their_settings = key.loads(store.get("job"))
     if theirs != name:
         raise UserError(
             f"The job at that --rdzv-endpoint has the --rdzv-id {theirs!r}, and this node has "
             f"{name!r}. Give each job a port of its own."
         )
-    return token, their_settings
+    return key.token(job_id), their_settings
 
 
-def is_under_way(store: dist.Store) -> bool:
-    return pickle.loads(store.get("order")).phase is not Phase.MEET
+def is_under_way(store: dist.Store, key: Key) -> bool:
+    return key.loads(store.get("order")).phase is not Phase.MEET
+
+
+class _SignedBackend(C10dRendezvousBackend):
+    """The state of torch's rendezvous is a pickle too."""
+
+    def __init__(self, store: dist.Store, key: Key) -> None:
+        super().__init__(store, "olmo-resume")
+        self._job_key = key
+
+    def get_state(self) -> tuple[bytes, Any] | None:
+        found = super().get_state()
+        return found and (self._job_key.verify(found[0]), found[1])
+
+    def set_state(self, state: bytes, token: Any = None) -> tuple[bytes, Any, bool] | None:
+        found = super().set_state(self._job_key.sign(state), token)
+        return found and (self._job_key.verify(found[0]), found[1], found[2])
 
 
 class Host:
     """The part of the agent that hosts the store: it hears every node, and gives the orders."""
 
     def __init__(
-        self, store: dist.Store, endpoint: Endpoint, policy: Policy, coordinator: Coordinator
+        self,
+        store: dist.Store,
+        key: Key,
+        endpoint: Endpoint,
+        policy: Policy,
+        coordinator: Coordinator,
     ) -> None:
         self._store = store
+        self._key = key
         self._endpoint = endpoint
         self._policy = policy
         self._coordinator, self._stopwatch = coordinator, Stopwatch()
@@ -126,10 +150,11 @@ class Host:
 
     def lead(self) -> None:
         now = self._stopwatch.read()
-        ids = [each for each in self._store.get("nodes").decode().split() if each not in self._dead]
+        ids = self._store.get("nodes").decode().split()
         for each, text in zip(ids, self._store.multi_get(ids), strict=True):
             if text != self._heard.get(each, (b"",))[0]:
-                self._heard[each], self._reports[each] = (text, now), pickle.loads(text)[1]
+                self._heard[each], self._reports[each] = (text, now), self._key.loads(text)[1]
+                self._dead.discard(each)  # A firewall may have refused the probe.
         lost = {each: why for each in self._reports if (why := self._why_lost(each, now))}
         order = self._coordinator.update(self._reports, lost, time.time())
         if order.attempt > self._order.attempt:  # A new store, so that no key outlives its ranks.
@@ -137,7 +162,8 @@ class Host:
         order = replace(order, store_port=self._attempt_store.port if self._attempt_store else 0)
         if order != self._order:
             self._order = order
-            self._store.set("order", pickle.dumps(order))  # type: ignore[arg-type]
+            self._store.set("order", self._key.dumps(order))
+            self._store.add("orders", 1)
         self.all_have_parted = all(r.gone or each in lost for each, r in self._reports.items())
 
     def _why_lost(self, each: str, now: float) -> str | None:
@@ -167,12 +193,17 @@ class Host:
 class Membership:
     """This node's part in the job. A thread of its own talks to the store, which may freeze."""
 
-    def __init__(self, store: dist.Store, first: Report, policy: Policy, host: Host | None) -> None:
+    def __init__(
+        self, store: dist.Store, key: Key, first: Report, policy: Policy, host: Host | None
+    ) -> None:
         self.store = store
+        self._key = key
         self._policy = policy
         self._host = host
         self.report = first
-        self._order: Order = pickle.loads(store.get("order"))
+        self._order = Order()
+        self._orders_seen = 0
+        self._read_order()
         self._lock = threading.Lock()
         self._changed, self._sent = threading.Event(), first
         self._beats = self._beats_seen = 0
@@ -216,13 +247,18 @@ class Membership:
             time.sleep(_HURRIED_SECONDS)
 
     def _publish(self, report: Report) -> None:
-        self.store.set(report.node.id, pickle.dumps((self._beats, report)))  # type: ignore[arg-type]
+        self.store.set(report.node.id, self._key.dumps((self._beats, report)))
+
+    def _read_order(self) -> None:
+        """Only a new one: it lists every node, and every node asks ten times a second."""
+        if (count := self.store.add("orders", 0)) != self._orders_seen:
+            self._order, self._orders_seen = self._key.loads(self.store.get("order")), count
 
     def _exchange(self) -> None:
         self._publish(report := self.report)
         if self._host:
             self._host.lead()
-        self._order = pickle.loads(self.store.get("order"))
+        self._read_order()
         self._sent = report
 
     def _keep_in_touch(self) -> None:
@@ -251,7 +287,7 @@ class Membership:
             handler = DynamicRendezvousHandler.from_backend(
                 run_id="olmo-resume",
                 store=store,
-                backend=C10dRendezvousBackend(store, "olmo-resume"),
+                backend=_SignedBackend(store, self._key),
                 min_nodes=policy.min_nodes,
                 max_nodes=policy.max_nodes,
                 local_addr=self.report.node.address,
@@ -260,5 +296,7 @@ class Membership:
             try:
                 handler.next_rendezvous()
                 self.update(met=True)
+            except UserError as error:
+                self._error = error
             finally:
                 handler.shutdown()

@@ -31,7 +31,7 @@ from olmo_resume.trainer.callbacks.speed import Stopwatch
 from olmo_resume.trainer.callbacks.training_time import TrainingTime
 from olmo_resume.trainer.data.files import DataFiles, chat_files_of
 from olmo_resume.trainer.preflight.ranks import check_ranks_agree
-from olmo_resume.trainer.recovery import RecoveryLog
+from olmo_resume.trainer.recovery import RecoveryLog, name_the_folder
 from olmo_resume.trainer.requests import Requests
 from olmo_resume.trainer.saving import Checkpointer
 from olmo_resume.trainer.spikes.hardware import HardwareFaults
@@ -102,6 +102,8 @@ class Job:
                 lock = locked(path, held_before=attempt.began() is not None)
                 self.store.check_folder = cleanup.enter_context(lock)
         self.folder = RunFolder(declared, world, self.store, recorder)
+        if launched:
+            name_the_folder(self.folder)
 
         self.environment |= callbacks.describe() | {
             "ranks": world.size,

@@ -107,6 +107,9 @@ class Loop:
                 hurried=request is not None and not request.save_only,
                 may_go_on=ending.state == "preempted",
             )
+        if request and ending.state == "stopped" and job.recorder.is_open:
+            # Before STOP is removed, or a launcher would answer a late failure by training on.
+            job.recorder.status(ending.state, job.state.progress.step, ending.reason)
         job.requests.acknowledge()
 
     def _ending(self) -> Ending | None:

@@ -13,6 +13,8 @@ from olmo_resume.checkpoint.memory.source import IN_MEMORY
 from olmo_resume.distributed import randomness
 from olmo_resume.launch import attempt
 from olmo_resume.launch.events import Source, recovery_events
+from olmo_resume.launch.left_out import NodeLeftOut, left_out, node_name, record_of
+from olmo_resume.resume.folder.run_folder import RunFolder
 from olmo_resume.trainer.callbacks.base import Callback, Step
 
 if TYPE_CHECKING:
@@ -21,6 +23,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 SHARE_OF_TIME = 0.012  # That snapshots may take under `auto`.
+
+
+def name_the_folder(folder: RunFolder) -> None:
+    """Collective. If a script chose it, the agents only now learn which nodes it leaves out."""
+    attempt.report_folder(str(folder.path))
+    known = {name for names in folder.on_each_disk(left_out) for name in names}
+    for name in sorted(known.intersection(folder.world.gather(node_name()))):
+        raise NodeLeftOut(f"Node {name} is left out: see {record_of(folder.path, name)}.")
 
 
 def steps_between_snapshots(cost_seconds: float, step_seconds: float) -> int:

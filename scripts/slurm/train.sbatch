@@ -200,6 +200,9 @@ main() {
     say "attempt $attempt on $SLURM_JOB_NODELIST"
     export OLMO_RESUME_STATUS_FILE=$OLMO_RESUME_JOB_FOLDER/status.0.json
     choose_endpoint
+    # So that no other user of the network can give the job orders, or read its snapshots.
+    OLMO_RESUME_JOB_KEY=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
+    export OLMO_RESUME_JOB_KEY
     ((nodes > 1)) && start_guards
     # Slurm starts every node, and adds none later.
     local options=(--nnodes="${MIN_NODES:-$fewest}:$nodes" --last-call=300 --wait-for-nodes=15

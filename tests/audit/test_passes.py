@@ -13,7 +13,7 @@ from olmo_resume.progress import Progress
 from olmo_resume.trainer.audit.passes import Passes, Rota
 from olmo_resume.trainer.audit.schedule import Schedule
 from olmo_resume.trainer.audit.slow import STEPS_TIMED, Timing, straggler
-from olmo_resume.trainer.audit.vote import Trace, judge
+from olmo_resume.trainer.audit.vote import Trace, judge, wrongly_accused
 from tests.experts.steps import config_with, engine_with, measure, microbatches
 from tests.ranks import on_ranks
 from tests.runs import SETTINGS
@@ -117,3 +117,13 @@ def test_a_rank_is_slow_only_if_it_always_is():
     assert straggler([second] * STEPS_TIMED) == (1, 0.3, 0.3)
     assert straggler([second] * (STEPS_TIMED - 1) + [third]) is None
     assert straggler([[Timing(1.0, 0.05), Timing(1.0, 0.0)]] * STEPS_TIMED) is None
+
+
+def test_a_fault_that_goes_with_a_ranks_number_leaves_no_third_node_out():
+    def failed(node, rank=0, to_step=5):
+        return {"result": "failed", "ranks": [rank], "nodes": [node], "to_step": to_step}
+
+    earlier = [failed("a"), {"result": "not covered", "nodes": ["a"]}, failed("b")]
+    assert wrongly_accused([*earlier, failed("c")]) == ["a", "b", "c"]
+    for last in ([], [failed("b")], [failed("c", rank=1)], [failed("c", to_step=10)]):
+        assert wrongly_accused(earlier + last) == []

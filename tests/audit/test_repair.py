@@ -104,11 +104,12 @@ def test_a_resume_on_a_wrong_rank_names_it_and_blames_no_code(lab):
 
 @pytest.mark.slow
 def test_steps_that_a_node_spoiled_before_it_went_are_trained_again(lab):
-    """The job is killed between audits, and the next one has other nodes."""
+    """The job is killed between audits. The next has other nodes, and they pass an audit after
+    the very step that shows the difference."""
     killed = {"work": partial(faults.killed_after, 9), "exit_code": -signal.SIGKILL}
     on = {name: {"environment": {"OLMO_RESUME_NODE": name}} for name in ("old", "new")}
     lab.train("gone", wrong(ranks=[1], step=7), **killed, **on["old"])
-    lab.resume("gone", **on["new"])
+    lab.resume("gone", "--audit.interval=9", **on["new"])
     assert audits(lab, "gone") == [(8, "not covered", None), (9, "failed", None)]
     assert_same_run(lab / "sound", lab / "gone")
     assert failed_checks(lab, "gone") == []

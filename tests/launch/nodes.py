@@ -57,11 +57,11 @@ class Nodes:
         for path in (self.lab / "slow", *(self.lab / "faults").glob("*")):
             path.unlink(missing_ok=True)
 
-    def start(self, *names, words=()):
+    def start(self, *names, words=(), key="the job's key"):
         for name in names:
             arguments = ["launch", f"--rdzv-endpoint=127.0.0.1:{self.port}", str(self.lab.config)]
             arguments += [f"--save_folder={self.run}", *self.words, *words]
-            variables = {"OLMO_RESUME_NODE": name}
+            variables = {"OLMO_RESUME_NODE": name, "OLMO_RESUME_JOB_KEY": key}
             self.jobs[name] = LocalJob(
                 1, main, arguments, log=self.log, folder=self.lab.folder, environment=variables
             )

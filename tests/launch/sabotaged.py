@@ -22,6 +22,8 @@ class Sabotage(Extension):
             after(job.store, "snapshot", lambda *_: self._meet("snapshot"))
             after(job.store, "save", lambda *_: self._meet("save"))
             after(type(stepper.engine), "audit_pass", lambda *_: self._meet("audit"))
+            after(job.recorder, "status", lambda *_: self._meet("take-over"))
+            after(job.checkpointer, "close", lambda *_: self._meet("close"))
         elif stepper.config.optimizer != job.built.config.optimizer:
             self._meet("stage")
         after(stepper, "read", lambda *_: job.state.steering.rollbacks and self._meet("rollback"))

@@ -8,10 +8,10 @@ import pytest
 
 from olmo_resume.checkpoint.layout import local_steps
 from olmo_resume.commands.main import main
-from olmo_resume.launch.left_out import leave_out, left_out
+from olmo_resume.launch.left_out import leave_out, left_out, record_of
 from olmo_resume.runs import history
 from tests.deadlines import until
-from tests.launch.nodes import Nodes, family_of, is_running, sabotaged_lab
+from tests.launch.nodes import SABOTAGED, Nodes, family_of, is_running, sabotaged_lab
 from tests.runs import assert_same_run
 
 EACH_STEP, ENDLESS = "--recovery.interval=1", "--max_duration=100000"
@@ -103,6 +103,38 @@ def test_a_job_that_gives_up_says_so_in_its_status(lab):
     assert summary(nodes) == [("rank failed", "a", None, 0)]
 
 
+def test_a_failure_after_a_stop_does_not_train_on(lab):
+    with Nodes(lab, "stopped", SABOTAGED, ENDLESS) as nodes:
+        nodes.plant("a", "close", "raise")
+        nodes.start("a")
+        nodes.until(nodes.step)
+        (nodes.run / "STOP").touch()
+        nodes.until(lambda: not nodes.host.running or nodes.events("recovery"))
+        assert nodes.events("recovery") == [] and nodes.end("a") == [1], nodes.output()
+    assert history.read_status(nodes.run)["state"] == "stopped"
+
+
+def test_a_failure_while_going_back_does_not_resume_the_old_history(lab):
+    lab.train("back", "--stop_at=4", "--save_interval=2", ranks=1)
+    back = "--try_load_latest_save=false", f"--load_path={lab / 'back/step2'}", "--stop_after=1"
+    with Nodes(lab, "back", SABOTAGED, *back) as nodes:
+        nodes.plant("a", "take-over", "kill")
+        nodes.start("a")
+        assert nodes.end("a") == [0], nodes.output()
+    assert "killed by SIGKILL" in nodes.output() and list(local_steps(nodes.run)) == [0, 2, 3]
+
+
+def test_a_node_stays_out_of_a_folder_that_only_the_script_knows(lab, tmp_path):
+    leave_out(tmp_path, "a", "it is wrong")
+    script = tmp_path / "own.py"
+    arguments = [str(lab.config), f"--save_folder={tmp_path}"]
+    script.write_text(f"from olmo_resume.train import main\nexit(main({arguments}))\n")
+    with Nodes(lab, "unused", f"--script={script}") as nodes:
+        nodes.start("a")
+        assert nodes.end("a") == [1], nodes.output()
+    assert "Left out: a." in nodes.output() and not local_steps(tmp_path)
+
+
 def test_nothing_outlives_an_agent_that_is_killed(lab, tmp_path):
     script = tmp_path / "own.py"
     script.write_text(
@@ -122,16 +154,23 @@ def test_nothing_outlives_an_agent_that_is_killed(lab, tmp_path):
 
 
 def test_nodes_join_and_leave_with_no_step_repeated_and_a_stranger_is_refused(lab):
+    """One that was left out joins as soon as its file is removed."""
     (lab / "slow").touch()
+    (lab / "moving").mkdir()
+    leave_out(lab / "moving", "b", "its fan has failed")
     with Nodes(lab, "moving", "--nnodes=1:3", "--last-call=1", ENDLESS) as nodes:
         nodes.start("a")
         nodes.train_on()
         nodes.start("stranger", words=["--seed=1"])
+        nodes.start("keyless", key="")
         nodes.start("b")
+        nodes.until(lambda: "Node b runs no ranks" in nodes.output())
+        record_of(nodes.run, "b").unlink()
         nodes.until(lambda: nodes.events("recovery"))
         assert list(local_steps(nodes.run)) == [0]
         nodes.signal_all("b", signal.SIGTERM)
-        assert nodes.end("stranger", "b") == [2, 0], nodes.output()
+        assert nodes.end("stranger", "keyless", "b") == [2, 2, 0], nodes.output()
+        assert "was not signed with its key" in nodes.output()
         nodes.until(lambda: nodes.events("recovery")[1:])
         stop_and_compare(lab, nodes, "a")
     assert summary(nodes) == [("node joined", "b", "memory", 2), ("node left", "b", "memory", 1)]

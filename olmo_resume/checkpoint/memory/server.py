@@ -20,6 +20,7 @@ from olmo_resume.checkpoint.memory.room import spare_bytes
 
 MAX_LINE_BYTES = 1 << 20
 MEMORY_IS_SHORT = "memory is short"
+_SECONDS_TO_SHOW_THE_TOKEN = 600.0  # Or a port scanner's connection would keep a thread for good.
 
 
 class Refusal(Exception):
@@ -122,6 +123,7 @@ class Holdings:
 class _Session(socketserver.StreamRequestHandler):
     server: "SnapshotServer"
     disable_nagle_algorithm = True
+    timeout = _SECONDS_TO_SHOW_THE_TOKEN
 
     def handle(self) -> None:
         requests: dict[str, Callable[..., None]] = {
@@ -142,6 +144,7 @@ class _Session(socketserver.StreamRequestHandler):
                 request = json.loads(line)
                 if not hmac.compare_digest(request.pop("token"), self.server.token):
                     return
+                self.connection.settimeout(None)
                 try:
                     self._attempt = request.pop("attempt")
                     self.server.holdings.admit(self._attempt)

@@ -9,6 +9,7 @@ from olmo_resume.commands.common import local_path
 from olmo_resume.errors import UserError
 from olmo_resume.launch.endpoint import Endpoint
 from olmo_resume.launch.protocol import Policy
+from olmo_resume.launch.signed import Key
 
 HELP = """\
 train, as one node of a job that recovers from lost ranks and nodes
@@ -132,6 +133,7 @@ def run(args: argparse.Namespace) -> int:
             ranks=args.nproc_per_node,
             endpoint=args.rdzv_endpoint or Endpoint("127.0.0.1", 0),
             job_name=args.rdzv_id,
+            key=Key.of_job(alone=not (args.rdzv_endpoint and args.rdzv_endpoint.port)),
             local_address=args.local_addr,
             snapshot_bytes=args.snapshot_memory,
             policy=policy,

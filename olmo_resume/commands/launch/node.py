@@ -29,6 +29,7 @@ from olmo_resume.launch.launcher import keep_showing_life, note_end, tell_launch
 from olmo_resume.launch.left_out import left_out
 from olmo_resume.launch.local import PRELOADED
 from olmo_resume.launch.protocol import Node, Order, Policy, Report
+from olmo_resume.launch.signed import Key
 from olmo_resume.launch.stopping import SIGNALS
 from olmo_resume.runs import history
 from olmo_resume.runs.runlog import RunLog
@@ -46,6 +47,7 @@ class Options:
     ranks: int | None  # None: one for each GPU.
     endpoint: Endpoint  # Port 0 is any that is free.
     job_name: str
+    key: Key
     local_address: str | None
     snapshot_bytes: float
     policy: Policy
@@ -185,12 +187,13 @@ def _join(
 
     endpoint = options.endpoint
     policy = options.policy
+    key = options.key
     hosts = listener is not None
     try:
         store = open_store(endpoint, listener, policy.start_seconds, lambda: bool(received()))
         settings = _settings_of(config)
-        token, hosts_settings = agree_on_job(store, options.job_name, settings, hosts=hosts)
-        if is_under_way(store):
+        token, hosts_settings = agree_on_job(store, key, options.job_name, settings, hosts=hosts)
+        if is_under_way(store, key):
             _check_settings(settings, hosts_settings)
         address = options.local_address or endpoint.own_address()
         snapshots = SnapshotServer(endpoint.listen(0, address), token, options.snapshot_bytes)
@@ -209,9 +212,9 @@ def _join(
                 keeps_shape=fixed,
                 now=time.time(),
             )
-            host = Host(store, endpoint, policy, coordinator)
+            host = Host(store, key, endpoint, policy, coordinator)
         report = Report(node, left_out=left_out(config.save_folder) if config else {})
-        membership = Membership(store, report, policy, host)
+        membership = Membership(store, key, report, policy, host)
     except dist.DistError as error:
         raise OlmoResumeError(
             f"No job answers at --rdzv-endpoint {endpoint} ({str(error).splitlines()[0]}). Check "

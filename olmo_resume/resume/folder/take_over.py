@@ -8,6 +8,7 @@ from typing import Any
 from olmo_resume.checkpoint.catalog import Catalog
 from olmo_resume.config import config_to_yaml
 from olmo_resume.distributed.determinism import describe_environment
+from olmo_resume.launch import attempt
 from olmo_resume.resume import find
 from olmo_resume.resume.compare import Continuation
 from olmo_resume.resume.decide import aside_name
@@ -47,12 +48,20 @@ class TakeOver:
         aside = folder.path / history.ABANDONED / name
         if plan.new and plan.continues:
             copies.leave_the_originals_wandb_run(folder, plan.branch)
-        folder.open(plan.run_id, job=find.job_digest(folder.config))
+        # A restart that finds its job in the status goes on from the newest checkpoint. Until the
+        # user's choice of another is on the disk, that would be the old history's.
+        job = {"job": find.job_digest(folder.config)}
+        is_chosen = any(record.gives_up_to is None for record in plan.new)
+        folder.open(plan.run_id, **({} if is_chosen else job))
         if emptied:
             recorder.status_fields["set_aside"] = str(aside)
         recorder.status("running", self.step, None)
         write_decisions(folder, self.rollbacks)
         abandoned = folder.switch(plan.run_id, plan.branch, plan.new, kept, name)
+        attempt.report_began(self.step)
+        if is_chosen:
+            recorder.status_fields |= job
+            recorder.status("running", self.step, None)
         if abandoned:
             log.info("What came later is set aside in %s.", aside)
         if plan.continues:

@@ -10,14 +10,22 @@ import torch
 from olmo_resume.data.loader import StepData
 from olmo_resume.engine.transformer import Measurement
 from olmo_resume.launch import attempt
-from olmo_resume.launch.left_out import NodeLeftOut, leave_out, left_out, node_name, record_of
+from olmo_resume.launch.left_out import (
+    FOLDER,
+    NodeLeftOut,
+    leave_out,
+    left_out,
+    node_name,
+    record_of,
+)
 from olmo_resume.resume.compare import Difference
 from olmo_resume.resume.repair import NODES, Trust
+from olmo_resume.runs import history
 from olmo_resume.trainer.audit.passes import Passes, Rota
 from olmo_resume.trainer.audit.repair import StartAgain, WrongRanks, set_aside_unaudited
 from olmo_resume.trainer.audit.schedule import Schedule
 from olmo_resume.trainer.audit.slow import STEPS_TIMED, StepTimer
-from olmo_resume.trainer.audit.vote import Finding
+from olmo_resume.trainer.audit.vote import Finding, wrongly_accused
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict
 
 if TYPE_CHECKING:
@@ -26,6 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _RANKS_NAMED = 8
+_IF_MEANT = "If your code is meant to give ranks other results, pass --audit.interval=null."
 _CAUSES_IN_HARDWARE = ("forward", "gradient", "randomness", "hidden state")
 
 
@@ -39,8 +48,9 @@ class Auditor(Callback):
         self._devices: list[str] = []  # Each rank's model,
         self._nodes: list[str] = []  # and its node's name.
         self._is_on = self._audits_next_step = self._has_trained = False
-        self._audited = 0  # The last step after which every rank passed.
-        self._has_checkpoint = False  # From that step or before it.
+        self._audited = 0  # The last step after which every rank passed,
+        self._audited_before = 0  # and the one before it.
+        self._has_checkpoint = False  # From the last such step or before it.
         self._earlier_nodes = frozenset[str]()  # Those of the job that this one goes on from.
         self._is_inherited = False  # They trained steps that no audit has followed yet.
         self._timer = StepTimer()
@@ -56,6 +66,7 @@ class Auditor(Callback):
         self._nodes = [each[1] for each in found]
         self._is_on, self._has_checkpoint = True, trust.has_checkpoint
         self._trust_up_to(trust.audited_step)
+        self._audited_before = trust.audited_step
         self._earlier_nodes = trust.nodes
         self._is_inherited = trust.audited_step < job.state.progress.step
         if not self._rota.compares_any:
@@ -109,7 +120,8 @@ class Auditor(Callback):
 
     def before_ending(self, *, finished: bool) -> None:
         """The next job may have other hardware, so only this one can answer for its steps."""
-        if self._audited < self._step and (self._has_trained or finished):
+        has_trained = self._has_trained or attempt.trained_before()
+        if self._audited < self._step and (has_trained or finished):
             self.audit()
 
     def after_going_back(self) -> None:
@@ -130,19 +142,21 @@ class Auditor(Callback):
         self._check()
         if not (job.recorder.is_open and self._is_on):
             return ""
+        # A step's row is compared after its audit, which says nothing of nodes that have gone.
+        sound = self._audited if self._audited < difference.step else self._audited_before
         if (gone := self._nodes_gone) and not job.state.code:  # No other cause is left.
             detail = (
                 f"Step {difference.step} had other bits when {', '.join(gone)} was in the job, "
                 "and the ranks that remain agree with each other"
             )
-            undone = set_aside_unaudited(job, self._audited)
+            undone = set_aside_unaudited(job, sound)
             self._report("failed", detail, nodes=gone, **undone)
             raise StartAgain
-        if not self._is_inherited:
+        if not (self._is_inherited or gone):
             return ""
         return (
             f"If the last job's hardware may have been wrong, name a checkpoint up to step "
-            f"{self._audited}, its last audit, as --load_path, without try_load_latest_save. "
+            f"{sound}, its last audit, as --load_path, without try_load_latest_save. "
         )
 
     def audit(self) -> None:
@@ -153,8 +167,8 @@ class Auditor(Callback):
             has_passed = self._check()
             self._name_straggler()
         self._audits_next_step = self._is_inherited = False
-        self._earlier_nodes = frozenset()
         if self._is_on:
+            self._audited_before = self._audited
             self._trust_up_to(self._step)
         if has_passed:
             self._job.recorder.status_fields["audited_step"] = self._step
@@ -209,8 +223,14 @@ class Auditor(Callback):
             )
         if not finding.is_decided and len(nodes) > 1:
             raise WrongRanks(
-                f"{message}Start it on other nodes, or on more, so that a third rank decides. If "
-                "your code is meant to give each rank other results, pass --audit.interval=null."
+                f"{message}Start it on other nodes, or on more, so that a third rank decides. "
+                f"{_IF_MEANT}"
+            )
+        if sound := job.world.on_rank_zero(lambda: wrongly_accused(self._audit_events())):
+            raise WrongRanks(
+                f"{message}The same ranks have now differed on {', '.join(sound)} in turn, so the "
+                "cause is most likely code that goes by a rank's number. Mend that, and remove "
+                f"those nodes' files from {job.folder.path / FOLDER}. {_IF_MEANT}"
             )
         for name in nodes:
             job.folder.on_each_disk(lambda path, name=name: leave_out(path, name, detail))  # type: ignore[misc]
@@ -218,7 +238,12 @@ class Auditor(Callback):
         advice = "The job goes on" if attempt.current() else "Start it"
         raise NodeLeftOut(
             f"{message}{advice} without {', '.join(nodes)}. Once that is mended, remove {records}."
+            + ("" if finding.is_decided else f" {_IF_MEANT}")
         )
+
+    def _audit_events(self) -> list[dict[str, Any]]:
+        events = history.read_events(self._job.folder.path)
+        return [event for event in events if event["event"] == "audit"]
 
     def _name_straggler(self) -> None:
         found = self._timer.find_straggler(self._job.world)

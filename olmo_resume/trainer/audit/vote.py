@@ -1,10 +1,10 @@
 """Which ranks are wrong, by the marks that they gave for the same work. Pure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Trace(NamedTuple):
@@ -47,6 +47,17 @@ def judge(traces: Iterable[Trace]) -> Finding | None:
     is_decided = bool(outvoted) and outvoted.isdisjoint(winners)
     ranks = sorted(outvoted if is_decided else disputing)
     return Finding(ranks=ranks, is_decided=is_decided, compared=sorted(disputing), place=place)
+
+
+def wrongly_accused(audits: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The nodes of the last three `audit` events, if their fault goes with the ranks' numbers.
+
+    The same ranks were then outvoted on other nodes each time, with no audit passed in between.
+    """
+    last = [each for each in audits if each["result"] == "failed" and "ranks" in each][-3:]
+    nodes = [name for each in last for name in each["nodes"]]
+    cases = {(each.get("to_step"), *each["ranks"]) for each in last}
+    return nodes if len(last) == 3 and len(cases) == 1 and len(set(nodes)) == len(nodes) else []
 
 
 def _first_difference(alike: Sequence[Trace]) -> int | None:
