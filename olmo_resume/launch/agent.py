@@ -51,6 +51,7 @@ from olmo_resume.launch.protocol import (
     has_saved,
 )
 from olmo_resume.launch.rendezvous import Membership, Stopwatch
+from olmo_resume.storage.retry import TRAINED_VARIABLE
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class NodeParts:
     membership: Membership
     forks: ForkServer
     snapshots: SnapshotServer
+    gpus: int
     hosts: bool
     received: Callable[[], int | None]  # The first signal that asked this node to stop.
 
@@ -192,6 +194,7 @@ class NodeAgent(SimpleElasticAgent):
         self._stopwatch, self._started_at = Stopwatch(), 0.0
         self._suspended_at: float | None = None
         self._outcome: Outcome | None = None
+        self._has_trained = False
         spec = WorkerSpec(
             role="trainer",
             local_world_size=parts.node.ranks,
@@ -245,6 +248,7 @@ class NodeAgent(SimpleElasticAgent):
                 token=parts.snapshots.token,
                 attempt=order.attempt,
             ),
+            gpus=parts.gpus,
             began=order.began,
             interruptions=order.interruptions,
         )
@@ -271,6 +275,7 @@ class NodeAgent(SimpleElasticAgent):
             "TORCHELASTIC_RESTART_COUNT": self._attempts.order.attempt,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             left_out.NAME_VARIABLE: self._parts.node.name,
+            TRAINED_VARIABLE: "1" if self._has_trained else "",
         }
         return {name: str(value) for name, value in variables.items()}
 
@@ -292,6 +297,7 @@ class NodeAgent(SimpleElasticAgent):
     def _report_work(self) -> None:
         first, number = self._parts.forks.ranks[0], self._attempts.order.attempt
         self._left_out.folder = first.folder or self._left_out.folder
+        self._has_trained |= first.last_step is not None
         work = Work(number, first.first_step, first.last_step, first.status, self._outcome)
         self._parts.membership.update(work=work)
 

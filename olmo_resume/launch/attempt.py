@@ -51,6 +51,7 @@ class Attempt:
     arguments: tuple[str, ...]  # The config file and the overrides,
     config: TrainConfig | None  # and what they said when the job began.
     holders: Holders
+    gpus: int  # That this node showed when its agent started.
     began: Moment | None  # Where and when the job took its run folder, if an earlier attempt did.
     interruptions: tuple[Interruption, ...]  # Those that the run's events do not have yet.
 

@@ -106,12 +106,12 @@ class StopWatcher:
 
     def configure(self, config: TrainConfig, folder: Path, rank: int) -> None:
         """Start the clocks. Rank 0 alone looks for files, to spare a shared file system."""
-        now = self._clock()
+        began = attempt.began()  # A recovery is no new job.
+        start = began.time if began else self._clock()
         self._folder = Path(folder) if rank == 0 else None
-        self._slurm_deadline = _slurm_deadline(now)
+        self._slurm_deadline = _slurm_deadline(start)
         if config.time_limit is not None:
-            began = attempt.began()  # A recovery is no new job.
-            self._time_limit_at = (began.time if began else now) + config.time_limit
+            self._time_limit_at = start + config.time_limit
 
     def note_step(self) -> None:
         """A step has run since the last `request`. The next is taken to need as long."""

@@ -18,6 +18,7 @@ from olmo_resume.storage.threads import ThreadPool
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+TRAINED_VARIABLE = "OLMO_RESUME_NODE_HAS_TRAINED"  # In this job. `launch` sets it at a recovery.
 TIMEOUT_VARIABLE = "OLMO_RESUME_REMOTE_TIMEOUT"
 _SLOWEST_BYTES_PER_SECOND = 1 << 20
 _current = threading.local()
@@ -112,7 +113,8 @@ def with_retries(verb: str, url: str, attempt: Callable[[], T], size_bytes: int 
 def is_requeued() -> bool:
     """Whether this very command has run before, so that what is missing now is no typing error."""
     restarts = os.environ.get("SLURM_RESTART_COUNT") or "0"
-    return restarts != "0" or bool(os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT"))
+    signs = "OLMO_RESUME_EXPECT_CHECKPOINT", TRAINED_VARIABLE
+    return restarts != "0" or any(map(os.environ.get, signs))
 
 
 def wait_if_requeued(location: str, look: Callable[[], T]) -> T:

@@ -25,6 +25,7 @@ from olmo_resume.launch.launcher import (
     say_after_torchrun,
     tell_launcher,
 )
+from olmo_resume.launch.left_out import node_name
 from olmo_resume.launch.protocol import WOULD_RECUR
 from olmo_resume.launch.stopping import StopWatcher
 from olmo_resume.launch.watchdog import Watchdog
@@ -51,6 +52,7 @@ class Crash(Exception):
 
 def run_job(config: TrainConfig, watcher: StopWatcher, extensions: Sequence[Extension] = ()) -> int:
     _die_with_launcher()
+    _require_own_gpu(config)
     prepare_process(config)
     seconds = config.hang_timeout + _SECONDS_TO_JOIN
     faulthandler.dump_traceback_later(min(2 * seconds, 1e9), exit=True, file=2)  # Until watched.
@@ -70,6 +72,20 @@ def _die_with_launcher() -> None:
     """Ranks would outlive a torchrun that is killed, and train on beside its successor."""
     if "TORCHELASTIC_RUN_ID" in os.environ and sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _require_own_gpu(config: TrainConfig) -> None:
+    """One that has fallen off the bus is the node's fault. Later checks would blame the user, and
+    so end the job for good, or would go on with a CPU and other bits."""
+    launched = attempt.current()
+    wants_cpu = config.distributed_strategy == "single" and config.single.device == "cpu"
+    if launched is None or wants_cpu or os.environ.get("CUDA_VISIBLE_DEVICES") == "":
+        return
+    if (count := torch.cuda.device_count()) <= int(os.environ["LOCAL_RANK"]) < launched.gpus:
+        attempt.report_culprit(int(os.environ["RANK"]))
+        raise OlmoResumeError(
+            f"Node {node_name()} had {launched.gpus} GPU(s), and now shows {count}. Check them."
+        )
 
 
 def prepare_process(config: TrainConfig) -> None:

@@ -135,6 +135,43 @@ def test_a_node_stays_out_of_a_folder_that_only_the_script_knows(lab, tmp_path):
     assert "Left out: a." in nodes.output() and not local_steps(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_node_that_loses_its_gpu_is_left_out_and_the_job_goes_on(lab, tmp_path):
+    """On this machine, its agent is only said to have seen one."""
+    script = tmp_path / "own.py"
+    script.write_text(
+        "import os, dataclasses\nfrom olmo_resume import train\n"
+        "from olmo_resume.launch import attempt\n"
+        "if os.environ['OLMO_RESUME_NODE'] == 'b' and attempt.current().number:\n"
+        "    os.environ['CUDA_VISIBLE_DEVICES'] = '-1'\n"
+        "    had_one = dataclasses.replace(attempt.current(), gpus=1)\n"
+        "    attempt.current = lambda: had_one\n"
+        "train.run()\n"
+    )
+    with Nodes(lab, "no-gpu", "--nnodes=1:2", f"--script={script}") as nodes:
+        nodes.plant("b", "step3", "kill")
+        nodes.start("a", "b")
+        assert nodes.end("a", "b") == [0, 0], nodes.output()
+    assert "Node b had 1 GPU(s), and now shows 0." in nodes.output()
+    assert [(kind, node) for kind, node, *_ in summary(nodes)] == [("rank failed", "b")] * 3
+    assert_same_run(lab / "straight", nodes.run)
+
+
+def test_data_that_is_away_at_a_recovery_is_no_mistake_of_the_users(tmp_path, monkeypatch):
+    """Exit 2 would keep Slurm from requeueing the job."""
+    monkeypatch.setenv("OLMO_RESUME_REMOTE_TIMEOUT", "1")
+    lab = sabotaged_lab(tmp_path)
+    with Nodes(lab, "away", ENDLESS, "--max-restarts=1") as nodes:
+        nodes.start("a")
+        nodes.train_on()
+        rank = family_of(nodes.pid("a"))[2]
+        os.kill(rank, signal.SIGSTOP)
+        Path(lab.paths[0]).unlink()
+        os.kill(rank, signal.SIGKILL)
+        assert nodes.end("a") == [1], nodes.output()
+    assert lab.paths[0] in history.read_status(nodes.run)["reason"]
+
+
 def test_nothing_outlives_an_agent_that_is_killed(lab, tmp_path):
     script = tmp_path / "own.py"
     script.write_text(

@@ -1,6 +1,7 @@
 """`olmo-resume launch`."""
 
 import argparse
+import logging
 import math
 import re
 from contextlib import suppress
@@ -10,6 +11,8 @@ from olmo_resume.errors import UserError
 from olmo_resume.launch.endpoint import Endpoint
 from olmo_resume.launch.protocol import Policy
 from olmo_resume.launch.signed import Key
+
+log = logging.getLogger(__name__)
 
 HELP = """\
 train, as one node of a job that recovers from lost ranks and nodes
@@ -126,6 +129,11 @@ def run(args: argparse.Namespace) -> int:
     )
     says_itself = any(word.startswith("--try_load_latest_save") for word in args.overrides)
     resumes = [] if says_itself else ["--try_load_latest_save=true"]
+    if resumes and {"--save_overwrite", "--save_overwrite=true"}.intersection(args.overrides):
+        log.warning(
+            "launch resumes any run in save_folder, in spite of --save_overwrite. To start over, "
+            "add --try_load_latest_save=false."
+        )
     run_node(
         Options(
             arguments=(args.config, *args.overrides, *resumes),

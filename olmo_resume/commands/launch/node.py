@@ -198,7 +198,8 @@ def _join(
         address = options.local_address or endpoint.own_address()
         snapshots = SnapshotServer(endpoint.listen(0, address), token, options.snapshot_bytes)
         is_single = config is not None and config.distributed_strategy == "single"
-        ranks = options.ranks or (1 if is_single else torch.cuda.device_count() or 1)
+        gpus = torch.cuda.device_count()
+        ranks = options.ranks or (1 if is_single else gpus or 1)
         node = Node(uuid.uuid4().hex, name, address, snapshots.port, ranks)
         host = None
         if hosts:
@@ -229,6 +230,7 @@ def _join(
         membership=membership,
         forks=forks,
         snapshots=snapshots,
+        gpus=gpus,
         hosts=hosts,
         received=received,
     )
