@@ -44,7 +44,7 @@ PARTS = {
 }
 _FREE = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "detach", "resize")
 _PRODUCTS = ("mm", "addmm", "add_product", "_grouped_mm")
-_OVERWRITING = ("copy_", "zero_", "fill_", "zeros_like")
+_OVERWRITING = ("copy_", "zero_", "fill_", "zeros_like", "new_zeros")
 
 
 def fused_cost(name: str, args: tuple) -> tuple[int, int]:

@@ -12,7 +12,7 @@ def advice(section, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["moe_top_k", "n_experts", "moe_hidden_size", "window", "mask_token_id", "lora_dropout"],
+    ["lora_rank", "n_experts", "ssm_state_size", "window", "mask_token_id", "lora_dropout"],
 )
 def test_a_forks_key_gets_no_far_fetched_guess(name):
     assert "Did you mean" not in advice("model", name)
@@ -25,6 +25,7 @@ def test_a_forks_key_gets_no_far_fetched_guess(name):
         ("model", "num_layers", "model.n_layers"),
         ("model", "dmodel", "model.d_model"),
         ("model", "seed", "seed"),
+        ("model", "moe_top_k", "model.moe.top_k"),
         ("scheduler", "warmup", "scheduler.t_warmup"),
         ("", "sede", "seed"),
         ("", "maxDuration", "max_duration"),

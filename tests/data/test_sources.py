@@ -94,15 +94,15 @@ def test_a_batch_may_mix_remote_and_local_files_with_and_without_masks(tmp_path)
         assert (batch.labels[row] != IGNORED).sum() == {"plain": 7, "masked": 3}[name]
 
 
-def survey_as_a_node(world, folder, paths):
-    """The survey and what it took, and then the error once `own.npy` is node 1's other file."""
+def index_as_a_node(world, folder, paths):
+    """The index and what it took, and then the error once `own.npy` is node 1's other file."""
     os.chdir(folder / f"node{world.node}")
     opens = corpus.open_part = mock.Mock(wraps=corpus.open_part)
     reads = identity._describe_part = mock.Mock(wraps=identity._describe_part)
-    found = _index(TrainConfig(model=model(), data=DataConfig(paths)), world, PackStore())
+    found = _index(TrainConfig(model=model(), data=DataConfig(paths)), world, PackStore(), None)
     counts = opens.call_count, reads.call_count
     with pytest.raises(DataError, match="sees other data"):
-        _index(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world, PackStore())
+        _index(TrainConfig(model=model(), data=DataConfig(["own.npy"])), world, PackStore(), None)
     return found.fingerprint, *counts
 
 
@@ -113,7 +113,7 @@ def test_nodes_share_out_the_files_that_they_have_in_common(tmp_path):
         write(folder / "own.npy", tokens(80, 10 + node))
         copy = write(folder / "copy.npy", tokens(80, 9))
     expected = index_data(DataConfig([*paths, copy]), model()).fingerprint
-    found = on_ranks(2, survey_as_a_node, tmp_path, [*paths, "copy.npy"], ranks_per_node=1)
+    found = on_ranks(2, index_as_a_node, tmp_path, [*paths, "copy.npy"], ranks_per_node=1)
     assert found == [(expected, 4, 4)] * 2
 
 

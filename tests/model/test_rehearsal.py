@@ -5,9 +5,9 @@ import torch
 
 from olmo_resume.commands.plan.rehearsal import rehearse
 from olmo_resume.config import load_config
-from olmo_resume.engine import parallel
 from olmo_resume.errors import UserError
 from olmo_resume.model.sizes import parameter_count
+from olmo_resume.model.spec import ModelSpec
 from tests.conftest import ROOT
 
 # Many small blocks and a short batch, so that weights outweigh activations.
@@ -42,7 +42,7 @@ def test_the_count_tells_a_sharded_model_from_a_gathered_one(monkeypatch):
     assert found["optimizer_bytes"] == 2 * found["weight_bytes"] == whole_bytes // 8
     assert whole_bytes / 4 < found["peak_bytes"] < 0.75 * whole_bytes
     assert found["largest_allocation_bytes"] < whole_bytes / 10
-    monkeypatch.setattr(parallel, "_units", lambda *_: [])
+    monkeypatch.setattr(ModelSpec, "units", lambda _: [])
     gathered = rehearse(config, 16)
     assert gathered["peak_bytes"] > gathered["largest_allocation_bytes"] >= whole_bytes / 2  # bf16.
     assert not torch.distributed.is_initialized()

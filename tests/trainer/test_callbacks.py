@@ -128,7 +128,7 @@ def test_a_bad_name_or_argument_is_named(name, args, message):
 def alone(callback):
     part = CallbackState(callback, "mine")
     part.attach(
-        SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), together=nullcontext),
+        SimpleNamespace(rank=0, size=1, device=torch.device("cpu"), raise_on_all_ranks=nullcontext),
         None,
         Promise(),
     )

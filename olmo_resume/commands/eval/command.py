@@ -79,8 +79,15 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _runs_and_overrides(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """An override needs no dashes, and a run may be named `seed=1`."""
-    overrides = [word for word in words[1:] if names_a_setting(word) and not os.path.exists(word)]
+    """An override needs no dashes, and a run may be named `seed=1`.
+
+    argparse also leaves here an override that has dashes, if it holds a space.
+    """
+    overrides = [
+        word
+        for word in words[1:]
+        if word.startswith("--") or (names_a_setting(word) and not os.path.exists(word))
+    ]
     return [word for word in words if word not in overrides], overrides
 
 

@@ -90,7 +90,8 @@ def write_config(
     output.parent.mkdir(parents=True, exist_ok=True)
     if table:
         table.write(table_path)
-    comments = textwrap.wrap(printable(" ".join(notes)), 98, break_long_words=False)
+    text = printable(" ".join(notes))  # Its paths and flags must stay whole, to be copied.
+    comments = textwrap.wrap(text, 98, break_long_words=False, break_on_hyphens=False)
     write_atomically(output, "".join(f"# {line}\n" for line in comments) + _as_yaml(values))
     return Written(notes + remarks, config.fewest_ranks)
 

@@ -82,7 +82,8 @@ def _settings(config: TrainConfig) -> dict[str, Any]:
 def _changes_bits(key: str, config: TrainConfig) -> bool:
     if key == "activation_checkpointing":
         return config.compile is not None
-    return config.determinism != "portable" or key not in LAYOUT
+    keeps_bits = (*LAYOUT, "fsdp.precision")  # That is only ever set to keep the present one.
+    return config.determinism != "portable" or key not in keeps_bits
 
 
 def _divisors(number: int) -> list[int]:
@@ -219,7 +220,7 @@ class Chooser:
         between = tokens * (1 - on_its_node) + shards * (1 - self.ranks_per_node / width)
         return tokens * (1 - 1 / degree) + shards * (1 - 1 / width), between
 
-    def _floor(self, each: Candidate) -> float:
+    def _least_memory(self, each: Candidate) -> float:
         """Memory that it needs for certain."""
         saved = self._most + (self._least - self._most) * _share_recomputed(each)
         state = self.state_bytes * each.replicas / self.ranks
@@ -244,7 +245,7 @@ class Chooser:
         for each in ordered:
             # What a smaller pass needed beyond its floor, this one needs too.
             beyond = [
-                figures["peak_bytes"] - self._floor(tried)
+                figures["peak_bytes"] - self._least_memory(tried)
                 for tried, figures in self._rehearsed.items()
                 if _instances(tried) <= _instances(each)
                 and tried.expert_ranks == each.expert_ranks
@@ -252,7 +253,7 @@ class Chooser:
                 and _share_recomputed(tried) <= _share_recomputed(each)
             ]
             room = budget - self._for_an_uneven_load(each)
-            hopeful = self._floor(each) + max(beyond, default=0) <= room
+            hopeful = self._least_memory(each) + max(beyond, default=0) <= room
             if hopeful and self._rehearse(each)["peak_bytes"] <= room:
                 return each
         return None

@@ -195,16 +195,16 @@ class _Ledger(TorchDispatchMode):
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        saved = {}
+        saved: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
         def note(tensor: torch.Tensor) -> torch.Tensor:
             if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
-                saved[id(tensor.untyped_storage())] = tensor.untyped_storage().nbytes()
+                saved.add(tensor.untyped_storage())
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             yield
-        self.saved_bytes = sum(saved.values())
+        self.saved_bytes = sum(storage.nbytes() for storage in saved)
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
