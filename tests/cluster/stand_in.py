@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+from olmo_resume.launch.attempt import report_began
 from olmo_resume.launch.launcher import note_checkpoint, tell_launcher
 from olmo_resume.launch.stopping import StopWatcher
 from tests.deadlines import until
@@ -21,6 +22,7 @@ if __name__ == "__main__":
     attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     action, step = sys.argv[1].split(",")[attempt].split("@")
     watcher.configure(SimpleNamespace(time_limit=None), Path.cwd(), 0)
+    report_began(int(step))
     write_status("running")
     expects = os.environ.get("OLMO_RESUME_EXPECT_CHECKPOINT", "0")
     os.write(1, f"attempt {attempt} expects a checkpoint: {expects}\n".encode())
