@@ -10,6 +10,9 @@ BIN := .venv/bin
 demo: install
 	$(BIN)/python scripts/demo.py
 
+# Or each rank that compiles would spend ten seconds on learning that g++ and PyPI's torch know AVX.
+test test-slow: export TORCHINDUCTOR_VEC_ISA_OK := 1
+
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not cluster and not slow"
 
@@ -19,11 +22,13 @@ test-cluster: install
 test-slow: install
 	$(BIN)/python -m pytest -n 2 -m "slow and not cluster"
 
-# Exact resume and the sums, on the oldest torch and with no optional package but torchao.
+# Exact resume, the sums, experts and snapshots: on the oldest torch, conda's Python, and no optional
+# package but torchao.
 test-oldest:
 	scripts/oldest_env.sh .venv-oldest
 	.venv-oldest/bin/python -m pytest -n 2 --dist loadfile tests/test_tuned_path.py \
-		tests/trainer/test_exact_resume.py tests/distributed tests/*/test_float8.py
+		tests/trainer/test_exact_resume.py tests/distributed tests/*/test_float8.py \
+		tests/experts/test_layouts.py tests/launch/test_snapshots.py
 
 # Inductor's CUDA code for the shipped configs. It needs no GPU, but downloads several GB.
 check-cuda-code:

@@ -11,8 +11,6 @@ from tests.gpu import selection
 from tests.s3 import close_clouds, start_early
 
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1")
-# Or each rank that compiles would spend ten seconds on learning that g++ knows AVX.
-os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 close_clouds()
 
 # Ranks outnumber cores here. A thread of gloo's that wakes would interrupt the one that holds its

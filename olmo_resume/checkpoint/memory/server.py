@@ -5,6 +5,7 @@ however the job ends. The node's own ranks map those files. Other nodes send and
 each request is a line of JSON and the bytes that it announces, and so is each answer.
 """
 
+import ctypes
 import hmac
 import json
 import mmap
@@ -20,6 +21,7 @@ from olmo_resume.checkpoint.memory.room import spare_bytes
 
 MAX_LINE_BYTES = 1 << 20
 MEMORY_IS_SHORT = "memory is short"
+_MFD_CLOEXEC = 1
 _SECONDS_TO_SHOW_THE_TOKEN = 600.0  # Or a port scanner's connection would keep a thread for good.
 
 
@@ -35,10 +37,19 @@ class Slot(NamedTuple):
     turn: int
 
 
+def _create_memory_file() -> int:
+    """From the C library, since conda's builds of Python lack `os.memfd_create`."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(b"olmo-resume-snapshot", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 class _Buffer:
     def __init__(self, size: int) -> None:
         self.save_id: str | None = None  # Set once it holds a whole shard of that snapshot.
-        self._descriptor = os.memfd_create("olmo-resume-snapshot")
+        self._descriptor = _create_memory_file()
         self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
         os.posix_fallocate(self._descriptor, 0, size)  # Now, so that it counts as used.
         self.memory = memoryview(mmap.mmap(self._descriptor, size))
@@ -139,9 +150,9 @@ class _Session(socketserver.StreamRequestHandler):
         }
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         # The client has gone, or is none of ours.
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        with suppress(OSError, ValueError, LookupError, TypeError):
             while line := self.rfile.readline(MAX_LINE_BYTES):
-                request = json.loads(line)
+                request = dict(json.loads(line))
                 if not hmac.compare_digest(request.pop("token"), self.server.token):
                     return
                 self.connection.settimeout(None)
