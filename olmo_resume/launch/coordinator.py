@@ -77,6 +77,7 @@ class Coordinator:
         *,
         busy_when_fitted: Busy | None = None,
         keeps_shape: bool,
+        takes_snapshots: bool,
         now: float,
     ) -> None:
         """With `keeps_shape`, the run's bits depend on its ranks, so all attempts have the same.
@@ -89,6 +90,7 @@ class Coordinator:
         self._policy = policy
         self._busy = busy
         self._keeps_shape = keeps_shape
+        self._takes_snapshots = takes_snapshots
         self._since = self._now = now  # Of the present phase; of this update.
         self._reports: Mapping[str, Report] = {}
         self._lost: Mapping[str, str] = {}
@@ -103,6 +105,7 @@ class Coordinator:
         self._furthest = -1  # The step of the failure that got furthest,
         self._blamed: list[str | None] = []  # and the node of each failure since.
         self._restarts = 0
+        self._gives_up: str | None = None  # Why. A last attempt may still save.
         self._unfit: dict[Node, str] = {}  # Left out until their agents are started again.
         self._proven: set[Node] = set()  # They have trained in this job.
         self._widest: tuple[Node, ...] = ()
@@ -261,7 +264,9 @@ class Coordinator:
         recurring = [each for each in failures.values() if each.exit_code in WOULD_RECUR]
         work = self._reports[self.order.active[0].id].work
         status = work.status if work.attempt == self.order.attempt else None
-        if recurring and not self._losses:
+        if self._gives_up and codes != {0}:
+            self._end(1, self._gives_up)
+        elif recurring and not self._losses:
             self._judge_refusal(recurring[0])
         elif codes == {0} and len(outcomes) == len(self.order.active):
             self._end(0)
@@ -314,7 +319,7 @@ class Coordinator:
         blamed = None if first.rank is None else node_of_rank[first.rank]
         self._note("rank failed", first.cause, blamed, first.time)
         self._count_failure(blamed)
-        if blamed and self.order.phase is not Phase.END:
+        if blamed and not self._gives_up:
             self._leave_out_if_unfit(blamed)
         if first.exit_code > 0:  # As after a storage fault, which may pass.
             self._not_before = self._now + 2 ** (len(self._blamed) - 1) - 1
@@ -327,11 +332,23 @@ class Coordinator:
         self._restarts += 1
         cause, limit = self._unrecorded[-1].cause, self._policy.max_restarts
         if limit is not None and self._restarts > limit:
-            self._end(
-                1, f"The job has used its {_count(limit, 'restart')} (--max-restarts). {cause}"
+            self._give_up(
+                f"The job has used its {_count(limit, 'restart')} (--max-restarts). {cause}"
             )
         elif len(self._blamed) >= MAX_FAILURES_IN_A_ROW:
-            self._end(1, f"{len(self._blamed)} attempts in a row got no further. {cause}")
+            self._give_up(f"{len(self._blamed)} attempts in a row got no further. {cause}")
+
+    def _give_up(self, reason: str) -> None:
+        """Snapshots go with the job, so the nodes that remain get one try at saving the last."""
+        nodes = self._choose(self._available())
+        # A node that leaves has had the job save, and one that is left out has spoiled the steps.
+        kinds = {each.kind for each in self._unrecorded} - {"node left", "node left out"}
+        if self._gives_up or not (self._takes_snapshots and self._last_step and kinds and nodes):
+            self._end(1, self._gives_up or reason)
+            return
+        self._gives_up = reason
+        log.warning("The job gives up, and first saves what its snapshots hold.")
+        self._begin(nodes, Phase.SAVE)
 
     def _leave_out_if_unfit(self, node: Node) -> None:
         rest = [other for other in self._available() if other != node]
@@ -387,7 +404,7 @@ class Coordinator:
             alone = self._policy.max_nodes == 1 and len(self._reports) == 1
             patience = 0.0 if alone or self._host_is_signalled else self._policy.wait_seconds
             if self._now - self._since >= patience:
-                self._end(1, obstacle)
+                self._give_up(obstacle)
             elif not self._waiting_said:
                 self._waiting_said = True
                 log.warning("%s Waiting up to %g s for more.", obstacle, patience)
@@ -395,9 +412,9 @@ class Coordinator:
             everyone = line_up((), available, self._host)[: self._policy.max_nodes]
             self._begin(self._choose(available) or tuple(everyone))
 
-    def _begin(self, active: tuple[Node, ...]) -> None:
+    def _begin(self, active: tuple[Node, ...], phase: Phase = Phase.RUN) -> None:
         self.order = Order(
-            phase=Phase.RUN,
+            phase=phase,
             attempt=self.order.attempt + 1,
             active=active,
             idle=tuple(report.node for report in self._present() if report.node not in active),
@@ -411,7 +428,7 @@ class Coordinator:
         spares = len(self._available()) - len(active)
         log.info(
             "%s with %s on %s%s.",
-            "Going on" if self.order.attempt else "Starting",
+            "Saving" if self._gives_up else "Going on" if self.order.attempt else "Starting",
             _count(_ranks(active), "rank"),
             _count(len(active), "node"),
             f", and {_count(spares, 'spare')}" if spares else "",

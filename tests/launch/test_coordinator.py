@@ -22,6 +22,7 @@ class Job:
         *,
         fitted=None,
         keeps_shape=False,
+        takes_snapshots=True,
         left_out=(),
         **policy,
     ):
@@ -31,7 +32,13 @@ class Job:
         policy = Policy(**{"min_nodes": 1, "max_nodes": len(names)} | policy)
         host = self.reports[names[0]].node
         self.coordinator = Coordinator(
-            host, policy, busy, busy_when_fitted=fitted, keeps_shape=keeps_shape, now=0.0
+            host,
+            policy,
+            busy,
+            busy_when_fitted=fitted,
+            keeps_shape=keeps_shape,
+            takes_snapshots=takes_snapshots,
+            now=0.0,
         )
         self.change(names[0], met=True)
         self.settle()
@@ -142,6 +149,32 @@ def test_a_job_ends_once_it_would_be_too_idle_but_not_for_how_it_began(tmp_path)
     assert len(job.active) == 6 and job.end is None
 
 
+@pytest.mark.parametrize("exit_code", [GOES_ON, -9, 1, 2])
+def test_a_job_that_gives_up_tries_once_to_save_on_the_nodes_that_remain(exit_code):
+    job = Job("abc", min_nodes=3, wait_seconds=1)
+    job.train(7)
+    job.lose("b")
+    assert (job.order.phase, job.active) == (Phase.SAVE, ["a", "c"])
+    job.end_in_order(exit_code)
+    assert job.end[0] == 1 and "Too few nodes remain: 2" in job.end[1]
+
+
+def test_a_job_whose_last_save_finishes_the_run_has_not_failed():
+    job = Job("ab", min_nodes=2, wait_seconds=1)
+    job.train(7)
+    job.lose("b")
+    job.end_in_order(0)
+    assert job.end == (0, "")
+
+
+@pytest.mark.parametrize("options", [{"takes_snapshots": False}, {"keeps_shape": True}])
+def test_a_job_gives_up_at_once_if_it_has_no_snapshot_that_it_could_save(options):
+    job = Job("ab", min_nodes=2, wait_seconds=1, **options)
+    job.train(7)
+    job.lose("b")
+    assert job.end[0] == 1 and job.order.attempt == 0
+
+
 def test_expert_parallel_yields_only_when_no_nodes_that_remain_can_run_it(tmp_path):
     config = load_config(Lab(tmp_path, model={"moe": {"experts": 8}}, expert_parallel=4).config)
     job = Job("abcde", busy_share(config), fitted=busy_share_when_fitted(config), max_idle=0.5)
@@ -201,6 +234,8 @@ def test_failures_are_put_up_with_only_while_the_run_gets_further():
         assert job.end is None
         job.train(59)
         job.fail("a", 1)
+    assert job.order.phase is Phase.SAVE
+    job.end_in_order()
     assert job.end == (1, "5 attempts in a row got no further. a failed.")
 
 
@@ -213,6 +248,8 @@ def test_max_restarts_counts_failures_and_not_joins():
     job.fail("b")
     assert job.end is None
     job.fail("b")
+    assert job.order.phase is Phase.SAVE
+    job.end_in_order()
     assert job.end[0] == 1 and "--max-restarts" in job.end[1]
 
 

@@ -93,8 +93,22 @@ def test_a_fault_that_would_recur_ends_the_job_at_once(lab, words, exit_code):
     assert "Going on" not in nodes.output() and "Traceback" not in nodes.output()
 
 
-def test_a_job_that_gives_up_says_so_in_its_status(lab):
-    with Nodes(lab, "gives-up", "--max-restarts=0") as nodes:
+def test_a_job_that_gives_up_saves_its_snapshot_and_says_why_in_its_status(lab):
+    with Nodes(lab, "gives-up", "--nnodes=2", "--wait-for-nodes=1", EACH_STEP) as nodes:
+        nodes.plant("b", "step6", "kill-node")
+        nodes.start("a", "b")
+        assert nodes.end("a") == [1], nodes.output()
+    status = history.read_status(nodes.run)
+    assert (status["state"], status["exit_code"]) == ("failed", 1)
+    assert "Too few nodes remain" in status["reason"]
+    assert 3 <= status["step"] == status["saved_step"] == max(local_steps(nodes.run))
+    assert summary(nodes) == [("node lost", "b", "memory", 1)]
+    lab.train("gives-up", "--try_load_latest_save", ranks=1)
+    assert_same_run(lab / "straight", nodes.run)
+
+
+def test_a_job_that_gives_up_with_no_snapshots_records_its_failure(lab):
+    with Nodes(lab, "no-snapshots", "--max-restarts=0", "--recovery.interval=null") as nodes:
         nodes.plant("a", "step3", "kill")
         nodes.start("a")
         assert nodes.end("a") == [1], nodes.output()

@@ -211,6 +211,7 @@ def _join(
                 busy_share(config),
                 busy_when_fitted=busy_share_when_fitted(config),
                 keeps_shape=fixed,
+                takes_snapshots=config is None or config.recovery.interval is not None,
                 now=time.time(),
             )
             host = Host(store, key, endpoint, policy, coordinator)
