@@ -53,7 +53,8 @@ def as_table(rows: Sequence[Sequence[str]], *, left: Collection[int] = (0,)) -> 
 
 
 def show_error(message: str) -> None:
-    print(f"error: {printable(redact(message))}", file=sys.stderr)
+    """In one write, or the lines of several ranks would run into each other."""
+    sys.stderr.write(f"error: {printable(redact(message))}\n")
 
 
 def as_size(size_bytes: int) -> str:

@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
         for rank, failure in sorted(error.failures.items()):
             code = failure.exitcode
             how = f"exited with {code}" if code >= 0 else f"was killed by {failure.signal_name()}"
-            print(f"Rank {rank} on {os.uname().nodename} {how}.", file=sys.stderr)
+            sys.stderr.write(f"Rank {rank} on {os.uname().nodename} {how}.\n")
         return max(1, *(failure.exitcode for failure in error.failures.values()))
     return 0
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from olmo_resume.errors import DataError
+from olmo_resume.errors import DataError, UserError
 from olmo_resume.runs import jsonl
 from olmo_resume.runs.jsonl import Record
 
@@ -15,6 +15,12 @@ INDICES = "data-indices/steps.jsonl"  # Classic OLMo's rank*.tsv.gz may lie besi
 ABANDONED = "abandoned"
 
 Span = tuple[int, int]  # A first and a last step.
+
+
+def require_logs(folder: Path) -> None:
+    if not Path(folder, METRICS).is_file() and not Path(folder, EVENTS).is_file():
+        problem = f"has no {METRICS}" if Path(folder).is_dir() else "is not a folder"
+        raise UserError(f"{folder} {problem}. Give a run's save_folder, on a local disk.")
 
 
 def read_rows(folder: Path, first: int | None = None, last: int | None = None) -> Iterator[Record]:

@@ -11,8 +11,8 @@ from msgspec import Struct, field
 from olmo_resume.config.fields import alternatives
 from olmo_resume.config.keys import split_key, type_at, value_at, with_value
 from olmo_resume.config.stages import optional_section
-from olmo_resume.errors import DataError, UserError
-from olmo_resume.runs.history import EVENTS, METRICS, read_events
+from olmo_resume.errors import DataError
+from olmo_resume.runs.history import EVENTS, read_events, require_logs
 
 
 class SettingChange(Struct):
@@ -129,9 +129,7 @@ class Launch:
 class Timeline:
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
-        if not (self.folder / METRICS).is_file() and not (self.folder / EVENTS).is_file():
-            problem = f"has no {METRICS}" if self.folder.is_dir() else "is not a folder"
-            raise UserError(f"{folder} {problem}. Give a run's save_folder, on a local disk.")
+        require_logs(self.folder)
         groups: list[list[Event]] = []
         for record in read_events(self.folder):
             if record["event"] == "evaluation":

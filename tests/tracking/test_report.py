@@ -239,6 +239,16 @@ def test_status_of_several_runs_is_a_table_that_one_bad_folder_does_not_hide(tmp
     assert [line[end - 6 : end] for line in lines] == [f"{run['loss']:.4f}" for run in found]
 
 
+def test_a_run_that_has_not_begun_is_named_and_the_others_are_reported(tmp_path, capsys):
+    (queued := tmp_path / "queued").mkdir()
+    report = ["report", "--json", f"--output={tmp_path / 'r.html'}", str(queued)]
+    assert main(report) == 2 and not (tmp_path / "r.html").exists()
+    assert main([*report, *map(str, study(tmp_path))]) == 2
+    printed = capsys.readouterr()
+    assert f"{queued} has no metrics.jsonl" in printed.err
+    assert tuple(run["name"] for run in json.loads(printed.out)["runs"]) == NAMES
+
+
 def test_one_high_step_in_a_million_is_still_drawn(tmp_path, browser):
     losses = np.random.default_rng(0).normal(3, 0.05, 1_000_000).round(3)
     losses[[123_456, 777_777]] = 9, 1

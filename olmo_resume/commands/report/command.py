@@ -2,9 +2,9 @@
 
 import argparse
 
-from olmo_resume.commands.common import as_size, local_path, show_result
-from olmo_resume.errors import require
-from olmo_resume.runs.history import in_words
+from olmo_resume.commands.common import as_size, local_path, show_error, show_result
+from olmo_resume.errors import UserError, require
+from olmo_resume.runs.history import in_words, require_logs
 
 HELP = "compare runs on one HTML page that works offline: settings, scores, curves and spikes"
 EXAMPLE = "olmo-resume report runs/first runs/second --output report.html"
@@ -26,10 +26,20 @@ def run(args: argparse.Namespace) -> int:
     require("`report`", "plotly", "plotly")
     from olmo_resume.commands.report.page import write_report
 
-    runs = write_report(args.runs, args.output, args.tokenizer)
+    folders, exit_code = [], 0
+    for folder in args.runs:
+        try:
+            require_logs(folder)
+            folders.append(folder)
+        except UserError as error:  # One that has not begun must not hide the others.
+            show_error(str(error))
+            exit_code = error.exit_code
+    if not folders:
+        return exit_code
+    runs = write_report(folders, args.output, args.tokenizer)
     lines = [f"Wrote {args.output} ({as_size(args.output.stat().st_size)})."]
     for each in runs:
         if missing := each["missing_steps"]:
             lines.append(f"{each['name']}: the rows of {in_words(missing)} are missing.")
     show_result({"output": args.output, "runs": runs}, lines, json=args.json)
-    return 0
+    return exit_code
