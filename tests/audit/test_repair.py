@@ -65,6 +65,11 @@ def test_the_last_step_is_audited_and_two_ranks_are_both_suspects(lab):
     assert list(local_steps(lab / "last")) == [0]
 
 
+def test_a_folders_first_checkpoint_is_audited_so_that_a_repair_has_one_to_return_to(lab):
+    lab.train("first", "--no_pre_train_checkpoint", wrong(ranks=[0], step=1), exit_code=1)
+    assert audits(lab, "first") == [(2, "undecided", [0, 1])] and not local_steps(lab / "first")
+
+
 @pytest.mark.slow
 def test_a_rollback_that_a_wrong_rank_would_cause_is_never_made(lab):
     flags = "--spikes.action=rollback", "--audit.interval=auto"
