@@ -319,7 +319,7 @@ class Coordinator:
         blamed = None if first.rank is None else node_of_rank[first.rank]
         self._note("rank failed", first.cause, blamed, first.time)
         self._count_failure(blamed)
-        if blamed and not self._gives_up:
+        if blamed and self.order.phase is Phase.STOP:  # It has not given up.
             self._leave_out_if_unfit(blamed)
         if first.exit_code > 0:  # As after a storage fault, which may pass.
             self._not_before = self._now + 2 ** (len(self._blamed) - 1) - 1
