@@ -348,7 +348,7 @@ class Coordinator:
             return
         self._gives_up = reason
         log.warning("The job gives up, and first saves what its snapshots hold.")
-        self._begin(nodes, Phase.SAVE)
+        self._begin(nodes)
 
     def _leave_out_if_unfit(self, node: Node) -> None:
         rest = [other for other in self._available() if other != node]
@@ -412,9 +412,9 @@ class Coordinator:
             everyone = line_up((), available, self._host)[: self._policy.max_nodes]
             self._begin(self._choose(available) or tuple(everyone))
 
-    def _begin(self, active: tuple[Node, ...], phase: Phase = Phase.RUN) -> None:
+    def _begin(self, active: tuple[Node, ...]) -> None:
         self.order = Order(
-            phase=phase,
+            phase=Phase.SAVE if self._gives_up else Phase.RUN,
             attempt=self.order.attempt + 1,
             active=active,
             idle=tuple(report.node for report in self._present() if report.node not in active),
