@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from olmo_resume.config.conflicts import conflicts
 from olmo_resume.config.dump import plain
 from olmo_resume.config.duration import parse_duration
 from olmo_resume.config.fields import alternatives, section_of
@@ -29,7 +30,6 @@ from olmo_resume.config.reading.settings import conflict_error, to_config, with_
 from olmo_resume.config.reading.typed import with_defaults
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import Stage
-from olmo_resume.config.validate import conflicts
 from olmo_resume.errors import ConfigError
 
 SOURCES = ("data", "sources")

@@ -79,7 +79,7 @@ def test_all_of_olmos_keys_are_there(shared):
 
 def test_every_setting_that_works_is_read_somewhere():
     """By name only, so it finds a setting that was forgotten, not one that is misused."""
-    only_check_or_compare = {"validate.py", "changes.py", "suggest.py"}
+    only_check_or_compare = {"validate.py", "conflicts.py", "changes.py", "suggest.py"}
     names = {"fullgraph"}  # The compile section is passed to torch whole.
     for path in (ROOT / "olmo_resume").rglob("*.py"):
         if path.parent.name != "config" or path.name not in only_check_or_compare:

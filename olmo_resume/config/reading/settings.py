@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from olmo_resume.config.conflicts import Conflict
 from olmo_resume.config.duration import parse_duration, parse_seconds
 from olmo_resume.config.fields import settings_of
 from olmo_resume.config.keys import split_key
@@ -10,7 +11,6 @@ from olmo_resume.config.ranges import parse_range
 from olmo_resume.config.reading.origins import DEFAULT, Origins
 from olmo_resume.config.reading.typed import BOOLEANS, convert, with_defaults
 from olmo_resume.config.schema import TrainConfig
-from olmo_resume.config.validate import Conflict
 from olmo_resume.errors import ConfigError
 
 _DURATIONS = {"max_duration": parse_duration, "save_every": parse_seconds}
