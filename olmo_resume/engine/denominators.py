@@ -1,6 +1,5 @@
 """What each instance's loss is divided by, under `loss_denominator: targets`."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from olmo_resume.data.batch import IGNORED, Batch
 from olmo_resume.distributed.transfer import send
+from olmo_resume.engine.measurement import exact_sum
 
 
 class TargetCounts:
@@ -38,6 +38,5 @@ class TargetCounts:
         return self._divisors[places % self._groups]
 
     def mean(self, sums: np.ndarray) -> float:
-        """Of the whole batch, from each instance's sum. It is rounded once, so it has no order."""
-        shares = sums / np.resize(self._divisors.cpu().numpy(), len(sums))
-        return math.fsum(shares) if np.isfinite(shares).all() else math.nan
+        """Of the whole batch, from each instance's sum."""
+        return exact_sum(sums / np.resize(self._divisors.cpu().numpy(), len(sums)))

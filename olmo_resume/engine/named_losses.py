@@ -1,6 +1,5 @@
 """Brings the named losses of a step's microbatches together, whatever ranks ran them."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.measurement import exact_sum
 
 
 class LossTable:
@@ -45,9 +45,9 @@ class LossTable:
         return [sum(name in values for _, values in self._found) for name in self._names]
 
     def means(self, rows: np.ndarray, counts: Sequence[int]) -> dict[str, float]:
-        """From all ranks' rows and counts. Each is rounded once, so that it has no order."""
+        """From all ranks' rows and counts."""
         return {
-            name: math.fsum(row) / len(row) if np.isfinite(row).all() else math.nan
+            name: exact_sum(row) / len(row)
             for name, row, count in zip(self._names, rows, counts, strict=True)
             if count
         }

@@ -39,28 +39,13 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
     fsdp, notes = config.fsdp or FSDPConfig(precision=None), []
     uses_fsdp = config.distributed_strategy in ("fsdp", None)
     strategy = fsdp.sharding_strategy if uses_fsdp else "NO_SHARD"
-    if config.distributed_strategy == "single" and world.size > 1:
-        raise ConfigError(
-            f"distributed_strategy is single, but {world.size} ranks were started. "
-            "Start one, or pass --distributed_strategy=fsdp."
-        )
-
-    determinism, replicas = config.determinism, 1
-    if "HYBRID" in strategy:
-        replicas = fsdp.hybrid_sharding_num_model_replicas or len(set(world.nodes))
-        if world.size % replicas:
-            raise ConfigError(
-                f"Hybrid sharding cannot split {world.size} ranks into {replicas} equal replicas. "
-                "Set fsdp.hybrid_sharding_num_model_replicas to a divisor of the rank count."
-            )
-    elif strategy == "NO_SHARD" and determinism != "portable":
-        replicas = world.size
-    elif strategy == "NO_SHARD" and world.size > 1:
+    determinism = config.determinism
+    replicas = _count_replicas(config, fsdp, strategy, world)
+    if strategy == "NO_SHARD" and replicas < world.size:
         notes.append(
             "Every rank holds the whole model through a step. To keep the portable promise, "
             "gradients and optimizer state are still sharded, and are added after each microbatch."
         )
-
     _check_pieces(config.context_parallel, world.size, replicas if "HYBRID" in strategy else 1)
     _check_expert_ranks(config, world.size, replicas)
 
@@ -100,6 +85,23 @@ def make_plan(config: TrainConfig, world: World) -> Plan:
     )
     notes += notes_on_rounds(config, layout.assignment(world.size))
     return Plan(determinism, layout, autocast, tuple(attention), tuple(notes))
+
+
+def _count_replicas(config: TrainConfig, fsdp: FSDPConfig, strategy: str, world: World) -> int:
+    if config.distributed_strategy == "single" and world.size > 1:
+        raise ConfigError(
+            f"distributed_strategy is single, but {world.size} ranks were started. "
+            "Start one, or pass --distributed_strategy=fsdp."
+        )
+    if "HYBRID" not in strategy:
+        return world.size if strategy == "NO_SHARD" and config.determinism != "portable" else 1
+    replicas = fsdp.hybrid_sharding_num_model_replicas or len(set(world.nodes))
+    if world.size % replicas:
+        raise ConfigError(
+            f"Hybrid sharding cannot split {world.size} ranks into {replicas} equal replicas. "
+            "Set fsdp.hybrid_sharding_num_model_replicas to a divisor of the rank count."
+        )
+    return replicas
 
 
 def _check_pieces(pieces: int, ranks: int, replicas: int) -> None:

@@ -2,10 +2,9 @@
 
 import copy
 import gc
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,9 +14,9 @@ from torch import Tensor
 
 from olmo_resume.checkpoint.source import Description
 from olmo_resume.config import TrainConfig
-from olmo_resume.data.batch import IGNORED, Batch, BatchTotals
+from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import StepData
-from olmo_resume.distributed import marks, randomness
+from olmo_resume.distributed import randomness
 from olmo_resume.distributed.digests import Digester, as_hex
 from olmo_resume.distributed.owners import Owners
 from olmo_resume.distributed.shards import Shard, shard_of
@@ -32,6 +31,7 @@ from olmo_resume.engine.kernel_choice import (
     usable_attention,
     usable_model_kernels,
 )
+from olmo_resume.engine.measurement import BatchCounts, Measurement, exact_sum
 from olmo_resume.engine.named_losses import LossTable
 from olmo_resume.engine.parallel import make_plan, shard_model, sharding_settings
 from olmo_resume.engine.promise import Promise
@@ -44,37 +44,6 @@ from olmo_resume.model.named_losses import collecting
 from olmo_resume.model.pieces import SequencePiece
 from olmo_resume.model.spec import ModelSpec
 from olmo_resume.optim.optimizer import Optimizer, OptimizerState
-from olmo_resume.progress import Progress
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What a step's forward and backward passes found. All ranks hold the same, but for `marks`."""
-
-    loss: float
-    z_loss: float
-    instance_losses: np.ndarray  # Each instance's mean, in the order of the global batch.
-    norms: dict[str, float]
-    total_norm: float
-    totals: BatchTotals
-    data_digest: str
-    flagged: bool  # Some rank has a request or an error to share.
-    peak_bytes: int
-    marks: tuple[Sequence[Tensor], ...]
-    named_losses: dict[str, float] = field(default_factory=dict)  # What was given to `add_loss`.
-    counts: Counts = field(default_factory=Counts)  # What was given to `add_count`.
-    target_shares: np.ndarray | None = None  # Of each packed instance's positions, the targets.
-    metrics: dict[str, Any] = field(default_factory=dict)  # The model's own entries in the row.
-
-    @property
-    def finite(self) -> bool:
-        return all(map(math.isfinite, (self.loss, self.z_loss, self.total_norm)))
-
-    def loss_of(self, instances: np.ndarray | slice = slice(None)) -> float:
-        """Their mean: over the targets if they are packed, and otherwise over the positions."""
-        losses, shares = self.instance_losses[instances], self.target_shares
-        weight = len(losses) if shares is None else _exact_sum(shares[instances])
-        return _exact_sum(losses) / weight if weight else 0.0
 
 
 class TransformerEngine(Engine[Optimizer]):
@@ -300,54 +269,10 @@ class TransformerEngine(Engine[Optimizer]):
     def loss_settings(self, scale: float, divisors: Tensor | None = None) -> LossSettings:
         return LossSettings(scale, self._z_multiplier, bool(self.config.fused_loss), divisors)
 
-    def probe(self, batch: Batch, start: Progress) -> list[float]:
-        """Each instance's mean loss, were this the first microbatch at `start`."""
-        # A forward-only graph would have to be compiled first.
-        with self.uncompiled(), self.observing(), self.dropout_of(start, 0):
-            sums = self.forward(batch, self.loss_settings(1.0)).ce.tolist()
-        return [total / self.config.model.max_sequence_length for total in sums]
-
-    def probe_passes(self, batch: Batch, start: Progress) -> list[float]:
-        """The losses and gradient norms that this would give as the only microbatch at `start`.
-
-        It runs the graphs that a step runs, so nothing more is compiled, and whatever the compiler
-        keeps from call to call shows. Ranks that the microbatch does not need run it too.
-        """
-        pieces, world = self.config.context_parallel, self.world
-        with self.leaving_no_trace():
-            for term in self.model.rounds(pieces):
-                share = 0.0 if term is None else 1.0
-                settings = self.loss_settings(share / batch.labels.numel())
-                with self.dropout_of(start, world.rank % pieces):
-                    objective, reported, _ = self._objective(batch, settings, share)
-                    objective.backward()
-        norms = self.gradient_norms()
-        self.model.drop_gradients(norms)
-        losses, first = world.gather(reported[0].tolist()), world.rank - world.rank % pieces
-        own_group = [loss for piece in losses[first : first + pieces] for loss in piece]
-        return [*own_group, *norms.values()]
-
-    def audit_pass(
-        self, batch: Batch, start: Progress, *, term: int, scale: float, shift: int
-    ) -> list[int]:
-        """One round in which every rank has a microbatch. Return the marks of this rank's work.
-
-        It runs the graphs that a step runs, and leaves no gradients. `shift` moves the experts.
-        """
-        keyed = randomness.all_keyed(self.world.device, "audit", start.step)
-        with self.leaving_no_trace(), keyed, self.model.marking(expert_shift=shift) as found:
-            for _ in self.model.rounds(self.config.context_parallel):
-                with self.dropout_of(start, term):
-                    share = scale * batch.labels.numel()
-                    objective, losses, _ = self._objective(batch, self.loss_settings(scale), share)
-                    marks.note([losses])
-                    objective.backward()
-        return torch.stack(found).tolist()
-
     def uncompiled(self) -> AbstractContextManager[Any]:
         return torch.compiler.set_stance("force_eager") if self.config.compile else nullcontext()
 
-    def _objective(
+    def objective(
         self, batch: Batch, settings: LossSettings, share: float
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         """The objective, each instance's losses, and the named ones, of weight `share`."""
@@ -360,15 +285,6 @@ class TransformerEngine(Engine[Optimizer]):
         values = {name: value / pieces for name, value in named.values.items()}
         return found.objective + share / pieces * named.weighted, reported, values
 
-    def try_batch(self, batch: Batch, scale: float = 0.0) -> Tensor:
-        """Run it forward and backward, and return its losses. Only a `scale` gives gradients."""
-        for term in self.model.rounds(self.config.context_parallel):
-            settings = self.loss_settings(0.0 if term is None else scale)
-            with self.dropout_of(Progress(), 0):
-                objective, reported, _ = self._objective(batch, settings, 0.0)
-                objective.backward()
-        return reported.detach()
-
     def measure(
         self,
         data: StepData,
@@ -379,11 +295,10 @@ class TransformerEngine(Engine[Optimizer]):
     ) -> Measurement:
         """Run the step's forward and backward passes."""
         size, length = len(data.indices), self.config.model.max_sequence_length
-        targets = None
-        table = self._named
-        packed = blank.position_ids is not None
+        packed, table = blank.position_ids is not None, self._named
         table.begin_step()
         counted_here = {} if self.piece and self.piece.index else data.microbatches
+        targets = None
         if self.config.divides_by_targets:
             targets = TargetCounts(
                 counted_here,
@@ -399,7 +314,7 @@ class TransformerEngine(Engine[Optimizer]):
             divisors = targets.of_microbatch(index or 0, len(batch.labels)) if targets else None
             scale = loss_scale if targets else loss_scale / (size * length)
             count = 0 if real is None else len(batch.labels)
-            objective, reported, named = self._objective(
+            objective, reported, named = self.objective(
                 batch, self.loss_settings(scale, divisors), loss_scale * count / size
             )
             if index is None or real is None:
@@ -407,15 +322,14 @@ class TransformerEngine(Engine[Optimizer]):
             table.note(slice(index * microbatch_size, index * microbatch_size + count), named)
             return objective, reported
 
-        def counts() -> list[int]:
-            batches = counted_here.values()
-            totals = map(sum, zip(BatchTotals(), *(batch.totals for batch in batches), strict=True))
-            digest = sum(batch.digest for batch in batches)
-            each = [0] * (size if packed else 0)
-            for number, batch in counted_here.items() if packed else ():
-                own, first = (batch.labels != IGNORED).sum(1).tolist(), number * microbatch_size
-                each[first : first + len(own)] = own
-            return [flag(), digest, *totals, *each, *table.counts()]
+        def own_counts() -> list[int]:
+            own = BatchCounts.of(counted_here, width=microbatch_size, packs=size if packed else 0)
+            return own._replace(flags=flag(), named_losses=table.counts()).flat()
+
+        def mean(each: np.ndarray, factor: float = 1.0) -> float:
+            if targets:
+                return factor * targets.mean(each)
+            return factor * exact_sum(each) / (size * length)
 
         if self.config.spikes.recheck:
             self.model.start_checksums()
@@ -424,37 +338,25 @@ class TransformerEngine(Engine[Optimizer]):
             loss,
             shape=(2, size),
             width=microbatch_size,
-            counts=counts,
+            counts=own_counts,
             loss_scale=loss_scale,
             more_losses=partial(table.rows, size),
         )
-        (ce, z), (flags, digest, *counted) = sums.losses[:2], sums.counts
-        kinds = len(BatchTotals())
-        named_at = kinds + (size if packed else 0)
-
-        def mean(each: np.ndarray, factor: float = 1.0) -> float:
-            if targets:
-                return factor * targets.mean(each)
-            return factor * _exact_sum(each) / (size * length)
-
+        ce, z = sums.losses[:2]
+        counts = BatchCounts.from_flat(sums.counts, packs=size if packed else 0)
         return Measurement(
             loss=mean(ce),
             z_loss=self._z_multiplier and mean(z, self._z_multiplier),
             instance_losses=ce / length,
             norms=sums.norms,
             total_norm=sums.total_norm,
-            totals=BatchTotals(*counted[:kinds]),
-            data_digest=as_hex(digest, data.indices.tolist()),
-            flagged=flags > 0,
+            totals=counts.totals,
+            data_digest=as_hex(counts.digest, data.indices.tolist()),
+            flagged=counts.flags > 0,
             peak_bytes=sums.peak_bytes,
             marks=sums.marks,
-            named_losses=table.means(sums.losses[2:], counted[named_at:]),
+            named_losses=table.means(sums.losses[2:], counts.named_losses),
             counts=sums.named_counts,
-            target_shares=np.array(counted[kinds:named_at]) / length if packed else None,
+            target_shares=np.array(counts.targets) / length if packed else None,
             metrics=self.spec.metrics(data.start.step + 1, sums.named_counts),
         )
-
-
-def _exact_sum(values: np.ndarray) -> float:
-    """Rounded once, so that it has no order."""
-    return math.fsum(values) if np.isfinite(values).all() else math.nan

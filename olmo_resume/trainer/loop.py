@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from olmo_resume.config.in_force import in_words
 from olmo_resume.data.loader import StepData
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.engine.state_digests import HardwareFault
-from olmo_resume.engine.transformer import Measurement
 from olmo_resume.errors import TrainingError
 from olmo_resume.launch import attempt
 from olmo_resume.trainer.callbacks.base import Callback, Step, Verdict

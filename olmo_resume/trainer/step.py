@@ -13,7 +13,9 @@ from olmo_resume.data.batch import Batch
 from olmo_resume.data.loader import Loader, StepData
 from olmo_resume.distributed.digests import as_hex
 from olmo_resume.distributed.norms import total_norm
-from olmo_resume.engine.transformer import Measurement, TransformerEngine
+from olmo_resume.engine import extra_passes
+from olmo_resume.engine.measurement import Measurement
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.optim.statistics import ParameterStatistics
 from olmo_resume.resume.saved import Probe
@@ -109,8 +111,8 @@ class Stepper:
         except OlmoResumeError:
             return None  # Unreadable data must not stand in the way of a save.
         modes = [module.training for module in engine.model.module.modules()]
-        probe = engine.probe_passes if compiled else engine.probe
-        losses = as_hex([value.hex() for value in probe(batch, start)])
+        probe = extra_passes.probe_passes if compiled else extra_passes.probe
+        losses = as_hex([value.hex() for value in probe(engine, batch, start)])
         return {
             "data": as_hex(indices.tolist(), batch.digest),
             "learning rate": timetable.learning_rate(start),

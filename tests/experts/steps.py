@@ -8,7 +8,8 @@ import torch
 from olmo_resume.config import config_from_dict
 from olmo_resume.data.batch import Batch, Rows, assemble
 from olmo_resume.data.loader import StepData
-from olmo_resume.engine.transformer import Measurement, TransformerEngine
+from olmo_resume.engine.measurement import Measurement
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.progress import Progress
 from tests.runs import LENGTH, SETTINGS, merged
 

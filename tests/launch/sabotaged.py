@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+from olmo_resume.engine import extra_passes
 from olmo_resume.trainer.job import Extension
 from tests.launch.faults import meet
 from tests.trainer import faults
@@ -21,7 +22,7 @@ class Sabotage(Extension):
             # Both go on behind training once the call has returned.
             after(job.store, "snapshot", lambda *_: self._meet("snapshot"))
             after(job.store, "save", lambda *_: self._meet("save"))
-            after(type(stepper.engine), "audit_pass", lambda *_: self._meet("audit"))
+            after(extra_passes, "audit_pass", lambda *_: self._meet("audit"))
             after(job.recorder, "status", lambda *_: self._meet("take-over"))
             after(job.checkpointer, "close", lambda *_: self._meet("close"))
         elif stepper.config.optimizer != job.built.config.optimizer:

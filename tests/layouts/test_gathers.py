@@ -55,7 +55,7 @@ def one_microbatch(world, fork, strategy):
     batch.input_ids[:] = batch.labels[:] = torch.arange(LENGTH) + world.rank
     for term in engine.model.rounds(world.size):
         with engine.dropout_of(Progress(), term):
-            engine._objective(batch, engine.loss_settings(1.0), 1.0)[0].backward()
+            engine.objective(batch, engine.loss_settings(1.0), 1.0)[0].backward()
     gradients = [each.local.flatten() for each in engine.model.gradients().values()]
     return {name: gather.call_count for name, gather in gathers.items()}, torch.cat(gradients)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from olmo_resume.data.loader import StepData
-from olmo_resume.engine.transformer import Measurement
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.launch import attempt
 from olmo_resume.launch.left_out import (
     FOLDER,

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from olmo_resume.data.batch import IGNORED, Batch
 from olmo_resume.data.loader import StepData
 from olmo_resume.distributed.sharding import Layout
+from olmo_resume.engine import extra_passes
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.trainer.audit.vote import Finding, Trace, judge
 
@@ -101,7 +102,9 @@ class Passes:
         engine, rota = self._engine, self._rota
         place = rota.place(engine.world.rank, shift)
         batch = self._batches[place // rota.layout.pieces % len(self._batches)]
-        own = engine.audit_pass(batch, self._start, term=place, scale=self._scale, shift=shift)
+        own = extra_passes.audit_pass(
+            engine, batch, self._start, term=place, scale=self._scale, shift=shift
+        )
         found = enumerate(engine.world.gather(own))
         return [Trace(rank, rota.work(rank, shift), marks) for rank, marks in found]
 

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from olmo_resume.data.loader import StepData
-from olmo_resume.engine.transformer import Measurement
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.errors import UserError
 from olmo_resume.launch.stopping import Request
 

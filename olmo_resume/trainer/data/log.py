@@ -10,7 +10,7 @@ import xxhash
 from olmo_resume.data.index import DataIndex, IndexedFile
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.state import MixtureState, to_json
-from olmo_resume.engine.transformer import Measurement
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.runs import history
 from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Step

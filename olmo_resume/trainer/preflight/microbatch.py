@@ -14,6 +14,7 @@ import torch
 from olmo_resume.data.dataset import Dataset
 from olmo_resume.distributed.world import World
 from olmo_resume.engine.engine import peak_bytes
+from olmo_resume.engine.extra_passes import try_batch
 from olmo_resume.engine.parallel import notes_on_rounds
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.trainer.preflight.memory import Room, total_bytes
@@ -47,7 +48,7 @@ def largest_microbatch(
     def peak_of(size: int) -> int:
         beat("choosing the microbatch size")
         with engine.leaving_no_trace():
-            engine.try_batch(dataset.blank(size))
+            try_batch(engine, dataset.blank(size))
         return max(world.gather(peak_bytes(world.device))) + room.growth_bytes(size)
 
     peak_of(1)  # Libraries take their own memory on first use.

@@ -13,6 +13,7 @@ from olmo_resume.config.imports import last_frame
 from olmo_resume.data.batch import IGNORED, Batch, positions_in_documents
 from olmo_resume.engine import fingerprints
 from olmo_resume.engine.buffers import BufferWatch
+from olmo_resume.engine.extra_passes import try_batch
 from olmo_resume.engine.fingerprints import GENERATOR, VALUE
 from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import ConfigError
@@ -54,7 +55,7 @@ def check_documents(engine: TransformerEngine, blank: Batch, key: str = "data") 
     positions = torch.from_numpy(positions_in_documents(doc_lens)) if packed else None
     batch = replace(batch, doc_lens=torch.from_numpy(doc_lens), position_ids=positions)
     with engine.uncompiled(), engine.leaving_no_trace():
-        run = partial(engine.try_batch, batch, scale=1.0)
+        run = partial(try_batch, engine, batch, scale=1.0)
         found = leaks(engine.spec.module, batch.input_ids.shape, boundary, run)
     engine.model.drop_gradients(engine.model.gradients())
     if engine.world.any(found):
@@ -116,12 +117,12 @@ def _try_passes(engine: TransformerEngine, blank: Batch) -> None:
     model, promise = engine.model, engine.promise
     watch = BufferWatch(model, promise)
     with refusing_ungathered(model.module), model.blank():
-        engine.try_batch(blank)
+        try_batch(engine, blank)
     batch = _filled(blank, engine.config.model.vocab_size)
     losses = []
     states = []
     for _ in range(2):
-        losses.append(engine.try_batch(batch).float().view(torch.int32))
+        losses.append(try_batch(engine, batch).float().view(torch.int32))
         states.append(fingerprints.of_model(model.module) | fingerprints.of_shared_generators())
     if model.world.any(bool(watch.changes())):
         watch.report()

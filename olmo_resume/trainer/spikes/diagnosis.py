@@ -13,8 +13,10 @@ from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.listing import FileTable
 from olmo_resume.distributed.names import name_ranks
 from olmo_resume.distributed.world import World
+from olmo_resume.engine.extra_passes import probe
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.engine.state_digests import HardwareFault
-from olmo_resume.engine.transformer import Measurement, TransformerEngine
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import OlmoResumeError
 from olmo_resume.progress import Progress
 from olmo_resume.trainer.state import Parts
@@ -90,7 +92,7 @@ def weights_are_sound(
         return False, "there is no earlier batch to test the weights on"
     with engine.world.raise_on_all_ranks():
         earlier = dataset.read(np.array(stats.last_indices))
-    now = engine.world.broadcast(float(np.mean(engine.probe(earlier, start))))
+    now = engine.world.broadcast(float(np.mean(probe(engine, earlier, start))))
     sound = now <= stats.last_loss * math.exp(_HARMED_SIGMAS * parts.detector.loss_noise())
     return sound, f"the last calm batch's loss is now {now:.3g}, and was {stats.last_loss:.3g}"
 

@@ -11,8 +11,9 @@ from olmo_resume.config.in_force import StageConfig
 from olmo_resume.config.printed import shell_override, shell_path
 from olmo_resume.data.loader import StepData
 from olmo_resume.data.mixture.order import MixtureOrder
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.engine.state_digests import HardwareFault
-from olmo_resume.engine.transformer import Measurement, TransformerEngine
+from olmo_resume.engine.transformer import TransformerEngine
 from olmo_resume.errors import TrainingError
 from olmo_resume.runs.recorder import Recorder
 from olmo_resume.trainer.callbacks.base import Callback, Verdict

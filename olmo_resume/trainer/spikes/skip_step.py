@@ -7,8 +7,8 @@ import numpy as np
 from olmo_resume.config import TrainConfig
 from olmo_resume.config.sections import SkipStepConfig
 from olmo_resume.data.loader import StepData
+from olmo_resume.engine.measurement import Measurement
 from olmo_resume.engine.stateful import StatefulFields
-from olmo_resume.engine.transformer import Measurement
 from olmo_resume.trainer.callbacks.base import Callback, Verdict
 
 
