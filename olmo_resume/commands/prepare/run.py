@@ -6,16 +6,14 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import tokenizers
 import xxhash
 
 from olmo_resume import __version__
+from olmo_resume.commands.prepare import outcome
 from olmo_resume.commands.prepare import output as out
-from olmo_resume.commands.prepare.documents import SEPARATORS, FileRead, ReadOptions
-from olmo_resume.commands.prepare.encoded import Count, Counts, count_in
+from olmo_resume.commands.prepare.documents import SEPARATORS, ReadOptions
 from olmo_resume.commands.prepare.example import example_in
 from olmo_resume.commands.prepare.inputs import list_files, share_out
 from olmo_resume.commands.prepare.journal import Journal
@@ -105,13 +103,13 @@ def prepare(
             with out.taking_turns(stage):
                 work.finish()
                 if waiting := _unfinished(journals):
-                    report(result := replace(_counted(result, [mine]), waiting_for=waiting))
+                    report(result := replace(outcome.counted(result, [mine]), waiting_for=waiting))
                     return result
-                result = _counted(result, journals)
+                result = outcome.counted(result, journals)
                 check_same_kind(result.read)
                 if not result.documents or (validation and not result.validation_documents):
                     mine.marks = []
-                    raise DataError(_empty_split(result, files[0]))
+                    raise DataError(outcome.why_a_split_is_empty(result, files[0]))
                 record.kind = result.kind
                 if result.holds == "conversations":
                     record.chat_templates = chats.templates
@@ -123,12 +121,12 @@ def prepare(
                 kept = {"tokenizer.json": saved} | encoder.side_files(of_the_model=True)
                 kept[LISTING] = json.dumps(asdict(result), indent=1, default=str).encode()
                 out.publish(output, journals, record, kept)
-    result = _published(output, result)
+    result = outcome.published(output, result)
     if result.kind == "chats":
         result = replace(result, example=example_in(output, encoder))
     if would_add and result.holds == "text":
         log.warning("The tokenizer would add %a to each text. Only an EOS was added.", would_add)
-    _warn_of_what_was_altered(result, encoder, special_tokens)
+    outcome.warn_of_what_was_altered(result, encoder, special_tokens)
     report(result)
     out.remove_stage(output)
     return result
@@ -197,85 +195,3 @@ def _choose_eos(encoder: Tokenizer, name: str, chosen: int | None) -> int:
         token = encoder.backend.id_to_token(eos_id)
         log.warning("Documents end with id %d, %a, which is an ordinary token.", eos_id, token)
     return eos_id
-
-
-def _counted(result: Prepared, journals: Sequence[Journal]) -> Prepared:
-    read = [file for journal in journals for mark in journal.marks for file in mark.read]
-    totals = [journal.last.totals for journal in journals]
-    omitted: Counts = {}
-    notes: Counts = {}
-    for each in totals:
-        for counts, more in ((omitted, each.omitted), (notes, each.notes)):
-            for reason, count in more.items():
-                count_in(counts, reason, count)
-    is_masked = any(each.targets != each.tokens for each in totals)
-    return replace(
-        result,
-        read=read,
-        documents=sum(each.documents[0] for each in totals),
-        tokens=sum(each.tokens[0] for each in totals),
-        targets=sum(each.targets[0] for each in totals),
-        validation_documents=sum(each.documents[1] for each in totals),
-        validation_tokens=sum(each.tokens[1] for each in totals),
-        unknown_tokens=sum(each.unknown for each in totals),
-        kind="chats" if is_masked else "text",
-        omitted=omitted,
-        notes=notes,
-    )
-
-
-def _empty_split(result: Prepared, first: Path) -> str:
-    if result.omitted and not (result.documents or result.validation_documents):
-        advice = "Mend them"
-        if any("template" in reason for reason in result.omitted):
-            advice += ", or name another template with --chat-template"
-        return f"No record can be trained on. {' '.join(result.omissions())} {advice}."
-    if result.documents:
-        return (
-            f"None of the {result.documents:,} document(s) of {first} and any other input was "
-            "held out. Raise --validation or leave it out, or cut plain text into documents with "
-            "--split."
-        )
-    if result.validation_documents:
-        return (
-            f"All {result.validation_documents:,} document(s) of {first} and any other input were "
-            "held out. Lower --validation, or cut plain text into documents with --split."
-        )
-    return f"There is no text in {first} or any other input. Check them."
-
-
-def _published(output: Path, result: Prepared) -> Prepared:
-    """The result as the output folder has it."""
-    listing = json.loads((output / FOLDER / LISTING).read_bytes())
-    found: dict[str, Any] = {key: n for key, n in listing.items() if isinstance(n, int)}
-    for key, folder in (("paths", output), ("validation_paths", output / "validation")):
-        # Another command may have made the files in validation/.
-        record = out.record_in(folder) if found[key.replace("paths", "tokens")] else None
-        found[key] = [folder / name for name in (record.parts if record else ())]
-    for key in ("omitted", "notes"):
-        found[key] = msgspec.convert(listing[key], dict[str, Count])
-    read = msgspec.convert(listing["read"], list[FileRead])
-    return replace(result, read=read, kind=listing["kind"], **found)
-
-
-def _warn_of_what_was_altered(result: Prepared, encoder: Tokenizer, special_tokens: bool) -> None:
-    if encoder.turned_off:
-        log.warning("The tokenizer's %s was turned off.", " and ".join(encoder.turned_off))
-    if blank := [file.path for file in result.read if not file.documents]:
-        log.warning("%d file(s), such as %a, hold no text.", len(blank), blank[0])
-    if empty := sum(file.empty for file in result.read):
-        log.warning("%s record(s) with no text were left out.", f"{empty:,}")
-    for line in (*result.omissions(), *result.remarks()):
-        log.warning("%s", line)
-    if result.unknown_tokens:
-        log.warning(
-            "%s of the tokens are the unknown token: the tokenizer lacks what stood there.",
-            f"{result.unknown_tokens:,}",
-        )
-    if not special_tokens and (quoting := sum(file.quoting_eos for file in result.read)):
-        log.warning(
-            "%s document(s) hold %a, which stayed text. If it separates documents there, pass "
-            "--special-tokens.",
-            f"{quoting:,}",
-            encoder.backend.id_to_token(result.eos_id),
-        )
