@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterator
 
 from olmo_resume.config.experts import expert_conflicts
+from olmo_resume.config.fields import Conflict
 from olmo_resume.config.optimizers import optimizer_conflicts
 from olmo_resume.config.reading.origins import quoted
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import DataConfig, ModelConfig
-
-Conflict = tuple[list[str], str]  # The keys involved, and what to say.
 
 
 def conflicts(config: TrainConfig) -> Iterator[Conflict]:

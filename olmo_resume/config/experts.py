@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
+from olmo_resume.config.fields import Conflict
 from olmo_resume.config.schema import TrainConfig
 from olmo_resume.config.sections import ModelConfig, MoEConfig
-
-Conflict = tuple[list[str], str]
 
 
 def expert_conflicts(config: TrainConfig) -> Iterator[Conflict]:

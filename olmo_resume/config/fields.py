@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 KINDS = ("operational", "training", "structural", "data", "one_shot")
+Conflict = tuple[list[str], str]  # The keys involved, and what to say.
 
 # The limits of numbers, far beyond any run's. docs/config.md lists them.
 MAX_SECONDS = 1_000_000_000  # Timeouts are held as nanoseconds in 64 bits.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from olmo_resume.config.fields import Conflict
 from olmo_resume.config.sections import MUON_SETTINGS, OptimizerConfig
 
 # A group's setting, and the rules that read it.
@@ -14,7 +15,7 @@ _READ_BY = {
 _SET_BY_THE_TRAINER = {"lr": "learning_rate", "params": "groups"}
 
 
-def optimizer_conflicts(config: OptimizerConfig) -> Iterator[tuple[list[str], str]]:
+def optimizer_conflicts(config: OptimizerConfig) -> Iterator[Conflict]:
     if config.custom and config.name == "muon":
         yield (
             ["custom", "name"],

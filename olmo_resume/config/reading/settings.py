@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from olmo_resume.config.conflicts import Conflict
 from olmo_resume.config.duration import parse_duration, parse_seconds
-from olmo_resume.config.fields import settings_of
+from olmo_resume.config.fields import Conflict, settings_of
 from olmo_resume.config.keys import split_key
 from olmo_resume.config.ranges import parse_range
 from olmo_resume.config.reading.origins import DEFAULT, Origins
