@@ -56,6 +56,9 @@ class Batch:
         pinned = {name: tensor.pin_memory() for name, tensor in self._tensors().items()}
         return replace(self, **pinned)  # type: ignore[arg-type]
 
+    def targets_by_instance(self) -> list[int]:
+        return (self.labels != IGNORED).sum(1).tolist()
+
     def first(self, count: int) -> "Batch":
         """Of a blank, at most so many instances."""
         tensors = {name: getattr(self, name) for name in (*_DEVICE_FIELDS, "doc_lens")}

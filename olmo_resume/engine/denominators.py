@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from olmo_resume.data.batch import IGNORED, Batch
+from olmo_resume.data.batch import Batch
 from olmo_resume.distributed.transfer import send
 from olmo_resume.engine.measurement import exact_sum
 
@@ -25,7 +25,7 @@ class TargetCounts:
         self._width, self._groups = width, groups
         counts = np.zeros(groups, np.int64)
         for number, batch in microbatches.items():
-            targets = np.count_nonzero(batch.labels.numpy() != IGNORED, axis=1)
+            targets = np.array(batch.targets_by_instance(), np.int64)
             if batch.filtered is not None:
                 targets[batch.filtered] = batch.labels.shape[1]
             np.add.at(counts, (number * width + np.arange(len(targets))) % groups, targets)

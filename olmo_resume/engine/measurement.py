@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from torch import Tensor
 
-from olmo_resume.data.batch import IGNORED, Batch, BatchTotals
+from olmo_resume.data.batch import Batch, BatchTotals
 from olmo_resume.engine.counts import Counts
 
 
@@ -52,21 +52,29 @@ class BatchCounts(NamedTuple):
     named_losses: list[int]  # How many microbatches gave each.
 
     @classmethod
-    def of(cls, microbatches: Mapping[int, Batch], *, width: int, packs: int) -> Self:
+    def of(
+        cls,
+        microbatches: Mapping[int, Batch],
+        *,
+        width: int,
+        packs: int,
+        flag: bool,
+        named_losses: list[int],
+    ) -> Self:
         """`packs` is the size of the global batch if it is packed, and otherwise 0."""
         batches = microbatches.values()
         each_kind = zip(BatchTotals(), *(batch.totals for batch in batches), strict=True)
         targets = [0] * packs
         if packs:
             for number, batch in microbatches.items():
-                own = (batch.labels != IGNORED).sum(1).tolist()
+                own = batch.targets_by_instance()
                 targets[number * width : number * width + len(own)] = own
         return cls(
-            flags=0,
+            flags=flag,
             digest=sum(batch.digest for batch in batches),
             totals=BatchTotals(*map(sum, each_kind)),
             targets=targets,
-            named_losses=[],
+            named_losses=named_losses,
         )
 
     def flat(self) -> list[int]:

@@ -296,6 +296,7 @@ class TransformerEngine(Engine[Optimizer]):
         """Run the step's forward and backward passes."""
         size, length = len(data.indices), self.config.model.max_sequence_length
         packed, table = blank.position_ids is not None, self._named
+        packs = size if packed else 0
         table.begin_step()
         counted_here = {} if self.piece and self.piece.index else data.microbatches
         targets = None
@@ -323,8 +324,13 @@ class TransformerEngine(Engine[Optimizer]):
             return objective, reported
 
         def own_counts() -> list[int]:
-            own = BatchCounts.of(counted_here, width=microbatch_size, packs=size if packed else 0)
-            return own._replace(flags=flag(), named_losses=table.counts()).flat()
+            return BatchCounts.of(
+                counted_here,
+                width=microbatch_size,
+                packs=packs,
+                flag=flag(),
+                named_losses=table.counts(),
+            ).flat()
 
         def mean(each: np.ndarray, factor: float = 1.0) -> float:
             if targets:
@@ -343,7 +349,7 @@ class TransformerEngine(Engine[Optimizer]):
             more_losses=partial(table.rows, size),
         )
         ce, z = sums.losses[:2]
-        counts = BatchCounts.from_flat(sums.counts, packs=size if packed else 0)
+        counts = BatchCounts.from_flat(sums.counts, packs=packs)
         return Measurement(
             loss=mean(ce),
             z_loss=self._z_multiplier and mean(z, self._z_multiplier),

@@ -76,7 +76,7 @@ class LanguageModelEvaluator:
             F.cross_entropy(row.float(), labels, ignore_index=IGNORED, reduction="none").sum()
             for row, labels in zip(logits, batch.labels, strict=True)
         ]
-        targets = (batch.labels != IGNORED).sum(1).tolist()
+        targets = batch.targets_by_instance()
         positions = max(logits.shape[1] - 1, 1)
         rows = zip(batch.indices.tolist(), torch.stack(sums).tolist(), targets, strict=True)
         return [
