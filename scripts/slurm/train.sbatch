@@ -29,6 +29,10 @@ say() { printf '%(%F %T)T job %s: %s\n' -1 "$(this_job)" "$*"; }
 # Prints the value of one NAME=VALUE field of what `scontrol show` wrote to stdin.
 field() { grep -Eo "(^| )$1=[^ ]*" | head -n 1 | cut -d= -f2-; }
 
+# Of a JobState, or of none if Slurm gave no answer. A job is SIGNALING until all of its nodes have
+# answered a SIGCONT, and Slurm sends one just before each warning.
+is_running() { [[ ${1:-RUNNING} =~ ^(RUNNING|SIGNALING)$ ]]; }
+
 # A busy controller drops requests now and then.
 retry() {
     local pause
@@ -51,7 +55,7 @@ pass_on_signal() {
     local state
     state=$(scontrol show job "$(this_job)" | field JobState)
     # Otherwise Slurm has signalled the step itself, and scancel would wait for the next attempt.
-    [[ ${state:-RUNNING} == RUNNING ]] || return
+    is_running "$state" || return
     say "passing on a signal"
     scancel --signal=USR1 "$(this_job)" 2>/dev/null
 }
@@ -229,7 +233,7 @@ main() {
     local job_state preempted=false
     job_state=$(field JobState <<<"$job")
     [[ $(field PreemptTime <<<"$job") =~ [0-9] ]] && preempted=true
-    if [[ ${job_state:-RUNNING} != RUNNING && $(field Reason <<<"$job") != TimeLimit ]]; then
+    if ! is_running "$job_state" && [[ $(field Reason <<<"$job") != TimeLimit ]]; then
         # Cancelled, or already on its way back to the queue.
         end_attempt "$code" "Slurm has ended this attempt, at step ${step:-0}"
     fi

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,19 @@ def test_a_burst_of_warnings_gives_one_save_and_one_requeue(submit, cluster):
         cluster.run("scancel", "--batch", f"--signal={name}", job.number)
     assert job.end() == ("COMPLETED", 0, 1), job.log()
     assert "preempted at step 3; requeueing" in job.log()
+
+
+def test_a_job_that_slurm_is_still_signalling_saves_and_is_requeued(submit, cluster, tmp_path):
+    """Slurm shows this state until all nodes have answered the SIGCONT before its warning."""
+    scontrol = tmp_path / "scontrol"
+    rewrite = "sed s/JobState=RUNNING/JobState=SIGNALING/"
+    scontrol.write_text(f'#!/bin/sh\n{shutil.which("scontrol")} "$@" | {rewrite}\n')
+    scontrol.chmod(0o755)
+    job = submit("wait@3,finished@9", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    wait_for_attempt(job, 0)
+    cluster.run("scancel", "--batch", "--signal=USR1", job.number)
+    until(lambda: "saved: received SIGUSR1" in job.log(), job.log, seconds=60)
+    assert job.end() == ("COMPLETED", 0, 1), job.log()
 
 
 def test_the_trainer_learns_the_jobs_end_time(submit):
